@@ -1,0 +1,1 @@
+"""Internal: HTTP APIs, text handling, routes and scheduling."""

@@ -1,0 +1,1 @@
+"""Internal: reading checkpoints. Nothing here writes to one."""

@@ -1,0 +1,187 @@
+"""Fills a layer range from a checkpoint: map each key, keep the range's, and demand that nothing is left out."""
+
+import logging
+import re
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shards import hf
+from shards.checkpoint.tensors import Checkpoint
+from shards.errors import SetupError
+from shards.model import LayerRange
+from shards.packed import MXFP4_GROUP, Packed
+
+log = logging.getLogger("lapstrake")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever the first one's name says
+
+
+class Piece(NamedTuple):
+    key: str  # on disk
+    scale: str | None  # on-disk key of its scales
+    target: hf.Target
+
+
+class LoadPlan:
+    """Made from key names alone. `validate` then reads headers, and only `fill` changes a weight."""
+
+    def __init__(self, model: LayerRange, checkpoint: Checkpoint) -> None:
+        self.model, self.checkpoint = model, checkpoint
+        self.quantization = model.config.quantization
+        pieces = self._map()
+        if model.device.type == "meta":
+            self._shape_model(pieces)
+        self.pieces = {name: pieces.get(name, []) for name in self._destinations()}
+        for name, destination in self._destinations().items():
+            _demand_once(name, destination.shape[0], self.pieces[name])
+        self._refuse_leftovers(pieces)
+
+    def _map(self) -> dict[str, list[Piece]]:
+        target_of, keys = hf.key_mapper(self.model.module), self.checkpoint.files
+        pieces = defaultdict(list)
+        for key in keys:
+            layer = re.search(r"\blayers\.(\d+)\.", key)
+            if layer and int(layer[1]) not in self.model.layers or key.endswith((*SCALE_SUFFIXES, "_scales")):
+                continue
+            stem = key.removesuffix("_blocks")
+            scales = [f"{stem}_scales"] if stem != key else [key + suffix for suffix in SCALE_SUFFIXES]
+            target = target_of(stem)
+            pieces[target.key].append(Piece(key, next((name for name in scales if name in keys), None), target))
+        if self.model.config.text.tie_word_embeddings and HEAD not in pieces:
+            pieces[HEAD] = pieces[EMBEDDING]
+        return pieces
+
+    def _shape_model(self, pieces: dict[str, list[Piece]]) -> None:
+        """Ties the head, and swaps expert matrices that are compressed on disk for ones that stay so."""
+        model = self.model
+        whole = len(model.layers) == model.config.num_layers
+        model.tied = whole and pieces[HEAD] is pieces[EMBEDDING]
+        for name, experts in list(model.experts()):
+            for leaf in ("gate_up_proj", "down_proj"):
+                found = pieces[f"{name}.{leaf}"]
+                if self.quantization and found and all(piece.scale for piece in found):
+                    weight = getattr(experts, leaf)
+                    shape = tuple((weight.mT if experts.is_transposed else weight).shape)
+                    format, block = self.quantization
+                    group = MXFP4_GROUP if format == "mxfp4" else block[1] if block else shape[-1]
+                    delattr(experts, leaf)
+                    setattr(experts, leaf, Packed(format, shape, group))
+
+    def _destinations(self) -> dict[str, Tensor | Packed]:
+        found: dict[str, Tensor | Packed] = {}
+        for key, tensor in self.model.tensors().items():
+            owner = key.rpartition(".")[0]
+            module = self.model.module.get_submodule(owner)
+            found.update({owner: module} if isinstance(module, Packed) else {key: tensor})
+        return found
+
+    def _refuse_leftovers(self, pieces: dict[str, list[Piece]]) -> None:
+        """A weight or bias that a layer has no place for means that the config describes another model."""
+        for name, found in pieces.items():
+            if found and name not in self.pieces and re.fullmatch(r"model\.layers\.\d+\..*\.(weight|bias)", name):
+                raise SetupError(f"The tensor {found[0].key} has no place in the model: correct config.json.")
+
+    def validate(self) -> None:
+        """Fetches the range's files, and checks every shape and type against their headers."""
+        for name, destination in self._destinations().items():
+            for piece in self.pieces[name]:
+                stored, shape = self.checkpoint.locate(piece.key), _piece_shape(destination.shape, piece.target)
+                packed = destination.format if isinstance(destination, Packed) else None
+                if packed == "mxfp4":
+                    shape = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2)
+                _demand_shape(piece.key, stored.shape, shape)
+                compressed = stored.dtype.itemsize == 1
+                if compressed != bool(piece.scale) or (packed and not compressed) or (compressed and not self.quantization):
+                    raise SetupError(
+                        f"The tensor {piece.key} is {stored.dtype} {'with' if piece.scale else 'without'} scales, "
+                        "which does not fit the model's quantisation: restore the checkpoint and its config.json."
+                    )
+                expected = torch.uint8 if packed == "mxfp4" else torch.float8_e4m3fn
+                if stored.dtype != expected if compressed else not stored.dtype.is_floating_point:
+                    raise SetupError(f"The tensor {piece.key} is {stored.dtype}, which is not served: convert it.")
+                if piece.scale:
+                    grid = self.checkpoint.locate(piece.scale).shape
+                    if packed == "mxfp4":
+                        _demand_shape(piece.scale, grid, shape[:-1])
+                    elif self._block or any(size != 1 for size in grid):
+                        rows, columns = self._block or (1, shape[-1])
+                        wanted = (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
+                        _demand_shape(piece.scale, grid if len(grid) > 1 else (*grid, 1), wanted)
+
+    @property
+    def _block(self) -> tuple[int, int] | None:
+        return self.quantization.block if self.quantization else None
+
+    def fill(self) -> None:
+        destinations = self._destinations()
+        work = [(piece, destinations[name]) for name, pieces in self.pieces.items() for piece in pieces]
+        work.sort(key=lambda item: self.checkpoint.locate(item[0].key)[:2])  # each file once, front to back
+        told = time.monotonic()
+        for done, (piece, destination) in enumerate(work):
+            self._fill(piece, destination)
+            if time.monotonic() - told > 2:
+                told = time.monotonic()
+                log.info("Loading layers %s: %d%%", self.model.span, 100 * done // len(work))
+
+    def _fill(self, piece: Piece, destination: Tensor | Packed) -> None:
+        if isinstance(destination, Packed):
+            codes = _part(destination.codes, piece.target)
+            _part(destination.scales, piece.target).copy_(self._row_scales(piece, destination.format))
+            for rows, data in self.checkpoint.slices(piece.key):
+                codes[rows].copy_(data.view(codes[rows].shape))
+            return
+        weight = _part(destination, piece.target)
+        scales = self._row_scales(piece, "fp8") if piece.scale else None
+        for rows, data in self.checkpoint.slices(piece.key):
+            if scales is not None:
+                columns = data.shape[-1]
+                group = self._block[1] if self._block else columns
+                data = data.float() * scales[rows].repeat_interleave(group, -1)[..., :columns]
+            weight[rows].copy_(data)
+
+    def _row_scales(self, piece: Piece, format: str) -> Tensor:
+        """[..., rows, groups]. Blocks come from the config: a grid cannot tell how large its ragged last one is."""
+        assert piece.scale is not None
+        scales, shape = self.checkpoint.read(piece.scale), self.checkpoint.locate(piece.key).shape
+        if format == "mxfp4":
+            return scales
+        scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+        if self._block:
+            return scales.repeat_interleave(self._block[0], -2)[..., : shape[-2], :]
+        return (scales if scales.ndim > 1 else scales.view(-1, 1)).expand(*shape[:-1], 1)
+
+
+def _part(tensor: Tensor, target: hf.Target) -> Tensor:
+    return tensor if target.expert is None else tensor[target.expert].chunk(target.parts)[target.part]
+
+
+def _piece_shape(shape: tuple[int, ...], target: hf.Target) -> tuple[int, ...]:
+    return tuple(shape) if target.expert is None else (shape[1] // target.parts, *shape[2:])
+
+
+def _demand_shape(key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise SetupError(
+            f"The tensor {key} has shape {list(found)}, but config.json implies {list(wanted)}: make them agree."
+        )
+
+
+def _demand_once(name: str, experts: int, pieces: list[Piece]) -> None:
+    if not pieces:
+        raise SetupError(f"The checkpoint has no tensor for {name}: restore it, or correct config.json.")
+    whole = any(piece.target.expert is None for piece in pieces)
+    filled: dict[object, str] = {}
+    for key, _, target in pieces:
+        slot = None if whole else (target.expert, target.part)
+        if slot in filled:
+            raise SetupError(f"Both {filled[slot]} and {key} would fill {name}: remove one from the checkpoint.")
+        if (target.expert or 0) >= experts:
+            raise SetupError(f"The tensor {key} is beyond the model's {experts} experts: correct config.json.")
+        filled[slot] = key
+    for expert in range(0 if whole else experts):
+        if any((expert, part) not in filled for part in range(pieces[0].target.parts)):
+            raise SetupError(f"The checkpoint lacks a tensor for expert {expert} of {name}: restore it.")

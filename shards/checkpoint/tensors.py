@@ -1,0 +1,169 @@
+"""Finds tensors in safetensors files and reads them slice by slice, so that no second copy is ever held."""
+
+import errno
+import json
+import logging
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from huggingface_hub import HfApi
+
+from shards.checkpoint.source import Source
+from shards.errors import SetupError
+
+log = logging.getLogger("lapstrake")
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+SLICE_BYTES = 16 << 20
+ALIGN = max(4096, mmap.ALLOCATIONGRANULARITY)
+DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
+    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64,
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}  # fmt: skip
+SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # read as packed bytes
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def read_header(path: Path, name: str) -> dict[str, Stored]:
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if 8 + length > size or length > 100 << 20:
+                raise ValueError("its header runs past its end")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for key, entry in header.items():
+            (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            if bits := SUB_BYTE_BITS.get(entry["dtype"]):
+                dtype, shape = torch.uint8, (math.prod(shape) * bits // 8,)
+            else:
+                dtype = DTYPES[entry["dtype"]]
+            if begin < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"the size of {key} does not fit its shape")
+            if 8 + length + end > size:
+                raise ValueError(f"it is cut short inside {key}")
+            tensors[key] = Stored(path, 8 + length + begin, dtype, shape)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"The file {name!r} is not whole safetensors ({error}): download or copy it again.") from None
+    return tensors
+
+
+class Checkpoint:
+    """Only the index, or else model.safetensors, says what belongs: other files beside them are never opened."""
+
+    def __init__(self, source: Source, strategy: str = "read", skip_files: tuple[str, ...] = ()) -> None:
+        self.source, self.strategy = source, strategy
+        self._headers: dict[str, dict[str, Stored]] = {}
+        self.files = {  # tensor key -> file name
+            key: name for key, name in self._list().items() if not any(fnmatch(name, skip) for skip in skip_files)
+        }
+
+    def _list(self) -> dict[str, str]:
+        source = self.source
+        if source.local(INDEX) or (not source.local(SINGLE) and source.find(INDEX)):
+            files = source.json(INDEX).get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+                raise SetupError(f"The file {INDEX!r} needs a `weight_map` from tensor names to files: repair it.")
+            return {key: os.path.normpath(name) for key, name in files.items()}
+        if source.on_hub and not source.local(SINGLE):
+            try:  # a range request; a mirror that lacks them gets asked for the whole file below
+                remote = HfApi().parse_safetensors_file_metadata(source.model, SINGLE, revision=source.revision)
+                return dict.fromkeys(remote.tensors, SINGLE)
+            except Exception as error:
+                log.debug("No remote header for %s: %r", source.model, error)
+        if source.find(SINGLE) is None:
+            raise SetupError(
+                f"{source.model!r} has neither {SINGLE} nor {INDEX}: save it as safetensors, since pickles are not read."
+            )
+        return dict.fromkeys(self._header(SINGLE), SINGLE)
+
+    def _header(self, name: str) -> dict[str, Stored]:
+        if name not in self._headers:
+            self._headers[name] = read_header(self.source.path(name), name)
+        return self._headers[name]
+
+    def locate(self, key: str) -> Stored:
+        """Downloads the tensor's file if need be."""
+        name = self.files[key]
+        if key not in self._header(name):
+            raise SetupError(f"The index puts {key} in {name!r}, which does not hold it: restore the file or index.")
+        return self._header(name)[key]
+
+    def read(self, key: str) -> torch.Tensor:
+        stored = self.locate(key)
+        return self._read(stored, 0, math.prod(stored.shape)).view(stored.shape)
+
+    def slices(self, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
+        """The tensor in pieces along its first axis."""
+        stored = self.locate(key)
+        rows, *rest = stored.shape
+        width = math.prod(rest)
+        stride = max(1, SLICE_BYTES // max(1, width * stored.dtype.itemsize))
+        for row in range(0, rows, stride):
+            count = min(stride, rows - row)
+            yield slice(row, row + count), self._read(stored, row * width, count * width).view(count, *rest)
+
+    def _read(self, stored: Stored, first: int, count: int) -> torch.Tensor:
+        if count == 0:
+            return torch.empty(0, dtype=stored.dtype)
+        offset, size = stored.offset + first * stored.dtype.itemsize, count * stored.dtype.itemsize
+        try:
+            data = {"read": _read_plain, "mmap": _read_mapped, "direct": _read_direct}[self.strategy](
+                stored.path, offset, size
+            )
+        except (OSError, ValueError) as error:
+            if self.strategy == "direct" and getattr(error, "errno", None) in (errno.EINVAL, errno.ENOTSUP):
+                log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
+                self.strategy = "read"
+                return self._read(stored, first, count)
+            raise SetupError(f"The file {stored.path.name!r} could not be read ({error}): restore it.") from None
+        return data.view(stored.dtype)
+
+
+def _read_plain(path: Path, offset: int, size: int) -> torch.Tensor:
+    data = torch.empty(size, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.numpy().data) != size:
+            raise ValueError("it is cut short")
+    return data
+
+
+def _read_mapped(path: Path, offset: int, size: int) -> torch.Tensor:
+    """Copies out of the mapping: weights must not change when their file is overwritten."""
+    skip = offset % ALIGN
+    with path.open("rb") as file:
+        view = mmap.mmap(file.fileno(), skip + size, access=mmap.ACCESS_COPY, offset=offset - skip)
+    return torch.frombuffer(view, dtype=torch.uint8)[skip:].clone()
+
+
+def _read_direct(path: Path, offset: int, size: int) -> torch.Tensor:
+    if not hasattr(os, "O_DIRECT"):
+        raise OSError(errno.ENOTSUP, "no direct I/O")
+    skip = offset % ALIGN
+    buffer = mmap.mmap(-1, -(-(skip + size) // ALIGN) * ALIGN)  # page-aligned, as direct I/O demands
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    try:
+        if os.preadv(descriptor, [buffer], offset - skip) < skip + size:
+            raise ValueError("it is cut short")
+    finally:
+        os.close(descriptor)
+    return torch.frombuffer(buffer, dtype=torch.uint8)[skip : skip + size].clone()

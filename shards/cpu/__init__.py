@@ -1,0 +1,1 @@
+"""Internal: the tuned CPU backend."""

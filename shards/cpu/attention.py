@@ -1,0 +1,158 @@
+"""Attention over the paged cache: grouped queries, windows and sinks. MLA is the case of one wide key head."""
+
+import numpy as np
+from numba import prange
+
+from shards.cpu.jit import kernel
+from shards.cpu.simd import BLEND_ROWS, TILE_TOKENS, blend, dots, exp, largest, narrow, take
+from shards.messages import BLOCK
+
+Array = np.ndarray
+F = np.float32
+STRETCH = 128  # keys per round of the running softmax. Rounds start at multiples of it, whatever the batch.
+QUERY_ROWS = 48  # (token, head) pairs that share one pass over the keys
+MASKED = F(-1e30)
+
+
+@kernel()
+def rotate(x: Array, width: int, first: int, cos: Array, sin: Array, interleaved: bool) -> None:
+    """Rotary embedding, in place, from column `first` of each `width`-wide head. cos, sin: [T, pairs]."""
+    pairs = cos.shape[1]
+    for token in range(len(x)):
+        c, s = cos[token], sin[token]
+        for head in range(first, x.shape[1], width):
+            low, high = x[token, head:], x[token, head + pairs :]
+            if interleaved:
+                for i in range(pairs):
+                    a, b = low[2 * i], low[2 * i + 1]
+                    low[2 * i], low[2 * i + 1] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+            else:
+                for i in range(pairs):
+                    a, b = low[i], high[i]
+                    low[i], high[i] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+
+
+@kernel()
+def store(cache: Array, x: Array, pages: Array, positions: Array) -> None:
+    """cache: [pages, heads, BLOCK, width]; x: [T, heads * width]."""
+    width = cache.shape[3]
+    for token in range(len(x)):
+        for head in range(cache.shape[1]):
+            target, source = cache[pages[token], head, positions[token] % BLOCK], x[token, head * width :]
+            for i in range(width):
+                target[i] = narrow(source[i], cache)
+
+
+@kernel()
+def _soften(scores: Array, low: int, high: int, peak: np.float32) -> tuple[np.float32, np.float32]:
+    """Turns scores[low:high] into exp(score - new peak), and the rest into 0. Returns that peak and their sum."""
+    low, high = min(max(low, 0), STRETCH), min(max(high, 0), STRETCH)
+    for i in range(low):
+        scores[i] = MASKED
+    for i in range(high, STRETCH):
+        scores[i] = MASKED
+    peak, total = max(peak, largest(scores)), F(0)
+    for i in range(STRETCH):
+        weight = F(0) if scores[i] == MASKED else exp(scores[i] - peak)
+        scores[i] = weight
+        total += weight
+    return peak, total
+
+
+@kernel()
+def _tile(
+    q: Array, ends: Array, keys: Array, values: Array, head: int, table: Array, window: int, peaks: Array,
+    totals: Array, scores: Array, out: Array,
+) -> None:  # fmt: skip
+    """Row r of q attends to the positions before ends[r]. out, peaks and totals carry its running softmax."""
+    rows, index, none = len(q), np.arange(len(q)), np.empty((0, 0), F)
+    first, end = max(0, ends[0] - window) // BLOCK * BLOCK, ends[rows - 1]
+    for start in range(first // STRETCH * STRETCH, end, STRETCH):
+        for at in range(max(start, first), min(start + STRETCH, end), BLOCK):
+            page = keys[table[at // BLOCK], head, : min(BLOCK, end - at)]
+            for row in range(0, rows, TILE_TOKENS):
+                dots(page, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
+        for row in range(rows):
+            peak, total = _soften(scores[row], ends[row] - window - start, ends[row] - start, peaks[row])
+            fade = exp(peaks[row] - peak)
+            peaks[row], totals[row] = peak, totals[row] * fade + total
+            for i in range(out.shape[1]):
+                out[row, i] *= fade
+        for at in range(max(start, first), min(start + STRETCH, end), BLOCK):
+            page, stop = values[table[at // BLOCK], head], min(at + BLOCK, end) - start
+            for row in range(0, rows, BLEND_ROWS):
+                blend(scores[row : min(row + BLEND_ROWS, rows), at - start : stop], page, out[row:])
+
+
+@kernel()
+def _tasks(
+    q: Array, keys: Array, values: Array, tables: Array, starts: Array, positions: Array, window: int, scale: float,
+    sinks: Array, out: Array, tasks: Array, counter: Array,
+) -> None:  # fmt: skip
+    kv_heads, width, value_width = keys.shape[1], keys.shape[3], out.shape[2]
+    group = out.shape[1] // kv_heads
+    queries, sums = np.empty((QUERY_ROWS, width), F), np.empty((QUERY_ROWS, value_width), F)
+    scores, ends = np.empty((QUERY_ROWS, STRETCH), F), np.empty(QUERY_ROWS, np.int64)
+    peaks, totals = np.empty(QUERY_ROWS, F), np.empty(QUERY_ROWS, F)
+    while (task := take(counter)) < len(tasks) * kv_heads:
+        kv_head, request, first = task // len(tasks), tasks[task % len(tasks), 0], tasks[task % len(tasks), 1]
+        rows = min(QUERY_ROWS, starts[request + 1] * group - first)
+        for row in range(rows):
+            token, head = (first + row) // group, kv_head * group + (first + row) % group
+            ends[row] = positions[token] + 1
+            peaks[row], totals[row] = (sinks[head], F(1)) if len(sinks) else (MASKED, F(0))
+            source = q[token, head * width :]
+            for i in range(width):
+                queries[row, i] = source[i] * F(scale)
+            for i in range(value_width):
+                sums[row, i] = 0
+        _tile(queries[:rows], ends, keys, values, kv_head, tables[request], window, peaks, totals, scores, sums)
+        for row in range(rows):
+            target = out[(first + row) // group, kv_head * group + (first + row) % group]
+            for i in range(value_width):
+                target[i] = sums[row, i] / totals[row]
+
+
+@kernel(parallel=True)
+def attend(
+    q: Array, keys: Array, values: Array, value_width: int, tables: Array, starts: Array, positions: Array,
+    window: int, scale: float, sinks: Array, threads: int,
+) -> Array:  # fmt: skip
+    """q: [T, heads * width] -> [T, heads * value_width]. The tokens' own keys are stored already."""
+    heads = q.shape[1] // keys.shape[3]
+    group, out = heads // keys.shape[1], np.empty((len(q), heads, value_width), F)
+    tasks, count = np.empty((len(tables) + len(q) * group // QUERY_ROWS, 2), np.int64), 0
+    for request in range(len(tables)):
+        for first in range(starts[request] * group, starts[request + 1] * group, QUERY_ROWS):
+            tasks[count, 0], tasks[count, 1] = request, first
+            count += 1
+    counter, listed, reach = np.zeros(1, np.int64), tasks[:count], window if window else 1 << 40
+    for _ in prange(threads):
+        _tasks(q, keys, values, tables, starts, positions, reach, scale, sinks, out, listed, counter)
+    return out.reshape(len(q), heads * value_width)
+
+
+@kernel(parallel=True)
+def absorb(q: Array, up: Array, nope: int) -> Array:
+    """MLA: moves queries [T, heads, nope + rope] into the latent's space. up: [heads, nope + value, rank]."""
+    tokens, heads, width = q.shape
+    rank = up.shape[2]
+    out = np.zeros((tokens, heads, rank + width - nope), F)
+    for head in prange(heads):
+        for token in range(0, tokens, BLEND_ROWS):
+            blend(q[token : token + BLEND_ROWS, head, :nope], up[head], out[token:, head, :rank])
+        for token in range(tokens):
+            for i in range(width - nope):
+                out[token, head, rank + i] = q[token, head, nope + i]
+    return out.reshape(tokens, heads * out.shape[2])
+
+
+@kernel(parallel=True)
+def expand(latent: Array, up: Array, nope: int) -> Array:
+    """MLA: turns attended latents [T, heads, rank] into values [T, heads * value]."""
+    tokens, heads, _ = latent.shape
+    out, index, none = np.empty((tokens, heads, up.shape[1] - nope), F), np.arange(tokens), np.empty((0, 0), F)
+    for head in prange(heads):
+        for token in range(0, tokens, TILE_TOKENS):
+            dots(up[head, nope:], none, 0, latent[:, head], index[token : token + TILE_TOKENS], out[token:, head])
+    return out.reshape(tokens, heads * out.shape[2])

@@ -1,0 +1,55 @@
+"""How kernels are compiled: for the host's vector width, and once, into a cache that outlives the process."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding
+
+
+def _host_lanes() -> int:
+    features = numba.config.CPU_FEATURES
+    return 16 if "+avx512f" in (binding.get_host_cpu_features().flatten() if features is None else features) else 8
+
+
+# float32 lanes in a vector. LLVM splits a vector that is wider than the host's, so either value is right anywhere.
+LANES = int(os.environ.get("LAPSTRAKE_VECTOR_LANES") or _host_lanes())
+
+
+def _cache_folder() -> str:
+    """Named after all the kernel sources, since Numba notices changes to a function's own file only."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.path.join(home, "lapstrake")
+    folder = os.path.join(root, f"kernels-{hashlib.sha256(sources).hexdigest()[:12]}-{LANES}")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError:
+        return tempfile.mkdtemp(prefix="lapstrake-kernels-")
+    return folder
+
+
+CACHE_FOLDER = _cache_folder()
+
+
+def kernel(parallel: bool = False, inline: bool = False) -> Callable[[Callable], Any]:
+    """Sums may be reordered to vectorise them, but NaN and infinity keep their meaning."""
+
+    def compile_lazily(function: Callable) -> Any:
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, CACHE_FOLDER
+        try:
+            return numba.njit(
+                function, cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"},
+                parallel=parallel and {"prange": True} | dict.fromkeys(_AUTOMATIC, False), forceinline=inline,
+            )  # fmt: skip
+        finally:
+            numba.config.CACHE_DIR = theirs
+
+    return compile_lazily
+
+
+_AUTOMATIC = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")

@@ -1,0 +1,9 @@
+"""Errors that cross process borders."""
+
+
+class SetupError(ValueError):
+    """A setting, model or checkpoint cannot be served. The message is one sentence that says what to change."""
+
+
+class StaleStep(RuntimeError):
+    """A step was cancelled, or does not continue what the shard has computed. It changed nothing."""

@@ -1,0 +1,44 @@
+"""The model families that are served, and what their transformers modules do not say about themselves."""
+
+from typing import Literal, NamedTuple
+
+from shards.errors import SetupError
+
+
+class Family(NamedTuple):
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # how router logits become expert weights
+    centred_norm: bool = False  # RMSNorm multiplies by 1 + weight
+    window: Literal["layer_types", "all"] = "layer_types"  # which layers `sliding_window` applies to
+    config_type: str | None = None  # transformers' name for the family, where it differs
+    skip_files: tuple[str, ...] = ()  # patterns of weight files that never hold the text model
+
+
+FAMILIES = {
+    "deepseek_v3": Family(scoring="sigmoid"),
+    "glm4_moe": Family(scoring="sigmoid", skip_files=("mtp.safetensors",)),
+    "glm4_moe_lite": Family(scoring="sigmoid"),
+    "gpt_oss": Family(skip_files=("original/*", "metal/*")),
+    "granite": Family(),
+    "granitemoe": Family(),
+    "kimi_k2": Family(scoring="sigmoid", config_type="deepseek_v3"),
+    "llama": Family(skip_files=("original/*",)),
+    "minimax_m2": Family(scoring="sigmoid"),
+    "mistral": Family(window="all", skip_files=("consolidated*",)),
+    "mixtral": Family(window="all", skip_files=("consolidated*",)),
+    "olmoe": Family(),
+    "qwen2": Family(),
+    "qwen2_moe": Family(),
+    "qwen3": Family(),
+    "qwen3_5": Family(centred_norm=True),
+    "qwen3_5_moe": Family(centred_norm=True),
+    "qwen3_moe": Family(window="all"),
+    "qwen3_next": Family(centred_norm=True),
+    "solar_open": Family(scoring="sigmoid"),
+}
+
+
+def family_of(model_type: object) -> Family:
+    name = str(model_type).removesuffix("_text")
+    if name not in FAMILIES:
+        raise SetupError(f"The model family {model_type!r} is not served: choose a model of {', '.join(FAMILIES)}.")
+    return FAMILIES[name]

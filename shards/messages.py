@@ -1,0 +1,142 @@
+"""What the router and the shards say to each other. No torch and no Ray."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+BLOCK = 16  # tokens in one block of the paged cache
+NAMESPACE = "lapstrake"  # Ray namespace of the workers, which are named "<service>/<incarnation>"
+
+
+class Span(NamedTuple):
+    """Global, 0-based layer numbers; both ends are included."""
+
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
+
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.last + 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no limit
+    min_p: float = 0.0
+    seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()  # end the request, and cannot be drawn before min_tokens
+    logprobs: int | None = None  # alternatives to report per token; None reports no logprobs at all
+    scale_logprobs: bool = False  # report drawn tokens after penalties and temperature, as SGLang does
+    report_kept: bool = False  # report the ids that survive top_k, top_p and min_p
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    kept: np.ndarray | None = None
+
+
+class Opening(NamedTuple):
+    """Starts a request's life in a seat, and replaces whatever the seat held."""
+
+    sampling: Sampling
+    prompt_len: int
+    history: list[int]  # the tokens before the first chunk, where penalties need them
+    state: int  # slot for window and recurrent caches; -1 where the shard has neither
+    restore: int  # slot of the snapshot to start from; -1 starts from nothing
+
+
+class Chunk(NamedTuple):
+    """One request's part of a step, as one shard sees it."""
+
+    seat: int
+    position: int  # of tokens[0]
+    tokens: list[int]
+    blocks: list[int]  # added to the seat's block table
+    opening: Opening | None = None
+    draws: int = 0  # trailing positions to draw a next token at; those after the first hold drafted tokens
+    targets: tuple[int, list[int]] | None = None  # (first row, the token after each row from there) to score
+    experts: np.ndarray | None = None  # [n, span, top_k], imposed on the first n tokens
+    allowed: np.ndarray | None = None  # bit mask over the vocabulary for the draw
+    save: int = -1  # slot that takes a snapshot of the state after this chunk
+
+
+class Step(NamedTuple):
+    id: int
+    epoch: str  # the router incarnation that owns the shard's cache
+    span: Span
+    chunks: list[Chunk]
+
+
+class HopReport(NamedTuple):
+    span: Span  # the layers that really ran
+    experts: np.ndarray | None  # [tokens, span, top_k]; None for a dense model
+    layer_seconds: float
+    head_seconds: float
+    sent_bytes: int
+
+
+class Output(NamedTuple):
+    """A hop's result, and the next hop's input. Only the last hop fills `drawn` and `scored`, per chunk."""
+
+    hidden: np.ndarray | None  # [tokens, hidden]; uint16 holds bfloat16
+    hops: list[HopReport]
+    drawn: list[list[Token]]
+    scored: list[list[Token]]
+
+
+class Weights(NamedTuple):
+    """Which weights a shard holds. `serial` counts updates, so the newest can be told after a restart."""
+
+    serial: int = 0
+    version: str = "default"
+    folder: str | None = None  # None: the configured model
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """What a worker tells the router about itself."""
+
+    name: str
+    layers: Span
+    device: str
+    dtype: str
+    backend: str
+    weight_bytes: int
+    cache_bytes: int
+    blocks: int
+    states: int  # 0 where no layer of the range has a window or a recurrent state
+    seats: int
+    max_step_tokens: int
+    max_model_len: int
+    rewinds: bool  # whether rejected draft tokens can be taken back
+    identity: dict[str, str]  # must be equal on all shards of a service
+    digests: dict[int, str]  # of each layer's weights
+    quantization: str | None = None
+    weights: Weights = field(default_factory=Weights)
+    hardware: str = ""  # equal for workers that compete for the same cores or GPU
+    node_id: str = ""
+    pid: int = 0
+
+
+class Pulse(NamedTuple):
+    """A worker's answer to a ping."""
+
+    stalled_seconds: float  # since the running step last finished a layer; 0 when idle
+    draining: bool

@@ -1,0 +1,94 @@
+"""A layer range of the text-only model: transformers' modules, with everything outside the range dropped."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shards import hf
+from shards.checkpoint.config import ModelConfig
+from shards.errors import SetupError
+from shards.messages import Span
+
+
+class LayerRange:
+    """Starts on the meta device; `allocate` gives it memory, and a load plan fills it."""
+
+    def __init__(self, config: ModelConfig, span: Span, dtype: str) -> None:
+        if span.last >= config.num_layers:
+            raise SetupError(f"The range {span} ends past the last layer: end it at {config.num_layers - 1}.")
+        self.config, self.span = config, span
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.device = torch.device("meta")
+        self.module = hf.empty_model(config.text, self.dtype)
+        body = self.module.model
+        self.layers: dict[int, Any] = {index: body.layers[index] for index in span.layers}
+        for index in range(config.num_layers):
+            if index not in self.layers:
+                body.layers[index] = nn.Identity()
+        if span.first > 0:
+            body.embed_tokens = None
+        if span.last < config.num_layers - 1:
+            body.norm = self.module.lm_head = None
+        self.tied = False  # whether the head and the embeddings are one tensor
+        self.embedding_scale: float = getattr(config.text, "embedding_multiplier", 1.0)
+        self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint must fill, by `state_dict` key."""
+        tensors = self.module.state_dict()
+        if self.tied:
+            del tensors["lm_head.weight"]
+        return tensors
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    def experts(self) -> Iterator[tuple[str, Any]]:
+        return ((name, module) for name, module in self.module.named_modules() if name.endswith(".experts"))
+
+    def allocate(self, device: torch.device) -> None:
+        self.device = device
+        transposed = tuple(
+            f"{name}.{leaf}"
+            for name, module in self.experts()
+            for leaf in ("gate_up_proj", "down_proj")
+            if module.is_transposed
+        )
+        tensors = {}
+        for key, meta in self.tensors().items():
+            # Kernels read [experts, out, in]. A family that indexes them the other way round gets a view.
+            shape = meta.mT.shape if key in transposed else meta.shape
+            tensor = zeros(tuple(shape), meta.dtype, device)
+            tensors[key] = tensor.mT if key in transposed else tensor
+        if self.tied:
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+        self.module.load_state_dict(tensors, assign=True)
+        self.module.model.rotary_emb.to(device)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU, memory comes from numpy, which asks for huge pages and touches nothing until it is used."""
+    if device.type != "cpu" or 0 in shape:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    skip = -memory.ctypes.data % 64  # vector loads should not straddle cache lines
+    return torch.from_numpy(memory[skip : skip + size]).view(dtype).view(shape)
+
+
+def mixer_of(layer: Any) -> Any:
+    """The block that mixes positions: attention or GatedDeltaNet."""
+    return layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+
+
+def feed_forward_of(layer: Any) -> Any:
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def router_of(block: Any) -> Any:
+    """The router of a feed-forward block; None where it is dense."""
+    return getattr(block, "router", None) or getattr(block, "gate", None)

@@ -1,0 +1,177 @@
+"""The reference backend: transformers' own layers on a packed batch, over our cache. It runs on any device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shards import hf
+from shards.batch import Batch
+from shards.cache import Cache, PagedCache, RecurrentCache
+from shards.messages import BLOCK
+from shards.model import LayerRange, feed_forward_of, mixer_of, router_of
+from shards.packed import Packed
+from shards.routing import Routing
+
+
+class ReferenceBackend:
+    name = "transformers"
+
+    def __init__(self, model: LayerRange, cache: Cache) -> None:
+        self.model, self.cache = model, cache
+        self.body = model.module.model
+        for _, experts in model.experts():
+            if isinstance(experts.gate_up_proj, Packed) or isinstance(experts.down_proj, Packed):
+                experts.forward = partial(packed_experts, experts)
+
+    def refresh(self) -> None:
+        """Nothing is derived from the weights here."""
+
+    def embed(self, tokens: np.ndarray) -> Tensor:
+        return self.body.embed_tokens(torch.from_numpy(tokens).to(self.model.device)) * self.model.embedding_scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        normed = self.body.norm(hidden.to(self.model.dtype))
+        return self.model.module.lm_head(normed).float() / self.model.logit_divisor
+
+    def run(
+        self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
+    ) -> Tensor:
+        hidden = hidden.to(self.model.device, self.model.dtype)[None]
+        rope = self._rope(hidden, batch)
+        for index, ids in zip(layers, experts):
+            with self._packed(index, batch) as arguments, self._routed(index, ids):
+                hidden = self.model.layers[index](hidden, position_embeddings=rope, **arguments)
+            progress()
+        return hidden[0]
+
+    def mix(self, index: int, x: Tensor, batch: Batch) -> Tensor:
+        """One layer's attention or GatedDeltaNet alone, for a tuned backend that has no kernel for it."""
+        mixer, x = mixer_of(self.model.layers[index]), x.to(self.model.dtype)[None]
+        with self._packed(index, batch) as arguments:
+            return _first(mixer(x, position_embeddings=self._rope(x, batch), **arguments))[0]
+
+    def feed_forward(self, index: int, x: Tensor, ids: np.ndarray) -> Tensor:
+        """Likewise its experts or dense MLP."""
+        with self._routed(index, ids):
+            return _first(feed_forward_of(self.model.layers[index])(x.to(self.model.dtype)[None]))[0]
+
+    def _rope(self, hidden: Tensor, batch: Batch) -> Any:
+        return self.body.rotary_emb(hidden, torch.from_numpy(batch.positions).to(hidden.device)[None])
+
+    @contextmanager
+    def _packed(self, index: int, batch: Batch) -> Iterator[dict[str, Any]]:
+        """Yields the arguments that make the layer's mixer treat one row of tokens as several requests."""
+        mixer, cache = mixer_of(self.model.layers[index]), self.cache.layers[index]
+        if isinstance(cache, RecurrentCache):
+            mixer.forward = partial(_each_request, mixer.forward, cache, batch)
+            try:
+                yield {"attention_mask": None}
+            finally:
+                del mixer.forward
+        elif hasattr(mixer, "kv_lora_rank"):
+            store = hf.LatentStore(partial(_exchange_latent, cache, batch))
+            yield {"attention_mask": None, "cache": store, "attend": partial(_attend_expanded, batch)}
+        else:
+            yield {"attention_mask": None, "attend": partial(_attend_paged, cache, batch)}
+
+    @contextmanager
+    def _routed(self, index: int, ids: np.ndarray) -> Iterator[None]:
+        """Imposes the rows of `ids` that are set, and records in it what the experts are called with."""
+        block = feed_forward_of(self.model.layers[index])
+
+        def impose(router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+            logits, weights, chosen = output
+            given = torch.from_numpy(ids).to(chosen.device)
+            chosen = torch.where(given >= 0, given, chosen)
+            imposed = Routing.of(block, self.model.config.family).weights(logits, chosen).to(weights.dtype)
+            return logits, torch.where(given >= 0, imposed, weights), chosen
+
+        def record(experts: Any, inputs: tuple[Tensor, ...]) -> None:
+            ids[:] = inputs[1].cpu().numpy()
+
+        with ExitStack() as hooks:
+            if router := router_of(block):
+                if (ids >= 0).any():
+                    hooks.enter_context(router.register_forward_hook(impose))
+                hooks.enter_context(block.experts.register_forward_pre_hook(record))
+            yield
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _each_request(forward: Callable, cache: RecurrentCache, batch: Batch, hidden_states: Tensor, **_: Any) -> Tensor:
+    stores = [hf.RecurrentStore(cache.conv[slot], cache.state[slot]) for slot in batch.states.tolist()]
+    parts = [forward(hidden_states[:, rows], cache=store) for (rows, _), store in zip(batch.segments(), stores)]
+    return torch.cat(parts, 1)
+
+
+def _store(pages: Tensor, ring: int, batch: Batch, new: Tensor) -> None:
+    """new: [1, heads, T, width]"""
+    pages[torch.from_numpy(batch.pages(ring)[1]), :, torch.from_numpy(batch.positions % BLOCK)] = new[0].transpose(0, 1)
+
+
+def _history(pages: Tensor, table: np.ndarray, first: int, end: int) -> Tensor:
+    """Positions first:end of one request, as [1, heads, end - first, width]."""
+    held = pages[torch.from_numpy(table[first // BLOCK : -(-end // BLOCK)])].transpose(0, 1).flatten(1, 2)
+    return held[None, :, first % BLOCK : first % BLOCK + end - first]
+
+
+def _exchange_latent(cache: PagedCache, batch: Batch, latent: Tensor) -> Tensor:
+    _store(cache.keys, 0, batch, latent)
+    return torch.cat([_history(cache.keys, table, 0, end) for table, (_, end) in zip(batch.blocks, batch.segments())], 2)
+
+
+def _attend_expanded(batch: Batch, module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    lengths = [end for _, end in batch.segments()]
+    parts = zip(batch.segments(), k.split(lengths, 2), v.split(lengths, 2))
+    return torch.cat([_attention(module, q[:, :, rows], keys, values, 0) for (rows, _), keys, values in parts], 1)
+
+
+def _attend_paged(cache: PagedCache, batch: Batch, module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    _store(cache.keys, cache.ring, batch, k)
+    _store(cache.values, cache.ring, batch, v)
+    parts = []
+    for table, (rows, end) in zip(batch.pages(cache.ring)[0], batch.segments()):
+        first = max(0, int(batch.positions[rows.start]) + 1 - cache.window) if cache.window else 0
+        keys, values = (_history(pages, table, first, end) for pages in (cache.keys, cache.values))
+        parts.append(_attention(module, q[:, :, rows], keys, values, cache.window))
+    return torch.cat(parts, 1)
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Causal attention of the last n positions: q [1, heads, n, width] -> [1, n, heads, width]."""
+    heads, n, length = q.shape[1], q.shape[2], k.shape[2]
+    age = torch.arange(length - n, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
+    mask = (age >= 0) & (age < (window or length))
+    if hasattr(module, "sinks"):  # a sink is one more key, with a fixed score and a value of zero
+        bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf).expand(1, heads, n, length)
+        mask = torch.cat([bias, module.sinks.view(1, heads, 1, 1).expand(1, heads, n, 1)], -1)
+        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=module.scaling, enable_gqa=True).transpose(1, 2)
+
+
+def packed_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """transformers' expert loop, unpacking one expert at a time."""
+
+    def project(name: str, expert: int, inputs: Tensor) -> Tensor:
+        weight = getattr(experts, name)
+        if isinstance(weight, Packed):
+            matrix = weight.unpack(expert).to(x.dtype)
+        else:
+            matrix = weight[expert].T if experts.is_transposed else weight[expert]
+        return F.linear(inputs, matrix, getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None)
+
+    out = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        rows, ranks = torch.where(ids == expert)
+        inner = hf.activate(experts, project("gate_up_proj", expert, x[rows]))
+        out.index_add_(0, rows, (project("down_proj", expert, inner) * weights[rows, ranks, None]).to(x.dtype))
+    return out

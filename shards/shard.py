@@ -1,0 +1,100 @@
+"""A shard: one layer range, loaded and ready to run steps. It needs no Ray."""
+
+import hashlib
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from shards.cache import Cache, layout_of, size_cache
+from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.loading import LoadPlan
+from shards.checkpoint.source import Source
+from shards.checkpoint.tensors import Checkpoint
+from shards.errors import SetupError
+from shards.memory import GIB, cache_budget, free_bytes
+from shards.messages import ShardInfo, Span, Weights
+from shards.model import LayerRange
+from shards.options import ShardOptions
+from shards.reference import ReferenceBackend
+from shards.runner import Runner
+from shards.selfcheck import choose_backend
+
+log = logging.getLogger("lapstrake")
+DIGEST_SAMPLES = 1024  # per tensor
+
+
+def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
+    """The range on the meta device, with every key accounted for. No weight is read."""
+    model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
+    return LoadPlan(model, Checkpoint(config.source, options.load_strategy, config.family.skip_files))
+
+
+class Shard:
+    def __init__(self, options: ShardOptions) -> None:
+        began = time.monotonic()
+        self.options = options
+        device = torch.device(options.device)
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise SetupError(f"The shard {options.name} has no usable GPU: install torch for CUDA, or set `device: cpu`.")
+        config = ModelConfig.read(Source(options.model, options.revision))
+        plan = plan_range(config, options)
+        self.model = model = plan.model
+        max_len = config.max_model_len(options.max_model_len)
+        budget = cache_budget(options, model.weight_bytes, free_bytes(device, options.gpu_share), device.type == "cuda")
+        layouts = {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+        size = size_cache(list(layouts.values()), budget, options.max_num_seqs, max_len)
+        log.info("%s: loading layers %s (%.2f GiB) on %s", options.name, model.span, model.weight_bytes / GIB, device)
+        plan.validate()
+        model.allocate(device)
+        plan.fill()
+        cache = Cache(model, layouts, size)
+        self.reference = ReferenceBackend(model, cache)
+        self.threads = options.threads or torch.get_num_threads()
+        self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
+        dtype = config.dtype(options.dtype)
+        quantization = config.quantization.format if config.quantization else None
+        self.info = ShardInfo(
+            name=options.name, layers=model.span, device=device.type, dtype=dtype, backend=self.runner.backend.name,
+            weight_bytes=model.weight_bytes, cache_bytes=size.nbytes, blocks=size.blocks, states=size.states,
+            seats=options.max_num_seqs, max_step_tokens=options.max_step_tokens, max_model_len=max_len,
+            rewinds=all(layout.kind != "recurrent" for layout in layouts.values()),
+            identity={
+                "config": config.digest,
+                "revision": str(config.source.revision) if config.source.on_hub else "",
+                "precision": f"{dtype}/{quantization}",
+            },
+            digests=self._digests(), quantization=quantization,
+        )  # fmt: skip
+        log.info(
+            "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache", options.name, time.monotonic() - began,
+            device, self.info.backend, dtype, size.nbytes / GIB,
+        )  # fmt: skip
+
+    def _digests(self) -> dict[int, str]:
+        """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
+        digests = {}
+        for index, layer in self.model.layers.items():
+            digest = hashlib.sha256()
+            for _, tensor in sorted(layer.state_dict().items()):
+                flat = (tensor if tensor.is_contiguous() else tensor.mT).flatten()
+                samples = flat[:: max(1, len(flat) // DIGEST_SAMPLES) | 1].contiguous()
+                digest.update(samples.view(torch.uint8).cpu().numpy().tobytes())
+            digests[index] = digest.hexdigest()[:16]
+        return digests
+
+    def check_weights(self, weights: Weights) -> LoadPlan:
+        """Everything that can be known about another checkpoint without changing a weight."""
+        options, config = self.options, self.model.config
+        source = config.source if weights.folder is None else Source(weights.folder, hub=False)
+        plan = LoadPlan(self.model, Checkpoint(source, options.load_strategy, config.family.skip_files))
+        plan.validate()
+        return plan
+
+    def load_weights(self, weights: Weights) -> ShardInfo:
+        """Overwrites the weights in place. After a failure they are a mix, until a later call succeeds."""
+        self.check_weights(weights).fill()
+        self.runner.backend.refresh()
+        self.info = replace(self.info, weights=weights, digests=self._digests())
+        return self.info
