@@ -107,7 +107,7 @@ def _first(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def _each_request(forward: Callable, cache: RecurrentCache, batch: Batch, hidden_states: Tensor, **_: Any) -> Tensor:
+def _each_request(forward: Callable, cache: RecurrentCache, batch: Batch, /, hidden_states: Tensor, **_: Any) -> Tensor:
     stores = [hf.RecurrentStore(cache.conv[slot], cache.state[slot]) for slot in batch.states.tolist()]
     parts = [forward(hidden_states[:, rows], cache=store) for (rows, _), store in zip(batch.segments(), stores)]
     return torch.cat(parts, 1)
@@ -126,7 +126,9 @@ def _history(pages: Tensor, table: np.ndarray, first: int, end: int) -> Tensor:
 
 def _exchange_latent(cache: PagedCache, batch: Batch, latent: Tensor) -> Tensor:
     _store(cache.keys, 0, batch, latent)
-    return torch.cat([_history(cache.keys, table, 0, end) for table, (_, end) in zip(batch.blocks, batch.segments())], 2)
+    return torch.cat(
+        [_history(cache.keys, table, 0, end) for table, (_, end) in zip(batch.blocks, batch.segments())], 2
+    )
 
 
 def _attend_expanded(batch: Batch, module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -37,7 +37,9 @@ class Shard:
         self.options = options
         device = torch.device(options.device)
         if device.type == "cuda" and not torch.cuda.is_available():
-            raise SetupError(f"The shard {options.name} has no usable GPU: install torch for CUDA, or set `device: cpu`.")
+            raise SetupError(
+                f"The shard {options.name} has no usable GPU: install torch for CUDA, or set `device: cpu`."
+            )
         config = ModelConfig.read(Source(options.model, options.revision))
         plan = plan_range(config, options)
         self.model = model = plan.model

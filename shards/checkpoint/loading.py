@@ -45,7 +45,7 @@ class LoadPlan:
         pieces = defaultdict(list)
         for key in keys:
             layer = re.search(r"\blayers\.(\d+)\.", key)
-            if layer and int(layer[1]) not in self.model.layers or key.endswith((*SCALE_SUFFIXES, "_scales")):
+            if (layer and int(layer[1]) not in self.model.layers) or key.endswith((*SCALE_SUFFIXES, "_scales")):
                 continue
             stem = key.removesuffix("_blocks")
             scales = [f"{stem}_scales"] if stem != key else [key + suffix for suffix in SCALE_SUFFIXES]
@@ -95,7 +95,11 @@ class LoadPlan:
                     shape = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2)
                 _demand_shape(piece.key, stored.shape, shape)
                 compressed = stored.dtype.itemsize == 1
-                if compressed != bool(piece.scale) or (packed and not compressed) or (compressed and not self.quantization):
+                if (
+                    compressed != bool(piece.scale)
+                    or (packed and not compressed)
+                    or (compressed and not self.quantization)
+                ):
                     raise SetupError(
                         f"The tensor {piece.key} is {stored.dtype} {'with' if piece.scale else 'without'} scales, "
                         "which does not fit the model's quantisation: restore the checkpoint and its config.json."

@@ -94,7 +94,10 @@ def _tasks(
     queries, sums = np.empty((QUERY_ROWS, width), F), np.empty((QUERY_ROWS, value_width), F)
     scores, ends = np.empty((QUERY_ROWS, STRETCH), F), np.empty(QUERY_ROWS, np.int64)
     peaks, totals = np.empty(QUERY_ROWS, F), np.empty(QUERY_ROWS, F)
-    while (task := take(counter)) < len(tasks) * kv_heads:
+    while True:
+        task = take(counter)
+        if task >= len(tasks) * kv_heads:
+            return
         kv_head, request, first = task // len(tasks), tasks[task % len(tasks), 0], tasks[task % len(tasks), 1]
         rows = min(QUERY_ROWS, starts[request + 1] * group - first)
         for row in range(rows):

@@ -18,7 +18,10 @@ def _tasks(
 ) -> None:  # fmt: skip
     rows = w.shape[1]
     pieces = -(-rows // height)
-    while (task := take(counter)) < len(active) * pieces:
+    while True:
+        task = take(counter)
+        if task >= len(active) * pieces:
+            return
         expert, first = active[task // pieces], task % pieces * height
         end = min(first + height, rows)
         block, block_scales = w[expert, first:end], scales[min(expert, len(scales) - 1), first:end]

@@ -131,9 +131,13 @@ def dots(typing: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: 
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         e = Emitter(context, b)
-        (w, (rows, _), w_row), (scales, _, scale_row), (x, (_, width), x_row), (index, (tokens,), _), (out, _, out_row) = (
-            e.array(signature.args[at], args[at]) for at in (0, 1, 3, 4, 5)
-        )
+        (
+            (w, (rows, _), w_row),
+            (scales, _, scale_row),
+            (x, (_, width), x_row),
+            (index, (tokens,), _),
+            (out, _, out_row),
+        ) = (e.array(signature.args[at], args[at]) for at in (0, 1, 3, 4, 5))
 
         def tile(row: Any, height: int, inputs: list[Any]) -> None:
             numbers = [b.add(row, I64(r)) for r in range(height)]

@@ -1,0 +1,73 @@
+"""Drives shards by hand, with no router, so that a shard's fault shows as a shard's."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shards.messages import BLOCK, Chunk, Opening, Sampling, Span, Step
+from shards.options import ShardOptions
+from shards.shard import Shard
+from tests import oracle
+
+GREEDY = Sampling(temperature=0, logprobs=0)
+BLOCKS_PER_SEAT = 16
+
+
+def load(folder, layers=None, **options):
+    defaults = dict(dtype="float32", max_model_len=BLOCKS_PER_SEAT * BLOCK, max_num_seqs=4, max_step_tokens=128)
+    shard = Shard(ShardOptions(str(folder), layers and Span(*layers), **defaults | options))
+    if options.get("backend") != "transformers":
+        assert shard.info.backend != "transformers", "the tuned kernels failed their check"
+    return shard
+
+
+@dataclass
+class Run:
+    tokens: list
+    prompt_len: int
+    computed: int = 0
+    logprobs: list = field(default_factory=list)
+    rows: list = field(default_factory=list)
+
+    @property
+    def made(self):
+        return self.tokens[self.prompt_len :]
+
+    @property
+    def experts(self):
+        return np.concatenate(self.rows) if self.rows else None
+
+
+def generate(hops, prompts, count, chunk=128, sampling=GREEDY, forced=None):
+    """hops: [(shard, (first, last))]. All prompts share each step. `forced` holds experts for the first one."""
+    runs = [Run(list(prompt), len(prompt)) for prompt in prompts]
+    while live := [(seat, run) for seat, run in enumerate(runs) if len(run.made) < count]:
+        output = None
+        for shard, (first, last) in hops:
+            chunks = []
+            for seat, run in live:
+                at, tokens = run.computed, run.tokens[run.computed : run.computed + chunk]
+                opening = Opening(sampling, run.prompt_len, [], seat if shard.info.states else -1, -1)
+                blocks = list(range(seat * BLOCKS_PER_SEAT, (seat + 1) * BLOCKS_PER_SEAT))[::-1]
+                experts = None if forced is None or seat else forced[at : at + len(tokens), first : last + 1]
+                draws = int(at + len(tokens) == len(run.tokens))
+                chunks.append(
+                    Chunk(seat, at, tokens, [] if at else blocks, None if at else opening, draws, None, experts)
+                )
+            output = shard.runner.step(Step(0, "", Span(first, last), chunks), output)
+        row = 0
+        for (_, run), sent, drawn in zip(live, chunks, output.drawn):
+            if output.hops[0].experts is not None:
+                run.rows.append(np.concatenate([hop.experts[row : row + len(sent.tokens)] for hop in output.hops], 1))
+            row += len(sent.tokens)
+            run.computed += len(sent.tokens)
+            run.tokens += [token.id for token in drawn]
+            run.logprobs += [token.logprob for token in drawn]
+    return runs
+
+
+def assert_like_transformers(folder, hops, prompts, count=6, chunk=128):
+    for prompt, run in zip(prompts, generate(hops, prompts, count, chunk)):
+        truth = oracle.greedy(folder, prompt, count)
+        assert (run.experts is None) == (truth.experts is None)
+        oracle.assert_matches(truth, run.made, run.logprobs, run.experts)

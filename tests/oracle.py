@@ -1,0 +1,76 @@
+"""What transformers says, which is what the tests expect."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, PretrainedConfig
+
+
+class Truth(NamedTuple):
+    tokens: list  # generated
+    logprobs: np.ndarray  # [P + C - 1, vocabulary]: row i predicts token i + 1
+    experts: np.ndarray | None  # [P + C - 1, layers, top_k], sorted within a row
+
+    def chosen(self):
+        rows = self.logprobs[len(self.logprobs) - len(self.tokens) :]
+        return rows[np.arange(len(rows)), self.tokens]
+
+
+@cache
+def load(folder, dtype=torch.float32):
+    fields = PretrainedConfig.get_config_dict(folder)[0]
+    if fields["model_type"] == "kimi_k2":
+        config = DeepseekV3Config(**{key: value for key, value in fields.items() if key != "model_type"})
+    else:
+        config = AutoConfig.from_pretrained(folder)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, config=config.get_text_config(), dtype=dtype, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model.eval()
+
+
+@torch.inference_mode()
+def forward(model, tokens):
+    """Logprobs [T, vocabulary], and the experts that each layer was called with."""
+    seen, hooks = {}, []
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            layer = int(name.split(".")[2])
+            hooks.append(module.register_forward_pre_hook(lambda _, args, at=layer: seen.update({at: args[1]})))
+    logprobs = model(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1).numpy()
+    for hook in hooks:
+        hook.remove()
+    if not seen:
+        return logprobs, None
+    experts = np.zeros((len(tokens), model.config.num_hidden_layers, next(iter(seen.values())).shape[-1]), int)
+    for layer, ids in seen.items():
+        experts[:, layer] = ids.sort(-1).values
+    return logprobs, experts
+
+
+def greedy(folder, prompt, count):
+    return _greedy(str(folder), tuple(prompt), count)
+
+
+@cache
+def _greedy(folder, prompt, count):
+    model, ids = load(folder), torch.tensor([prompt])
+    tokens = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
+    )[0].tolist()
+    return Truth(tokens[len(prompt) :], *forward(model, tokens[:-1]))
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng([length, seed]).integers(0, 256, length).tolist()
+
+
+def assert_matches(truth, tokens, logprobs=None, experts=None, start=0):
+    assert list(tokens) == truth.tokens
+    if logprobs is not None:
+        np.testing.assert_allclose(logprobs, truth.chosen(), atol=1e-4, rtol=0)
+    if experts is not None:
+        np.testing.assert_array_equal(np.sort(experts, -1), truth.experts[start:])

@@ -1,0 +1,77 @@
+"""Every family, on both backends, cut at every layer, against transformers in float32."""
+
+import numpy as np
+import pytest
+
+from shards.families import FAMILIES
+from tests import checkpoints, hops, oracle
+
+PROMPTS = [oracle.prompt(length) for length in (37, 1, 18)]
+BACKENDS = ["auto", "transformers"]
+
+
+def test_every_family_has_a_fixture():
+    assert set(FAMILIES) == set(checkpoints.FAMILIES)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_split_equals_whole_equals_transformers(checkpoint, family, backend):
+    folder = checkpoint(family)
+    whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
+    assert not getattr(whole.runner.backend, "fallbacks", None)
+    hops.assert_like_transformers(folder, [(whole, (0, 7))], PROMPTS[:1])
+    for start in range(1, 8):
+        route = [(head, (0, start - 1)), (tail, (start, 7))]
+        hops.assert_like_transformers(folder, route, PROMPTS, chunk=(128, 7)[start % 2])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral", "llama", "qwen2"])
+def test_every_hand_over_chunked_or_not_alone_or_batched(checkpoint, family, backend):
+    folder = checkpoint(family)
+    head, tail = (hops.load(folder, layers, backend=backend) for layers in ((0, 6), (1, 7)))
+    for start in range(1, 8):
+        route = [(head, (0, start - 1)), (tail, (start, 7))]
+        for prompts, chunk in ((PROMPTS[:1], 128), (PROMPTS[:1], 7), (PROMPTS, (7, 128)[start % 2])):
+            hops.assert_like_transformers(folder, route, prompts, chunk=chunk)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3"])
+def test_a_range_may_be_one_layer_of_any_kind(checkpoint, family, backend):
+    folder = checkpoint(family)
+    route = [(hops.load(folder, (index, index), backend=backend), (index, index)) for index in range(8)]
+    hops.assert_like_transformers(folder, route, PROMPTS, chunk=16)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_window_keeps_only_its_own_length(checkpoint, backend):
+    folder = checkpoint("mistral")
+    shard = hops.load(folder, backend=backend, max_step_tokens=16)
+    longer = hops.load(folder, backend=backend, max_step_tokens=16, max_model_len=4096)
+    assert shard.info.cache_bytes == longer.info.cache_bytes
+    hops.assert_like_transformers(folder, [(shard, (0, 7))], [oracle.prompt(200), oracle.prompt(77)], chunk=13)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2"])
+def test_imposed_experts_are_used_and_reported(checkpoint, family):
+    folder, prompt = checkpoint(family), PROMPTS[0]
+    truth = oracle.greedy(folder, prompt, 1)
+    other = np.where(truth.experts.any(-1, keepdims=True), (truth.experts + 3) % 8, 0)
+    found = []
+    for backend in BACKENDS:
+        route = [(hops.load(folder, backend=backend), (0, 7))]
+        (same,) = hops.generate(route, [prompt], 1, forced=truth.experts)
+        oracle.assert_matches(truth, same.made, same.logprobs, same.experts)
+        (changed,) = hops.generate(route, [prompt], 1, forced=other)
+        np.testing.assert_array_equal(changed.experts, other)
+        found.append(changed.logprobs[0])
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
+    assert found[0] != pytest.approx(truth.chosen()[0], abs=1e-3)
+
+
+def test_a_shard_clamps_its_start_and_reports_the_span_it_ran(checkpoint):
+    folder = checkpoint("qwen3_moe")
+    route = [(hops.load(folder, (0, 3)), (0, 3)), (hops.load(folder, (4, 7)), (2, 7))]
+    hops.assert_like_transformers(folder, route, PROMPTS[:1])
