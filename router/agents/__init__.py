@@ -1,0 +1,1 @@
+"""Tool calls, reasoning and constrained decoding, on the text side. No Ray."""

@@ -1,0 +1,61 @@
+"""Cuts a reply at a response template's delimiters. The only user of the private side of transformers' parser."""
+
+from typing import Any, Literal, NamedTuple
+
+from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from router.agents.families import Field
+
+LOOK_BEHIND = 64  # characters kept for patterns that look back
+NO_ANCHOR = "\0"  # templates need one, but the prompt is cut before it gets here
+
+
+class Piece(NamedTuple):
+    kind: Literal["open", "text", "close"]
+    field: str | None  # None: outside every field
+    text: str  # empty for a close that only the end of the reply brought
+
+
+def template_of(fields: dict[str, Field]) -> Any:
+    """Compiles the fields. Raises ValueError where transformers refuses them."""
+    return load_response_template({"start_anchor": NO_ANCHOR, "fields": fields or {"content": {}}})
+
+
+class Splitter(ResponseParser):
+    """Reports every character once, delimiters included, and keeps none.
+
+    The base class drops delimiters, raises on a malformed region, and copies the whole reply for every piece.
+    """
+
+    _buffer: str
+    _pos: int
+
+    def __init__(self, template: Any) -> None:
+        super().__init__(template, prefix="")
+        self._closing = ""
+
+    def split(self, text: str, last: bool = False) -> list[Piece]:
+        spent = max(self._pos - LOOK_BEHIND, 0)
+        self._buffer, self._pos = self._buffer[spent:] + text, self._pos - spent
+        events: list[Any] = []
+        self._process(events, eos=last)
+        return events
+
+    def _scan(self, watch: list, eos: bool) -> tuple[Any, int]:
+        best, hold = super()._scan(watch, eos)
+        self._closing = best[2].group() if best and best[0] == "close" else ""
+        return best, hold
+
+    def _accumulate(self, events: list, text: str) -> None:
+        self._opened = True
+        events.append(Piece("text", self._current, text))
+
+    def _open_explicit(self, events: list, field: Any, m: Any) -> None:
+        super()._open_explicit([], field, m)
+        events.append(Piece("open", field.name, m.group()))
+
+    def _close_current(self, events: list) -> None:
+        if self._closing or self._current != self._implicit_name:
+            events.append(Piece("close", self._current, self._closing))
+        self._reset_to_implicit()
