@@ -167,12 +167,13 @@ _START = r"(?:<\|start\|>assistant)?"
 _CHANNEL = r"<\|channel\|>(?:commentary|analysis)"
 _RECIPIENT = rf" to=functions\.{NAMED}"  # stands before or after the channel
 _MESSAGE = r" ?(?:<\|constrain\|> ?)?(?:json)?<\|message\|>"
+_PREAMBLE = r"commentary<\|message\|>"  # with no recipient, commentary is meant for the user
 _END = r"<\|end\|>|<\|return\|>|<\|call\|>"
 HARMONY = Family(
     "harmony",
     {
         "reasoning_content": {"open_pattern": rf"{_START}<\|channel\|>analysis<\|message\|>", "close_pattern": _END},
-        "final": {"open_pattern": rf"{_START}<\|channel\|>(?:final|commentary){_MESSAGE}", "close_pattern": _END},
+        "final": {"open_pattern": rf"{_START}<\|channel\|>(?:final{_MESSAGE}|{_PREAMBLE})", "close_pattern": _END},
         "tool_calls": _json_call(f"{_START}(?:{_CHANNEL}{_RECIPIENT}|{_RECIPIENT}{_CHANNEL}){_MESSAGE}", _END),
     },
     Spelling("", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", None, ""),

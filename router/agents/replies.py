@@ -1,10 +1,12 @@
 """Splits a model's reply into content, reasoning and tool calls while it streams."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import regex
+from transformers.utils.chat_parsing import ResponseParser
 
 from router.agents.calls import ToolCall, read_region, read_spelled
 from router.agents.families import TURN_STARTS, Family, Field, Thought, recognise
@@ -103,6 +105,7 @@ class ReplyFormat:
         # Under a tool grammar, everything after the reasoning is calls.
         self._forced = template_of(prose | {"tool_calls": {"open_pattern": r"\S"}})
         patterns = [_delimiter(field, side) for field in family.fields.values() for side in ("open", "close")]
+        patterns += [field.get("content_args", {}).get("tag_pattern", "") for field in family.fields.values()]
         markup = "\n".join([*patterns, *filter(None, family.spelling)]).replace("\\", "")
         self.markers = frozenset(token for text, token in special.items() if text in markup)
 
@@ -113,7 +116,7 @@ class ReplyFormat:
         added = tokenizer.added_tokens_decoder
         family = recognise(chat, {token.content for token in added.values()}, model_type)
         anchors = {"start_anchor": TURN_STARTS}
-        if own := getattr(tokenizer, "response_template", None):
+        if own := _own_template(tokenizer):
             anchors = own
             family = Family("response_template", own["fields"], family.spelling, _thought(own["fields"], family))
         reasons = any(name in REASONING for name in family.fields)
@@ -158,6 +161,17 @@ class ReplyFormat:
     def _read_forced(self, region: list[Piece]) -> list[ToolCall]:
         text = "".join(piece.text for piece in region)
         return read_spelled(self.spelling, text.removeprefix(self.thought.resume))
+
+
+def _own_template(tokenizer: Any) -> dict | None:
+    own = getattr(tokenizer, "response_template", None)
+    try:
+        if own:
+            ResponseParser(own, prefix="")
+    except ValueError as error:  # written for a later transformers, say; the model can still be served
+        logging.getLogger(__name__).warning("Ignoring the tokenizer's response_template: %s", error)
+        return None
+    return own
 
 
 def _delimiter(field: Field, key: str) -> str:
