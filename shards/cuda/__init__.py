@@ -1,0 +1,1 @@
+"""Internal: the CUDA backend. Dense products go to torch, everything else to Triton kernels."""
