@@ -1,0 +1,181 @@
+"""The CUDA backend as a whole, against transformers: on a GPU if there is one, else interpreted."""
+
+import logging
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from shards import selfcheck
+from shards.cuda import attention, routing
+from shards.errors import SetupError
+from shards.families import FAMILIES
+from shards.messages import Weights
+from shards.packed import Packed
+from tests import checkpoints, gpu, hops, oracle, quantised
+
+PROMPTS = [oracle.prompt(length) for length in (19, 1)]
+KINDS = ["qwen3_5_moe", "deepseek_v3", "gpt_oss"]  # between them, every kernel
+
+
+@pytest.fixture(autouse=True)
+def kernels():
+    with gpu.kernels():
+        yield
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """Checkpoints of two layers, one of each kind that the family has."""
+
+    @cache
+    def write(family, **changes):
+        if "full_attention_interval" in checkpoints.FAMILIES[family]:
+            changes["full_attention_interval"] = 2
+        if "layer_types" in checkpoints.FAMILIES[family]:
+            changes["layer_types"] = sorted(set(checkpoints.FAMILIES[family]["layer_types"]))
+        built = checkpoints.build(family, num_hidden_layers=2, **changes)
+        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(family), *built)
+
+    return write
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_equals_transformers(short, family):
+    shard = gpu.load(short(family))
+    assert not shard.runner.backend.fallbacks
+    hops.assert_like_transformers(short(family), [(shard, (0, 1))], PROMPTS, count=2, chunk=17)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("olmoe", dict(clip_qkv=0.8)),
+        ("deepseek_v3", dict(rope_interleave=False, kv_lora_rank=40, n_routed_experts=12, n_group=3, topk_group=2)),
+        ("qwen3_next", dict(head_dim=24, linear_key_head_dim=12, linear_value_head_dim=20, num_experts_per_tok=3)),
+    ],
+)
+def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
+    folder = short(family, **changes)
+    route = [(gpu.load(folder, (0, 0)), (0, 0)), (gpu.load(folder), (1, 1))]
+    assert not any(shard.runner.backend.fallbacks for shard, _ in route)
+    hops.assert_like_transformers(folder, route, PROMPTS[:1], count=2)
+
+
+@pytest.mark.parametrize("name", quantised.NAMES)
+def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
+    head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
+    assert not tail.runner.backend.fallbacks
+    assert isinstance(tail.model.layers[7].mlp.experts.down_proj, Packed)
+    route = [(head, (0, 6)), (tail, (7, 7))]
+    hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
+
+
+def test_a_window_wraps_around_its_ring(short):
+    shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
+    assert shard.runner.cache.layers[0].ring * 16 < 55
+    hops.assert_like_transformers(short("gpt_oss"), [(shard, (0, 1))], [[7], oracle.prompt(55)], count=1, chunk=15)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", KINDS)
+def test_half_precision_stays_near_transformers(short, family, dtype):
+    truth = oracle.greedy(short(family), PROMPTS[0], 1)
+    (run,) = hops.generate([(gpu.load(short(family), dtype=dtype), (0, 1))], PROMPTS[:1], 1, 18, forced=truth.experts)
+    tolerance = 0.1 if dtype == "bfloat16" else 0.01
+    assert run.logprobs[0] == pytest.approx(truth.logprobs[-1, run.made[0]], abs=tolerance)
+    assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=tolerance)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
+def test_some_rows_are_imposed_and_the_rest_routed(short, family):
+    folder = short(family)
+    imposed = (oracle.greedy(folder, PROMPTS[0], 1).experts[:11] + 3) % 8
+    shards = gpu.load(folder), hops.load(folder, backend="transformers")
+    (found,), (expected,) = (hops.generate([(shard, (0, 1))], PROMPTS[:1], 1, forced=imposed) for shard in shards)
+    np.testing.assert_array_equal(found.experts[:11, 1], imposed[:, 1])
+    np.testing.assert_array_equal(np.sort(found.experts), np.sort(expected.experts))
+    assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_new_weights_reach_the_kernels(short, tmp_path):
+    config, tensors = checkpoints.build("glm4_moe", num_hidden_layers=2)
+    other = checkpoints.write_checkpoint(tmp_path, config, {key: value.flip(0) for key, value in tensors.items()})
+    shard = gpu.load(short("glm4_moe"))
+    shard.load_weights(Weights(1, "other", str(other)))
+    hops.assert_like_transformers(other, [(shard, (0, 1))], PROMPTS[:1], count=1)
+
+
+def test_blocks_without_a_kernel_fall_back_and_say_so(short, caplog):
+    folder = short("qwen3_5_moe", hidden_act="gelu")
+    shard = gpu.load(folder)
+    assert sorted(shard.runner.backend.fallbacks.values()) == [[0], [0, 1]]
+    assert "Layers 0, 1 run transformers' own" in caplog.text
+    hops.assert_like_transformers(folder, [(shard, (0, 1))], PROMPTS, count=2)
+
+
+def test_an_unknown_packed_format_falls_back(short):
+    shard = hops.load(short("qwen3_moe"), backend="transformers")
+    experts = shard.model.layers[1].mlp.experts
+    packed = Packed("fp8", tuple(experts.down_proj.shape), 16)
+    packed.format = "int3"
+    del experts.down_proj
+    experts.down_proj = packed
+    assert gpu.CudaBackend(shard.reference).fallbacks == {"Qwen3MoeSparseMoeBlock: its weights are int3": [1]}
+
+
+def test_a_cuda_model_gets_the_cuda_backend(short):
+    reference = hops.load(short("llama"), backend="transformers").reference
+    reference.model.device = torch.device("cuda")
+    assert selfcheck.tuned_backend(reference, 1).name == "cuda"
+
+
+def test_the_start_up_check_fits_itself_to_a_small_cache(short):
+    shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
+    selfcheck.check(shard.runner.backend, shard.reference, selfcheck.GPU_TOKENS)
+    assert shard.runner.cache.layers[1].keys.flatten(1).any(1).nonzero().flatten().tolist() == [0, 1, 2]
+
+
+def test_the_start_up_check_notices_wrong_experts_with_right_weights(short, monkeypatch):
+    def misroute(logits, ids, rule, route=routing.route):
+        ids.copy_((-logits).topk(ids.shape[1]).indices)
+        return route(logits, ids, rule)
+
+    monkeypatch.setattr(routing, "route", misroute)
+    shard = gpu.load(short("qwen3_moe"))
+    with pytest.raises(ArithmeticError, match="of the reference's experts"):
+        selfcheck.check(shard.runner.backend, shard.reference, selfcheck.JUDGED_FROM)
+
+
+@pytest.mark.parametrize("fault", [lambda q, *_: q, lambda *_: 1 / 0], ids=["differs", "raises"])
+def test_a_faulty_kernel_falls_back_loudly(short, monkeypatch, caplog, fault):
+    shard = gpu.load(short("llama"))
+    monkeypatch.setattr(selfcheck, "tuned_backend", lambda *_: shard.runner.backend)
+    assert selfcheck.choose_backend(shard.reference, "auto", 1).name == "cuda"
+    monkeypatch.setattr(attention, "attend", fault)
+    with caplog.at_level(logging.ERROR):
+        assert selfcheck.choose_backend(shard.reference, "auto", 1) is shard.reference
+    assert "FAILED THEIR CHECK" in caplog.text
+
+
+def test_a_kernel_that_breaks_the_device_stops_the_shard(short, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    reference = hops.load(short("llama"), backend="transformers").reference
+    reference.model.device = torch.device("cuda")
+    monkeypatch.setattr(selfcheck, "check", broken)
+    monkeypatch.setattr(torch.cuda, "synchronize", broken)
+    with pytest.raises(SetupError, match="backend: transformers"):
+        selfcheck.choose_backend(reference, "auto", 1)
+
+
+@pytest.mark.skipif(gpu.DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("family", KINDS)
+def test_a_shard_on_a_gpu_passes_its_own_check(checkpoint, family, dtype):
+    options = dict(device="cuda", dtype=dtype, cache_gib=0.1, max_model_len=1024, max_step_tokens=1024)
+    assert hops.load(checkpoint(family), **options).info.backend == "cuda"
