@@ -11,18 +11,24 @@ class Family(NamedTuple):
     window: Literal["layer_types", "all"] = "layer_types"  # which layers `sliding_window` applies to
     config_type: str | None = None  # transformers' name for the family, where it differs
     skip_files: tuple[str, ...] = ()  # patterns of weight files that never hold the text model
+    renormalise: bool = True  # whether the chosen experts' weights sum to 1, where the router does not say
+    fixed: tuple[tuple[str, object], ...] = ()  # config options that are served with this one value only
 
 
 FAMILIES = {
+    "deepseek_v2": Family(renormalise=False, fixed=(("rope_interleave", True), ("topk_method", "greedy"))),
     "deepseek_v3": Family(scoring="sigmoid"),
+    "dots1": Family(scoring="sigmoid"),
     "glm4_moe": Family(scoring="sigmoid", skip_files=("mtp.safetensors",)),
     "glm4_moe_lite": Family(scoring="sigmoid"),
     "gpt_oss": Family(skip_files=("original/*", "metal/*")),
     "granite": Family(),
     "granitemoe": Family(),
+    "hy_v3": Family(scoring="sigmoid"),
     "kimi_k2": Family(scoring="sigmoid", config_type="deepseek_v3"),
     "llama": Family(skip_files=("original/*",)),
     "minimax_m2": Family(scoring="sigmoid"),
+    "ministral": Family(skip_files=("consolidated*",)),
     "mistral": Family(window="all", skip_files=("consolidated*",)),
     "mixtral": Family(window="all", skip_files=("consolidated*",)),
     "olmoe": Family(),
@@ -39,6 +45,8 @@ FAMILIES = {
 
 def family_of(model_type: object) -> Family:
     name = str(model_type).removesuffix("_text")
+    if model_type is None:
+        raise SetupError("config.json has no `model_type`: restore it, or choose a transformers checkpoint.")
     if name not in FAMILIES:
         raise SetupError(f"The model family {model_type!r} is not served: choose a model of {', '.join(FAMILIES)}.")
     return FAMILIES[name]

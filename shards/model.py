@@ -13,6 +13,16 @@ from shards.errors import SetupError
 from shards.messages import Span
 
 
+class NoSharedExperts(nn.ModuleDict):
+    """Replaces a shared MLP of width 0, and keeps its empty tensors. It is false, so that kernels skip it."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x)
+
+
 class LayerRange:
     """Starts on the meta device; `allocate` gives it memory, and a load plan fills it."""
 
@@ -22,12 +32,20 @@ class LayerRange:
         self.config, self.span = config, span
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.device = torch.device("meta")
-        self.module = hf.empty_model(config.text, self.dtype)
+        try:
+            self.module = hf.empty_model(config.text, self.dtype)
+        except Exception as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise SetupError(f"No model can be built from config.json ({cause}): repair it.") from error
         body = self.module.model
         self.layers: dict[int, Any] = {index: body.layers[index] for index in span.layers}
         for index in range(config.num_layers):
             if index not in self.layers:
                 body.layers[index] = nn.Identity()
+        for block in map(feed_forward_of, self.layers.values()):
+            for name, child in list(block.named_children()):
+                if name in ("shared_expert", "shared_experts") and not child.down_proj.in_features:
+                    setattr(block, name, NoSharedExperts(dict(child.named_children())))
         if span.first > 0:
             body.embed_tokens = None
         if span.last < config.num_layers - 1:

@@ -20,12 +20,13 @@ class Routing(NamedTuple):
     @classmethod
     def of(cls, block: Any, family: Family) -> "Routing":
         router = router_of(block)
+        grouped = getattr(router, "topk_method", None) != "greedy"
         return cls(
             sigmoid=family.scoring == "sigmoid",
-            renormalise=bool(getattr(router, "norm_topk_prob", True)),
-            scale=float(getattr(router, "routed_scaling_factor", 1.0)),
-            groups=getattr(router, "num_group", 1),
-            kept_groups=getattr(router, "topk_group", 1),
+            renormalise=bool(getattr(router, "norm_topk_prob", family.renormalise)),
+            scale=float(getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))),
+            groups=getattr(router, "num_group", 1) if grouped else 1,
+            kept_groups=getattr(router, "topk_group", 1) if grouped else 1,
             correction=getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None)),
         )
 

@@ -1,57 +1,87 @@
 """Reads config.json into the text-only model's configuration, and refuses what cannot be served."""
 
 import copy
+import dataclasses
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+from contextlib import suppress
+from typing import Any
 
+from shards.checkpoint.quantization import SCALE_SUFFIXES, Quantization, quantization_of
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
 from shards.families import Family, family_of
 
 DTYPES = ("bfloat16", "float16", "float32")
+DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")  # the others depend on the longest sequence in the batch
+ROPE_NUMBERS = (
+    "attention_factor", "beta_fast", "beta_slow", "factor", "high_freq_factor", "low_freq_factor", "mscale",
+    "mscale_all_dim", "original_max_position_embeddings", "partial_rotary_factor", "rope_theta",
+)  # fmt: skip
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# We act on these wherever a config has them, so they must go where the family's own code would ignore them.
+OPTIONAL = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
+# Trainers change these, and a forward pass does not depend on them.
+INERT = (
+    "attention_dropout", "bos_token_id", "eos_token_id", "initializer_range", "max_window_layers", "num_mtp_layers",
+    "output_router_logits", "pad_token_id", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise",
+    "use_cache",
+)  # fmt: skip
 
 
-class Quantization(NamedTuple):
-    """How a checkpoint's weights are compressed."""
-
-    format: str  # "fp8" or "mxfp4"
-    block: tuple[int, int] | None = None  # rows and columns that share an FP8 scale; None: a whole row
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ModelConfig:
     source: Source
     family: Family
     text: Any  # transformers' config of the text model
     stored_dtype: str
-    quantization: Quantization | None
+    quantization: Quantization | None  # of the tensors, whatever config.json claims
 
     @classmethod
     def read(cls, source: Source) -> "ModelConfig":
-        from transformers import AutoConfig  # takes seconds, and `count_layers` does without
+        fields = source.json("config.json")
+        if fields.get("model_type") == "mistral" and "layer_types" in fields:
+            fields["model_type"] = "ministral"  # as transformers reads it
+        family = family_of(fields.get("model_type"))
+        parts = [part for part in (fields.get("text_config"), fields) if isinstance(part, dict)]
+        labels = [str(part.pop(key, None)).lower() for part in parts for key in ("dtype", "torch_dtype")]
+        names = [DTYPE_ALIASES.get(name := label.removeprefix("torch."), name) for label in labels]
+        schemes = [part.pop(key, None) for part in parts for key in ("quantization_config", "compression_config")]
+        quantization = quantization_of(next(filter(None, schemes), None))
+        if quantization and _lacks_scales(source, family):
+            quantization = None
+        for key in ("rope_scaling", "rope_parameters"):
+            rope = parts[0].get(key)
+            if isinstance(rope, dict) and "factor" in rope and not {"rope_type", "type"} & set(rope):
+                raise SetupError(f"`{key}` in config.json has a factor, which does nothing alone: add `rope_type`.")
+        text = _text_config(source, family, fields)
+        config = cls(source, family, text, next((name for name in names if name in DTYPES), "bfloat16"), quantization)
+        config._refuse_unserved()
+        return config
 
-        raw = source.json("config.json")
-        family = family_of(raw.get("model_type"))
-        fields = copy.deepcopy(raw) | {"model_type": family.config_type or raw["model_type"]}
-        nested = fields.get("text_config") or {}
-        labels = [part.pop(key, None) for part in (nested, fields) for key in ("dtype", "torch_dtype")]
-        schemes = [part.pop("quantization_config", None) for part in (nested, fields)]
-        fields.pop("auto_map", None)  # the family's own code runs, never the checkpoint's
-        try:
-            whole = AutoConfig.for_model(**fields)
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise SetupError(f"config.json of {source.model!r} is not valid ({cause}): repair it.") from None
-        text = whole.get_text_config()
-        if text is not whole and fields.get("tie_word_embeddings"):
-            text.tie_word_embeddings = True
+    def _refuse_unserved(self) -> None:
+        text = self.text
         if (rope := text.rope_parameters.get("rope_type", "default")) not in ROPE_TYPES:
             raise SetupError(f"The rope type {rope!r} is not served: use a model with {', '.join(ROPE_TYPES)}.")
-        known = [name for label in labels if (name := str(label).removeprefix("torch.")) in DTYPES]
-        return cls(source, family, text, known[0] if known else "bfloat16", _quantization(schemes[0] or schemes[1]))
+        for name, value in self.family.fixed:
+            if (found := getattr(text, name, value)) != value:
+                raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {value!r}.")
+            setattr(text, name, value)
+        sizes = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
+        for name in (*sizes, "max_position_embeddings"):
+            if not (size := getattr(text, name)) or size < 1:
+                raise SetupError(f"`{name}` in config.json is {size}: make it positive.")
+        for name, value in self.options.items():
+            numeric = isinstance(value, float) or name == "rope_theta" or (name in ROPE_NUMBERS and value is not None)
+            if numeric and not (isinstance(value, int | float) and math.isfinite(value)):
+                raise SetupError(f"`{name}` in config.json is {value!r}: make it a finite number.")
+        # Kernels index by these without checking bounds.
+        if text.num_attention_heads % text.num_key_value_heads:
+            raise SetupError("`num_key_value_heads` in config.json must divide `num_attention_heads`: correct it.")
+        if self.num_experts and not 1 <= (text.num_experts_per_tok or 0) <= self.num_experts:
+            raise SetupError(f"`num_experts_per_tok` in config.json must be from 1 to {self.num_experts}: correct it.")
 
     @property
     def num_layers(self) -> int:
@@ -60,20 +90,37 @@ class ModelConfig:
     @property
     def num_experts(self) -> int:
         """0 for a dense model."""
-        names = ("num_experts", "num_local_experts", "n_routed_experts")
-        return next((count for name in names if (count := getattr(self.text, name, None))), 0)
+        return next((count for name in EXPERT_COUNTS if (count := getattr(self.text, name, None))), 0)
 
     @property
     def top_k(self) -> int:
         return int(self.text.num_experts_per_tok) if self.num_experts else 0
 
     @property
+    def options(self) -> dict[str, Any]:
+        """What decides the model's output besides its weights, spelled alike whichever transformers saved it."""
+        text = self.text
+        found = {name: getattr(text, name, None) for name in _declared(text) - {*INERT, "rope_parameters"}}
+        found["model_type"] = text.model_type
+        found["head_dim"] = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | text.rope_parameters
+        found |= {name: rope.get(name) for name in ("rope_type", "truncate", *ROPE_NUMBERS)}
+        return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
+
+    @property
     def digest(self) -> str:
-        """Equal for configs that describe the same model, whichever transformers saved them."""
-        fields = {key: value for key, value in self.text.to_dict().items() if not key.startswith("_")}
-        for label in ("transformers_version", "architectures", "dtype", "use_cache"):
-            fields.pop(label, None)
-        return hashlib.sha256(json.dumps(fields, sort_keys=True, default=str).encode()).hexdigest()[:16]
+        """Equal for configs that describe the same model."""
+        return hashlib.sha256(json.dumps(self.options, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+    def demand_same(self, other: "ModelConfig") -> None:
+        """Refuses a checkpoint whose weights would mean something else in this model."""
+        ours, theirs = ({**config.options, "quantization_config": config.quantization} for config in (self, other))
+        for name in ("model_type", *sorted(ours | theirs, key=lambda name: (name == "layer_types", name))):
+            if ours.get(name) != theirs.get(name):
+                raise SetupError(
+                    f"{other.source.model!r} holds another model, since its `{name}` is {theirs.get(name)} and not "
+                    f"{ours.get(name)}: give weights of the model being served."
+                )
 
     def dtype(self, setting: str) -> str:
         return self.stored_dtype if setting == "auto" else setting
@@ -97,24 +144,41 @@ class ModelConfig:
 def count_layers(source: Source) -> int:
     raw = source.json("config.json")
     family_of(raw.get("model_type"))
-    count = (raw.get("text_config") or raw).get("num_hidden_layers")
-    return count if type(count) is int else ModelConfig.read(source).num_layers
+    text = raw.get("text_config") or raw
+    count = text.get("num_hidden_layers") if isinstance(text, dict) else None
+    return count if type(count) is int and count > 0 else ModelConfig.read(source).num_layers
 
 
-def _quantization(scheme: dict[str, Any] | None) -> Quantization | None:
-    if not scheme:
-        return None
-    method = scheme.get("quant_method")
-    if method == "mxfp4":
-        return Quantization("mxfp4")
-    if method == "fp8":
-        block = scheme.get("weight_block_size")
-        return Quantization("fp8", tuple(block) if block else None)
-    if method == "compressed-tensors":
-        groups = [group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values()]
-        kinds = {(f"{g.get('type')}{g.get('num_bits')}", tuple(g.get("block_structure") or ())) for g in groups}
-        by_row_or_block = all(g.get("strategy") in ("channel", "tensor", "block") for g in groups)
-        if len(kinds) == 1 and by_row_or_block and (kind := next(iter(kinds)))[0] == "float8":
-            return Quantization("fp8", kind[1] or None)
-        method = f"compressed-tensors {', '.join(sorted(name for name, _ in kinds))}"
-    raise SetupError(f"The quantisation {method!r} is not served: use an unquantised, FP8 or MXFP4 checkpoint.")
+def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> Any:
+    from transformers import AutoConfig  # takes seconds, and `count_layers` does without
+
+    fields = copy.deepcopy(fields) | {"model_type": family.config_type or fields["model_type"]}
+    fields.pop("auto_map", None)  # the family's own code runs, never the checkpoint's
+    try:
+        whole = AutoConfig.for_model(**fields)
+        text = whole.get_text_config()
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise SetupError(f"config.json of {source.model!r} is not valid ({cause}): repair it.") from None
+    if text is not whole and fields.get("tie_word_embeddings"):
+        text.tie_word_embeddings = True
+    for name in set(OPTIONAL) - _declared(text) - set(text.attribute_map.values()):
+        vars(text).pop(name, None)
+    return text
+
+
+def _declared(text: Any) -> set[str]:
+    """The options that the family has, without those that every transformers config has."""
+    from transformers import PreTrainedConfig
+
+    own, common = ({field.name for field in dataclasses.fields(kind)} for kind in (text, PreTrainedConfig))
+    return own - common
+
+
+def _lacks_scales(source: Source, family: Family) -> bool:
+    """Checkpoints that were converted back to bfloat16 often keep their `quantization_config`."""
+    from shards.checkpoint.tensors import Checkpoint  # imports torch
+
+    with suppress(SetupError):  # loading tells what is wrong with the files
+        return not any(key.endswith(SCALE_SUFFIXES) for key in Checkpoint(source, "read", family.skip_files).files)
+    return False

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from shards import hf
+from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.quantization import FP8_SCALES, SCALE_SUFFIXES
 from shards.checkpoint.tensors import Checkpoint
 from shards.errors import SetupError
 from shards.model import LayerRange
@@ -17,7 +19,7 @@ from shards.packed import MXFP4_GROUP, Packed
 
 log = logging.getLogger("lapstrake")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever the first one's name says
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # scales stored as a byte s, which means 2^(s-127)
 
 
 class Piece(NamedTuple):
@@ -32,27 +34,31 @@ class LoadPlan:
     def __init__(self, model: LayerRange, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
         self.quantization = model.config.quantization
+        if checkpoint.source is not model.config.source:
+            model.config.demand_same(ModelConfig.read(checkpoint.source))
         pieces = self._map()
         if model.device.type == "meta":
             self._shape_model(pieces)
         self.pieces = {name: pieces.get(name, []) for name in self._destinations()}
         for name, destination in self._destinations().items():
-            _demand_once(name, destination.shape[0], self.pieces[name])
+            if 0 not in destination.shape:  # as with no shared experts, whose empty tensors may be left out
+                _demand_once(name, destination.shape[0], self.pieces[name])
         self._refuse_leftovers(pieces)
+        self._second_head = pieces[HEAD] if model.tied and pieces[HEAD] is not pieces[EMBEDDING] else []
 
     def _map(self) -> dict[str, list[Piece]]:
         target_of, keys = hf.key_mapper(self.model.module), self.checkpoint.files
         pieces = defaultdict(list)
         for key in keys:
             layer = re.search(r"\blayers\.(\d+)\.", key)
-            if (layer and int(layer[1]) not in self.model.layers) or key.endswith((*SCALE_SUFFIXES, "_scales")):
+            if (layer and int(layer[1]) not in self.model.layers) or key.endswith(SCALE_SUFFIXES):
                 continue
             stem = key.removesuffix("_blocks")
-            scales = [f"{stem}_scales"] if stem != key else [key + suffix for suffix in SCALE_SUFFIXES]
+            scales = [f"{stem}_scales"] if stem != key else [key + suffix for suffix in FP8_SCALES]
             target = target_of(stem)
             pieces[target.key].append(Piece(key, next((name for name in scales if name in keys), None), target))
-        if self.model.config.text.tie_word_embeddings and HEAD not in pieces:
-            pieces[HEAD] = pieces[EMBEDDING]
+        if self.model.config.text.tie_word_embeddings and not (HEAD in pieces and EMBEDDING in pieces):
+            pieces[HEAD] = pieces[EMBEDDING] = pieces[EMBEDDING] or pieces[HEAD]  # savers keep either name
         return pieces
 
     def _shape_model(self, pieces: dict[str, list[Piece]]) -> None:
@@ -64,6 +70,11 @@ class LoadPlan:
             for leaf in ("gate_up_proj", "down_proj"):
                 found = pieces[f"{name}.{leaf}"]
                 if self.quantization and found and all(piece.scale for piece in found):
+                    if experts.is_transposed != (self.quantization.format == "mxfp4"):
+                        raise SetupError(
+                            f"{self.quantization.format} experts are not served for {model.config.text.model_type}: "
+                            "use the family's own quantised or unquantised checkpoint."
+                        )
                     weight = getattr(experts, leaf)
                     shape = tuple((weight.mT if experts.is_transposed else weight).shape)
                     format, block = self.quantization
@@ -89,32 +100,44 @@ class LoadPlan:
         """Fetches the range's files, and checks every shape and type against their headers."""
         for name, destination in self._destinations().items():
             for piece in self.pieces[name]:
-                stored, shape = self.checkpoint.locate(piece.key), _piece_shape(destination.shape, piece.target)
-                packed = destination.format if isinstance(destination, Packed) else None
-                if packed == "mxfp4":
-                    shape = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2)
-                _demand_shape(piece.key, stored.shape, shape)
-                compressed = stored.dtype.itemsize == 1
-                if (
-                    compressed != bool(piece.scale)
-                    or (packed and not compressed)
-                    or (compressed and not self.quantization)
-                ):
-                    raise SetupError(
-                        f"The tensor {piece.key} is {stored.dtype} {'with' if piece.scale else 'without'} scales, "
-                        "which does not fit the model's quantisation: restore the checkpoint and its config.json."
-                    )
-                expected = torch.uint8 if packed == "mxfp4" else torch.float8_e4m3fn
-                if stored.dtype != expected if compressed else not stored.dtype.is_floating_point:
-                    raise SetupError(f"The tensor {piece.key} is {stored.dtype}, which is not served: convert it.")
+                mxfp4 = isinstance(destination, Packed) and destination.format == "mxfp4"
+                shape = _piece_shape(destination.shape, piece.target)
+                self._check_type(piece, isinstance(destination, Packed), mxfp4)
+                stored = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2) if mxfp4 else shape
+                _demand_shape(piece.key, self.checkpoint.locate(piece.key).shape, stored)
                 if piece.scale:
-                    grid = self.checkpoint.locate(piece.scale).shape
-                    if packed == "mxfp4":
-                        _demand_shape(piece.scale, grid, shape[:-1])
-                    elif self._block or any(size != 1 for size in grid):
-                        rows, columns = self._block or (1, shape[-1])
-                        wanted = (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
-                        _demand_shape(piece.scale, grid if len(grid) > 1 else (*grid, 1), wanted)
+                    self._check_scales(piece.scale, shape, mxfp4)
+        for head in self._second_head:
+            self._demand_equal(head.key, self.pieces[EMBEDDING][0].key)
+
+    def _check_type(self, piece: Piece, packed: bool, mxfp4: bool) -> None:
+        dtype = self.checkpoint.locate(piece.key).dtype
+        compressed = dtype.itemsize == 1
+        if compressed != bool(piece.scale) or (packed and not compressed) or (compressed and not self.quantization):
+            raise SetupError(
+                f"The tensor {piece.key} is {dtype} {'with' if piece.scale else 'without'} scales, "
+                "which does not fit the model's quantisation: restore the checkpoint and its config.json."
+            )
+        if not (dtype == (torch.uint8 if mxfp4 else torch.float8_e4m3fn) if compressed else dtype.is_floating_point):
+            raise SetupError(f"The tensor {piece.key} is {dtype}, which is not served: convert it.")
+
+    def _check_scales(self, key: str, shape: tuple[int, ...], mxfp4: bool) -> None:
+        """`shape` is that of the values they scale."""
+        _, _, dtype, grid = self.checkpoint.locate(key)
+        if len(shape) < 2 or (dtype not in EXPONENTS and (mxfp4 or not dtype.is_floating_point)):
+            raise SetupError(f"The tensor {key} holds {dtype} scales of a kind that is not served: convert it.")
+        rows, columns = (1, MXFP4_GROUP) if mxfp4 else self._block or (1, shape[-1])
+        if mxfp4 or self._block or grid not in ((), (1,), (1, 1)):  # else one scale serves the whole tensor
+            wanted = (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
+            _demand_shape(key, grid if len(grid) > 1 or self._block else (*grid, 1), wanted)
+
+    def _demand_equal(self, head: str, embedding: str) -> None:
+        """An update may spell out a head that this shard holds as one tensor with the embeddings."""
+        checkpoint = self.checkpoint
+        alike = checkpoint.locate(head)[2:] == checkpoint.locate(embedding)[2:]
+        pairs = zip(checkpoint.slices(head), checkpoint.slices(embedding))
+        if not alike or not all(torch.equal(one, other) for (_, one), (_, other) in pairs):
+            raise SetupError(f"The tensor {head} differs from {embedding}, to which it is tied: remove it.")
 
     @property
     def _block(self) -> tuple[int, int] | None:
@@ -152,8 +175,8 @@ class LoadPlan:
         assert piece.scale is not None
         scales, shape = self.checkpoint.read(piece.scale), self.checkpoint.locate(piece.key).shape
         if format == "mxfp4":
-            return scales
-        scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+            return scales.view(torch.uint8)
+        scales = torch.exp2(scales.view(torch.uint8).float() - 127) if scales.dtype in EXPONENTS else scales.float()
         if self._block:
             return scales.repeat_interleave(self._block[0], -2)[..., : shape[-2], :]
         return (scales if scales.ndim > 1 else scales.view(-1, 1)).expand(*shape[:-1], 1)

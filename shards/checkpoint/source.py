@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import time
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -41,16 +42,19 @@ class Source:
         if root.parent.name == "snapshots":  # the hub cache links each file to a blob
             roots.append(root.parent.parent / "blobs")
         climbs = ".." in PurePosixPath(name).parts or "\0" in name
-        if climbs or not any(path.resolve().is_relative_to(allowed) for allowed in roots):
+        if climbs or not any(Path(os.path.realpath(path)).is_relative_to(allowed) for allowed in roots):
             raise SetupError(f"The file {name!r} lies outside the checkpoint's folder: move it into {self.folder}.")
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None
 
     def find(self, name: str) -> Path | None:
         return self.local(name) or (self._download(name) if self.on_hub else None)
 
     def path(self, name: str) -> Path:
         if (path := self.find(name)) is None:
-            raise SetupError(f"The file {name!r} is missing from {self.model!r}: restore it.")
+            cure = "restore it"
+            if self.on_hub:
+                cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check `revision`, and HF_TOKEN if gated"
+            raise SetupError(f"The file {name!r} is missing from {self.model!r}: {cure}.")
         return path
 
     def json(self, name: str) -> dict[str, Any]:
@@ -59,7 +63,9 @@ class Source:
             return {}
         try:
             content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
-        except ValueError as error:
+        except OSError as error:
+            raise SetupError(f"The file {name!r} cannot be read ({error.strerror}): check its permissions.") from None
+        except (ValueError, RecursionError) as error:
             raise SetupError(f"The file {name!r} of {self.model!r} is not valid JSON ({error}): repair it.") from None
         if not isinstance(content, dict):
             raise SetupError(f"The file {name!r} of {self.model!r} must hold a JSON object: repair it.")

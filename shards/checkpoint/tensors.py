@@ -6,13 +6,14 @@ import logging
 import math
 import mmap
 import os
+import posixpath
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import HfApi
+from huggingface_hub import HfApi, constants
 
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
@@ -41,8 +42,8 @@ class Stored(NamedTuple):
 
 
 def read_header(path: Path, name: str) -> dict[str, Stored]:
-    size = path.stat().st_size
     try:
+        size = path.stat().st_size
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             if 8 + length > size or length > 100 << 20:
@@ -52,16 +53,20 @@ def read_header(path: Path, name: str) -> dict[str, Stored]:
         tensors = {}
         for key, entry in header.items():
             (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
+                raise ValueError(f"the shape or place of {key} is not in whole numbers")
             if bits := SUB_BYTE_BITS.get(entry["dtype"]):
                 dtype, shape = torch.uint8, (math.prod(shape) * bits // 8,)
             else:
                 dtype = DTYPES[entry["dtype"]]
-            if begin < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+            if end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the size of {key} does not fit its shape")
             if 8 + length + end > size:
                 raise ValueError(f"it is cut short inside {key}")
             tensors[key] = Stored(path, 8 + length + begin, dtype, shape)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except OSError as error:
+        raise SetupError(f"The file {name!r} could not be read ({error.strerror}): check its permissions.") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SetupError(f"The file {name!r} is not whole safetensors ({error}): download or copy it again.") from None
     return tensors
 
@@ -82,8 +87,11 @@ class Checkpoint:
             files = source.json(INDEX).get("weight_map")
             if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
                 raise SetupError(f"The file {INDEX!r} needs a `weight_map` from tensor names to files: repair it.")
-            return {key: os.path.normpath(name) for key, name in files.items()}
-        if source.on_hub and not source.local(SINGLE):
+            files = {key: posixpath.normpath(name.replace("\\", "/")) for key, name in files.items()}
+            # Saving a model as one file over an older, split one removes the old files but leaves their index.
+            if source.on_hub or not source.local(SINGLE) or any(map(source.local, set(files.values()))):
+                return files
+        if source.on_hub and not source.local(SINGLE) and not constants.HF_HUB_OFFLINE:
             try:  # a range request; a mirror that lacks them gets asked for the whole file below
                 remote = HfApi().parse_safetensors_file_metadata(source.model, SINGLE, revision=source.revision)
                 return dict.fromkeys(remote.tensors, SINGLE)
@@ -91,7 +99,7 @@ class Checkpoint:
                 log.debug("No remote header for %s: %r", source.model, error)
         if source.find(SINGLE) is None:
             raise SetupError(
-                f"{source.model!r} has neither {SINGLE} nor {INDEX}: save it as safetensors, since pickles are not read."
+                f"{source.model!r} has neither {SINGLE} nor {INDEX}: save it as safetensors (pickles are not read)."
             )
         return dict.fromkeys(self._header(SINGLE), SINGLE)
 
