@@ -1,0 +1,64 @@
+"""FP8 and MXFP4 checkpoints, against transformers on the values that their codes stand for."""
+
+import pytest
+import torch
+
+from shards.errors import SetupError
+from shards.packed import Packed
+from tests import hops, oracle, quantised
+from tests.checkpoints import build, write_checkpoint
+from tests.test_families import BACKENDS, PROMPTS
+
+EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", quantised.NAMES)
+def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
+    folder, plain = checkpoint(name), checkpoint(name + quantised.PLAIN)
+    whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
+    assert not getattr(whole.runner.backend, "fallbacks", None)
+    hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1])
+    hops.assert_like_transformers(plain, [(head, (0, 3)), (tail, (4, 7))], PROMPTS[:2], chunk=16)
+
+    mxfp4 = "mxfp4" in name
+    assert (whole.info.dtype, whole.info.quantization) == ("float32", "mxfp4" if mxfp4 else "fp8")
+    matrices = [matrix for _, experts in whole.model.experts() for matrix in (experts.gate_up_proj, experts.down_proj)]
+    assert matrices and all(isinstance(matrix, Packed) for matrix in matrices)
+    sizes = {key: tensor.numel() for key, tensor in oracle.load(str(plain)).state_dict().items()}
+    in_experts = sum(size for key, size in sizes.items() if key.endswith("_proj"))
+    bytes_each = (whole.info.weight_bytes - 4 * (sum(sizes.values()) - in_experts)) / in_experts
+    assert 0.5 < bytes_each < 0.55 if mxfp4 else 1 < bytes_each < 1.15
+
+
+def test_transformers_decodes_our_mxfp4_fixture_as_its_twin_says():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    weight = torch.randn(2, 64, 48, generator=torch.Generator().manual_seed(0))
+    stored, values = quantised.mxfp4("w", weight)
+    assert torch.equal(convert_moe_packed_tensors(stored["w_blocks"], stored["w_scales"]).float(), values)
+
+
+def test_a_label_left_on_unquantised_weights_is_not_reported(checkpoint, tmp_path):
+    config, tensors = build("qwen3_moe")
+    shard = hops.load(write_checkpoint(tmp_path, dict(config, quantization_config=quantised.BY_BLOCK), tensors))
+    assert shard.info.quantization is None
+    hops.assert_like_transformers(checkpoint("qwen3_moe"), [(shard, (0, 7))], PROMPTS[:1])
+
+
+def test_damaged_quantisation_is_named(tmp_path):
+    config, tensors = quantised.build("deepseek_v3-fp8")
+    scale = f"{EXPERT}_scale_inv"
+    unlabelled = {key: value for key, value in config.items() if key != "quantization_config"}
+    other_blocks = dict(config, quantization_config=dict(quantised.BY_BLOCK, weight_block_size=[16, 16]))
+    cases = [
+        (config, {key: value for key, value in tensors.items() if key != scale}, f"{EXPERT} is .* without scales"),
+        (config, tensors | {scale: torch.ones(1, 1)}, rf"{scale} has shape \[1, 1\].* \[2, 2\]"),
+        (config, tensors | {scale: torch.ones(2, 2).int()}, f"{scale} holds torch.int32"),
+        (config, tensors | {EXPERT: tensors[EXPERT].view(torch.float8_e5m2)}, f"{EXPERT} is torch.float8_e5m2"),
+        (unlabelled, tensors, "does not fit the model's quantisation"),
+        (other_blocks, tensors, "weight_scale_inv has shape"),
+    ]
+    for fields, weights, message in cases:
+        with pytest.raises(SetupError, match=message):
+            hops.load(write_checkpoint(tmp_path, fields, weights), (1, 1))
