@@ -54,7 +54,9 @@ def test_a_window_keeps_only_its_own_length(checkpoint, backend):
     hops.assert_like_transformers(folder, [(shard, (0, 7))], [oracle.prompt(200), oracle.prompt(77)], chunk=13)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2", "deepseek_v2", "hy_v3"]
+)
 def test_imposed_experts_are_used_and_reported(checkpoint, family):
     folder, prompt = checkpoint(family), PROMPTS[0]
     truth = oracle.greedy(folder, prompt, 1)
