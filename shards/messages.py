@@ -82,6 +82,8 @@ class Step(NamedTuple):
     epoch: str  # the router incarnation that owns the shard's cache
     span: Span
     chunks: list[Chunk]
+    live: tuple[int, ...] = ()  # the earlier steps that are still wanted: once this one has run, the rest are refused
+    sent_at: float = 0.0  # wall clock
 
 
 class HopReport(NamedTuple):
@@ -90,6 +92,7 @@ class HopReport(NamedTuple):
     layer_seconds: float
     head_seconds: float
     sent_bytes: int
+    transfer_seconds: float = 0.0  # from the input being ready and the shard being free; by two machines' clocks
 
 
 class Output(NamedTuple):
@@ -99,14 +102,18 @@ class Output(NamedTuple):
     hops: list[HopReport]
     drawn: list[list[Token]]
     scored: list[list[Token]]
+    ready_at: float = 0.0  # wall clock
 
 
 class Weights(NamedTuple):
-    """Which weights a shard holds. `serial` counts updates, so the newest can be told after a restart."""
+    """Which weights a shard holds. Every worker keeps this, so a restarted router learns it from them."""
 
-    serial: int = 0
+    serial: int = 0  # counts changes, of the version's name too
     version: str = "default"
     folder: str | None = None  # None: the configured model
+    archive: str | None = None  # our own copy of the folder
+    loaded_at: int = 0  # the serial at which the tensors last changed; -1: they are a mix
+    digests: tuple[tuple[int, str], ...] = ()  # of all layers, once an update is complete
 
 
 @dataclass(frozen=True)
@@ -127,8 +134,9 @@ class ShardInfo:
     max_model_len: int
     rewinds: bool  # whether rejected draft tokens can be taken back
     identity: dict[str, str]  # must be equal on all shards of a service
-    digests: dict[int, str]  # of each layer's weights
+    digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None
+    dense: tuple[int, ...] = ()  # its layers that have no experts
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
     node_id: str = ""
@@ -136,7 +144,16 @@ class ShardInfo:
 
 
 class Pulse(NamedTuple):
-    """A worker's answer to a ping."""
+    """A worker's answer to a ping. It comes at once, whatever the worker is doing."""
 
-    stalled_seconds: float  # since the running step last finished a layer; 0 when idle
+    name: str
+    layers: Span
+    node_id: str
+    pid: int
+    loaded: bool
+    stalled: bool  # a step has stopped making progress
     draining: bool
+    epoch: str  # of the router that it obeys
+    recipe: str  # digest of the model settings under which it was built, or last accepted by a router
+    running: int  # as the router last said
+    demand: float  # running requests and its share of the waiting ones: what autoscaling follows

@@ -23,3 +23,4 @@ class ShardOptions:
     max_step_tokens: int = 512
     threads: int | None = None  # None: all the cores, shared with other such shards on the node
     cpu_affinity: tuple[int, ...] = ()
+    hang_timeout_s: float = 10.0

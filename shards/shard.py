@@ -67,7 +67,7 @@ class Shard:
                 "revision": str(config.source.revision) if config.source.on_hub else "",
                 "precision": f"{dtype}/{quantization}",
             },
-            digests=self._digests(), quantization=quantization,
+            digests=self._digests(), quantization=quantization, dense=tuple(self.runner.dense),
         )  # fmt: skip
         log.info(
             "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache", options.name, time.monotonic() - began,
@@ -76,8 +76,9 @@ class Shard:
 
     def _digests(self) -> dict[int, str]:
         """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
-        digests = {}
-        for index, layer in self.model.layers.items():
+        digests, whole = {}, self.model.module
+        ends = {-1: whole.model.embed_tokens, -2: whole.lm_head}
+        for index, layer in (self.model.layers | {index: end for index, end in ends.items() if end}).items():
             digest = hashlib.sha256()
             for _, tensor in sorted(layer.state_dict().items()):
                 flat = (tensor if tensor.is_contiguous() else tensor.mT).flatten()

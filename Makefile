@@ -1,0 +1,32 @@
+# `make serve` and `make test` need only Python 3.11 or later: they set up .venv themselves.
+PYTHON ?= python3
+CONFIG ?= serve_config.yaml
+BIN := .venv/bin
+
+.PHONY: serve test lint check-deploy
+
+serve: .venv/.serve
+	exec $(BIN)/lapstrake serve --config "$(CONFIG)"
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The checks that need outside programs: Prometheus, kube-apiserver, Chromium.
+check-deploy: .venv/.dev
+	$(BIN)/pytest checks
+
+# torch goes first and alone, so that no other package picks its build.
+.venv/.serve: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.serve
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,37 @@
+"""The `lapstrake` command."""
+
+import argparse
+import importlib
+import sys
+
+from shards.errors import SetupError
+
+COMMANDS = {
+    "serve": "start a service from a model or a Serve config, and say when it is ready",
+    "check": "tell what is wrong with a Serve config, without starting Ray",
+    "bench": "measure any OpenAI server",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="lapstrake", description="Serve a model over overlapping layer shards.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, text in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        if argv[:1] == [name]:  # the others' imports would take seconds
+            module = importlib.import_module(f"lapstrake.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except SetupError as error:
+        print(f"lapstrake: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

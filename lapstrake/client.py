@@ -1,0 +1,127 @@
+"""A client for multi-turn rollouts. It loads neither torch nor Ray.
+
+A conversation keeps its tokens, asks each turn only for the routed experts that it lacks, and merges them.
+"""
+
+import asyncio
+import base64
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+__all__ = ["AsyncConversation", "Conversation", "RoutingError", "ServerError", "Turn"]
+
+
+class ServerError(Exception):
+    """The server refused a turn, or failed at it. The conversation is as it was."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status, self.message = status, message
+
+
+class RoutingError(Exception):
+    """A turn's routed experts leave a gap or overlap the earlier ones. The conversation is as it was."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    tokens: list[int]
+    logprobs: list[float]  # after temperature
+    finish_reason: str  # "stop", "length" or "abort"
+    cached_tokens: int
+    weight_versions: list[dict[str, Any]]  # {"version", "start", "end"} over `tokens`
+
+
+class _History:
+    def __init__(
+        self, url: str, *, api_key: str | None = None, routed_experts: bool = True, timeout: float | None = None
+    ) -> None:
+        self.tokens: list[int] = []
+        self._url, self._timeout, self._routed = f"{url.rstrip('/')}/generate", timeout, routed_experts
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._parts: list[np.ndarray] = []
+
+    @property
+    def routed_experts(self) -> np.ndarray:
+        """int32 [len(tokens) - 1, layers, top_k]. Row i is the routing of token i as input."""
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts)]
+        return self._parts[0] if self._parts else np.empty((0, 0, 0), np.int32)
+
+    def _body(self, tokens: Sequence[int], sampling_params: dict[str, Any]) -> dict[str, Any]:
+        body = {"input_ids": [*self.tokens, *map(int, tokens)], "sampling_params": sampling_params}
+        if self._routed:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, self._parts))}
+        return body | {"return_logprob": True}
+
+    def _accept(self, body: dict[str, Any], status: int, data: bytes) -> Turn:
+        if status != 200:
+            try:
+                message = json.loads(data)["error"]["message"]
+            except (ValueError, KeyError, TypeError):
+                message = data.decode(errors="replace")[:500]
+            raise ServerError(status, message)
+        answer = json.loads(data)
+        meta, made = answer["meta_info"], answer["output_ids"]
+        turn = Turn(
+            answer["text"], made, [entry[0] for entry in meta["output_token_logprobs"]], meta["finish_reason"]["type"],
+            meta["cached_tokens"], meta["weight_versions"],
+        )  # fmt: skip
+        if turn.finish_reason == "abort" and not made:
+            return turn  # nothing was computed, so the same tokens can be sent again
+        if self._routed:
+            self._parts.append(self._delta(meta, len(body["input_ids"]) + len(made) - 1))
+        self.tokens = body["input_ids"] + made
+        return turn
+
+    def _delta(self, meta: dict[str, Any], end: int) -> np.ndarray:
+        if "routed_experts" not in meta:
+            raise RoutingError("The answer holds no routed experts, which would leave a gap.")
+        held, start, shape = sum(map(len, self._parts)), meta["routed_experts_start_len"], meta["routed_experts_shape"]
+        ids = np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4")
+        for found, wanted, fault in ((start, held, "start"), (end, start + ids.size // (shape[1] * shape[2]), "end")):
+            if found != wanted:
+                kind = "a gap" if found > wanted else "an overlap"
+                raise RoutingError(f"The turn's rows leave {kind} of {abs(found - wanted)} at their {fault}.")
+        return ids.reshape(shape).copy()
+
+
+class Conversation(_History):
+    def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
+        """Appends `tokens`, then what the model makes of the whole. The keywords are /generate's `sampling_params`."""
+        body = self._body(tokens, _single(sampling_params))
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers)
+        try:
+            response = urllib.request.urlopen(request, timeout=self._timeout)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return self._accept(body, response.status, response.read())
+
+
+class AsyncConversation(_History):
+    _lock: asyncio.Lock | None = None
+
+    async def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
+        """As `Conversation.generate`. Turns of one conversation run one after another."""
+        self._lock = self._lock or asyncio.Lock()
+        async with self._lock, aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=self._timeout)) as session:
+            body = self._body(tokens, _single(sampling_params))
+            async with session.post(self._url, json=body, headers=self._headers) as response:
+                return self._accept(body, response.status, await response.read())
+
+
+def _single(sampling_params: dict[str, Any]) -> dict[str, Any]:
+    if sampling_params.get("n", 1) != 1:
+        raise ValueError("A conversation follows one answer: use one conversation for each, in place of `n`.")
+    return sampling_params

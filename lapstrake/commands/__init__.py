@@ -1,0 +1,1 @@
+"""Internal: one module for each subcommand, with `add_arguments(parser)` and `run(args) -> exit status`."""

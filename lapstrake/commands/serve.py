@@ -1,0 +1,170 @@
+"""`lapstrake serve`: runs `serve run`, which by itself would wait forever on a deployment that has failed."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import chdir, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lapstrake.commands.check import check, describe_spares
+from lapstrake.config_file import applications, read_config
+from lapstrake.settings import Settings
+from router.routes import spell
+from shards.errors import SetupError
+from shards.messages import Span
+
+POLL_SECONDS = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a hub id or a folder")
+    parser.add_argument("--layers", action="append", default=[], metavar="FIRST-LAST", help="one shard's range")
+    parser.add_argument("--config", help="a Serve config file, in place of MODEL")
+    parser.add_argument("--host", help="default: the config's, or 127.0.0.1")
+    parser.add_argument("--port", type=int, help="default: the config's, or 8000")
+    parser.add_argument("--address", default=os.environ.get("RAY_ADDRESS"), help="a Ray cluster; default: start one")
+
+
+def run(args: argparse.Namespace) -> int:
+    config, local = _config(args), args.address in (None, "local")
+    if local:  # Ray reads these when it is imported
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps its own ports on loopback
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
+    print("\n".join(check(config, local)), flush=True)
+    http = config["http_options"]
+    if local:
+        _demand_port(http["host"], http["port"])
+    _anchor_paths(config)
+    # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
+    with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder):
+        Path("serve_config.yaml").write_text(yaml.safe_dump(config))
+        return _serve(config, None if local else args.address)
+
+
+def _config(args: argparse.Namespace) -> dict[str, Any]:
+    if bool(args.model) == bool(args.config) or (args.config and args.layers):
+        raise SetupError("Give either a MODEL, with any --layers, or --config.")
+    settings = {"model": args.model, "shards": [{"layers": layers} for layers in args.layers]}
+    app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": settings}
+    config: dict[str, Any] = read_config(args.config) if args.config else {"applications": [app]}
+    given = {name: value for name in ("host", "port") if (value := getattr(args, name)) is not None}
+    if isinstance(http := config.get("http_options") or {}, dict):
+        config["http_options"] = {"host": "127.0.0.1", "port": 8000} | http | given
+    return config
+
+
+def _anchor_paths(config: dict[str, Any]) -> None:
+    for app, settings in applications(config):
+        fields = app["args"]
+        if isinstance(settings, Settings):
+            fields["served_model_name"] = settings.served_model_name or settings.model
+            fields["weight_folders"] = [_absolute(folder) for folder in settings.weight_folders]
+            fields["weights_archive"] = settings.weights_archive and _absolute(settings.weights_archive)
+        if os.path.isdir(settings.model):
+            fields["model"] = _absolute(settings.model)
+
+
+def _absolute(path: str) -> str:
+    return path if path.startswith("~") else os.path.abspath(path)
+
+
+def _demand_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise SetupError(f"Cannot listen on {host}:{port} ({cause}): choose another `host` or `port`.") from None
+
+
+def _serve(config: dict[str, Any], address: str | None) -> int:
+    import ray
+
+    try:
+        started = ray.init(
+            address or "local",
+            include_dashboard=None if address else False,
+            logging_level="warning",
+            log_to_driver=False,
+        )
+    except ConnectionError:
+        raise SetupError(f"No Ray cluster answers at {address!r}: start one, or leave out --address.") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "serve_config.yaml"]
+    child = subprocess.Popen([*command, "--address", started.address_info["gcs_address"]])
+    try:
+        _watch(config, child, alone=address is None)
+    except KeyboardInterrupt:
+        return 0
+    finally:
+        child.send_signal(signal.SIGINT if address else signal.SIGKILL)  # on a cluster that stays, Serve must wind down
+        child.wait()
+        ray.shutdown()
+    raise SetupError(f"`serve run` ended with status {child.returncode}: see its output above.")
+
+
+def _watch(config: dict[str, Any], child: subprocess.Popen, alone: bool) -> None:
+    """Returns when `serve run` ends."""
+    from ray import serve
+
+    names, announced = [app.get("name", "default") for app in config["applications"]], False
+    while child.poll() is None:
+        time.sleep(10 * POLL_SECONDS if announced else POLL_SECONDS)
+        known = serve.status().applications
+        for app in (known[name] for name in names if name in known):
+            messages = [app.message, *(deployment.message for deployment in app.deployments.values())]
+            if app.status == "DEPLOY_FAILED":
+                raise SetupError(_cause("\n".join(messages)))
+            for name, deployment in app.deployments.items():
+                if alone and not announced and "to be scheduled" in deployment.message:
+                    raise SetupError(
+                        f"This machine lacks the Ray resources or labels that {name} asks for: lower them."
+                    )
+        if not announced and all(name in known and known[name].status == "RUNNING" for name in names):
+            announced = _announce(config)
+
+
+def _cause(messages: str) -> str:
+    ours = re.findall(r"SetupError: (.+)", messages)
+    return ours[-1] if ours else f"The deployment failed:\n{messages.strip()}"
+
+
+def _announce(config: dict[str, Any]) -> bool:
+    http, lines = config["http_options"], []
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http["host"], http["host"])
+    key = os.environ.get("LAPSTRAKE_API_KEY", "").strip()
+    for app, settings in applications(config):
+        if not isinstance(settings, Settings):
+            continue
+        url = (
+            f"http://{f'[{host}]' if ':' in host else host}:{http['port']}{(app.get('route_prefix') or '').rstrip('/')}"
+        )
+        status = None
+        with suppress(OSError):
+            request = urllib.request.Request(f"{url}/v1/status", headers={"Authorization": f"Bearer {key}"})
+            status = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5))
+        if status is None or status["missing_layers"]:
+            for shard in status["shards"] if status else ():
+                if shard["state"] == "refused":
+                    raise SetupError(f"The shard {shard['shard']} was refused. {shard['reason']}")
+            return False
+        body = json.dumps({"model": status["model"], "messages": [{"role": "user", "content": "Hello"}]})
+        auth = ' -H "Authorization: Bearer $LAPSTRAKE_API_KEY"' if key else ""
+        lines += [
+            f"\nLapstrake is ready at {url}",
+            f"  curl {shlex.quote(url + '/v1/chat/completions')}{auth} --json {shlex.quote(body)}",
+            describe_spares(spell(Span(*span) for span in status["layers_without_spare"])),
+        ]
+    print("\n".join(lines), flush=True)
+    return True

@@ -1,0 +1,64 @@
+"""Reads a Serve config file, and finds Lapstrake's applications in it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lapstrake.settings import JoinSettings, ModelSettings, Settings
+from shards.errors import SetupError
+
+BUILDERS: dict[str, type[ModelSettings]] = {"build": Settings, "build_shard": JoinSettings}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML would let the second of two equal keys silently win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise SetupError(f"The key `{twice}` stands twice near line {node.start_mark.line + 1}: remove one.")
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    try:
+        config = yaml.load(Path(path).read_bytes(), _Loader)
+    except OSError as error:
+        raise SetupError(f"The config {str(path)!r} cannot be read ({error.strerror}): check the path.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else "it is not UTF-8 text"
+        raise SetupError(f"The config {str(path)!r} is not valid YAML ({cause}): repair it.") from None
+    if not isinstance(config, dict) or not isinstance(config.get("applications"), list):
+        raise SetupError(f"The config {str(path)!r} needs a list of `applications`: see serve_config.yaml.")
+    return config
+
+
+def applications(config: dict[str, Any]) -> list[tuple[dict[str, Any], ModelSettings]]:
+    """Lapstrake's own, each with its settings."""
+    from pydantic import ValidationError
+    from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+    try:
+        ServeDeploySchema.model_validate(config)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "applications"
+        raise SetupError(f"Ray Serve refuses `{where}` ({first['msg'].rstrip('.')}): correct it.") from None
+    sections = [(config, ServeDeploySchema), (config.get("http_options") or {}, HTTPOptionsSchema)]
+    for section, schema in sections + [(app, ServeApplicationSchema) for app in config["applications"]]:
+        if unknown := [key for key in section if key not in schema.model_fields]:  # Serve would ignore it
+            raise SetupError(f"The key `{unknown[0]}` is unknown to Ray Serve: correct it, or move it under `args`.")
+    found = []
+    for app in config["applications"]:
+        if match := re.fullmatch(r"lapstrake[:.](\w+)", app["import_path"]):
+            if match[1] not in BUILDERS:
+                raise SetupError(f"There is no {match[0]}: set `import_path` to lapstrake:build.")
+            if match[1] == "build_shard" and app.get("route_prefix", "/") is not None:
+                raise SetupError("An application of lapstrake:build_shard takes no HTTP: set `route_prefix: null`.")
+            found.append((app, BUILDERS[match[1]].read(app.get("args") or {})))
+    if not found:
+        raise SetupError("No application is Lapstrake's: set `import_path` to lapstrake:build.")
+    return found

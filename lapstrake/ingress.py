@@ -1,0 +1,57 @@
+"""The router's Serve deployment: a shell that wires the parts together."""
+
+import gc
+import logging
+import os
+from typing import Any
+
+from ray import serve
+
+from lapstrake.settings import Settings
+
+
+class Router:
+    async def __init__(self, settings: Settings, shards: list[Any]) -> None:  # type: ignore[misc]
+        """`shards` only makes them part of the application: the fleet finds their workers by name."""
+        # Imported here, since the builder and Serve's controller load this module too.
+        from lapstrake.model import read_model
+        from router.api.app import Access, make_app
+        from router.api.controls import Controls
+        from router.api.info import Info
+        from router.api.service import Service
+        from router.engine import Engine
+        from router.fleet import Fleet
+        from router.gauges import Gauges
+        from router.metrics import Metrics
+        from router.scheduler import Scheduler
+        from router.seating import Seating
+        from router.updates import Updater
+
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("lapstrake").setLevel(logging.INFO)
+        card, tokenizer = read_model(settings)
+        metrics = Metrics(card.name, card.num_layers, card.num_experts)
+        seating = Seating(card.num_layers, settings.enable_prefix_caching, settings.move_hand_overs)
+        scheduler = Scheduler(seating, metrics, settings.max_queued_requests, settings.recovery_timeout_s)
+        self.engine = Engine(scheduler, settings.hang_timeout_s)
+        fleet = Fleet(self.engine, serve.get_replica_context().app_name, settings.recipe, card.max_model_len)
+        gauges = Gauges(fleet, settings.max_expert_series)
+        metrics.registry.register(gauges)
+        service = Service(card, tokenizer, self.engine, settings.speculation)
+        controls = Controls(Updater(fleet, settings.weight_folders, settings.weights_archive))
+        api_key, admin_key = (os.environ.get(f"LAPSTRAKE_{role}_KEY", "").strip() for role in ("API", "ADMIN"))
+        self.routes = make_app(
+            service, Info(service, gauges), controls, Access(api_key, admin_key, settings.open_controls)
+        )
+        gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self.routes
+
+    async def check_health(self) -> None:
+        if self.engine.failure:
+            raise RuntimeError("The router's books can no longer be trusted") from self.engine.failure
+
+    def __del__(self) -> None:
+        if engine := getattr(self, "engine", None):
+            engine.close()

@@ -1,0 +1,185 @@
+"""The `args` of a Serve config. docs/settings.md describes each."""
+
+import difflib
+import hashlib
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from router.routes import held_by_fewer, spell
+from shards.errors import SetupError
+from shards.messages import Span
+from shards.options import ShardOptions
+
+
+def parse_span(value: Any) -> Span:
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:-\s*([0-9]{1,6})\s*)?", text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise ValueError(f"{value!r} is not a range: write the first and the last layer, as in 0-14")
+    return Span(int(match[1]), int(match[2] or match[1]))
+
+
+Positive = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, fields: Any) -> Any:
+        for key in fields if isinstance(fields, dict) else ():
+            if key not in cls.model_fields:
+                near = difflib.get_close_matches(str(key), cls.model_fields, 1)
+                advice = f"did you mean `{near[0]}`?" if near else f"use one of {', '.join(cls.model_fields)}."
+                raise SetupError(f"The setting `{key}` is unknown: {advice}")
+        return fields
+
+    @classmethod
+    def read(cls, args: Any) -> Self:
+        try:
+            return cls.model_validate(args)
+        except ValidationError as error:
+            first = max(error.errors(), key=lambda each: each["type"] == "value_error")
+            if isinstance(cause := first.get("ctx", {}).get("error"), SetupError):
+                raise cause from None
+            path = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and "-" not in str(part))
+            if first["type"] == "missing":
+                raise SetupError(f"The setting `{path}` is missing: add it.") from None
+            complaint = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            raise SetupError(f"The setting `{path or 'args'}` is wrong: {complaint}.") from None
+
+
+class Placement(Section):
+    """Passed to Ray."""
+
+    num_cpus: Annotated[float, Field(ge=0)] = 0
+    memory: Amount | None = None
+    resources: dict[str, Amount] | None = None
+    label_selector: dict[str, str] | None = None
+
+    def actor_options(self) -> dict[str, Any]:
+        return {name: value for name in Placement.model_fields if (value := getattr(self, name)) is not None}
+
+
+class Autoscaling(Section):
+    min: Positive = 1
+    max: Positive
+    target_requests: Amount = 32
+    upscale_delay_s: Annotated[float, Field(ge=0)] = 30
+    downscale_delay_s: Annotated[float, Field(ge=0)] = 600
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError("`min` is above `max`")
+        return self
+
+
+class ShardSettings(Placement):
+    layers: Annotated[Span, BeforeValidator(parse_span)]
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")] | None = None
+    replicas: Positive | Autoscaling = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cache_gib: Amount | None = None
+    threads: Positive | None = None
+    cpu_affinity: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    num_gpus: Annotated[float, Field(gt=0, le=1)] | None = None
+    accelerator_type: str | None = None
+    max_replicas_per_node: Positive | None = None
+
+    @property
+    def least_replicas(self) -> int:
+        return self.replicas if isinstance(self.replicas, int) else self.replicas.min
+
+    @model_validator(mode="after")
+    def _one_device(self) -> Self:
+        if self.device == "cpu" and self.num_gpus:
+            raise ValueError("`device: cpu` rules out `num_gpus`")
+        return self
+
+
+class ModelSettings(Section):
+    """What the shards need."""
+
+    model: Text
+    revision: Text | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["int8", "int4"] | None = None
+    backend: Literal["auto", "transformers"] = "auto"
+    load_strategy: Literal["read", "mmap", "direct"] = "read"
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    max_num_seqs: Positive = 256
+    max_num_batched_tokens: Positive = 512
+    hang_timeout_s: Annotated[float, Field(ge=0.5)] = 10
+    shards: list[ShardSettings] = []
+
+    @field_validator("shards", mode="before")
+    @classmethod
+    def _left_empty(cls, shards: Any) -> Any:
+        return [] if shards is None else shards
+
+    @property
+    def recipe(self) -> str:
+        return hashlib.sha256(repr((self.model, self.revision, self.dtype, self.quantization)).encode()).hexdigest()
+
+    def named_shards(self, num_layers: int) -> list[ShardSettings]:
+        """With the defaults filled in, and the ranges checked against the model."""
+        named: dict[str, ShardSettings] = {}
+        given = [shard.name for shard in self.shards]
+        for shard in self.shards or [ShardSettings(layers=Span(0, num_layers - 1))]:
+            if shard.layers.last >= num_layers:
+                raise SetupError(f"The range {shard.layers} ends past the last layer: end it at {num_layers - 1}.")
+            if shard.name and (given.count(shard.name) > 1 or shard.name == "router"):
+                raise SetupError(f"The name {shard.name!r} is taken: give each shard a name of its own.")
+            name, copy = shard.name or f"layers-{shard.layers}", 1
+            while not shard.name and (name in named or name in given):
+                name, copy = f"layers-{shard.layers}-{copy + 1}", copy + 1
+            named[name] = shard.model_copy(update={"name": name})
+        return list(named.values())
+
+    def options(self, shard: ShardSettings, device: str = "cpu", gpu_share: float = 1.0) -> ShardOptions:
+        return ShardOptions(
+            model=self.model, layers=shard.layers, name=str(shard.name), revision=self.revision, dtype=self.dtype,
+            quantization=self.quantization, load_strategy=self.load_strategy, backend=self.backend, device=device,
+            gpu_share=gpu_share, cache_gib=shard.cache_gib, max_model_len=self.max_model_len,
+            max_num_seqs=self.max_num_seqs, max_step_tokens=self.max_num_batched_tokens,
+            threads=shard.threads or int(shard.num_cpus) or None, cpu_affinity=shard.cpu_affinity,
+            hang_timeout_s=self.hang_timeout_s,
+        )  # fmt: skip
+
+
+class Settings(ModelSettings):
+    """Of `lapstrake:build`."""
+
+    served_model_name: Text | None = None
+    trust_remote_code: bool = False
+    enable_prefix_caching: bool = True
+    speculation: bool = True
+    move_hand_overs: bool = True
+    max_queued_requests: Annotated[int, Field(ge=0)] = 1024
+    recovery_timeout_s: Annotated[float, Field(ge=0)] = 120
+    max_expert_series: Positive = 8192
+    open_controls: bool = False
+    weight_folders: list[Text] = []
+    weights_archive: Text | None = "~/.cache/lapstrake/weights"
+    router: Placement = Placement()
+
+    def named_shards(self, num_layers: int) -> list[ShardSettings]:
+        shards = super().named_shards(num_layers)
+        if gaps := held_by_fewer(1, (shard.layers for shard in shards), num_layers):
+            raise SetupError(
+                f"No shard holds layers {spell(gaps)} of 0-{num_layers - 1}: widen a range or add a shard."
+            )
+        return shards
+
+
+class JoinSettings(ModelSettings):
+    """Of `lapstrake:build_shard`."""
+
+    service: Text = "lapstrake"  # the application to join
+    shards: Annotated[list[ShardSettings], Field(min_length=1, max_length=1)]

@@ -1,0 +1,77 @@
+"""The routes with which a trainer steers the server. They answer as SGLang's do."""
+
+from typing import Literal
+
+from starlette.requests import Request as Http
+from starlette.responses import PlainTextResponse, Response
+
+from router.api.fields import Fields, Name
+from router.api.transport import json_response, read
+from router.errors import RequestError
+from router.updates import Updater
+
+
+class AbortBody(Fields):
+    rid: Name = ""
+    abort_all: bool = False
+
+
+class PauseBody(Fields):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class UpdateBody(Fields):
+    model_path: Name
+    load_format: Literal["auto", "safetensors"] = "auto"
+    weight_version: Name | int | None = None
+    flush_cache: bool = True  # cached prefixes go either way
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+
+
+class VersionBody(Fields):
+    new_version: Name | int
+    abort_all_requests: bool = True
+
+
+class Controls:
+    def __init__(self, updater: Updater) -> None:
+        self.updater, self.engine = updater, updater.engine
+
+    async def abort_request(self, http: Http) -> Response:
+        body = await read(http, AbortBody)
+        if not (body.rid or body.abort_all):
+            raise RequestError("Send a `rid`, or `abort_all`.", "rid")
+        self.engine.abort([each for each in self.engine.scheduler.requests if body.abort_all or each.id == body.rid])
+        return Response()
+
+    async def pause_generation(self, http: Http) -> Response:
+        await self.engine.shielded(self.updater.pause((await read(http, PauseBody)).mode))
+        return json_response({"message": "Generation is paused.", "status": "ok"})
+
+    async def continue_generation(self, http: Http) -> Response:
+        await self.engine.shielded(self.updater.resume())
+        return json_response({"message": "Generation goes on.", "status": "ok"})
+
+    async def flush_cache(self, http: Http) -> Response:
+        self.engine.scheduler.seating.flush()
+        return PlainTextResponse("The prefix cache is empty.\n")
+
+    async def update_weights_from_disk(self, http: Http) -> Response:
+        body = await read(http, UpdateBody)
+        version = None if body.weight_version is None else str(body.weight_version)
+        try:
+            paused = await self.engine.shielded(
+                self.updater.update(body.model_path, version, body.abort_all_requests, body.keep_pause)
+            )
+        except RequestError as error:
+            return json_response({"success": False, "message": error.message, "num_paused_requests": 0}, error.status)
+        return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
+
+    async def update_weight_version(self, http: Http) -> Response:
+        body = await read(http, VersionBody)
+        if body.abort_all_requests:
+            self.engine.abort(self.engine.scheduler.requests)
+        version = str(body.new_version)
+        await self.engine.shielded(self.updater.rename(version))
+        return json_response({"success": True, "message": "The version is renamed.", "new_version": version})

@@ -1,0 +1,202 @@
+"""The request bodies. A field is honoured, known to change nothing, or refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from router.errors import RequestError
+
+MAX_N, MAX_CHOICES = 128, 1024  # per prompt, and per call
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_LOGPROBS = 128
+HARMLESS = {
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
+    "prediction", "priority", "session_id", "include_obfuscation", "log_metrics", "stream_reasoning", "routing_key",
+    "spaces_between_special_tokens",
+}  # fmt: skip
+# Features that are not offered, with the values that ask for none of them.
+NOT_OFFERED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,), "suffix": ("",), "use_beam_search": (False,), "length_penalty": (1,), "typical_p": (1,),
+    "modalities": (["text"],), "verbosity": ("medium",), "bad_words": ([],), "separate_reasoning": (True,),
+    "return_indexer_topk": (False,), "return_hidden_states": (False,), "return_tokens_as_token_ids": (False,),
+    "image_data": ([],), "audio_data": ([],), "video_data": ([],), "lora_path": ("",), "functions": ([],),
+}  # fmt: skip
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0, le=1 << 31)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Name = Annotated[str, Field(max_length=1024)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_others(cls, fields: Any) -> Any:
+        """Null always means "not set"."""
+        if not isinstance(fields, dict):
+            return fields
+        fields = {key: value for key, value in fields.items() if value is not None}
+        for key in fields.keys() - cls.model_fields.keys() - HARMLESS:
+            if fields[key] not in NOT_OFFERED.get(key, ()):
+                raise RequestError(f"`{key[:64]}` is not offered by this server: leave it out.", key[:64])
+        return fields
+
+
+class Sampled(Fields):
+    """None takes the model's default."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+
+class Routed(Fields):
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
+    cache_salt: Name = ""
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(BaseModel):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class OpenAi(Sampled, Routed):
+    model: Name | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    include_stop_str_in_output: bool = False
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_weight_versions: bool = False
+    routed_experts_prompt_start: int | None = None
+    rid: Name | None = None
+    request_id: Name | None = None
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        format = self.response_format
+        if format is None or format.type == "text":
+            return None
+        if format.type == "json_object":
+            return {"type": "object"}
+        if format.json_schema is None:
+            raise RequestError("`response_format` needs a `json_schema` with a `schema`.", "response_format")
+        return format.json_schema.schema_
+
+
+class CompletionBody(OpenAi):
+    prompt: str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | list[TokenIds]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+
+
+class Message(BaseModel):
+    """Further keys go to the chat template."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    parameters: dict[str, Any] | None = None
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class Conversation(Fields):
+    messages: Annotated[list[Message], Field(fail_fast=True)] = []
+    tools: Annotated[list[NamedTool], Field(max_length=1024)] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Name | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(OpenAi, Conversation):
+    input_ids: TokenIds | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    return_meta_info: bool = False
+    echo: bool = False
+
+
+class CustomParams(Fields):
+    return_top_p_token_ids: bool = False
+
+
+class SamplingParams(Sampled):
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count = 0
+    sampling_seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    json_schema: str | None = None
+    custom_params: CustomParams = CustomParams()
+
+
+class GenerateBody(Routed):
+    text: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    input_ids: TokenIds | list[TokenIds] | None = None
+    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    return_logprob: bool = False
+    logprob_start_len: Annotated[int, Field(ge=-1)] = -1
+    top_logprobs_num: Alternatives = 0
+    return_text_in_logprobs: bool = False
+    stream: bool = False
+    rid: Name | list[Name] | None = None
+    extra_key: Name = ""
+    model: Name | None = None
+
+
+class TokenizeBody(Conversation):
+    model: Name | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: Name | None = None
+    tokens: TokenIds
+    skip_special_tokens: bool = False

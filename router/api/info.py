@@ -1,0 +1,156 @@
+"""The routes that describe the service and change nothing."""
+
+import asyncio
+import time
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import Request as Http
+from starlette.responses import Response
+
+from router.api.conversation import encode_conversation
+from router.api.fields import DetokenizeBody, TokenizeBody
+from router.api.service import Service
+from router.api.transport import json_response, read
+from router.errors import RequestError
+from router.fleet import Member
+from router.gauges import Gauges
+from router.routes import Route, spell
+from shards.messages import BLOCK
+
+
+class Info:
+    def __init__(self, service: Service, gauges: Gauges) -> None:
+        self.service, self.card, self.gauges = service, service.card, gauges
+        self.fleet, self.seating = gauges.fleet, gauges.seating
+        self.started = int(time.time())
+
+    def _demand_route(self) -> None:
+        if missing := self.seating.missing():
+            raise RequestError(f"No shard is ready with layers {spell(missing)}.", status=503)
+
+    async def health(self, http: Http) -> Response:
+        self._demand_route()
+        return json_response({"status": "ok"})
+
+    async def models(self, http: Http) -> Response:
+        self.service.check_model(http.path_params.get("name"))
+        card = self.card
+        entry = {
+            "id": card.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": card.source,
+            "parent": None, "max_model_len": card.max_model_len,
+        }  # fmt: skip
+        return json_response(entry if http.path_params else {"object": "list", "data": [entry]})
+
+    async def route(self, http: Http) -> Response:
+        self._demand_route()
+        nodes = _nodes(self.seating.next_route() or ())
+        return json_response({"model": self.card.name, "num_layers": self.card.num_layers, "nodes": nodes})
+
+    def _shards(self) -> list[dict[str, Any]]:
+        entries = [_shard(member) for member in self.fleet.members.values() if member.pulse]
+        return sorted(entries, key=lambda entry: (entry["layers"], entry["shard"]))
+
+    async def shards(self, http: Http) -> Response:
+        return json_response({"shards": self._shards()})
+
+    async def status(self, http: Http) -> Response:
+        """All that the status page and `lapstrake status` show."""
+        seating, metrics, layers = self.seating, self.gauges.metrics, self.gauges.expert_layers()
+        status = {
+            "model": self.card.name,
+            "num_layers": self.card.num_layers,
+            "weight_version": self.fleet.weights.version,
+            "paused": self.gauges.scheduler.paused,
+            "running": len(seating.running),
+            "waiting": len(seating.waiting),
+            "missing_layers": seating.missing(),
+            "layers_without_spare": seating.missing(2),
+            "shards": self._shards(),
+            "next_route": _nodes(seating.next_route() or ()),
+            "routes": [{"nodes": _nodes(route), "running": len(lane)} for route, lane in seating.lanes.items()],
+            "experts": {"layers": layers, "tokens": metrics.expert_tokens[layers].tolist()},
+        }
+        return json_response(status)
+
+    async def metrics(self, http: Http) -> Response:
+        families = list(self.gauges.metrics.registry.collect())  # on the loop, which owns the books
+        snapshot: Any = type("Snapshot", (), {"collect": lambda _: families})()
+        return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def tokenize(self, http: Http) -> Response:
+        body, vocabulary = await read(http, TokenizeBody), self.service.vocabulary
+        self.service.check_model(body.model)
+        if (body.prompt is None) == (not body.messages):
+            raise RequestError("Send either `prompt` or `messages`.", "prompt")
+
+        def answer() -> Response:
+            if body.prompt is None:
+                tokens = encode_conversation(body, vocabulary)
+            else:
+                tokens = vocabulary.encode(body.prompt, body.add_special_tokens)
+            fields = {"tokens": tokens, "count": len(tokens), "max_model_len": self.card.max_model_len}
+            texts = {"token_strs": list(map(vocabulary.text_of, tokens))} if body.return_token_strs else {}
+            return json_response(fields | texts)
+
+        return await self.service.in_thread(answer)
+
+    async def detokenize(self, http: Http) -> Response:
+        body, vocabulary = await read(http, DetokenizeBody), self.service.vocabulary
+        self.service.check_model(body.model)
+        tokens = vocabulary.check(body.tokens, "tokens")
+        text = await self.service.in_thread(vocabulary.decode, tokens, body.skip_special_tokens)
+        return json_response({"prompt": text, "text": text})  # vLLM's name and SGLang's
+
+    async def tokenizer_info(self, http: Http) -> Response:
+        tokenizer = self.service.vocabulary.tokenizer
+        names = ("eos_token", "bos_token", "pad_token", "chat_template")
+        return json_response({name: getattr(tokenizer, name, None) for name in names})
+
+    async def model_info(self, http: Http) -> Response:
+        return json_response(self._model_info())
+
+    def _model_info(self) -> dict[str, Any]:
+        card, weights = self.card, self.fleet.weights
+        return {
+            "model_path": weights.folder or card.source, "tokenizer_path": card.source, "is_generation": True,
+            "served_model_name": card.name, "weight_version": weights.version, "model_type": card.model_type,
+            "num_layers": card.num_layers, "num_experts": card.num_experts, "num_experts_per_tok": card.top_k,
+        }  # fmt: skip
+
+    async def server_info(self, http: Http) -> Response:
+        """To a trainer the service is one engine, however it is split."""
+        card = self.card
+        topology = dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes", "gpu_id_step"), 1)
+        settings = {
+            "host": http.url.hostname, "port": http.url.port, "node_rank": 0, "base_gpu_id": 0,
+            "disaggregation_mode": "null", "dtype": card.dtype, "context_length": card.max_model_len,
+            "enable_return_routed_experts": card.num_experts > 0, "enable_memory_saver": False, "page_size": BLOCK,
+            "max_total_num_tokens": self.seating.capacity(),
+        }  # fmt: skip
+        return json_response(self._model_info() | topology | settings)
+
+    async def loads(self, http: Http) -> Response:
+        running, waiting = len(self.seating.running), len(self.seating.waiting)
+        load = {"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_reqs": running + waiting}
+        return json_response([load] if http.url.path.endswith("/get_load") else {"loads": [load]})
+
+
+def _nodes(route: Route) -> list[dict[str, Any]]:
+    return [
+        {"shard": peer.name, "layers": peer.layers, "start_layer": span.first, "end_layer": span.last}
+        for peer, span in route
+    ]
+
+
+def _shard(member: Member) -> dict[str, Any]:
+    """A worker that is still loading has told only who it is."""
+    pulse, info, peer = member.pulse, member.info, member.peer
+    assert pulse
+    told = ("device", "dtype", "quantization", "backend", "weight_bytes", "cache_bytes")
+    return {
+        "shard": pulse.name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id, "pid": pulse.pid,
+        **{name: getattr(info, name, None) for name in told},
+        "cache_used": peer.cache_used if peer else 0.0, "running": peer.running if peer else 0,
+        "reason": member.refusal,
+    }  # fmt: skip

@@ -1,0 +1,67 @@
+"""SGLang's `meta_info`."""
+
+from typing import Any
+
+import numpy as np
+
+from router.api.experts import encode
+from router.request import Request
+from router.vocabulary import Vocabulary
+from shards.messages import Token
+
+
+def weight_versions(request: Request) -> list[dict[str, Any]]:
+    """Which weights drew which of the generated tokens; `end` is exclusive."""
+    ends = [start for _, start in request.versions[1:]] + [len(request.made)]
+    return [{"version": name, "start": start, "end": end} for (name, start), end in zip(request.versions, ends)]
+
+
+def finish_reason(request: Request) -> dict[str, Any] | None:
+    if request.finish is None or request.finish.error:
+        return None
+    details: dict[str, Any] = {
+        "stop": {"matched": request.finish.matched},
+        "length": {"length": len(request.made)},
+        "abort": {"message": "Aborted", "status_code": None, "err_type": None},
+    }
+    return {"type": request.finish.reason, **details[request.finish.reason]}
+
+
+def meta_info(request: Request, version: str, now: float) -> dict[str, Any]:
+    return {
+        "id": request.id,
+        "finish_reason": finish_reason(request),
+        "prompt_tokens": request.prompt_len,
+        "completion_tokens": len(request.made),
+        "cached_tokens": request.cached_tokens or 0,
+        "weight_version": request.versions[-1][0] if request.versions else version,
+        "weight_versions": weight_versions(request),
+        "num_retractions": request.restarts,
+        "e2e_latency": now - request.arrived_at,
+    }
+
+
+def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None) -> dict[str, Any]:
+    """Entries are [logprob, token id, text]. The first input entry has no logprob, as in SGLang."""
+
+    def entry(token: int, logprob: float | None) -> list[Any]:
+        return [logprob, token, texts.text_of(token) if texts else None]
+
+    sides = {"input": [], "output": request.made}
+    if input_from is not None and input_from < request.prompt_len:
+        sides["input"] = [Token(request.tokens[input_from]), *request.scored]
+    fields: dict[str, Any] = {"output_token_logprobs_length": len(request.made)}
+    for side, tokens in sides.items():
+        fields[f"{side}_token_logprobs"] = [entry(token.id, token.logprob) for token in tokens]
+        if request.sampling.logprobs:
+            fields[f"{side}_top_logprobs"] = [[entry(*pair) for pair in token.top] or None for token in tokens]
+    return fields
+
+
+def kept_tokens(request: Request) -> dict[str, str]:
+    """The ids that survived top_p at each step, as slime reads them: joined, with offsets."""
+    kept = [np.empty(0, np.int32), *(token.kept for token in request.made if token.kept is not None)]
+    return {
+        "top_p_token_ids": encode(np.concatenate(kept).astype("<i4").tobytes()),
+        "top_p_token_offsets": encode(np.cumsum([len(ids) for ids in kept], dtype="<i4").tobytes()),
+    }

@@ -1,0 +1,45 @@
+"""Speculation by prompt lookup: where the text repeats itself, guess that it goes on as it did before."""
+
+GRAM = 3  # tokens that index an earlier place
+SHORTEST_MATCH = 5  # a wrong draft reads more experts for nothing, so short matches are not worth it
+LONGEST_DRAFT = 23
+
+
+class Drafter:
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens  # the request's own list, which grows
+        self.places: dict[tuple[int, ...], int] = {}  # where the token after each gram last stood
+        self.indexed = GRAM
+        self.needed = SHORTEST_MATCH  # rises when drafts fail, which is the back-off
+        self.source = 0  # the place being copied from, as of the last proposal, less the length then
+        self._index()
+
+    def _index(self) -> None:
+        tokens = self.tokens
+        for place in range(self.indexed, len(tokens)):
+            self.places[tuple(tokens[place - GRAM : place])] = place
+        self.indexed = max(self.indexed, len(tokens))
+
+    def _match(self, place: int) -> int:
+        """How many tokens before `place` equal the last ones."""
+        length, most = 0, min(place, max(self.needed, LONGEST_DRAFT))
+        while length < most and self.tokens[place - 1 - length] == self.tokens[-1 - length]:
+            length += 1
+        return length
+
+    def propose(self, most: int) -> list[int]:
+        """The longer the match so far, the longer the draft."""
+        self._index()
+        end = len(self.tokens)
+        places = (end + self.source if self.source else 0, self.places.get(tuple(self.tokens[-GRAM:]), 0))
+        match, place = max(((self._match(place), place) for place in places), key=lambda found: found[0])
+        if match < self.needed:
+            return []
+        self.source = place - end
+        return self.tokens[place : place + min(match, most, LONGEST_DRAFT)]
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        if 3 * accepted < drafted:
+            self.needed = min(2 * self.needed, 256)
+        elif accepted == drafted:
+            self.needed = max(SHORTEST_MATCH, self.needed // 2)

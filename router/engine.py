@@ -1,0 +1,147 @@
+"""Sends the scheduler's steps to the workers, and brings their results back."""
+
+import asyncio
+import contextvars
+import logging
+import time
+import uuid
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from router.flights import Flight
+from router.peer import Peer
+from router.request import Finish, Request
+from router.routes import chain_of
+from router.scheduler import Scheduler
+from shards.messages import Step
+from shards.patience import patiently
+
+log = logging.getLogger("lapstrake")
+TICK_SECONDS = 0.25
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, hang_timeout: float) -> None:
+        self.scheduler, self.hang_timeout = scheduler, hang_timeout
+        self.epoch = uuid.uuid4().hex
+        self.loop = asyncio.get_running_loop()
+        self.failure: BaseException | None = None  # a fault of our own: Serve then restarts the router
+        self._tasks: set[asyncio.Task] = set()
+        self._woken = False
+        self.spawn(self._tick())
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task:
+        """In a fresh context, or Serve would cancel it along with the HTTP request that happened to start it."""
+        task = self.loop.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def shielded(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Runs to its end even if the caller is cancelled. Its errors are the caller's."""
+        task = self.loop.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    def _ended(self, task: asyncio.Task) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        log.error("The router failed", exc_info=error)
+        self.failure = error
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def add(self, requests: list[Request]) -> None:
+        self.scheduler.add(requests)
+        self.wake()
+
+    def abort(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.scheduler.end(request, Finish("abort"))
+        self.wake()
+
+    def lose(self, peer: Peer) -> None:
+        self._cancel(self.scheduler.lose(peer))
+        self.wake()
+
+    async def settled(self) -> None:
+        while self.scheduler.flights:
+            await asyncio.sleep(0.005)
+
+    def wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self.loop.call_soon(self._pump, context=contextvars.Context())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.scheduler.tick()
+            self.wake()
+
+    def _pump(self, flight: Flight | None = None, outcome: Any = None) -> None:
+        """The next step leaves before any client is written to."""
+        self._woken = False
+        try:
+            if flight:
+                flight.handles.clear()
+                self._cancel(self.scheduler.land(flight, outcome))
+            for new in self.scheduler.schedule():
+                self._send(new)
+        except Exception as error:
+            self._crash(error)
+
+    def _send(self, flight: Flight) -> None:
+        """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
+        previous, now = None, time.time()
+        for index, (peer, span) in enumerate(flight.route):
+            step = Step(flight.id, self.epoch, span, [chunks[index] for chunks in flight.chunks], flight.live, now)
+            after = [earlier.handles[index] for earlier in flight.after if earlier.handles]
+            previous = peer.worker.step.remote(step, previous, *after)
+            flight.handles.append(previous)
+        flight.after, flight.chunks = [], []
+        flight.handles[-1].future().add_done_callback(partial(self._returned, flight))
+
+    def _returned(self, flight: Flight, future: Any) -> None:
+        """On one of Ray's threads."""
+        with suppress(RuntimeError):  # the loop has closed
+            if (error := future.exception()) is None:
+                self.loop.call_soon_threadsafe(self._pump, flight, future.result(), context=contextvars.Context())
+            else:
+                self.loop.call_soon_threadsafe(lambda: self.spawn(self._diagnose(flight, error)))
+
+    async def _diagnose(self, flight: Flight, error: BaseException) -> None:
+        """An error looks the same at the end of a chain whichever hop it came from, so ask each if it lives."""
+
+        async def probe(peer: Peer) -> None:
+            try:
+                await patiently(peer.worker.ping.remote(), self.hang_timeout)
+            except (RayError, TimeoutError):
+                self.lose(peer)
+
+        if not flight.dropped:
+            await asyncio.gather(*map(probe, chain_of(flight.route)))
+        self._pump(flight, cause_of(error))
+
+    def _cancel(self, flights: list[Flight]) -> None:
+        for flight in flights:
+            for handle in flight.handles:
+                ray.cancel(handle, recursive=False)
+            flight.handles.clear()
+
+
+def cause_of(error: BaseException) -> BaseException:
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error

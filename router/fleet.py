@@ -1,0 +1,187 @@
+"""Finds the service's workers, lets in those that hold the right weights, and notices when one is lost."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from router.engine import Engine, cause_of
+from router.peer import Peer
+from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
+from shards.patience import patiently
+
+log = logging.getLogger("lapstrake")
+POLL_SECONDS = 0.5
+STARTING_POLL_SECONDS = 0.1  # while a route is missing
+FIRST_LOOK_SECONDS = 3.0
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker, whether or not it serves."""
+
+    worker: Any
+    pulse: Pulse | None = None
+    info: ShardInfo | None = None  # once attached
+    peer: Peer | None = None  # while it serves
+    refusal: str | None = None
+    refused_at: int = 0  # the weights' serial then: newer ones get it another try
+    silent: bool = False
+
+    @property
+    def state(self) -> str:
+        if self.peer:
+            return "draining" if self.peer.draining else "ready"
+        return "lost" if self.silent else "refused" if self.refusal else "loading"
+
+
+class Fleet:
+    def __init__(self, engine: Engine, service: str, recipe: str, max_model_len: int) -> None:
+        self.engine, self.seating = engine, engine.scheduler.seating
+        self.service, self.recipe, self.max_model_len = service, recipe, max_model_len
+        self.members: dict[str, Member] = {}
+        self.weights = Weights()
+        self.identity: dict[str, str] = {}
+        self.digests: dict[int, str] = {}
+        self.ranges: dict[str, Span] = {}  # by shard name, for all that ever served and did not leave in order
+        self.has_experts: dict[int, bool] = {}
+        self.lock = asyncio.Lock()  # held while the weights change
+        self._looked = asyncio.Event()  # the first workers have said which weights they hold
+        engine.spawn(self._discover())
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(STARTING_POLL_SECONDS if self.seating.missing() else POLL_SECONDS)
+
+    async def _discover(self) -> None:
+        watchers: dict[str, asyncio.Task] = {}
+        began = time.monotonic()
+        while True:
+            if (workers := await asyncio.to_thread(self._list)) is not None:
+                for name in workers.keys() - watchers.keys():
+                    self.members[name] = Member(workers[name])
+                    watchers[name] = self.engine.spawn(self._watch(self.members[name]))
+                for name in watchers.keys() - workers.keys():
+                    watchers.pop(name).cancel()
+                    self.dismiss(self.members.pop(name))
+                told = all(each.info or (each.pulse and not each.pulse.loaded) for each in self.members.values())
+                if told or time.monotonic() - began > FIRST_LOOK_SECONDS:
+                    self._looked.set()
+            await self._pause()
+
+    def _list(self) -> dict[str, Any] | None:
+        """None while Ray's control store is away, which is no reason to drop a worker."""
+        try:
+            actors = ray.util.list_named_actors(all_namespaces=True)
+            names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+            return {
+                name: self.members[name].worker if name in self.members else ray.get_actor(name, NAMESPACE)
+                for name in names
+                if name.rpartition("/")[0] == self.service
+            }
+        except (ValueError, RayError, TimeoutError):
+            return None
+
+    async def _watch(self, member: Member) -> None:
+        while True:
+            try:
+                pulse = await self._ping(member)
+                if member.peer and member.peer not in self.seating.peers:  # the engine found it gone first
+                    self.dismiss(member)
+                if member.info and pulse.epoch != self.engine.epoch:
+                    self.dismiss(member)  # a newer router has taken over
+                    return
+                if member.peer:
+                    member.peer.draining = pulse.draining
+                elif pulse.loaded and not pulse.draining:
+                    await self._consider(member, pulse)
+            except (RayError, TimeoutError):
+                if member.peer:
+                    log.warning("Lost the shard %s", member.peer)
+                self.dismiss(member)
+                member.silent, member.info = True, None
+            await self._pause()
+
+    async def _ping(self, member: Member) -> Pulse:
+        peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()
+        if peer:
+            copies = sum(other.layers == peer.layers for other in self.seating.peers)
+            demand = peer.running + len(self.seating.waiting) / max(1, copies)
+            news = {"running": peer.running, "demand": demand, "recipe": self.recipe}  # type: ignore[dict-item]
+
+        def waiting(seconds: float) -> None:
+            if peer:  # new requests avoid it long before it counts as lost
+                peer.link_seconds = max(peer.link_seconds, seconds)
+
+        pulse = await patiently(member.worker.ping.remote(**news), self.engine.hang_timeout, waiting)
+        if pulse.stalled:
+            raise TimeoutError
+        if peer:  # queueing only ever adds, so the estimate falls at once and rises slowly
+            one_way = (time.monotonic() - began) / 2
+            peer.link_seconds = min(one_way, 1.1 * peer.link_seconds + 1e-4)
+        member.pulse, member.silent = pulse, False
+        return pulse
+
+    def dismiss(self, member: Member) -> None:
+        if member.peer:
+            self.engine.lose(member.peer)
+            if member.peer.draining and all(peer.name != member.peer.name for peer in self.seating.peers):
+                self.ranges.pop(member.peer.name, None)
+            member.peer = None
+
+    def set_weights(self, weights: Weights) -> None:
+        self.weights, self.engine.scheduler.version = weights, weights.version
+        self.digests |= dict(weights.digests)
+
+    async def _consider(self, member: Member, pulse: Pulse) -> None:
+        if member.refusal and member.refused_at == self.weights.serial:
+            return
+        trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
+        info = member.info = await patiently(member.worker.attach.remote(self.engine.epoch), self.engine.hang_timeout)
+        if trusted and not self.lock.locked():
+            self.identity = self.identity or info.identity
+            if info.weights.serial > self.weights.serial:
+                self._catch_up(info.weights)
+        await self._looked.wait()
+        if self.lock.locked() or not (trusted or (self.identity and self.digests.keys() >= info.digests.keys())):
+            return  # nothing to compare it with yet
+        weights, refusal = self.weights, self.mismatch(info)
+        if not refusal and info.weights != weights:
+            try:
+                info = member.info = await member.worker.hold_weights.remote(weights)
+            except RayTaskError as error:
+                refusal = str(cause_of(error))
+        if self.lock.locked() or weights != self.weights:
+            return  # they changed meanwhile: next time
+        if other := [index for index, digest in info.digests.items() if self.digests.get(index, digest) != digest]:
+            where = f"layer {max(other)}" if max(other) >= 0 else "the embeddings or the head"
+            refusal = refusal or f"Its weights differ from the service's in {where}: give it the same checkpoint."
+        member.refusal, member.refused_at = refusal, weights.serial
+        if refusal:
+            log.error("Refused the shard %s. %s", info.name, refusal)
+            return
+        self.digests |= info.digests
+        self.ranges[info.name] = info.layers
+        self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
+        member.peer = Peer(info, member.worker)
+        self.seating.join(member.peer)
+        self.engine.wake()
+        log.info("The shard %s has joined", member.peer)
+
+    def mismatch(self, info: ShardInfo) -> str | None:
+        for key, value in self.identity.items():
+            if info.identity.get(key) != value:
+                return f"Its {key} is {info.identity.get(key)}, but the service's is {value}: make them equal."
+        if info.max_model_len < self.max_model_len:
+            return f"Its `max_model_len` is {info.max_model_len}, but the service's is {self.max_model_len}: raise it."
+        return None
+
+    def _catch_up(self, weights: Weights) -> None:
+        """An earlier router updated the weights. Workers that missed it load them before they serve again."""
+        for member in self.members.values():
+            self.dismiss(member)
+        self.digests = {}
+        self.set_weights(weights)

@@ -1,0 +1,72 @@
+"""Packs the running requests of a route into steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from router.errors import RequestError
+from router.request import Request
+from router.routes import Route
+from router.tenancy import Part, Tenancy
+from shards.messages import BLOCK, Chunk, Output
+
+DRAFT_WITH_AT_MOST = 4  # requests in a step; a fuller one has no idle arithmetic to spend on guesses
+
+
+@dataclass(eq=False)
+class Flight:
+    """A step, from when it is packed until the scheduler has taken in its result."""
+
+    route: Route
+    parts: list[Part] = field(default_factory=list)
+    chunks: list[list[Chunk]] = field(default_factory=list)  # per part, per hop
+    tokens: int = 0
+    id: int = 0
+    live: tuple[int, ...] = ()
+    after: list["Flight"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
+    sent_at: float = 0.0
+    outcome: Output | BaseException | None = None
+    dropped: bool = False
+    handles: list[Any] = field(default_factory=list)  # the engine's, per hop
+
+
+def pack(
+    route: Route,
+    tenancies: list[Tenancy],
+    depth: int,
+    make_room: Callable[[Tenancy, int], bool],
+    fail: Callable[[Request, RequestError], None],
+) -> Flight | None:
+    """Single tokens first, spread over `depth` steps so that all stages have work. Prompts fill the rest."""
+    flight, budget = Flight(route), min(hop.peer.step_tokens for hop in route)
+    quota = -(-len(tenancies) // depth)
+    decoding = [each for each in tenancies if len(each.request.tokens) - each.sent == 1][:quota]
+    prefilling = [each for each in tenancies if len(each.request.tokens) - each.sent > 1]
+    drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.peer.info.rewinds for hop in route)
+    for tenancy in (*decoding, *prefilling):
+        if flight.tokens == budget:
+            break
+        end = tenancy.next_end(budget - flight.tokens)
+        if tenancy.closed or not make_room(tenancy, end):
+            continue
+        drafts = _drafts(tenancy, end, (budget - flight.tokens) // len(decoding) - 1) if drafting else []
+        try:
+            part, chunks = tenancy.send(end, drafts)
+        except RequestError as error:
+            fail(tenancy.request, error)
+            continue
+        flight.parts.append(part)
+        flight.chunks.append(chunks)
+        flight.tokens += part.length
+    return flight if flight.parts else None
+
+
+def _drafts(tenancy: Tenancy, end: int, most: int) -> list[int]:
+    request = tenancy.request
+    most = min(most, request.most_positions - end)
+    if tenancy.slotted:  # a snapshot needs a chunk that ends with the block
+        most = min(most, -end % BLOCK)
+    if not request.drafter or request.constraint or most <= 0:
+        return []
+    drafts = request.drafter.propose(most)
+    return [] if drafts and tenancy.grow(end + len(drafts)) else drafts

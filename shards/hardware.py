@@ -1,0 +1,48 @@
+"""Claims a worker's cores and GPU. It must run before torch or Numba is imported."""
+
+import math
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from shards.errors import SetupError
+from shards.options import ShardOptions
+
+
+def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
+    """Returns the number of threads, and a name that is equal for workers that compete for the same hardware."""
+    if options.cpu_affinity:
+        _pin(options)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    threads = options.threads or min(len(cores), _quota())
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        os.environ[name] = str(threads)
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads would spin on the cores that the next hop needs
+    host = socket.gethostname()
+    if options.device == "cuda":
+        return threads, f"{host}/gpu/{gpus}"
+    shared = threads >= min(len(cores), _quota())
+    return threads, f"{host}/cpu/{','.join(map(str, cores))}" if shared else f"{host}/pid/{os.getpid()}"
+
+
+def _pin(options: ShardOptions) -> None:
+    try:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), options.cpu_affinity)
+    except (OSError, AttributeError):
+        cores = list(options.cpu_affinity)
+        raise SetupError(
+            f"The shard {options.name} cannot be pinned to cores {cores}: change `cpu_affinity`."
+        ) from None
+
+
+def _quota() -> int:
+    """The cores that a container may use."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return 1 << 30

@@ -1,0 +1,128 @@
+"""Real Ray clusters and Serve applications on loopback, for end-to-end tests."""
+
+import json
+import os
+import socket
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds to loopback
+
+import openai
+import ray
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+from ray.cluster_utils import Cluster
+
+from lapstrake.graph import assemble
+from lapstrake.settings import Settings
+from shards.worker import Worker
+
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    def __init__(self, url, key=None):
+        self.url, self.key = url, key
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+
+    def open(self, path, body=None, key=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        key = self.key if key is None else key
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        try:
+            return OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=300)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def call(self, path, body=None, status=200, key=None):
+        """A GET without a body, else a POST. Returns JSON where it can."""
+        with self.open(path, body, key) as response:
+            text = response.read().decode()
+            assert response.status == status, text
+            return json.loads(text) if "json" in response.headers.get("Content-Type", "") else text
+
+    def events(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            for line in response:
+                if line.startswith(b"data: ") and line.strip() != b"data: [DONE]":
+                    yield json.loads(line[6:])
+
+    def shards(self, state="ready"):
+        """By name. Empty while the router is away."""
+        with self.open("/v1/shards") as response:
+            entries = json.load(response)["shards"] if response.status == 200 else []
+        return {entry["shard"]: entry for entry in entries if entry["state"] == state}
+
+    def wait_for(self, count):
+        until(lambda: len(self.shards()) == count)
+
+    def wait_until_idle(self):
+        until(lambda: not any(shard["running"] or shard["cache_used"] for shard in self.shards().values()), 30)
+
+    def metric(self, name, **labels):
+        """The sum of the matching series."""
+        families = text_string_to_metric_families(self.call("/metrics"))
+        samples = [sample for family in families for sample in family.samples if sample.name == f"lapstrake_{name}"]
+        assert samples, f"no metric {name}"
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class Site:
+    """A cluster with Serve running. Each application gets the route prefix /NAME unless told otherwise."""
+
+    def __init__(self, cluster, port):
+        self.cluster, self.port = cluster, port
+
+    def start(self, name, folder, ranges, worker_class=Worker, prefix=None, key=None, wait=True, **args):
+        """`ranges` holds "0-4", or a shard's settings."""
+        shards = [{"layers": each} if isinstance(each, str) else each for each in ranges]
+        shards = [{"device": "cpu", "threads": 1, "cache_gib": 0.02} | shard for shard in shards]
+        args = {"model": str(folder), "served_model_name": name, "dtype": "float32", "shards": shards} | args
+        prefix = prefix or f"/{name}"
+        target = serve.RunTarget(assemble(Settings.read(args), worker_class), name, prefix)
+        serve.run_many([target], wait_for_applications_running=wait)
+        server = Server(f"http://127.0.0.1:{self.port}{prefix.rstrip('/')}", key)
+        if wait:
+            server.wait_for(sum(n if isinstance(n := shard.get("replicas", 1), int) else 1 for shard in shards))
+        return server
+
+
+@contextmanager
+def site(environment=None, **head):
+    """One at a time in a process. `environment` reaches every process of the cluster."""
+    root = str(Path(__file__).parent.parent)
+    before = dict(os.environ)
+    os.environ.update({"PYTHONPATH": os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])})
+    os.environ.update(environment or {})
+    head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 200 << 20} | head
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        ray.init(cluster.address)
+        port = free_port()
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        yield Site(cluster, port)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+        for name in ("PYTHONPATH", *(environment or ())):
+            os.environ.pop(name)
+            os.environ.update({name: before[name]} if name in before else {})
