@@ -1,0 +1,3 @@
+from tests.conftest import checkpoint
+
+__all__ = ["checkpoint"]

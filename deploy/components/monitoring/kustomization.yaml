@@ -1,0 +1,6 @@
+# For kube-prometheus-stack: the scrape, the alerts and the dashboard.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - podmonitor.yaml
+  - ../../../dashboards
