@@ -5,4 +5,5 @@ resources:
   - rayservice.yaml
 patches:
   - target: {kind: PersistentVolumeClaim}
-    patch: '[{op: replace, path: /spec/resources/requests/storage, value: 300Gi}]'
+    patch: |
+      - {op: replace, path: /spec/resources/requests/storage, value: 300Gi}
