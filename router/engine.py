@@ -18,7 +18,6 @@ from router.peer import Peer
 from router.request import Finish, Request
 from router.routes import chain_of
 from router.scheduler import Scheduler
-from shards.messages import Step
 from shards.patience import patiently
 
 log = logging.getLogger("lapstrake")
@@ -104,9 +103,8 @@ class Engine:
 
     def _send(self, flight: Flight) -> None:
         """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
-        previous, now = None, time.time()
-        for index, (peer, span) in enumerate(flight.route):
-            step = Step(flight.id, self.epoch, span, [chunks[index] for chunks in flight.chunks], flight.live, now)
+        previous = None
+        for index, ((peer, _), step) in enumerate(zip(flight.route, flight.steps(self.epoch, time.time()))):
             after = [earlier.handles[index] for earlier in flight.after if earlier.handles]
             previous = peer.worker.step.remote(step, previous, *after)
             flight.handles.append(previous)

@@ -8,7 +8,7 @@ from router.errors import RequestError
 from router.request import Request
 from router.routes import Route
 from router.tenancy import Part, Tenancy
-from shards.messages import BLOCK, Chunk, Output
+from shards.messages import BLOCK, Chunk, Output, Step
 
 DRAFT_WITH_AT_MOST = 4  # requests in a step; a fuller one has no idle arithmetic to spend on guesses
 
@@ -28,6 +28,10 @@ class Flight:
     outcome: Output | BaseException | None = None
     dropped: bool = False
     handles: list[Any] = field(default_factory=list)  # the engine's, per hop
+
+    def steps(self, epoch: str, now: float = 0.0) -> list[Step]:
+        by_hop = zip(self.route, zip(*self.chunks))
+        return [Step(self.id, epoch, hop.span, list(chunks), self.live, now) for hop, chunks in by_hop]
 
 
 def pack(

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from shards.errors import SetupError, StaleStep
+from shards.fence import Fence
 from shards.hardware import claim
 from shards.messages import Output, Pulse, ShardInfo, Step, Weights
 from shards.options import ShardOptions
@@ -24,8 +25,7 @@ class Worker:
         node_id = ray.get_runtime_context().get_node_id()
         self.pulse = Pulse(options.name, options.layers, node_id, os.getpid(), False, False, False, "", recipe, 0, 0.0)
         self.shard: Any = None
-        self.epoch = ""
-        self.newest: tuple[int, tuple[int, ...]] = 0, ()  # the latest step's id, and the steps it said were wanted
+        self.fence = Fence()
         self.longest_step = self.free_at = 0.0
 
     def load(self) -> None:
@@ -51,23 +51,21 @@ class Worker:
         since = self.shard and self.shard.runner.progress_at
         limit = max(STALL_TIMEOUTS * self.options.hang_timeout_s, STALL_STEPS * self.longest_step)
         stalled = bool(since and time.monotonic() - since > limit)
-        return self.pulse._replace(loaded=self.shard is not None, stalled=stalled, epoch=self.epoch)
+        return self.pulse._replace(loaded=self.shard is not None, stalled=stalled, epoch=self.fence.epoch)
 
     def attach(self, epoch: str) -> ShardInfo:
         """From now on only this router's steps run. It owns the whole cache, so nothing stays orphaned."""
-        if epoch != self.epoch:
-            self.epoch, self.newest = epoch, (0, ())
+        if epoch != self.fence.epoch:
+            self.fence = Fence(epoch)
         self.shard.runner.seats.clear()
         return self.shard.info
 
     def step(self, step: Step, previous: Output | None = None, *after: Output) -> Output:
         """`after` only makes Ray wait for this shard's earlier chunks."""
         began = time.time()
-        if step.epoch != self.epoch or (step.id < self.newest[0] and step.id not in self.newest[1]):
-            raise StaleStep(f"Step {step.id} is no longer wanted")
+        self.fence.admit(step)
         if self.shard.info.weights.loaded_at < 0:
             raise StaleStep("The shard's weights are a mix of two versions")
-        self.newest = max(self.newest, (step.id, step.live))
         try:
             output = self.shard.runner.step(step, previous)
         except RuntimeError as error:

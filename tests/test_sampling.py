@@ -1,0 +1,72 @@
+"""The sampler, against transformers' logits processors."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+
+from shards.messages import Sampling
+from shards.sampling import Draw, sample
+
+HISTORY = [3, 4, 4, 9, 9, 9, 11]
+
+
+def logits(size=40, spread=2.0):
+    return torch.randn(1, size, generator=torch.Generator().manual_seed(1)) * spread
+
+
+def expected(row, sampling):
+    ids = torch.tensor([HISTORY])
+    row = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(ids, row) / sampling.temperature
+    warpers = [TopKLogitsWarper(sampling.top_k or row.shape[1]), TopPLogitsWarper(sampling.top_p)]
+    for warper in (*warpers, MinPLogitsWarper(sampling.min_p)):
+        row = warper(ids, row)
+    return row.softmax(-1)[0].numpy()
+
+
+def draw(row, sampling, count=1):
+    return sample(row.repeat(count, 1), [Draw(sampling, len(HISTORY) + at, 2, HISTORY) for at in range(count)])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1}, {"repetition_penalty": 2.0},
+     {"temperature": 1.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}],
+)  # fmt: skip
+def test_draws_follow_transformers_distribution(fields):
+    sampling = Sampling(**fields, report_kept=True)
+    probs, tokens = expected(logits(), sampling), draw(logits(), sampling, 3000)
+    assert sorted(tokens[0].kept) == np.flatnonzero(probs).tolist()
+    shares = np.bincount([token.id for token in tokens], minlength=40) / 3000
+    assert (abs(shares - probs) <= 4.5 * np.sqrt(probs / 3000) + (probs > 0) / 3000).all()
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.02, 0.5, 0.99])
+def test_top_p_over_a_flat_vocabulary(top_p):
+    row, sampling = logits(5000, 0.5), Sampling(top_p=top_p, report_kept=True)
+    assert len(set(draw(row, sampling)[0].kept) ^ set(np.flatnonzero(expected(row, sampling)))) <= (top_p > 0.1)
+
+
+def test_a_draw_depends_on_seed_and_position_alone():
+    alone = [token.id for token in draw(logits(), Sampling(seed=5), 20)]
+    others = [Sampling(temperature=0), Sampling(top_k=3, seed=1), Sampling(top_p=0.5)]
+    for at, token in enumerate(alone):
+        draws = [Draw(each, len(HISTORY) + at, 2, HISTORY) for each in (*others, Sampling(seed=5))]
+        assert sample(logits().repeat(4, 1), draws)[-1].id == token
+    assert alone != [token.id for token in draw(logits(), Sampling(seed=6), 20)]
+
+
+def test_penalties_count_the_answer_only_and_logprobs_are_raw_unless_scaled():
+    fields = dict(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={0: 3.0}, temperature=2.0, logprobs=40)
+    adjusted = logits()[0]
+    adjusted[[4, 9, 11, 0]] += torch.tensor([-0.75, -1.75, -0.75, 3.0])
+    for scaled, row in ((False, logits()[0]), (True, adjusted / 2)):
+        (token,) = draw(logits(), Sampling(**fields, scale_logprobs=scaled))
+        assert [value for _, value in sorted(token.top)] == pytest.approx(row.log_softmax(-1).tolist(), abs=1e-5)
+        assert token.logprob == dict(token.top)[token.id]
+
+
+def test_stop_tokens_wait_for_min_tokens():
+    best, second = logits()[0].topk(2).indices.tolist()
+    tokens = draw(logits(), Sampling(temperature=0, stop_ids=frozenset([best]), min_tokens=6), 2)
+    assert [token.id for token in tokens] == [second, best]

@@ -1,0 +1,311 @@
+"""The scheduler alone, over toy shards."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from router.drafts import Drafter
+from router.errors import RequestError
+from router.request import Finish, Request
+from shards.messages import Sampling, Span
+from tests import toy
+from tests.driver import Driver
+
+POISON = 99
+
+
+def request(prompt, count, **fields):
+    return Request(list(prompt), Sampling(), count, **fields)
+
+
+def join(driver, first, last, wrap=lambda shard: shard, hardware=None, **options):
+    shard = toy.ToyShard(Span(first, last), **options)
+    return driver.join(shard.info, wrap(shard), **({"hardware": hardware} if hardware else {}))
+
+
+def assert_right(each):
+    tokens, rows = toy.answer(each.tokens[: each.prompt_len], len(each.made))
+    assert each.tokens[each.prompt_len :] == tokens
+    if each.made:
+        np.testing.assert_array_equal(each.rows.read(0, len(rows)), rows)
+
+
+def assert_complete(*requests):
+    for each in requests:
+        assert each.finish == Finish("length") and len(each.made) == each.max_tokens
+        assert_right(each)
+
+
+class Guesser(Drafter):
+    """Drafts the truth up to a random point, since the toy model never repeats itself."""
+
+    def propose(self, most):
+        choose = random.Random(len(self.tokens))
+        drafts = toy.answer(self.tokens, min(most, choose.randint(1, 6)))[0]
+        return [(token + (choose.random() < 0.2)) % toy.VOCABULARY for token in drafts]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
+    driver = Driver(seed=seed)
+    choose, requests, hung, ends = random.Random(seed), [], [], Counter()
+    stems = [[choose.randrange(5) for _ in range(70)] for _ in range(2)]
+    states, ranges = choose.choice([0, 0, 3, 12]), [(0, 3), (0, 5), (2, 7), (4, 5), (4, 7)]
+
+    def add_shard(first, last):
+        join(driver, first, last, blocks=choose.choice([9, 14, 40]), states=states, seats=choose.choice([2, 8]),
+             step_tokens=choose.choice([5, 32]), seconds=choose.choice([0.001, 0.003]))  # fmt: skip
+
+    for span in ranges:
+        add_shard(*span)
+    for _ in range(1500):
+        roll = choose.random()
+        if roll < 0.025:
+            earlier = choose.choice(requests).tokens[:90] if requests and choose.random() < 0.3 else None
+            prompt = earlier or choose.choice(stems)[: choose.randint(1, 70)]
+            new = request(prompt + [choose.randrange(5)] * choose.randint(0, 3), choose.randint(1, 40))
+            new.drafter = Guesser(new.tokens) if choose.random() < 0.3 else None
+            new.notify = lambda new=new: ends.update([new] if new.finish else [])
+            requests.append(new)
+            driver.scheduler.add([new])
+        elif roll < 0.03 and requests:
+            driver.scheduler.end(choose.choice(requests), Finish("abort"))
+        elif roll < 0.036:
+            peer = choose.choice(driver.seating.peers)
+            if choose.random() < 0.5:
+                driver.kill(peer)
+            else:  # it wakes up later, and its old steps then go on down their routes
+                peer.worker.hung = True
+                hung.append(peer)
+                driver.scheduler.lose(peer)
+            add_shard(*peer.layers)
+        elif roll < 0.05 and hung:
+            hung.pop().worker.hung = False
+        elif roll < 0.06:
+            driver.scheduler.tick()
+        driver.turn()
+    driver.run()
+    assert ends == Counter(requests)
+    for each in requests:
+        assert_right(each)
+        assert each.finish.reason in ("length", "abort") or "shards died" in each.finish.error.message
+    assert sum(each.finish.reason == "length" for each in requests) > len(requests) / 2
+    driver.assert_empty()
+
+
+def test_a_full_cache_preempts_the_latest_arrival():
+    driver = Driver()
+    join(driver, 0, 7, blocks=7)
+    first, second = driver.run([request([1] * 20, 80), request([2] * 20, 80)])
+    assert (first.restarts, second.restarts > 0) == (0, True) and driver.count("num_preemptions") > 0
+    assert_complete(first, second)
+    driver.assert_empty()
+
+
+@pytest.mark.parametrize(("hardware", "in_flight"), [(("a", "b"), 2), (("a", "a"), 1)])
+def test_steps_overlap_only_on_separate_hardware(hardware, in_flight):
+    for requests in ([request([1] * 200, 1)], [request([index], 9) for index in range(4)]):
+        driver = Driver()
+        join(driver, 0, 3, hardware=hardware[0]), join(driver, 4, 7, hardware=hardware[1])
+        driver.scheduler.add(requests)
+        assert len(driver.scheduler.schedule()) == in_flight
+
+
+def test_a_hung_shard_delays_only_its_own_routes():
+    driver = Driver()
+    slow, _, _ = join(driver, 0, 3), join(driver, 0, 3), join(driver, 4, 7)
+    slow.worker.hung = True
+    first, second = driver.run([request([1] * 5, 9), request([2] * 5, 9)])
+    assert (first.made, second.finish) == ([], Finish("length"))
+    driver.scheduler.lose(slow)
+    driver.run()
+    assert_complete(first, second)
+
+
+@pytest.mark.parametrize("states", [0, 12])
+def test_a_group_computes_its_prompt_once(states):
+    driver = Driver()
+    join(driver, 0, 7, states=states)
+    group = driver.run([request([1, 2, 3] * 20, 4) for _ in range(4)])
+    assert [each.cached_tokens for each in group] == [0, 48, 48, 48]
+    assert_complete(*group)
+
+
+def test_a_salt_keeps_prefixes_apart():
+    driver = Driver()
+    join(driver, 0, 7)
+    cached = [driver.run([request([1] * 40, 1, salt=salt)])[0].cached_tokens for salt in ("a", "b", "", "a")]
+    assert cached == [0, 0, 0, 32]
+
+
+def test_recovery_starts_from_what_the_new_route_has_cached():
+    driver = Driver()
+    spare = join(driver, 0, 7)
+    driver.run([request([1] * 50, 1)])
+    spare.draining, doomed = True, join(driver, 0, 7)
+    (moved,) = driver.run([request([1] * 50 + [2] * 10, 20)], until=lambda: driver.count("generation_tokens") > 5)
+    spare.draining = False
+    driver.kill(doomed)
+    driver.sent.clear()
+    driver.run()
+    chunk = driver.sent[0].chunks[0][0]
+    assert chunk.position == 48 and (chunk.experts == moved.rows.read(48, 48 + len(chunk.experts))).all()
+    assert_complete(moved)
+
+
+def test_requests_wait_for_missing_layers_until_the_timeout():
+    driver = Driver(recovery_timeout=10)
+    join(driver, 0, 4)
+    (early,) = driver.run([request([1], 3)])
+    driver.scheduler.tick()
+    driver.now = 9
+    (late,) = driver.run([request([2], 3)])
+    driver.scheduler.tick()
+    driver.now = 11
+    driver.scheduler.tick()
+    assert early.finish.error.status == 503 and "layers 5-7" in early.finish.error.message
+    join(driver, 3, 7)
+    driver.run()
+    assert_complete(late)
+
+
+def poisoned(step):
+    return any(POISON in chunk.tokens for chunk in step.chunks)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_request_that_kills_shards_fails_alone(seed):
+    driver, deaths = Driver(seed=seed), []
+
+    def add_victim():
+        def wrap(shard):
+            def run(step, previous):
+                if poisoned(step):
+                    peer.worker.dead = True
+                    deaths.append(add_victim())
+                    raise RuntimeError
+                return shard(step, previous)
+
+            return run
+
+        peer = join(driver, 4, 7, wrap)
+
+    join(driver, 0, 3), add_victim()
+    before, killer, after = driver.run([request([1] * 9, 20), request([POISON] * 3, 5), request([2] * 9, 20)])
+    assert killer.finish.error.status == 500 and len(deaths) == 4
+    assert_complete(before, after)
+    driver.assert_empty()
+
+
+def test_a_step_that_raises_blames_one_request_and_no_shard():
+    def wrap(shard):
+        def run(step, previous):
+            if poisoned(step):
+                raise RuntimeError
+            return shard(step, previous)
+
+        return run
+
+    driver = Driver()
+    join(driver, 0, 3), join(driver, 4, 7, wrap)
+    innocent, guilty = driver.run([request([1] * 9, 20), request([POISON] * 3, 5)])
+    assert "RuntimeError" in guilty.finish.error.message
+    assert_complete(innocent)
+    assert len(driver.seating.peers) == 2 and driver.count("recoveries") == 0
+    driver.assert_empty()
+
+
+def test_a_step_that_runs_out_of_memory_shrinks():
+    def wrap(shard):
+        def run(step, previous):
+            if sum(len(chunk.tokens) for chunk in step.chunks) > 5:
+                raise MemoryError
+            return shard(step, previous)
+
+        return run
+
+    driver = Driver()
+    join(driver, 0, 3), join(driver, 4, 7, wrap)
+    assert_complete(*driver.run([request([index] * 40, 6) for index in range(3)]))
+    driver.assert_empty()
+
+
+def test_spans_that_do_not_tile_the_model_are_refused():
+    def wrap(shard):
+        return lambda step, previous: shard(step._replace(span=Span(5, 7)), previous)
+
+    driver = Driver()
+    join(driver, 0, 3), join(driver, 4, 7, wrap)
+    (refused,) = driver.run([request([1], 3)])
+    assert refused.finish.error and not refused.made
+
+
+def test_the_queue_is_bounded():
+    driver = Driver(max_queued=2)
+    join(driver, 0, 7, seats=2)
+    accepted = [request([index], 3) for index in range(4)]
+    driver.scheduler.add(accepted[:3])
+    for count in (2, 1):
+        with pytest.raises(RequestError) as refusal:
+            driver.scheduler.add([request([7], 3) for _ in range(count)])
+        assert refusal.value.status == 429
+        driver.scheduler.add(accepted[3:]) if count == 2 else None
+    driver.run()
+    assert_complete(*accepted)
+
+
+def test_a_draining_shard_hands_its_requests_over():
+    driver = Driver()
+    old = join(driver, 0, 7)
+    (each,) = driver.run([request([1] * 9, 30)], until=lambda: driver.count("generation_tokens") > 5)
+    old.draining = True
+    driver.scheduler.tick()
+    assert old.running == 1  # with nowhere to go, it goes on
+    join(driver, 0, 7)
+    driver.scheduler.tick()
+    driver.run(until=lambda: not old.running)
+    assert each.finish is None
+    driver.run()
+    assert_complete(each)
+
+
+def test_the_hand_over_moves_toward_the_faster_shard():
+    for seconds, start_layer in (((1, 1), 6), ((3, 1), 2), ((1, 3), 6)):
+        driver = Driver()
+        join(driver, 0, 5, seconds=seconds[0] / 1000), join(driver, 2, 7, seconds=seconds[1] / 1000)
+        driver.run([request([1], 60)])
+        assert driver.seating.next_route()[1].span == Span(start_layer, 7)
+
+
+def test_under_load_equal_shards_share_the_layers_evenly():
+    driver = Driver()
+    join(driver, 0, 6), join(driver, 1, 7)
+    driver.scheduler.add([request([index], 9) for index in range(6)])
+    assert driver.seating.next_route()[1].span.first in (4, 5)
+
+
+def test_copies_share_the_load_by_their_speed():
+    driver = Driver()
+    join(driver, 0, 3, seats=32)
+    fast, slow = (join(driver, 4, 7, seconds=seconds, seats=32) for seconds in (0.001, 0.004))
+    driver.run([request([index], 40) for index in range(2)])
+    driver.scheduler.add([request([index], 9) for index in range(20)])
+    assert fast.running > 2 * slow.running > 0
+
+
+def test_a_far_shard_is_avoided():
+    driver = Driver()
+    far, near = join(driver, 0, 7), join(driver, 0, 7)
+    far.link_seconds = 0.05
+    assert driver.seating.next_route()[0].peer is near
+
+
+def test_a_later_turn_returns_to_its_cached_prefix():
+    driver = Driver()
+    peers = [join(driver, 0, 7, blocks=200) for _ in range(2)]
+    firsts = driver.run([request([index] * 1000, 2) for index in range(2)])
+    assert all(peer.blocks.cached for peer in peers)
+    for first in reversed(firsts):
+        assert driver.run([request([*first.tokens, 1], 2)])[0].cached_tokens == 992
