@@ -9,6 +9,9 @@ from shards.errors import SetupError
 COMMANDS = {
     "serve": "start a service from a model or a Serve config, and say when it is ready",
     "check": "tell what is wrong with a Serve config, without starting Ray",
+    "plan": "choose layer ranges for a model and some devices, without its weights",
+    "status": "show a running service's shards, routes and load",
+    "chat": "talk to a running service",
     "bench": "measure any OpenAI server",
 }
 

@@ -1,0 +1,126 @@
+"""`lapstrake plan MODEL --device SIZE ...`. It downloads the config and the index, but no weights."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from lapstrake.commands.check import describe_spares
+from lapstrake.settings import Settings, ShardSettings
+from lapstrake.terminal import bar, harmless, table
+from router.routes import held_by_fewer, spell
+from shards.checkpoint.config import DTYPES, ModelConfig
+from shards.checkpoint.source import Source
+from shards.errors import SetupError
+from shards.messages import Span
+
+if TYPE_CHECKING:
+    from lapstrake.planning.plan import Plan
+
+CONTEXT = 8192
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a hub id or a folder")
+    add("--device", action="append", required=True, metavar="[cpu:]SIZE[@MACHINE]", help="a GPU, or a CPU's memory")
+    add("--context", type=int, metavar="TOKENS", help=f"of one request; default: {CONTEXT}, or the model's if less")
+    add("--concurrency", type=int, default=16, metavar="N", help="requests at once, at full context; default: 16")
+    add("--survive", type=int, default=0, metavar="N", help="machines that may be lost at once; default: 0")
+    add("--dtype", choices=("auto", *DTYPES), default="auto")
+    add("--quantization", choices=("int8", "int4"))
+    add("--revision", help="of a hub model")
+    add("--output", metavar="FILE", help="write a Serve config")
+    add("--kuberay", action="store_true", help="write a RayService instead")
+    add("--image", help="of the RayService's pods")
+
+
+def run(args: argparse.Namespace) -> int:
+    for name, least in (("context", 2), ("concurrency", 1), ("survive", 0)):
+        if (value := getattr(args, name)) is not None and value < least:
+            raise SetupError(f"--{name} is {value}: make it at least {least}.")
+    if args.kuberay and not args.output:
+        raise SetupError("--kuberay writes a file: add --output FILE.")
+    if args.image and not args.kuberay:
+        raise SetupError("--image is for a RayService: add --kuberay.")
+
+    # These load torch, for which --help should not wait.
+    from lapstrake.planning.devices import read_devices
+    from lapstrake.planning.footprint import Footprint
+    from lapstrake.planning.kuberay import ray_service
+    from lapstrake.planning.plan import MACHINE_LABEL, Plan
+
+    devices = read_devices(args.device)
+    config = ModelConfig.read(Source(args.model, args.revision))
+    fields = _fields(args, config)
+    options = Settings.read(fields).options(ShardSettings(layers=Span(0, config.num_layers - 1)))
+    plan = Plan.make(Footprint.measure(config, options), devices, args.survive)
+    precision = " and ".join(filter(None, [config.dtype(args.dtype), args.quantization]))
+    print(
+        f"{harmless(args.model)}: {config.num_layers} layers in {precision}, "
+        f"for {args.concurrency} requests of {fields['max_model_len']} tokens\n"
+    )
+    print("\n".join(_describe(plan)))
+    if not args.output:
+        return 0
+    # Ray gives each shard a whole GPU, so it matters which only if they differ, or their machines do.
+    anywhere = {(device.kind, device.size) for device in devices} == {("gpu", devices[0].size)} and not args.survive
+    named = any("@" in text for text in args.device)
+    pinned = len({device.machine for device in devices}) > 1 and (named or not anywhere)
+    _write(args.output, ray_service(plan, fields, args.image) if args.kuberay else plan.serve_config(fields, pinned))
+    print(f"\nWrote {harmless(args.output)}.")
+    if pinned and not args.kuberay:
+        print("Each shard waits for a Ray node with its machine's label:")
+        print("\n".join(f"  ray start ... --labels {MACHINE_LABEL}={name}" for name in plan.machines))
+    return 0
+
+
+def _fields(args: argparse.Namespace, config: ModelConfig) -> dict[str, Any]:
+    source = config.source
+    if args.context and args.context > (limit := config.max_model_len(None)):
+        raise SetupError(f"--context is {args.context}, but the model's context is {limit} tokens: lower it.")
+    fields = {
+        "model": args.model if source.on_hub else str(source.folder.absolute()),
+        "revision": source.revision if source.on_hub else None,  # the commit that was sized
+        "dtype": args.dtype,
+        "quantization": args.quantization,
+        "max_model_len": args.context or min(CONTEXT, config.max_model_len(None)),
+        "max_num_seqs": args.concurrency,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _describe(plan: "Plan") -> list[str]:
+    from lapstrake.planning.devices import amount
+    from lapstrake.planning.plan import failure_groups
+
+    footprint, count = plan.footprint, len(plan.footprint.layers)
+    rows = [["shard", "layers", "", "weights", "cache", "usable", "device"]]
+    for index, span in plan.ranges.items():
+        sizes = footprint.weights(span), footprint.cache(span), plan.devices[index].usable, plan.devices[index].size
+        rows.append([plan.name(index), str(span), bar(span, count), *map(amount, sizes)])
+    lines = [*table(rows), ""]
+    if idle := [plan.name(index) for index in range(len(plan.devices)) if index not in plan.ranges]:
+        lines.append(f"Too small for any layer, and left out: {', '.join(idle)}.")
+    if plan.survive:
+        unit = failure_groups(plan.devices)[0] + "s" * (plan.survive > 1)
+        return [*lines, f"Every layer outlives the loss of any {plan.survive} {unit}."]
+    return [*lines, describe_spares(spell(held_by_fewer(2, plan.ranges.values(), count)))]
+
+
+class _Dumper(yaml.SafeDumper):
+    """For people to edit: no aliases, and the Serve config inside a RayService as a block."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def _write(path: str, document: dict[str, Any]) -> None:
+    try:
+        Path(path).write_text(yaml.dump(document, Dumper=_Dumper, sort_keys=False))
+    except OSError as error:
+        raise SetupError(f"The file {path!r} cannot be written ({error.strerror}): change --output.") from None

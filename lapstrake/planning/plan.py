@@ -1,0 +1,71 @@
+"""A plan: which device holds which range, as a drawing and as a Serve config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lapstrake.planning.devices import Device, amount, by_machine
+from lapstrake.planning.footprint import Footprint
+from lapstrake.planning.ranges import Problem, Ranges, choose, shortfall
+from shards.errors import SetupError
+from shards.memory import GPU_USABLE
+from shards.messages import Span
+
+MACHINE_LABEL = "lapstrake/machine"
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    devices: Sequence[Device]
+    ranges: Ranges
+    survive: int
+
+    @classmethod
+    def make(cls, footprint: Footprint, devices: Sequence[Device], survive: int) -> "Plan":
+        unit, groups = failure_groups(devices)
+        if survive >= len(groups):
+            raise SetupError(
+                f"--survive {survive} needs at least {survive + 1} {unit}s, not {len(groups)}: add some, or lower it."
+            )
+        count = len(footprint.layers)
+        problem = Problem(count, footprint.need, [device.usable for device in devices], groups, survive + 1)
+        if (ranges := choose(problem)) is None:
+            more = shortfall(problem) / (GPU_USABLE if any(device.kind == "gpu" for device in devices) else 1)
+            whole, times = Span(0, count - 1), f", {survive + 1} times over" * bool(survive)
+            raise SetupError(
+                f"The model does not fit by {amount(more * len(devices))}, or {amount(more)} on each device (it has "
+                f"{amount(footprint.whole)} of weights and {amount(footprint.cache(whole))} of cache{times}): "
+                "add a device, lower --context or --concurrency, or use --quantization."
+            )
+        return cls(footprint, devices, ranges, survive)
+
+    @property
+    def machines(self) -> dict[str, list[Device]]:
+        """Those in use, each with its devices in use."""
+        used = [self.devices[index] for index in sorted(self.ranges)]
+        return {used[group[0]].machine: [used[index] for index in group] for group in by_machine(used)}
+
+    def name(self, index: int) -> str:
+        device = self.devices[index]
+        number = sum((other.kind, other.machine) == (device.kind, device.machine) for other in self.devices[:index])
+        return f"{device.machine}-{device.kind}{number}"
+
+    def shards(self, pinned: bool) -> list[dict[str, Any]]:
+        shards = []
+        for index, span in self.ranges.items():
+            device = self.devices[index]
+            shard = {"name": self.name(index), "layers": str(span), "cache_gib": self.footprint.cache_gib(span)}
+            shard |= {"device": "cuda", "num_gpus": 1} if device.kind == "gpu" else {"device": "cpu"}
+            shards.append(shard | ({"label_selector": {MACHINE_LABEL: device.machine}} if pinned else {}))
+        return shards
+
+    def serve_config(self, args: dict[str, Any], pinned: bool, host: str = "127.0.0.1") -> dict[str, Any]:
+        app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args | {"shards": self.shards(pinned)}}
+        return {"http_options": {"host": host, "port": 8000}, "applications": [app]}
+
+
+def failure_groups(devices: Sequence[Device]) -> tuple[str, list[list[int]]]:
+    """What is lost at once: a machine, or where there is only one, a device."""
+    machines = by_machine(devices)
+    return ("machine", machines) if len(machines) > 1 else ("device", [[index] for index in range(len(devices))])
