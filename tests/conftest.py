@@ -1,9 +1,12 @@
+import os
 from functools import cache
+
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: its idle threads would spin against the servers
 
 import pytest
 from hypothesis import settings
 
-from tests import quantised
+from tests import quantised, serving
 from tests.checkpoints import build, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -25,3 +28,11 @@ def checkpoint(tmp_path_factory):
         return write_checkpoint(root / name, *build(name))
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def site():
+    """One Ray cluster for all end-to-end tests. It notices a dead node within seconds."""
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
+    with serving.site(_system_config=quick) as site:
+        yield site

@@ -1,5 +1,6 @@
 """Real Ray clusters and Serve applications on loopback, for end-to-end tests."""
 
+import base64
 import json
 import os
 import socket
@@ -8,9 +9,11 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds to loopback
 
+import numpy as np
 import openai
 import ray
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,6 +25,7 @@ from lapstrake.settings import Settings
 from shards.worker import Worker
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+ON_HEAD = {"resources": {"node:__internal_head__": 0.01}}
 
 
 def free_port():
@@ -105,24 +109,43 @@ class Site:
             server.wait_for(sum(n if isinstance(n := shard.get("replicas", 1), int) else 1 for shard in shards))
         return server
 
+    def stop(self, *names):
+        for name in names:
+            serve.delete(name)
+
+    def add_node(self, environment=(), **resources):
+        """`environment` reaches this node's processes alone."""
+        with mock.patch.dict(os.environ, environment):
+            return self.cluster.add_node(num_cpus=0, object_store_memory=100 << 20, resources=resources)
+
 
 @contextmanager
 def site(environment=None, **head):
     """One at a time in a process. `environment` reaches every process of the cluster."""
     root = str(Path(__file__).parent.parent)
-    before = dict(os.environ)
-    os.environ.update({"PYTHONPATH": os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])})
-    os.environ.update(environment or {})
+    path = os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 200 << 20} | head
-    cluster = Cluster(initialize_head=True, head_node_args=head)
-    try:
-        ray.init(cluster.address)
-        port = free_port()
-        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-        yield Site(cluster, port)
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
-        for name in ("PYTHONPATH", *(environment or ())):
-            os.environ.pop(name)
-            os.environ.update({name: before[name]} if name in before else {})
+    with mock.patch.dict(os.environ, {"PYTHONPATH": path} | (environment or {})):
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            ray.init(cluster.address)
+            port = free_port()
+            serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+            yield Site(cluster, port)
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def rows_of(fields):
+    """Routed experts in SGLang's form."""
+    return np.frombuffer(base64.b64decode(fields["routed_experts"]), "<i4").reshape(fields["routed_experts_shape"])
+
+
+def kill_router(app):
+    (name,) = (
+        actor["name"]
+        for actor in ray.util.list_named_actors(all_namespaces=True)
+        if actor["name"].startswith(f"SERVE_REPLICA::{app}#router#")
+    )
+    ray.kill(ray.get_actor(name, "serve"))
