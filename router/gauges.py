@@ -54,11 +54,13 @@ class Gauges(Collector):
             "link_seconds": ("Half a ping", {p.name: p.link_seconds for p in peers}),
         }
         lanes = sorted(self.seating.lanes.items(), key=lambda lane: len(lane[1]))
-        spans = {peer.name: span for route in [self.seating.next_route() or (), *dict(lanes)] for peer, span in route}
+        routes = [self.seating.next_route() or (), *dict(lanes)]  # the busiest comes last, and wins
+        spans = {peer.name: span for route in routes for peer, span in route}
         by_shard["start_layer"] = "Where its busiest route enters", {name: s.first for name, s in spans.items()}
         by_shard["end_layer"] = "Where its busiest route hands over", {name: s.last for name, s in spans.items()}
         for name, (text, values) in by_shard.items():
             yield self._gauge(f"shard_{name}", text, {(shard,): float(v) for shard, v in values.items()}, "shard")
+        yield from self.metrics.of_shards(ranges.keys() | {peer.name for peer in peers})
 
     def _experts(self) -> Iterator[Metric]:
         """Past the limit on series, neighbouring experts share one. Numbers are padded, so labels sort."""

@@ -1,11 +1,11 @@
 """What the scheduler counts. Names follow vLLM's where it has a counterpart."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics
 
 from router.request import Request
 from router.routes import Route
@@ -18,6 +18,7 @@ RECENT_SECONDS = 60.0  # the imbalance looks back between one and two of these
 
 class Metrics:
     def __init__(self, model_name: str, num_layers: int, num_experts: int) -> None:
+        disable_created_metrics()  # or each counter and histogram gets a series that nothing reads
         self.model_name, self.registry = model_name, CollectorRegistry()
 
         def family(kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
@@ -52,12 +53,14 @@ class Metrics:
         self._finishes = family(Counter, "request_success", "Ended requests", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
             self._finishes.labels(model_name, reason)
-        self._by_shard = (
+        self._by_shard = (  # outside the registry: see `of_shards`
             family(Histogram, "shard_step_seconds", "A shard's computing time for a step", "shard", buckets=SECONDS),
             family(Histogram, "hop_transfer_seconds", "From a step's input being ready to the shard taking it up",
                    "shard", buckets=SECONDS),
             family(Counter, "hop_sent_bytes", "Activations that a shard passed on", "shard"),
         )  # fmt: skip
+        for each in self._by_shard:
+            self.registry.unregister(each)
         self._shards: dict[str, list[Any]] = {}
         self.expert_tokens = np.zeros((num_layers, num_experts), np.int64)  # rows of dense layers mean nothing
         self._offsets = np.arange(num_layers)[:, None] * num_experts
@@ -92,14 +95,27 @@ class Metrics:
         self.step_tokens.observe(tokens)
         self.trip.observe(trip)
         for (peer, _), report in zip(route, hops):
-            if peer.name not in self._shards:
-                self._shards[peer.name] = [family.labels(self.model_name, peer.name) for family in self._by_shard]
-            computing, transfer, sent = self._shards[peer.name]
+            computing, transfer, sent = self._of_shard(peer.name)
             computing.observe(report.layer_seconds + report.head_seconds)
             transfer.observe(report.transfer_seconds)
             sent.inc(report.sent_bytes)
         if rows is not None:
             np.add.at(self.expert_tokens.reshape(-1), (rows + self._offsets).reshape(-1), 1)
+
+    def _of_shard(self, name: str) -> list[Any]:
+        if name not in self._shards:
+            self._shards[name] = [family.labels(self.model_name, name) for family in self._by_shard]
+        return self._shards[name]
+
+    def of_shards(self, names: Collection[str]) -> list[Metric]:
+        """Shards that have left lose their series. New ones start at 0, so that a rate sees their first steps."""
+        for name in self._shards.keys() - names:
+            del self._shards[name]
+            for family in self._by_shard:
+                family.remove(self.model_name, name)
+        for name in names:
+            self._of_shard(name)
+        return [metric for family in self._by_shard for metric in family.collect()]
 
     def imbalance(self, layers: Sequence[int]) -> dict[int, float]:
         """Per layer, its busiest expert's recent tokens over the mean. 1 is even; a layer with none is left out."""
