@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     status = Remote(args.url).status()
-    print(json.dumps(status) if args.json else "\n".join(map(harmless, describe(status))))
+    print(json.dumps(status) if args.json else "\n".join(describe(status)))
     return 1 if status["missing_layers"] else 0
 
 
@@ -35,7 +35,7 @@ def describe(status: dict[str, Any]) -> list[str]:
     routes = [[f"{route['running']} running", _route(route["nodes"])] for route in status["routes"]]
     routes += [["next request", _route(status["next_route"])]] if status["next_route"] else []
     spares = f"Layers {alone} have no second copy." if alone else "Every layer has a second copy."
-    return [*lines, *table(routes), spares]
+    return [harmless(line) for line in (*lines, *table(routes), spares)]
 
 
 def _shards(status: dict[str, Any]) -> list[list[object]]:

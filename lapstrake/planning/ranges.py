@@ -86,9 +86,11 @@ def _widen(problem: Problem, ranges: Ranges) -> Ranges:
     ranges, count = dict(ranges), problem.num_layers
     group_of = {device: index for index, group in enumerate(problem.groups) for device in group}
 
-    def holders(layer: int, group: int) -> tuple[int, int]:
-        groups = [group_of[device] for device, span in ranges.items() if span.first <= layer <= span.last]
-        return len({*groups, group}), len(groups)
+    middles = {device: sum(span) / 2 for device, span in ranges.items()}
+
+    def rank(layer: int, device: int) -> tuple[int, int, float]:
+        groups = [group_of[other] for other, span in ranges.items() if span.first <= layer <= span.last]
+        return len({*groups, group_of[device]}), len(groups), abs(layer - middles.get(device, layer))
 
     growing = list(range(len(problem.rooms)))
     while growing:
@@ -102,7 +104,7 @@ def _widen(problem: Problem, ranges: Ranges) -> Ranges:
                 wider = {layer: Span(layer, layer) for layer in range(count)}
             fit = [at for at, span in wider.items() if 0 <= at < count and problem.need(span) <= problem.rooms[device]]
             if fit:
-                ranges[device] = wider[min(fit, key=lambda layer: holders(layer, group_of[device]))]
+                ranges[device] = wider[min(fit, key=lambda layer: rank(layer, device))]
             else:
                 growing.remove(device)
     return dict(sorted(ranges.items(), key=lambda item: item[1]))

@@ -1,0 +1,175 @@
+"""The status page in real Chromium, under a route prefix and behind a key, for 61 layers of 384 experts."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from checks.test_commands import ANSWER_TOKENS, EXPERTS, KEY, LAYERS, NAME, PHRASE, parrot
+from tests.serving import until
+
+playwright = pytest.importorskip("playwright.sync_api", reason="Playwright for Python is not installed")
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+expect = playwright.expect
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with parrot(tmp_path_factory.mktemp("parrot")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def browser(service):  # after the service: Serve's calls would find Playwright's event loop running
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
+
+
+@pytest.fixture
+def locked(browser, service):
+    url, faults, asked = service[0].url, [], []
+    with browser.new_context(viewport={"width": 1200, "height": 900}) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(url)
+        yield page
+    assert not faults
+    assert all(each.startswith((url, "data:")) and KEY not in each for each in asked)
+
+
+def enter(page, field, text):
+    page.fill(field, text)
+    page.press(field, "Enter")
+
+
+@pytest.fixture
+def page(locked):
+    enter(locked, "#key", KEY)
+    expect(locked.locator("#health")).to_have_text("Serving")
+    return locked
+
+
+def say(page, text):
+    """Returns the request's body, once it is answered."""
+    with page.expect_request("**/chat/completions") as sent:
+        enter(page, "#prompt", text)
+    expect(page.locator("#send")).to_have_text("Send")
+    return sent.value.post_data_json
+
+
+def spans(page, section):
+    """The layers that each bar covers on the screen."""
+    boxes = page.evaluate(
+        """id => [...document.querySelectorAll(`#${id} .bar`)].map(bar => [bar, bar.parentNode].map(
+            node => node.getBoundingClientRect().toJSON()))""",
+        section,
+    )
+    edges = [[(bar[side] - track["left"]) / track["width"] for side in ("left", "right")] for bar, track in boxes]
+    return [(round(left * LAYERS), round(right * LAYERS) - 1) for left, right in edges]
+
+
+def test_it_asks_for_the_key_and_remembers_it(locked):
+    expect(locked.locator("#key")).to_be_visible()
+    expect(locked.locator("main")).to_be_hidden()
+    enter(locked, "#key", "wrong 🔑")
+    expect(locked.locator("#refused")).to_have_text("The server refused this key.")
+    enter(locked, "#key", KEY)
+    expect(locked.locator("main")).to_be_visible()
+    locked.reload()
+    expect(locked.locator("main")).to_be_visible()
+    expect(locked.locator("#key")).to_be_hidden()
+
+
+def test_bars_lie_on_their_layers(page):
+    assert spans(page, "shards") == [(0, 39), (30, 60)]
+    assert spans(page, "coverage") == [(0, 29), (30, 39), (40, 60)]
+    assert spans(page, "routes") == [(0, 39), (40, 60)]
+
+
+def test_markup_from_the_model_the_user_and_the_settings_stays_text(page):
+    say(page, "<u>hello</u>")
+    assert page.locator(".assistant").text_content() == PHRASE * ANSWER_TOKENS
+    assert page.locator(".user").text_content() == "<u>hello</u>"
+    assert page.locator("#model").text_content() == NAME
+    assert page.locator("img, i, u, #log b").count() == 0
+    assert page.title() == "Lapstrake"
+
+
+def test_the_policy_refuses_markup_even_from_a_script(page, service):
+    with pytest.raises(playwright.Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")
+    with service[0].open("/") as response:
+        policy = response.headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+
+
+def test_chat_keeps_its_history_but_not_a_refused_turn(page):
+    say(page, "one")
+    say(page, "long " * 1000)
+    expect(page.locator("#log .bad").last).to_contain_text("too many")
+    assert [each["content"] for each in say(page, "two")["messages"]] == ["one", PHRASE * ANSWER_TOKENS, "two"]
+    page.click("#clear")
+    assert len(say(page, "three")["messages"]) == 1
+
+
+def test_an_answer_streams_on_a_live_route_until_it_is_stopped(page, service):
+    def lengthen(route):
+        route.continue_(post_data=route.request.post_data_json | {"max_tokens": 1000})
+
+    page.route("**/chat/completions", lengthen)
+    enter(page, "#prompt", "go on")
+    expect(page.locator(".assistant")).to_contain_text("<img")
+    expect(page.locator("#routes")).to_contain_text("1 running")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#load")).to_have_text("0 running · 0 waiting")
+    assert service[0].metric("generation_tokens_total") < 1000
+    expect(page.locator("#log .bad")).to_be_empty()
+
+
+def test_the_heatmap_shows_the_servers_counts(page, service):
+    say(page, "the quick brown fox")
+    service[0].wait_until_idle()
+    tokens = np.array(service[0].call("/v1/status")["experts"]["tokens"])
+    assert tokens.shape == (LAYERS, EXPERTS)
+    read = "heat => heat.getContext('2d').getImageData(0, 0, heat.width, heat.height).data.join()"
+
+    def brighter_where_busier():
+        green = np.array(page.locator("#heat").evaluate(read).split(",")[1::4], int).reshape(tokens.shape)
+        ordered = np.take_along_axis(green, tokens.argsort(1), 1)
+        return (np.diff(ordered) >= 0).all() and ((green > green.min()) == (tokens > 0)).all()
+
+    until(brighter_where_busier, 60)
+    box = page.locator("#heat").bounding_box()
+    page.mouse.move(box["x"] + 1, box["y"] + box["height"] * 20.5 / LAYERS)
+    expect(page.locator("#cell")).to_contain_text(f"Layer 20, expert 0: {tokens[20, 0]} tokens")
+
+
+def test_it_fits_a_narrow_screen_and_follows_the_colour_scheme(page):
+    say(page, "x" * 200)
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    shades = []
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        shades.append(int(page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")))
+    assert shades[0] < 64 and shades[1] > 192
+
+
+def test_it_tells_when_the_server_is_out_of_reach(page):
+    page.context.set_offline(True)
+    expect(page.locator("#health")).to_have_text("No answer from the server")
+    page.context.set_offline(False)
+    expect(page.locator("#health")).to_have_text("Serving")
+
+
+def test_a_killed_shard_shows_until_it_is_back(page, service):
+    with service[1]("layers-30-60"):
+        expect(page.locator("#health")).to_have_text("Layers 40-60 missing")
+        expect(page.locator("#shards .row").nth(1)).to_contain_text("loading")
+        expect(page.locator("#routes")).to_have_text("No route")
+        assert spans(page, "coverage") == [(0, 39), (40, 60)]
+    expect(page.locator("#health")).to_have_text("Serving", timeout=180_000)
