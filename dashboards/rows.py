@@ -1,0 +1,115 @@
+"""What the dashboard shows."""
+
+from typing import Any
+
+from dashboards.panels import Queries, figure, health, heat_grid, heat_over_time, lines
+
+SHARD = "{{shard}}"
+
+
+def of(name: str, more: str = "") -> str:
+    return f'lapstrake_{name}{{model_name="$model"{more}}}'
+
+
+def total(name: str) -> str:
+    return f"sum({of(name)})"
+
+
+def most(name: str, by: str = "") -> str:
+    return f"max by ({by}) ({of(name)})"
+
+
+def rate(name: str, by: str = "", more: str = "") -> str:
+    return f"sum by ({by}) (rate({of(name, more)}[$__rate_interval]))"
+
+
+def percentiles(name: str) -> Queries:
+    return {f"p{at}": f"histogram_quantile({at / 100}, {rate(f'{name}_bucket', 'le')})" for at in (50, 95, 99)}
+
+
+def mean(name: str, by: str = "") -> str:
+    return f"{rate(f'{name}_sum', by)} / {rate(f'{name}_count', by)}"
+
+
+def overview() -> list[Any]:
+    return [
+        figure("Layers uncovered", "Above 0, nothing is generated.", most("layers_uncovered"), "red"),
+        figure("Layers without a spare", "Losing their shard stops all.", most("layers_without_spare"), "orange"),
+        figure("Shards up", "Workers that serve.", total("shard_up")),
+        figure("Running", "Requests with a seat.", total("num_requests_running")),
+        figure("Waiting", "Requests in the queue.", total("num_requests_waiting"), "orange"),
+        figure("Tokens a second", "Generated tokens.", rate("generation_tokens_total")),
+    ]
+
+
+def requests() -> list[Any]:
+    tokens = {"prompt": rate("prompt_tokens_total"), "generated": rate("generation_tokens_total")}
+    queue = {"running": total("num_requests_running"), "waiting": total("num_requests_waiting")}
+    ends = {"{{finished_reason}}": rate("request_success_total", "finished_reason")}
+    hits = {"hit rate": f"{rate('prefix_cache_hits_total')} / {rate('prefix_cache_queries_total')}"}
+    pressure = {"preempted": rate("num_preemptions_total"), "refused": rate("admission_rejections_total")}
+    return [
+        lines("Time to first token", "The queue is included.", "s", percentiles("time_to_first_token_seconds")),
+        lines("Time between tokens", "From step to step.", "s", percentiles("inter_token_latency_seconds")),
+        lines("Throughput", "Tokens a second. Prompts count whole, cached or not.", "short", tokens),
+        lines("Queue", "Requests.", "short", queue),
+        lines("Time in the queue", "From arrival to the first seat.", "s", percentiles("request_queue_time_seconds")),
+        lines("Request time", "From arrival to the end.", "s", percentiles("e2e_request_latency_seconds")),
+        lines("Finish reasons", "Ended requests.", "reqps", ends),
+        lines("Prefix cache", "The share of prompt tokens that were cached.", "percentunit", hits),
+        lines("Preemptions and refusals", "The cache or the queue was full.", "reqps", pressure),
+    ]
+
+
+def shards() -> list[Any]:
+    def each(name: str) -> str:
+        return most(f"shard_{name}", "shard")
+
+    held = {f"{SHARD} first": each("first_layer"), f"{SHARD} last": each("last_layer")}
+    run = {f"{SHARD} enters": each("start_layer"), f"{SHARD} hands over": each("end_layer")}
+    transfer = {SHARD: mean("hop_transfer_seconds", "shard")}
+    return [
+        health("Health", "Whether each shard serves.", {SHARD: each("up")}),
+        lines("Ranges", "The layers that each shard holds.", "none", held),
+        lines("Hand-over layers", "The layers that each shard runs on its busiest route.", "none", run),
+        lines("Step time", "Mean computing time for a step.", "s", {SHARD: mean("shard_step_seconds", "shard")}),
+        lines("Cache use", "Held by running requests.", "percentunit", {SHARD: each("cache_usage_perc")}),
+        lines("Requests", "Running on each shard.", "short", {SHARD: each("requests_running")}),
+        lines("Transfer time", "Mean time for a step to reach the shard, by two clocks.", "s", transfer),
+        lines("Transfer bytes", "Activations passed on.", "Bps", {SHARD: rate("hop_sent_bytes_total", "shard")}),
+        lines("Slowness", "Time for a layer, against the other shards'.", "none", {SHARD: each("slowness")}),
+    ]
+
+
+def recoveries_and_rollouts() -> list[Any]:
+    moved = {"moved": f"sum(increase({of('recoveries_total')}[$__rate_interval]))"}
+    experts = {kind: rate(f"routed_experts_{kind}_bytes_total") for kind in ("sent", "saved")}
+    return [
+        lines("Recoveries", "Requests moved off a lost or stopping shard.", "short", moved),
+        lines("Recovery pauses", "From the loss to the next token.", "s", percentiles("recovery_pause_seconds")),
+        lines("Routed experts", "Bytes returned, and bytes that an offset left out.", "Bps", experts),
+    ]
+
+
+def experts() -> list[Any]:
+    load = f"sum by (layer, expert) (increase({of('expert_tokens_total')}[$__range]))"
+    relative = f"{load} / on (layer) group_left () (avg by (layer) ({load}) > 0)"
+    in_layer = {"{{expert}}": rate("expert_tokens_total", "expert", ', layer="$layer"')}
+    imbalance = {"{{layer}}": most("expert_imbalance", "layer")}
+    return [
+        heat_grid(
+            "Expert heatmap", "Tokens in the time range, over the layer's mean. 1 is even.", relative,
+            row="layer", column="expert", hottest=3,
+        ),
+        heat_over_time("Experts of layer $layer", "Tokens a second.", in_layer),
+        heat_over_time("Imbalance by layer", "The busiest expert's recent tokens over the mean.", imbalance),
+    ]  # fmt: skip
+
+
+ROWS = {
+    "Overview": overview,
+    "Requests": requests,
+    "Shards": shards,
+    "Recoveries and rollouts": recoveries_and_rollouts,
+    "Experts": experts,
+}
