@@ -3,6 +3,7 @@
 #   docker build -f deploy/Dockerfile --target cuda -t lapstrake:cuda .
 # No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
 FROM python:3.11-slim-bookworm AS base
+ARG TORCH=2.13.0
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/etc/lapstrake/constraints.txt HF_HOME=/models
 # KubeRay's probes run wget. Numba's threads need libgomp.
 RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/* \
@@ -19,7 +20,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 FROM base AS cuda
 # Triton compiles its launchers at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN pip install torch
+RUN pip install torch==$TORCH
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 # Some clusters mount the driver's libraries here.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
@@ -27,6 +28,6 @@ USER 1000:1000
 
 FROM base AS cpu
 # torch goes first and alone, so that no other package picks its build.
-RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==$TORCH
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 USER 1000:1000

@@ -1,0 +1,123 @@
+"""A real Prometheus watches a live server under traffic, and a shard is killed."""
+
+import json
+import math
+import os
+import shutil
+import signal
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from checks.programs import ROOT, program, run, running
+from tests.serving import Server, free_port, site, until
+
+KEY, FOLDER = "key-of-the-check", ROOT / "dashboards"
+BOARD = json.loads((FOLDER / "lapstrake.json").read_text())
+PANELS = {panel["title"]: panel for panel in BOARD["panels"] if panel["type"] != "row"}
+# What Grafana would fill in. The windows reach back to before the traffic.
+VARIABLES = {"$model": "watched", "$layer": "003", "$__rate_interval": "15m", "$__range": "15m"}
+
+
+class Prometheus(Server):
+    def query(self, expression):
+        for name, value in VARIABLES.items():
+            expression = expression.replace(name, value)
+        result = self.call("/api/v1/query?" + urlencode({"query": expression}))["data"]["result"]
+        return [(series["metric"], float(series["value"][1])) for series in result]
+
+    def panel(self, title):
+        return [self.query(target["expr"]) for target in PANELS[title]["targets"]]
+
+    def wait_for_series(self, expression):
+        until(lambda: self.query(expression))
+
+
+def answers(prometheus):
+    try:
+        with prometheus.open("/-/ready") as response:
+            return response.status == 200
+    except OSError:
+        return False
+
+
+def write_config(folder, port):
+    """The shipped one, with the server's port and a quicker pace."""
+    config = yaml.safe_load((FOLDER / "prometheus.yaml").read_text())
+    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{port}"]}]
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    (folder / "api_key").write_text(KEY)
+    shutil.copy(FOLDER / "alerts.yaml", folder)
+
+
+def traffic_with_a_kill(server):
+    """Returns the name of the shard that was killed under a stream."""
+    body = {"prompt": "The planks of the hull overlap. " * 3, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    for _ in range(3):
+        server.call("/v1/completions", body | {"return_routed_experts": True, "routed_experts_start_len": 40})
+    stream = server.events("/v1/completions", body | {"max_tokens": 3000, "temperature": 1, "seed": 0})
+    next(stream)
+    (victim,) = [shard for shard in server.shards().values() if shard["running"] and shard["layers"] == [3, 7]]
+    os.kill(victim["pid"], signal.SIGKILL)
+    until(lambda: next(stream) and server.metric("recovery_pause_seconds_count"))
+    stream.close()
+    return victim["shard"]
+
+
+@pytest.fixture(scope="module")
+def watched(checkpoint, tmp_path_factory):
+    binary, folder, port = program("prometheus"), tmp_path_factory.mktemp("prometheus"), free_port()
+    command = binary, "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}"
+    with site({"LAPSTRAKE_API_KEY": KEY}) as cluster:
+        server = cluster.start("watched", checkpoint("qwen3_moe"), ["0-4", "3-7", "3-7"], prefix="/", key=KEY)
+        write_config(folder, cluster.port)
+        with running(folder / "prometheus.log", *command) as lives:
+            prometheus = Prometheus(f"http://127.0.0.1:{port}")
+            until(lambda: lives() and answers(prometheus))
+            prometheus.wait_for_series("sum(lapstrake_shard_up) == 3")
+            victim = traffic_with_a_kill(server)
+            prometheus.wait_for_series('lapstrake_request_success_total{finished_reason="abort"} == 1')
+            yield server, prometheus, victim
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_every_query_of_the_panel_returns_numbers(watched, title):
+    results = watched[1].panel(title)
+    assert results and all(any(math.isfinite(value) for _, value in result) for result in results), results
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["Throughput", "Prefix cache", "Step time", "Transfer bytes", "Recoveries", "Recovery pauses", "Routed experts"],
+)
+def test_the_panel_shows_the_traffic(watched, title):
+    assert all(any(value > 0 for _, value in result) for result in watched[1].panel(title))
+
+
+def test_the_heatmap_has_a_cell_for_each_layer_and_expert(watched):
+    (result,) = watched[1].panel("Expert heatmap")
+    matrix = PANELS["Expert heatmap"]["transformations"][-1]["options"]
+    cells = {(int(labels[matrix["rowField"]]), int(labels[matrix["columnField"]])): value for labels, value in result}
+    assert cells.keys() == {(layer, expert) for layer in range(8) for expert in range(8)}
+    assert sum(cells[3, expert] for expert in range(8)) == pytest.approx(8) and max(cells.values()) > 1
+
+
+def test_the_dashboards_choices_are_offered(watched):
+    for variable in BOARD["templating"]["list"][1:]:
+        series, label = variable["query"].removeprefix("label_values(").removesuffix(")").rsplit(", ", 1)
+        assert VARIABLES[f"${variable['name']}"] in {labels[label] for labels, _ in watched[1].query(series)}
+
+
+def test_the_kill_reaches_the_alerts(watched):
+    _, prometheus, victim = watched
+    prometheus.wait_for_series(f'max_over_time(ALERTS{{alertname="LapstrakeShardDown", shard="{victim}"}}[15m])')
+    assert prometheus.query('ALERTS{alertname="LapstrakeNoSpareRoute"}')
+    assert not prometheus.query("max_over_time(lapstrake_layers_uncovered[15m]) > 0")
+
+
+def test_the_metrics_need_the_key_and_pass_promtool(watched):
+    server = watched[0]
+    server.call("/metrics", status=401, key="")
+    run(program("promtool"), "check", "metrics", input=server.call("/metrics"))
