@@ -10,8 +10,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
+from collections import deque
+from collections.abc import Iterable
 from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,34 @@ from shards.errors import SetupError
 from shards.messages import Span
 
 POLL_SECONDS = 0.5
+HELD_LINES = 2000
+PROGRESS = re.compile(rb"\(Worker pid=|-- The shard \S+ runs on|to be scheduled")
+
+
+class _Log:
+    """Relays `serve run`. During the start only progress passes: tracebacks of each retry would bury the cause."""
+
+    def __init__(self, lines: Iterable[bytes]) -> None:
+        self.starting = True
+        self._held: deque[bytes] = deque(maxlen=HELD_LINES)
+        self._reader = threading.Thread(target=self._read, args=(lines,), daemon=True)
+        self._reader.start()
+
+    def _read(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            if self.starting and not PROGRESS.search(line):
+                self._held.append(line)
+            else:
+                self._write(line)
+
+    def _write(self, line: bytes) -> None:
+        with suppress(OSError):  # a closed terminal must not block the child
+            os.write(2, line)
+
+    def show_held(self) -> None:
+        self._reader.join(2 * POLL_SECONDS)  # for the last lines to arrive
+        while self._held:
+            self._write(self._held.popleft())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,19 +133,24 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
         raise SetupError(f"No Ray cluster answers at {address!r}: start one, or leave out --address.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "serve_config.yaml"]
-    child = subprocess.Popen([*command, "--address", started.address_info["gcs_address"]])
+    child = subprocess.Popen(
+        [*command, "--address", started.address_info["gcs_address"]],
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | {"PYTHONUNBUFFERED": "1"},
+    )  # fmt: skip
+    log = _Log(child.stdout or ())
     try:
-        _watch(config, child, alone=address is None)
+        _watch(config, child, log, alone=address is None)
     except KeyboardInterrupt:
         return 0
     finally:
         child.send_signal(signal.SIGINT if address else signal.SIGKILL)  # on a cluster that stays, Serve must wind down
         child.wait()
         ray.shutdown()
+    log.show_held()
     raise SetupError(f"`serve run` ended with status {child.returncode}: see its output above.")
 
 
-def _watch(config: dict[str, Any], child: subprocess.Popen, alone: bool) -> None:
+def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bool) -> None:
     """Returns when `serve run` ends."""
     from ray import serve
 
@@ -125,7 +161,7 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, alone: bool) -> None
         for app in (known[name] for name in names if name in known):
             messages = [app.message, *(deployment.message for deployment in app.deployments.values())]
             if app.status == "DEPLOY_FAILED":
-                raise SetupError(_cause("\n".join(messages)))
+                raise SetupError(_cause("\n".join(messages), log))
             for name, deployment in app.deployments.items():
                 if alone and not announced and "to be scheduled" in deployment.message:
                     raise SetupError(
@@ -133,11 +169,15 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, alone: bool) -> None
                     )
         if not announced and all(name in known and known[name].status == "RUNNING" for name in names):
             announced = _announce(config)
+            log.starting = not announced
 
 
-def _cause(messages: str) -> str:
-    ours = re.findall(r"SetupError: (.+)", messages)
-    return ours[-1] if ours else f"The deployment failed:\n{messages.strip()}"
+def _cause(messages: str, log: _Log) -> str:
+    if ours := re.findall(r"SetupError: (.+)", messages):
+        return ours[-1]
+    log.show_held()
+    print(messages.strip(), file=sys.stderr)
+    return "The deployment failed: see Ray Serve's messages above."
 
 
 def _announce(config: dict[str, Any]) -> bool:
