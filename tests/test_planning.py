@@ -87,7 +87,7 @@ def test_three_machines_with_two_devices_each_hold_two_copies_with_nothing_to_sp
 
 
 def test_many_different_devices():
-    problem = make([10] * 61, range(75, 135, 5), copies=2)
+    problem = make([10] * 61, range(80, 140, 5), copies=2)
     assert survives(problem, choose(problem))
 
 

@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
     devices = read_devices(args.device)
     config = ModelConfig.read(Source(args.model, args.revision))
     fields = _fields(args, config)
-    options = Settings.read(fields).options(ShardSettings(layers=Span(0, config.num_layers - 1)))
+    # What GPUs cannot run, such as --quantization, is then refused here and not when a shard starts.
+    kind = "cuda" if any(device.kind == "gpu" for device in devices) else "cpu"
+    options = Settings.read(fields).options(ShardSettings(layers=Span(0, config.num_layers - 1)), kind)
     plan = Plan.make(Footprint.measure(config, options), devices, args.survive)
     precision = " and ".join(filter(None, [config.dtype(args.dtype), args.quantization]))
     print(

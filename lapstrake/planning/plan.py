@@ -36,7 +36,7 @@ class Plan:
             raise SetupError(
                 f"The model does not fit by {amount(more * len(devices))}, or {amount(more)} on each device (it has "
                 f"{amount(footprint.whole)} of weights and {amount(footprint.cache(whole))} of cache{times}): "
-                "add a device, lower --context or --concurrency, or use --quantization."
+                "add a device, lower --context or --concurrency, or use quantised weights."
             )
         return cls(footprint, devices, ranges, survive)
 
