@@ -17,6 +17,7 @@ from shards.memory import GIB, cache_budget, free_bytes
 from shards.messages import ShardInfo, Span, Weights
 from shards.model import LayerRange
 from shards.options import ShardOptions
+from shards.quantization import compress
 from shards.reference import ReferenceBackend
 from shards.runner import Runner
 from shards.selfcheck import choose_backend
@@ -28,6 +29,8 @@ DIGEST_SAMPLES = 1024  # per tensor
 def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     """The range on the meta device, with every key accounted for. No weight is read."""
     model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
+    if options.quantization:
+        compress(model, options.quantization, options.device)
     return LoadPlan(model, Checkpoint(config.source, options.load_strategy, config.family.skip_files))
 
 
@@ -56,7 +59,7 @@ class Shard:
         self.threads = options.threads or torch.get_num_threads()
         self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
         dtype = config.dtype(options.dtype)
-        quantization = config.quantization.format if config.quantization else None
+        quantization = config.quantization.format if config.quantization else options.quantization
         self.info = ShardInfo(
             name=options.name, layers=model.span, device=device.type, dtype=dtype, backend=self.runner.backend.name,
             weight_bytes=model.weight_bytes, cache_bytes=size.nbytes, blocks=size.blocks, states=size.states,

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds to loopback
+os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the servers
 
 import numpy as np
 import openai

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -17,21 +18,25 @@ log = logging.getLogger("lapstrake")
 Body = TypeVar("Body", bound=BaseModel)
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
+DISCARD_SECONDS = 1.0
 INLINE_BYTES = 16 << 10  # a larger body is handled in a thread, so that it stalls no stream
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 async def read_bytes(http: Http) -> bytes:
-    too_large = RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    declared = http.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for piece in http.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(data)
+    declared, data, pieces = http.headers.get("content-length", ""), bytearray(), http.stream()
+    if not (declared.isdecimal() and int(declared) > MAX_BODY_BYTES):
+        async for piece in pieces:
+            data += piece
+            if len(data) > MAX_BODY_BYTES:
+                break
+        else:
+            return bytes(data)
+    with suppress(TimeoutError):  # most clients read no answer until they have sent everything
+        async with asyncio.timeout(DISCARD_SECONDS):
+            async for _ in pieces:
+                pass
+    raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
 
 
 async def read(http: Http, kind: type[Body]) -> Body:

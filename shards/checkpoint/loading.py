@@ -16,6 +16,7 @@ from shards.checkpoint.tensors import Checkpoint
 from shards.errors import SetupError
 from shards.model import LayerRange
 from shards.packed import MXFP4_GROUP, Packed
+from shards.quantization import convert
 
 log = logging.getLogger("lapstrake")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -65,7 +66,7 @@ class LoadPlan:
         """Ties the head, and swaps expert matrices that are compressed on disk for ones that stay so."""
         model = self.model
         whole = len(model.layers) == model.config.num_layers
-        model.tied = whole and pieces[HEAD] is pieces[EMBEDDING]
+        model.tied = whole and pieces[HEAD] is pieces[EMBEDDING] and isinstance(model.module.lm_head.weight, Tensor)
         for name, experts in list(model.experts()):
             for leaf in ("gate_up_proj", "down_proj"):
                 found = pieces[f"{name}.{leaf}"]
@@ -100,9 +101,10 @@ class LoadPlan:
         """Fetches the range's files, and checks every shape and type against their headers."""
         for name, destination in self._destinations().items():
             for piece in self.pieces[name]:
-                mxfp4 = isinstance(destination, Packed) and destination.format == "mxfp4"
+                format = destination.format if isinstance(destination, Packed) else None
+                mxfp4 = format == "mxfp4"
                 shape = _piece_shape(destination.shape, piece.target)
-                self._check_type(piece, isinstance(destination, Packed), mxfp4)
+                self._check_type(piece, format in ("fp8", "mxfp4"), mxfp4)
                 stored = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2) if mxfp4 else shape
                 _demand_shape(piece.key, self.checkpoint.locate(piece.key).shape, stored)
                 if piece.scale:
@@ -156,10 +158,14 @@ class LoadPlan:
 
     def _fill(self, piece: Piece, destination: Tensor | Packed) -> None:
         if isinstance(destination, Packed):
-            codes = _part(destination.codes, piece.target)
-            _part(destination.scales, piece.target).copy_(self._row_scales(piece, destination.format))
+            codes, steps = _part(destination.codes, piece.target), _part(destination.scales, piece.target)
+            if piece.scale:
+                steps.copy_(self._row_scales(piece, destination.format))
             for rows, data in self.checkpoint.slices(piece.key):
-                codes[rows].copy_(data.view(codes[rows].shape))
+                if piece.scale:
+                    codes[rows].copy_(data.view(codes[rows].shape))
+                else:
+                    convert(destination.format, data, codes[rows], steps[rows])
             return
         weight = _part(destination, piece.target)
         scales = self._row_scales(piece, "fp8") if piece.scale else None

@@ -1,10 +1,15 @@
-"""Attention over the paged cache: grouped queries, windows and sinks. MLA is the case of one wide key head."""
+"""Attention over the paged cache: grouped queries, windows and sinks. MLA is the case of one wide key head.
+
+A page of keys is stored turned, [width, BLOCK], so that one vector holds a column of 16 keys and no sum has to cross
+lanes. MLA's latents are its values too, so they stay [BLOCK, width].
+"""
 
 import numpy as np
 from numba import prange
 
+from shards.cpu.dots import TILE_TOKENS, dots
 from shards.cpu.jit import kernel
-from shards.cpu.simd import BLEND_ROWS, TILE_TOKENS, blend, dots, exp, largest, narrow, take
+from shards.cpu.simd import BLEND_COLUMNS, BLEND_ROWS, blend, exp, fetch, largest, narrow, take
 from shards.messages import BLOCK
 
 Array = np.ndarray
@@ -33,14 +38,20 @@ def rotate(x: Array, width: int, first: int, cos: Array, sin: Array, interleaved
 
 
 @kernel()
-def store(cache: Array, x: Array, pages: Array, positions: Array) -> None:
-    """cache: [pages, heads, BLOCK, width]; x: [T, heads * width]."""
-    width = cache.shape[3]
+def store(cache: Array, x: Array, pages: Array, positions: Array, turned: bool) -> None:
+    """cache: [pages, heads, BLOCK, width], with each page to be read as [width, BLOCK] if turned; x: [T, heads * width]."""
+    heads, width = cache.shape[1], cache.shape[3]
+    columns = cache.reshape(len(cache), heads, width, BLOCK)
     for token in range(len(x)):
-        for head in range(cache.shape[1]):
-            target, source = cache[pages[token], head, positions[token] % BLOCK], x[token, head * width :]
-            for i in range(width):
-                target[i] = narrow(source[i], cache)
+        page, row = pages[token], positions[token] % BLOCK
+        for head in range(heads):
+            source = x[token, head * width :]
+            if turned:
+                for i in range(width):
+                    columns[page, head, i, row] = narrow(source[i], cache)
+            else:
+                for i in range(width):
+                    cache[page, head, row, i] = narrow(source[i], cache)
 
 
 @kernel()
@@ -65,23 +76,39 @@ def _tile(
     totals: Array, scores: Array, out: Array,
 ) -> None:  # fmt: skip
     """Row r of q attends to the positions before ends[r]. out, peaks and totals carry its running softmax."""
-    rows, index, none = len(q), np.arange(len(q)), np.empty((0, 0), F)
+    rows, width, latent = len(q), q.shape[1], keys.ctypes.data == values.ctypes.data
+    index, none, size = np.arange(rows), np.empty((0, 0), F), BLOCK * width
+    key_rows, value_columns = np.arange(0, size, BLOCK), np.arange(0, out.shape[1], BLEND_COLUMNS)
+    places, value_rows = np.empty(STRETCH // BLOCK, np.int64), np.empty(STRETCH, np.int64)
     first, end = max(0, ends[0] - window) // BLOCK * BLOCK, ends[rows - 1]
     for start in range(first // STRETCH * STRETCH, end, STRETCH):
-        for at in range(max(start, first), min(start + STRETCH, end), BLOCK):
-            page = keys[table[at // BLOCK], head, : min(BLOCK, end - at)]
-            for row in range(0, rows, TILE_TOKENS):
-                dots(page, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
+        low, high = max(start, first), min(start + STRETCH, end)
+        count = -(-(high - low) // BLOCK)
+        for page in range(count):
+            places[page] = (table[low // BLOCK + page] * keys.shape[1] + head) * size
+            for i in range(BLOCK):
+                value_rows[page * BLOCK + i] = places[page] + i * width
+        if latent:
+            for at in range(low, high, BLOCK):
+                block = keys[table[at // BLOCK], head, : min(BLOCK, end - at)]
+                for row in range(0, rows, TILE_TOKENS):
+                    dots(block, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
+        else:
+            for page in range(count):  # pages are too short for the CPU to see them coming
+                fetch(values, places[page], size)
+            for row in range(0, rows, BLEND_ROWS):
+                blend(q[row : row + BLEND_ROWS], keys, key_rows, places[:count], scores[row:, low - start :], False)
+            for at in range(high, min(high + STRETCH, end), BLOCK):
+                fetch(keys, (table[at // BLOCK] * keys.shape[1] + head) * size, size)
         for row in range(rows):
             peak, total = _soften(scores[row], ends[row] - window - start, ends[row] - start, peaks[row])
             fade = exp(peaks[row] - peak)
             peaks[row], totals[row] = peak, totals[row] * fade + total
             for i in range(out.shape[1]):
                 out[row, i] *= fade
-        for at in range(max(start, first), min(start + STRETCH, end), BLOCK):
-            page, stop = values[table[at // BLOCK], head], min(at + BLOCK, end) - start
-            for row in range(0, rows, BLEND_ROWS):
-                blend(scores[row : min(row + BLEND_ROWS, rows), at - start : stop], page, out[row:])
+        for row in range(0, rows, BLEND_ROWS):
+            weights = scores[row : min(row + BLEND_ROWS, rows), low - start :]
+            blend(weights, values, value_rows[: high - low], value_columns, out[row:], True)
 
 
 @kernel()
@@ -141,9 +168,10 @@ def absorb(q: Array, up: Array, nope: int) -> Array:
     tokens, heads, width = q.shape
     rank = up.shape[2]
     out = np.zeros((tokens, heads, rank + width - nope), F)
+    rows, columns = np.arange(0, nope * rank, rank), np.arange(0, rank, BLEND_COLUMNS)
     for head in prange(heads):
         for token in range(0, tokens, BLEND_ROWS):
-            blend(q[token : token + BLEND_ROWS, head, :nope], up[head], out[token:, head, :rank])
+            blend(q[token : token + BLEND_ROWS, head], up[head], rows, columns, out[token:, head], False)
         for token in range(tokens):
             for i in range(width - nope):
                 out[token, head, rank + i] = q[token, head, nope + i]

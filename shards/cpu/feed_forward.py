@@ -42,7 +42,7 @@ class Experts:
 
         self.count, self.gate_up, self.down = experts.num_experts, matrix("gate_up_proj"), matrix("down_proj")
         self.activation = float(getattr(experts, "alpha", 1)), float(getattr(experts, "limit", 0))
-        self.router = Matrix.of(router_of(block), threads=threads)
+        self.router = Matrix.of(router_of(block), threads=threads, exact=True)  # rounding here would flip experts
         *rule, correction = Routing.of(block, family)
         self.rule = *rule, np.zeros(self.count, np.float32) if correction is None else floats(correction)
         shared = getattr(block, "shared_expert", None) or getattr(block, "shared_experts", None)

@@ -11,13 +11,12 @@ import numba
 from llvmlite import binding
 
 
-def _host_lanes() -> int:
-    features = numba.config.CPU_FEATURES
-    return 16 if "+avx512f" in (binding.get_host_cpu_features().flatten() if features is None else features) else 8
-
-
+FEATURES = numba.config.CPU_FEATURES
+if FEATURES is None:
+    FEATURES = binding.get_host_cpu_features().flatten()
 # float32 lanes in a vector. LLVM splits a vector that is wider than the host's, so either value is right anywhere.
-LANES = int(os.environ.get("LAPSTRAKE_VECTOR_LANES") or _host_lanes())
+LANES = int(os.environ.get("LAPSTRAKE_VECTOR_LANES") or (16 if "+avx512f" in FEATURES else 8))
+BFLOAT_PAIRS = LANES == 16 and "+avx512bf16" in FEATURES  # the one instruction that is asked for by name
 
 
 def _cache_folder() -> str:

@@ -8,6 +8,7 @@ from shards.batch import Batch
 from shards.cache import PagedCache, RecurrentCache
 from shards.cpu import attention, pointwise, recurrence
 from shards.cpu.weights import Matrix, NoKernel, Norm, demand_vectors, floats, stored
+from shards.messages import BLOCK
 
 Array = np.ndarray
 Rope = tuple[Array, Array]  # cos and sin, [T, pairs]
@@ -28,7 +29,10 @@ class Attention:
         self.norms = [Norm(module.q_norm, centred), Norm(module.k_norm, centred)] if hasattr(module, "q_norm") else []
         self.clip = getattr(module.config, "clip_qkv", None)
         self.sinks = floats(module.sinks) if hasattr(module, "sinks") else NO_SINKS
-        self.cache, self.keys, self.values = cache, stored(cache.keys), stored(cache.values)
+        pages, heads = cache.keys.shape[:2]
+        if cache.keys.is_contiguous():  # still empty: from now on every backend sees the keys turned
+            cache.keys = cache.keys.view(pages, heads, self.width, BLOCK).mT
+        self.cache, self.keys, self.values = cache, stored(cache.keys.mT).reshape(cache.keys.shape), stored(cache.values)
 
     def __call__(self, x: Array, batch: Batch, rope: Rope) -> Array:
         qkv = self.qkv(x)
@@ -43,8 +47,8 @@ class Attention:
         attention.rotate(q, self.width, 0, *rope, False)
         attention.rotate(k, self.width, 0, *rope, False)
         tables, pages = batch.pages(self.cache.ring)
-        attention.store(self.keys, k, pages, batch.positions)
-        attention.store(self.values, v, pages, batch.positions)
+        attention.store(self.keys, k, pages, batch.positions, True)
+        attention.store(self.values, v, pages, batch.positions, False)
         mixed = attention.attend(
             q, self.keys, self.values, self.width, tables, batch.starts, batch.positions, self.cache.window,
             self.scale, self.sinks, self.threads,
@@ -82,7 +86,7 @@ class LatentAttention:
             for part, first in ((q.reshape(len(x), self.heads, -1), self.nope), (latent, self.rank)):
                 part[..., first:] = np.concatenate([part[..., first::2], part[..., first + 1 :: 2]], -1)
         tables, pages = batch.pages(0)
-        attention.store(self.latents, latent, pages, batch.positions)
+        attention.store(self.latents, latent, pages, batch.positions, False)
         q = attention.absorb(q.reshape(len(x), self.heads, -1), self.up, self.nope)
         mixed = attention.attend(
             q, self.latents, self.latents, self.rank, tables, batch.starts, batch.positions, 0, self.scale, NO_SINKS,

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shards.cpu import matmul, pointwise
+from shards.cpu.jit import BFLOAT_PAIRS
 from shards.model import zeros
-from shards.packed import Packed
+from shards.packed import WHOLE_GROUPS, Packed
 
 WIDTH_MULTIPLE = 16  # the widest vector
 NO_SCALES, NO_BIAS = np.empty((1, 0, 0), np.float32), np.empty((0, 0), np.float32)
@@ -37,35 +38,47 @@ def demand_vectors(*widths: int) -> None:
 class Matrix:
     """[rows, columns], or one such per expert."""
 
-    def __init__(self, weight: Tensor | Packed, bias: Tensor | None, threads: int) -> None:
+    def __init__(self, weight: Tensor | Packed, bias: Tensor | None, threads: int, exact: bool = False) -> None:
+        """`exact` keeps the tokens in float32, where bfloat16 would be faster."""
         rows, columns = weight.shape[-2:]
         if isinstance(weight, Packed):
             codes, scales, group = stored(weight.codes), weight.scales.numpy(), weight.group
-            codes = codes.view(np.uint32) if weight.format == "mxfp4" else codes
+            codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
+            tokens: Any = np.int16 if weight.format in WHOLE_GROUPS else np.float32
         else:
             codes, scales, group = stored(weight), NO_SCALES, 0
+            paired = BFLOAT_PAIRS and weight.dtype == torch.bfloat16 and columns % 32 == 0 and not exact
+            tokens = np.uint16 if paired else np.float32
         demand_vectors(columns, group)
         biases = NO_BIAS if bias is None else floats(bias).reshape(-1, rows)
-        self.arguments = codes.reshape(-1, rows, codes.shape[-1]), scales, group, biases
-        self.threads = threads
+        codes, scales = (each.reshape(-1, *each.shape[-2:]) if each.ndim == 2 else each for each in (codes, scales))
+        self.arguments = codes, scales, group, biases, np.empty(0, tokens), threads
 
     @classmethod
-    def of(cls, *linears: Any, threads: int) -> "Matrix":
+    def of(cls, *linears: Any, threads: int, exact: bool = False) -> "Matrix":
         """Several linear layers over one input become one matrix, and their weights become views of it."""
-        weight = linears[0].weight
-        if len(linears) > 1:
-            sizes = [len(linear.weight) for linear in linears]
-            weight = zeros((sum(sizes), weight.shape[1]), weight.dtype, weight.device)
-            for linear, part in zip(linears, weight.split(sizes)):
-                linear.weight.data = part.copy_(linear.weight)
+        weight, weights = linears[0].weight, [linear.weight for linear in linears]
+        if len(linears) > 1 and isinstance(weight, Packed):
+            weight = Packed(weight.format, (sum(each.shape[0] for each in weights), weight.shape[1]), weight.group)
+            weight.codes, weight.scales = (_fuse([getattr(w, name) for w in weights]) for name in ("codes", "scales"))
+        elif len(linears) > 1:
+            weight = _fuse(weights)
         biased = getattr(linears[0], "bias", None) is not None
-        return cls(weight, torch.cat([linear.bias for linear in linears]) if biased else None, threads)
+        return cls(weight, torch.cat([linear.bias for linear in linears]) if biased else None, threads, exact)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return matmul.linear(*self.arguments, x, self.threads)
+        return matmul.linear(*self.arguments, x)
 
     def by_expert(self, x: np.ndarray, index: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        return matmul.grouped(*self.arguments, x, index, bounds, self.threads)
+        return matmul.grouped(*self.arguments, x, index, bounds)
+
+
+def _fuse(parts: list[Tensor]) -> Tensor:
+    sizes = [len(part) for part in parts]
+    whole = zeros((sum(sizes), parts[0].shape[1]), parts[0].dtype, parts[0].device)
+    for part, place in zip(parts, whole.split(sizes)):
+        part.data = place.copy_(part)
+    return whole
 
 
 class Norm:

@@ -1,0 +1,80 @@
+"""The CPU kernels beyond float32: half precision, int8 and int4, and CPUs other than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shards.errors import SetupError
+from shards.packed import Packed
+from tests import hops, oracle
+from tests.checkpoints import build, write_checkpoint
+
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+PROMPTS = [oracle.prompt(150), oracle.prompt(9)]
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+def test_in_bfloat16_a_token_gets_the_same_bits_in_any_batch(checkpoint, family):
+    route = [(hops.load(checkpoint(family), dtype="bfloat16"), (0, 7))]
+    alone, batched = hops.generate(route, PROMPTS[:1], 8)[0], hops.generate(route, PROMPTS, 8, chunk=7)[0]
+    assert (alone.made, alone.logprobs) == (batched.made, batched.logprobs)
+    np.testing.assert_array_equal(alone.experts, batched.experts)
+
+
+@pytest.mark.parametrize(("format", "error"), [("int8", 0.009), ("int4", 0.085)])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe", "deepseek_v3", "llama"])
+def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, family, format, error):
+    folder = write_checkpoint(tmp_path / "wide", *build(family, **WIDE))
+    shard, plain = hops.load(folder, quantization=format), hops.load(folder, dtype="bfloat16", backend="transformers")
+    assert shard.info.quantization == format and not shard.runner.backend.fallbacks
+    assert shard.info.weight_bytes < 0.75 * plain.info.weight_bytes
+    model = oracle.load(str(folder))
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # a tied head is rounded apart
+    packed = {name: each for name, each in shard.model.module.named_modules() if isinstance(each, Packed)}
+    assert {each.format for each in packed.values()} == {"int8", format}
+    for name, each in packed.items():
+        weight, rounded = model.get_parameter(name), each.unpack(slice(None))
+        assert (rounded - weight).norm() < error * weight.norm()
+        weight.data = rounded
+    truth = oracle.greedy(folder, PROMPTS[1], 6)
+    for each in (shard, hops.load(folder, quantization=format, backend="transformers")):
+        (run,) = hops.generate([(each, (0, 7))], PROMPTS[1:], 6, forced=truth.experts)
+        assert run.made == truth.tokens
+        np.testing.assert_allclose(run.logprobs, truth.chosen(), atol=5e-3)  # tokens are rounded to 16 bits
+
+
+@pytest.mark.parametrize(("name", "cause"), [("deepseek_v3-fp8", "of its own"), ("llama", "multiple of 128")])
+def test_what_cannot_be_quantised_is_refused(checkpoint, name, cause):
+    with pytest.raises(SetupError, match=cause):
+        hops.load(checkpoint(name), quantization="int8")
+
+
+def host_has(*features):
+    from llvmlite import binding
+
+    return platform.machine() == "x86_64" and all(binding.get_host_cpu_features().get(name) for name in features)
+
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+TARGETS = {
+    "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
+    "avx512 without bf16": (
+        {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},+avx512f,+avx512bw,+avx512vl"}, ["avx512bw"],
+    ),
+    "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_are_right_when_built_for_other_cpus(target):
+    environment, needs = TARGETS[target]
+    if not host_has(*needs):
+        pytest.skip(f"this CPU cannot run {target}")
+    script = Path(__file__).with_name("portable_kernels.py")
+    subprocess.run([sys.executable, script], env=os.environ | environment, check=True)

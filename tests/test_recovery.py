@@ -1,0 +1,258 @@
+"""Streams outlive shards, on a Ray cluster of several nodes."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import numpy as np
+import pytest
+import ray
+from ray import serve
+
+import lapstrake
+from tests import oracle, workers
+from tests.checkpoints import build, write_checkpoint
+from tests.serving import ON_HEAD, kill_router, rows_of, until
+
+STAGES = ["0-3", "2-5", "5-7"]
+SAMPLED = {"temperature": 1.0, "seed": 11, "presence_penalty": 0.5, "stop": ["never ever"], "ignore_eos": True}
+WISHES = {"logprobs": 0, "return_token_ids": True, "return_routed_experts": True}
+
+
+def stream(server, body, events):
+    """Fills `events` as they come, so that the test can watch."""
+    for event in server.events("/v1/completions", body | WISHES | {"stream_options": {"include_usage": True}}):
+        events.append(event)
+    *chunks, experts, usage = events
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert usage["usage"]["completion_tokens"] == len(choices)
+    tokens = [choice["token_ids"][0] for choice in choices]
+    logprobs = [choice["logprobs"]["token_logprobs"][0] for choice in choices]
+    return tokens, logprobs, rows_of(experts["sglext"]), "".join(choice["text"] for choice in choices)
+
+
+def assert_undisturbed(server, folder, body, found):
+    tokens, logprobs, rows, text = found
+    (calm,) = server.call("/v1/completions", body | WISHES)["choices"]
+    assert (tokens, text) == (calm["token_ids"], calm["text"])
+    truth = oracle.Truth(tokens, *oracle.forward(oracle.load(str(folder)), body["prompt"] + tokens[:-1]))
+    oracle.assert_matches(truth, tokens, logprobs, rows)
+
+
+def busy(server, stage=""):
+    """The shard of that stage that holds the request."""
+    entries = until(lambda: [s for name, s in server.shards().items() if s["running"] and name.startswith(stage)])
+    return entries[0]
+
+
+class TestSpares:
+    """A hybrid model in three stages, each on two nodes."""
+
+    @pytest.fixture(scope="class")
+    def nodes(self, site):
+        nodes = [site.add_node(**{f"stage{stage}": 1}) for stage in range(3) for _ in range(2)]
+        yield nodes
+        for node in nodes:
+            site.cluster.remove_node(node)
+
+    @pytest.fixture(scope="class")
+    def server(self, site, checkpoint, nodes):
+        shards = [
+            {"layers": layers, "name": f"stage{stage}", "replicas": 2, "resources": {f"stage{stage}": 1}}
+            for stage, layers in enumerate(STAGES)
+        ]
+        yield site.start("spares", checkpoint("qwen3_5_moe"), shards, workers.Faulty, max_num_batched_tokens=4,
+                         hang_timeout_s=3, router=ON_HEAD)  # fmt: skip
+        site.stop("spares")
+
+    @pytest.mark.parametrize("stage", range(3))
+    @pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP", "node"])
+    def test_a_shard_is_lost_in_prefill_and_again_in_decode(self, site, checkpoint, nodes, server, how, stage):
+        def strike():
+            victim = busy(server, f"stage{stage}")
+            if how != "node":
+                return os.kill(victim["pid"], getattr(signal, how))
+            (node,) = (node for node in nodes if node.node_id == victim["node_id"])
+            site.cluster.remove_node(node, allow_graceful=False)
+            nodes.remove(node)
+
+        server.wait_for(6)
+        body, events = {"prompt": oracle.prompt(240, stage), "max_tokens": 60, "cache_salt": how} | SAMPLED, []
+        recoveries, steps = server.metric("recoveries_total"), server.metric("iteration_tokens_count")
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(stream, server, body, events)
+            until(lambda: server.metric("iteration_tokens_count") > steps + 2)
+            assert not events
+            strike()
+            until(lambda: len(events) > 2)
+            strike()
+            while len(nodes) < 6:
+                nodes.append(site.add_node(**{f"stage{stage}": 1}))
+            assert_undisturbed(server, checkpoint("qwen3_5_moe"), body | {"cache_salt": "calm"}, answer.result())
+        assert server.metric("recoveries_total") >= recoveries + 2
+        server.wait_until_idle()
+
+    def test_copies_share_the_load(self, server):
+        server.wait_for(6)
+        body = {"prompt": [[token] for token in range(24)], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with server.open("/v1/completions", body):
+            assert all(shard["running"] for shard in server.shards().values())
+        server.wait_until_idle()
+
+    def test_a_constraint_survives(self, server):
+        schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 20, "maxItems": 20}
+        format = {"type": "json_schema", "json_schema": {"schema": schema}}
+        events = server.events("/v1/completions", {"prompt": "a", "max_tokens": 900, "response_format": format})
+        text = "".join(next(events)["choices"][0]["text"] for _ in range(5))
+        os.kill(busy(server, "stage2")["pid"], signal.SIGKILL)
+        jsonschema.validate(json.loads(text + "".join(event["choices"][0]["text"] for event in events)), schema)
+
+
+class TestNoSpare:
+    """Two shards with full attention, and no second copy."""
+
+    BODY = {"prompt": oracle.prompt(30), "max_tokens": 200} | SAMPLED
+
+    @pytest.fixture(scope="class")
+    def folder(self, checkpoint):
+        return checkpoint("granitemoe")
+
+    @pytest.fixture(scope="class")
+    def service(self, site, folder):
+        yield site.start("bare", folder, ["0-4", "3-7"], workers.Faulty, hang_timeout_s=2, speculation=False)
+        site.stop("bare")
+
+    @pytest.fixture
+    def server(self, service):
+        service.wait_for(2)
+        yield service
+        service.wait_until_idle()
+
+    def pids(self, server):
+        return [shard["pid"] for shard in server.shards().values()]
+
+    def test_a_stream_waits_for_the_restart_and_health_names_the_layers(self, server, folder):
+        events = []
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(stream, server, self.BODY, events)
+            until(lambda: events)
+            os.kill(self.pids(server)[1], signal.SIGKILL)
+            server.wait_for(1)
+            assert "layers 5-7" in server.call("/health", status=503)["error"]["message"]
+            assert_undisturbed(server, folder, self.BODY, answer.result())
+
+    def test_a_shard_that_wakes_up_serves_again_and_harms_nothing(self, server, folder):
+        events, pids = [], self.pids(server)
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(stream, server, self.BODY, events)
+            until(lambda: events)
+            os.kill(pids[0], signal.SIGSTOP)
+            until(lambda: server.shards("lost"))
+            os.kill(pids[0], signal.SIGCONT)
+            assert_undisturbed(server, folder, self.BODY, answer.result())
+        assert self.pids(server) == pids
+
+    def test_a_requests_own_trouble_is_no_recovery(self, server, folder):
+        """An error, a step that takes longer than the hang timeout, and one that runs out of memory."""
+        events, before = [], (self.pids(server), server.metric("recoveries_total"))
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(stream, server, self.BODY, events)
+            until(lambda: events)
+            assert "ValueError" in server.call("/v1/completions", {"prompt": [workers.RAISES]}, 500)["error"]["message"]
+            for mark in (workers.SLOW, workers.HUNGRY):
+                prompt = [mark, *oracle.prompt(12)]
+                body = {"prompt": prompt, "temperature": 0, "max_tokens": 3, "return_token_ids": True}
+                tokens = server.call("/v1/completions", body)["choices"][0]["token_ids"]
+                assert tokens == oracle.greedy(folder, prompt, 3).tokens
+            assert_undisturbed(server, folder, self.BODY, answer.result())
+        assert (self.pids(server), server.metric("recoveries_total")) == before
+
+    def test_a_request_that_kills_shards_fails_alone(self, server, folder):
+        events = []
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(stream, server, self.BODY, events)
+            until(lambda: events)
+            error = server.call("/v1/completions", {"prompt": [workers.KILLS]}, 500)["error"]
+            assert "shards died" in error["message"]
+            assert_undisturbed(server, folder, self.BODY, answer.result())
+
+    def test_a_new_router_finds_the_running_shards(self, server, folder):
+        pids = self.pids(server)
+        with server.open("/v1/completions", self.BODY | {"stream": True, "max_tokens": 4000}):
+            kill_router("bare")
+        until(lambda: self.pids(server) == pids and server.metric("generation_tokens_total") == 0)
+        server.wait_until_idle()
+        assert_undisturbed(server, folder, self.BODY, stream(server, self.BODY, []))
+
+
+def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
+    """As applications of their own. With nothing left, requests end with the reason."""
+    folder, node = checkpoint("mixtral"), site.add_node(leaving=1)
+    tail = {"layers": "4-7", "resources": {"leaving": 1}}
+    server = site.start("joins", folder, ["0-3", tail], workers.Faulty, recovery_timeout_s=1, speculation=False,
+                        router=ON_HEAD)  # fmt: skip
+    pid = server.shards()["layers-0-3"]["pid"]
+    config, tensors = build("mixtral")
+    tensors["model.layers.6.input_layernorm.weight"] *= 2
+    other = write_checkpoint(tmp_path / "other", config, tensors)
+
+    def joining(name, model, dtype="float32"):
+        shard = {"name": name, "layers": "3-7", "cache_gib": 0.02} | ON_HEAD
+        args = {"service": "joins", "model": str(model), "dtype": dtype, "shards": [shard], "backend": "transformers"}
+        return serve.RunTarget(lapstrake.build_shard(args), name, None)
+
+    serve.run_many([joining("good", folder), joining("tuned", other), joining("coarse", folder, "bfloat16")])
+    refused = until(lambda: len(found := server.shards("refused")) == 2 and found)
+    assert "layer 6" in refused["tuned"]["reason"] and "precision" in refused["coarse"]["reason"]
+    site.stop("tuned", "coarse")
+    server.wait_for(3)
+
+    bodies = [{"prompt": oracle.prompt(9, seed), "max_tokens": 500} | SAMPLED for seed in range(4)]
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(stream, server, body, []) for body in bodies]
+        busy(server, "good")
+        site.stop("good")
+        for body, answer in zip(bodies[:2], answers):
+            assert_undisturbed(server, folder, body, answer.result())
+        assert all(len(answer.result()[0]) == 500 for answer in answers)
+    assert server.metric("recoveries_total") > 0 and server.shards()["layers-0-3"]["pid"] == pid
+
+    events = server.events("/v1/completions", bodies[0] | {"max_tokens": 4000})
+    next(events)
+    site.cluster.remove_node(node, allow_graceful=False)
+    assert "layers 4-7" in list(events)[-1]["error"]["message"]
+    assert "layers 4-7" in server.call("/v1/completions", bodies[0] | {"stream": True}, 503)["error"]["message"]
+    site.stop("joins")
+
+
+def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, checkpoint):
+    folder, nodes = checkpoint("mixtral"), [site.add_node(scaling=2)]
+    scaling = {"max": 2, "target_requests": 2, "upscale_delay_s": 0, "downscale_delay_s": 0}
+    shard = {"layers": "0-7", "replicas": scaling, "resources": {"scaling": 1}}
+    server = site.start("scales", folder, [shard], workers.Faulty, speculation=False,
+                        router=ON_HEAD)  # fmt: skip
+    (first,) = server.shards().values()
+    body = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    nodes.append(site.add_node(scaling=2))
+
+    def drain():
+        client = ray._private.worker.global_worker.gcs_client
+        client.drain_node(ray.NodeID.from_hex(first["node_id"]).binary(), 2, b"preempted", 2**62)
+
+    events = server.events("/v1/completions", body | {"return_token_ids": True, "temperature": 0})
+    tokens = next(events)["choices"][0]["token_ids"]
+    drain()
+    until(lambda: [s for s in server.shards().values() if s["running"] and s["node_id"] != first["node_id"]])
+    tokens += [token for event in events for token in event["choices"][0]["token_ids"]]
+    logprobs, _ = oracle.forward(oracle.load(str(folder)), [1, *tokens[:-1]])
+    assert len(tokens) == 4000 and (logprobs.max(-1) - logprobs[np.arange(4000), tokens]).max() < 1e-3
+
+    server.wait_for(1)
+    with server.open("/v1/completions", body | {"n": 8}):
+        server.wait_for(2)
+    server.wait_for(1)
+    site.stop("scales")
+    for node in nodes:
+        site.cluster.remove_node(node)

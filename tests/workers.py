@@ -1,0 +1,54 @@
+"""Real workers with a fault added, which a token in a request sets off."""
+
+import os
+import time
+
+from shards.worker import Worker
+
+KILLS, RAISES, SLOW, HUNGRY = range(259, 263)  # ids that no test prompt holds otherwise
+
+
+class Faulty(Worker):
+    """Its steps also take a while, so that a test can act in the middle of a request."""
+
+    def open(self, options):
+        shard = super().open(options)
+        run = shard.runner.backend.run
+
+        def faulty(layers, hidden, batch, experts, progress):
+            time.sleep(0.005)
+            if KILLS in self.marks:
+                os._exit(1)
+            if RAISES in self.marks:
+                raise ValueError("a fault")
+            if HUNGRY in self.marks and len(hidden) > 4:
+                raise RuntimeError("CUDA out of memory")
+            for _ in range(30 * (SLOW in self.marks)):
+                time.sleep(0.1)
+                progress()
+            return run(layers, hidden, batch, experts, progress)
+
+        shard.runner.backend.run = faulty
+        return shard
+
+    def step(self, step, previous=None, *after):
+        self.marks = {chunk.tokens[0] for chunk in step.chunks if chunk.position == 0 and step.span.first == 0}
+        return super().step(step, previous, *after)
+
+
+class Fragile(Worker):
+    """The last shard fails halfway through loading weights whose version says so."""
+
+    def open(self, options):
+        shard = super().open(options)
+        load = shard.load_weights
+
+        def fragile(weights):
+            before, info = shard.info, load(weights)
+            if weights.version == "breaks" and options.layers.first > 0:
+                shard.info = before
+                raise OSError("the disk failed")
+            return info
+
+        shard.load_weights = fragile
+        return shard
