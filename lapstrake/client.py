@@ -59,7 +59,7 @@ class _History:
         return self._parts[0] if self._parts else np.empty((0, 0, 0), np.int32)
 
     def _body(self, tokens: Sequence[int], sampling_params: dict[str, Any]) -> dict[str, Any]:
-        body = {"input_ids": [*self.tokens, *map(int, tokens)], "sampling_params": sampling_params}
+        body: dict[str, Any] = {"input_ids": [*self.tokens, *map(int, tokens)], "sampling_params": sampling_params}
         if self._routed:
             body |= {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, self._parts))}
         return body | {"return_logprob": True}

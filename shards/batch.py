@@ -1,5 +1,6 @@
 """A packed batch: the tokens of several requests in one array, and where their cache lies."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,4 +31,4 @@ class Batch:
     def segments(self) -> list[tuple[slice, int]]:
         """Each request's rows, and its length once they are computed."""
         starts = self.starts.tolist()
-        return [(slice(a, b), int(self.positions[b - 1]) + 1) for a, b in zip(starts, starts[1:])]
+        return [(slice(a, b), int(self.positions[b - 1]) + 1) for a, b in itertools.pairwise(starts)]

@@ -1,4 +1,4 @@
-"""Errors that cross process borders."""
+"""The errors of a shard."""
 
 
 class SetupError(ValueError):
@@ -7,3 +7,7 @@ class SetupError(ValueError):
 
 class StaleStep(RuntimeError):
     """A step was cancelled, or does not continue what the shard has computed. It changed nothing."""
+
+
+class NoKernel(Exception):
+    """A block has a shape or a feature that a backend's kernels lack, so transformers' own runs."""

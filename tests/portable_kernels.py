@@ -66,10 +66,14 @@ def check_attention(length=300, heads=4, width=80, window=200):
     keys, values = np.zeros((2, 19, 2, 16, width), np.uint16)
     attention.store(keys, k, table[positions // 16], positions, True)
     attention.store(values, v, table[positions // 16], positions, False)
-    found = attention.attend(q, keys, values, width, table[None], np.array([0, length]), positions, window, 0.1, sinks, 2)
+    found = attention.attend(
+        q, keys, values, width, table[None], np.array([0, length]), positions, window, 0.1, sinks, 2
+    )
     k, v = (each.reshape(length, 2, width).repeat(2, 1) for each in (k, v))
     age = positions[:, None] - positions
-    weights = np.exp(np.einsum("thd,shd->hts", q.reshape(length, heads, width), k) * 0.1) * ((age >= 0) & (age < window))
+    weights = np.exp(np.einsum("thd,shd->hts", q.reshape(length, heads, width), k) * 0.1) * (
+        (age >= 0) & (age < window)
+    )
     weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]
     np.testing.assert_allclose(found, np.einsum("hts,shd->thd", weights, v).reshape(length, -1), atol=1e-4)
 

@@ -142,7 +142,9 @@ def test_twenty_turns_merge_into_the_full_echo_and_replay(server, folder):
     echo = server.call("/generate", body(conversation.tokens, 0, {"cache_salt": "cold"}))
     rows, model = conversation.routed_experts, oracle.load(str(folder))
     np.testing.assert_array_equal(rows, rows_of(echo["meta_info"]))
-    np.testing.assert_allclose(replay(model, conversation.tokens, rows)[list(logprobs)], [*logprobs.values()], atol=1e-4)
+    np.testing.assert_allclose(
+        replay(model, conversation.tokens, rows)[list(logprobs)], [*logprobs.values()], atol=1e-4
+    )
     assert abs(replay(model, conversation.tokens, (rows + 1) % 8)[list(logprobs)] - [*logprobs.values()]).max() > 0.1
 
 

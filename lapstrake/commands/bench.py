@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
         "prompt_tokens": median(one.prompt_tokens / args.concurrency for one, _, _ in rounds),
         "cached_tokens": median(one.cached_tokens / args.concurrency for one, _, _ in rounds),
     }
-    lines = [f"{LABELS[name]:<36}{value:>10.{3 if name.endswith('token_s') else 1}f}" for name, value in results.items()]
+    lines = [
+        f"{LABELS[name]:<36}{value:>10.{3 if name.endswith('token_s') else 1}f}" for name, value in results.items()
+    ]
     print(json.dumps(results) if args.json else "\n".join(lines))
     return 0

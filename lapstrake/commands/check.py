@@ -40,10 +40,10 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
         model.max_model_len(settings.max_model_len)
         lines.append(f"{settings.model}: {model.num_layers} layers in {model.dtype(settings.dtype)}")
         for shard in named:
-            plan = plan_range(model, settings.options(shard))
+            on_gpu = shard.device == "cuda" or shard.num_gpus or (shard.device == "auto" and local and gpus)
+            plan = plan_range(model, settings.options(shard, "cuda" if on_gpu else "cpu"))
             if local and not source.on_hub:
                 plan.validate()
-            on_gpu = shard.device == "cuda" or shard.num_gpus or (shard.device == "auto" and gpus)
             if local and on_gpu and not gpus:
                 raise SetupError(
                     f"The shard {shard.name} asks for a GPU, and this machine has none: set `device: auto`."

@@ -66,14 +66,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="default: the config's, or 127.0.0.1")
     parser.add_argument("--port", type=int, help="default: the config's, or 8000")
     parser.add_argument("--address", default=os.environ.get("RAY_ADDRESS"), help="a Ray cluster; default: start one")
+    parser.add_argument("--no-check", action="store_true", help="start some seconds sooner, and hear of faults later")
 
 
 def run(args: argparse.Namespace) -> int:
     config, local = _config(args), args.address in (None, "local")
     if local:  # Ray reads these when it is imported
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps its own ports on loopback
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy program would starve the shards
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
-    print("\n".join(check(config, local)), flush=True)
+    if not args.no_check:
+        print("\n".join(check(config, local)), flush=True)
     http = config["http_options"]
     if local:
         _demand_port(http["host"], http["port"])

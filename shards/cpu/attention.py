@@ -39,7 +39,7 @@ def rotate(x: Array, width: int, first: int, cos: Array, sin: Array, interleaved
 
 @kernel()
 def store(cache: Array, x: Array, pages: Array, positions: Array, turned: bool) -> None:
-    """cache: [pages, heads, BLOCK, width], with each page to be read as [width, BLOCK] if turned; x: [T, heads * width]."""
+    """cache: [pages, heads, BLOCK, width], though a turned page holds [width, BLOCK]; x: [T, heads * width]."""
     heads, width = cache.shape[1], cache.shape[3]
     columns = cache.reshape(len(cache), heads, width, BLOCK)
     for token in range(len(x)):

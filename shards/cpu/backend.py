@@ -15,7 +15,8 @@ from shards.cache import RecurrentCache
 from shards.cpu import pointwise
 from shards.cpu.feed_forward import Dense, Experts
 from shards.cpu.mixers import Attention, DeltaNet, LatentAttention, Rope
-from shards.cpu.weights import Matrix, NoKernel, Norm, floats
+from shards.cpu.weights import Matrix, Norm, floats
+from shards.errors import NoKernel
 from shards.model import feed_forward_of, mixer_of, router_of
 from shards.reference import ReferenceBackend
 

@@ -16,6 +16,7 @@ from shards.cpu.jit import LANES
 # Weight rows per tile, by its tokens: as many sums as the registers hold (16 on AVX2, 32 on AVX-512).
 TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
 TILE_TOKENS = max(TILE_ROWS)
+LEAD_BYTES = 8192  # the least by which prefetching runs ahead
 WHOLE_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
 INTS, SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
 
@@ -43,10 +44,10 @@ class Tile(NamedTuple):
     scales: list[Any]
     tokens: list[Any]
     sums: list[list[Any]]
-    ahead: Any  # the next tile's weights
+    ahead: Any  # weights that come soon
 
     def prefetch(self, step: Any, row_bytes: int) -> None:
-        """The next tile, front to back, at the rate at which this one is used."""
+        """Front to back, at the rate at which the tile's own are used."""
         size = len(self.rows) * row_bytes
         for line in range(0, size, 64):
             self.e.prefetch(self.e.at(self.e.b.add(self.ahead, I64(line)), step, size))
@@ -54,7 +55,11 @@ class Tile(NamedTuple):
     def multiply(self, row: Any, token: Any, add: Any) -> None:
         """Calls add(sum, row(r), token(t)) for all pairs. Whichever side is smaller stays in registers."""
         rows, tokens = range(len(self.rows)), range(len(self.tokens))
-        pairs = [(r, t) for r in rows for t in tokens] if len(tokens) < len(rows) else [(r, t) for t in tokens for r in rows]
+        pairs = (
+            [(r, t) for r in rows for t in tokens]
+            if len(tokens) < len(rows)
+            else [(r, t) for t in tokens for r in rows]
+        )
         weights: dict[int, Any] = {}
         values: dict[int, Any] = {}
         for r, t in pairs:
@@ -122,7 +127,10 @@ def _wholes(tile: Tile, width: Any, group: Any) -> None:
         if not small:
             codes = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
             return [b.sext(each, SHORTS) for each in codes], e.splat(e.load(e.at(tile.scales[r], step, 4), F32)), None
-        words, four = e.load(e.at(start, column, 2), SHORTS), e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4))
+        words, four = (
+            e.load(e.at(start, column, 2), SHORTS),
+            e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4)),
+        )
         codes = [b.and_(b.lshr(words, SHORTS([4 * run] * 2 * LANES)), SHORTS([15] * 2 * LANES)) for run in range(4)]
         both = e.pick(four, four, [(column + 2 * lane) // 8 for lane in range(LANES)])
         scale, least = b.and_(both, INTS([-0x10000] * LANES)), b.shl(both, INTS([16] * LANES))
@@ -138,8 +146,10 @@ def _wholes(tile: Tile, width: Any, group: Any) -> None:
         if small:
             e.add_product(total, token[1], row[2])
 
+    scale_bytes = len(tile.rows) * (16 if small else 4)
     with e.loop(0, b.udiv(width, I64(WHOLE_GROUP))) as (step, _):
         tile.prefetch(step, size)
+        e.prefetch(e.at(b.add(tile.scales[-1], I64(LEAD_BYTES // 4)), step, scale_bytes))
         for column in range(0, 32, 2 * LANES):
             tile.multiply(lambda r, at=column: row(r, step, at), lambda t, at=column: token(t, step, at), add)
 
@@ -157,25 +167,24 @@ def dots(typing: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: 
 
         def tile(row: Any, height: int, tokens: list[Any]) -> None:
             numbers = [b.add(row, I64(r)) for r in range(height)]
-            starts, scale_rows = ([e.at(*each) for each in zip([base] * height, numbers, [stride] * height)]
-                                  for base, stride in ((w, w_row), (scales, scale_row)))  # fmt: skip
+            starts = [e.at(w, number, w_row) for number in numbers]
+            scale_rows = [e.at(scales, number, scale_row) for number in numbers]
             sums = [[e.zeros() for _ in starts] for _ in tokens]
-            sweep(Tile(e, format, starts, scale_rows, tokens, sums, e.at(starts[0], height * AHEAD, w_row)), width, args[2])
+            ahead = b.add(starts[0], e.call("llvm.smax.i64", I64, b.mul(I64(height), w_row), I64(LEAD_BYTES)))
+            sweep(Tile(e, format, starts, scale_rows, tokens, sums, ahead), width, args[2])
             for token, token_sums in enumerate(sums):
                 for number, total in zip(numbers, e.totals([b.load(total) for total in token_sums])):
                     e.store(e.at(e.at(out, token, out_row), number, 4), total)
 
         def all_rows(count: int) -> None:
             tokens = [e.at(x, e.load(e.at(index, token, 8), I64), x_row) for token in range(count)]
-            whole = b.sub(rows, b.urem(rows, I64(TILE_ROWS[count])))
-            with e.loop(0, whole, TILE_ROWS[count]) as (row, _):
-                tile(row, TILE_ROWS[count], tokens)
+            height = 2 if sweep is _wholes and count > 2 else TILE_ROWS[count]  # an unpacked row takes six registers
+            whole = b.sub(rows, b.urem(rows, I64(height)))
+            with e.loop(0, whole, height) as (row, _):
+                tile(row, height, tokens)
             with e.loop(whole, rows) as (row, _):
                 tile(row, 1, tokens)
 
         e.cases(count, TILE_TOKENS, all_rows)
 
     return types.void(w, scales, types.int64, x, index, out), generate
-
-
-AHEAD = int(__import__("os").environ.get("AHEAD", 1))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from shards.cpu import pointwise
-from shards.cpu.weights import Matrix, NoKernel, floats
+from shards.cpu.weights import Matrix, floats
+from shards.errors import NoKernel
 from shards.families import Family
 from shards.model import router_of
 from shards.packed import Packed

@@ -10,7 +10,6 @@ from typing import Any
 import numba
 from llvmlite import binding
 
-
 FEATURES = numba.config.CPU_FEATURES
 if FEATURES is None:
     FEATURES = binding.get_host_cpu_features().flatten()

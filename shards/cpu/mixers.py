@@ -1,5 +1,6 @@
 """The blocks that mix positions, by kind. Each takes float32 [T, hidden] and the step's rotary angles."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from shards.batch import Batch
 from shards.cache import PagedCache, RecurrentCache
 from shards.cpu import attention, pointwise, recurrence
-from shards.cpu.weights import Matrix, NoKernel, Norm, demand_vectors, floats, stored
+from shards.cpu.weights import Matrix, Norm, demand_vectors, floats, stored
+from shards.errors import NoKernel
 from shards.messages import BLOCK
 
 Array = np.ndarray
@@ -32,7 +34,11 @@ class Attention:
         pages, heads = cache.keys.shape[:2]
         if cache.keys.is_contiguous():  # still empty: from now on every backend sees the keys turned
             cache.keys = cache.keys.view(pages, heads, self.width, BLOCK).mT
-        self.cache, self.keys, self.values = cache, stored(cache.keys.mT).reshape(cache.keys.shape), stored(cache.values)
+        self.cache, self.keys, self.values = (
+            cache,
+            stored(cache.keys.mT).reshape(cache.keys.shape),
+            stored(cache.values),
+        )
 
     def __call__(self, x: Array, batch: Batch, rope: Rope) -> Array:
         qkv = self.qkv(x)
@@ -111,7 +117,7 @@ class DeltaNet:
             parts = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
             self.project = Matrix.of(*parts, threads=threads)
             ends = np.cumsum([0, *(part.out_features for part in parts)]).tolist()
-            self.columns = [slice(first, end) for first, end in zip(ends, ends[1:])]
+            self.columns = [slice(first, end) for first, end in itertools.pairwise(ends)]
         self.taps = floats(module.conv1d.weight[:, 0].T)
         self.rate, self.dt_bias = -np.exp(floats(module.A_log)), floats(module.dt_bias)
         self.norm, self.out = Norm(module.norm, False), Matrix.of(module.out_proj, threads=threads)

@@ -8,16 +8,13 @@ from torch import Tensor
 
 from shards.cpu import matmul, pointwise
 from shards.cpu.jit import BFLOAT_PAIRS
+from shards.errors import NoKernel
 from shards.model import zeros
 from shards.packed import WHOLE_GROUPS, Packed
 
 WIDTH_MULTIPLE = 16  # the widest vector
 NO_SCALES, NO_BIAS = np.empty((1, 0, 0), np.float32), np.empty((0, 0), np.float32)
 CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
-
-
-class NoKernel(Exception):
-    """A block has a shape or a feature that the kernels lack."""
 
 
 def stored(tensor: Tensor) -> np.ndarray:

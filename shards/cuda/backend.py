@@ -19,7 +19,8 @@ from shards.cuda.feed_forward import Dense, Experts
 from shards.cuda.mixers import Attention, DeltaNet, LatentAttention
 from shards.cuda.pointwise import Norm, rms_norm
 from shards.cuda.staging import Staged
-from shards.cuda.weights import NoKernel, norm_of
+from shards.cuda.weights import norm_of
+from shards.errors import NoKernel
 from shards.model import feed_forward_of, mixer_of, router_of
 from shards.reference import ReferenceBackend
 

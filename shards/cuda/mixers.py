@@ -9,7 +9,8 @@ from shards.cache import PagedCache, RecurrentCache
 from shards.cuda import attention, pointwise, recurrence
 from shards.cuda.pointwise import Norm, Rotation, rms_norm
 from shards.cuda.staging import Staged
-from shards.cuda.weights import Linear, NoKernel, demand_silu, norm_of, plain
+from shards.cuda.weights import Linear, demand_silu, norm_of, plain
+from shards.errors import NoKernel
 
 
 def _demand_narrow(width: int) -> None:

@@ -8,11 +8,8 @@ from torch import Tensor
 
 from shards.cuda.grouped import MIN_DEPTH, Stack
 from shards.cuda.pointwise import Norm
+from shards.errors import NoKernel
 from shards.packed import Packed
-
-
-class NoKernel(Exception):
-    """A block has a shape, a format or a feature that the kernels lack."""
 
 
 def demand_silu(activation: str) -> None:

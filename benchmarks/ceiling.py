@@ -1,0 +1,93 @@
+"""The router's own limits, over two shards that compute nothing."""
+
+import time
+from statistics import median
+
+import numpy as np
+import psutil
+
+from benchmarks.report import Report
+from benchmarks.servers import MODEL
+from benchmarks.workers import Idle
+from lapstrake.measure import Target, decode_rate
+from router.metrics import Metrics
+from router.peer import Peer
+from router.request import Request
+from router.routes import Hop
+from shards.messages import HopReport, Sampling, ShardInfo, Span
+from tests import serving
+
+RANDOM = np.random.default_rng(0)
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    return RANDOM.integers(100, 40000, (count, length)).tolist()
+
+
+def router_process() -> psutil.Process:
+    children = psutil.Process().children(recursive=True)
+    (found,) = (each for each in children if "ServeReplica:idle:router" in " ".join(each.cmdline()))
+    return found
+
+
+def throughput(report: Report, server: serving.Server, streams: int, context: int, stream: bool) -> None:
+    """The long run repeats the short one's prompts, after a first run that has cached them."""
+    target, router, batch = Target(server.url, stream=stream), router_process(), prompts(streams, context)
+    target.run(batch, 1)
+    runs = []
+    for count in (20, 20 + 48_000 // streams):
+        before = sum(router.cpu_times()[:2])
+        runs.append((target.run(batch, count), sum(router.cpu_times()[:2]) - before))
+    (short, short_cpu), (long, long_cpu) = runs
+    who, rate = f"{streams} {'streams' if stream else 'blocking'} at {context}", decode_rate(short, long)
+    report.add("tokens/s", who, rate)
+    report.add("ms to advance every request by a token", who, 1000 * streams / rate)
+    report.add("router CPU per token, us", who, 1e6 * (long_cpu - short_cpu) / (long.completion_tokens - 20 * streams))
+
+
+def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> None:
+    """A turn of 110 tokens after a cached context, with and without its routed experts."""
+    (history,), seconds = prompts(1, context), {False: [], True: []}  # type: ignore[var-annotated]
+    server.call("/generate", {"input_ids": history, "sampling_params": {"max_new_tokens": 1}})
+    for wanted in (False, True) * 40:
+        body = {"input_ids": history + prompts(1, 109)[0], "sampling_params": {"max_new_tokens": 1}}
+        began = time.perf_counter()
+        answer = server.call(
+            "/generate", body | {"return_routed_experts": wanted, "routed_experts_start_len": context - 1}
+        )
+        seconds[wanted].append(time.perf_counter() - began)
+    report.add("bytes of a turn's routed experts", f"at {context}", len(answer["meta_info"]["routed_experts"]))
+    report.add("ms for the turn", f"at {context}", 1000 * median(seconds[True]))
+    report.add("ms of that for its experts", f"at {context}", 1000 * (median(seconds[True]) - median(seconds[False])))
+
+
+def cost_of_metrics(report: Report, tokens: int) -> None:
+    metrics, request = Metrics("m", 24, 32), Request([1], Sampling(), 1)
+    spans, rows = (Span(0, 14), Span(15, 23)), RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
+    infos = [ShardInfo(str(span), span, "", "", "", 0, 0, 1, 0, 1, 1, 1, True, {}, {}) for span in spans]
+    route, hops = tuple(Hop(Peer(info), info.layers) for info in infos), [HopReport(s, None, 0, 0, 0) for s in spans]
+    began = time.perf_counter()
+    for _ in range(1000):
+        metrics.stepped(route, hops, rows, tokens, 0.01)
+        for _ in range(tokens):
+            metrics.drew(request, 1, 0, 0.0)
+    report.add("us of metrics in a step", f"{tokens} streams", 1000 * (time.perf_counter() - began))
+
+
+def main() -> None:
+    report = Report()
+    with serving.site() as site:
+        server = site.start("idle", MODEL, ["0-14", "10-23"], Idle, max_num_seqs=320, speculation=False)
+        for _ in range(3):
+            for streams, context in ((32, 128), (320, 128), (32, 16000)):
+                for stream in (True, False):
+                    throughput(report, server, streams, context, stream)
+            for context in (1600, 16000):
+                experts_of_a_turn(report, server, context)
+    for tokens in (1, 16, 320):
+        cost_of_metrics(report, tokens)
+    report.print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""transformers' `generate` behind just enough HTTP to be timed. Requests that arrive together form one batch."""
+
+import asyncio
+import json
+import sys
+from typing import Any
+
+import torch
+from aiohttp import web
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GATHER_SECONDS = 0.05
+
+
+def main(name: str, port: int) -> None:
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
+        AutoTokenizer.from_pretrained(name),
+    )
+    batch: list[tuple[list[int], asyncio.Future]] = []
+
+    def generate(count: int) -> None:
+        ids = torch.tensor([prompt for prompt, _ in batch])
+        made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None)
+        while batch:
+            batch.pop()[1].set_result(
+                {"prompt_tokens": ids.shape[1], "completion_tokens": made.shape[1] - ids.shape[1]}
+            )
+
+    async def complete(request: Any) -> web.Response:
+        body, loop = await request.json(), asyncio.get_running_loop()
+        if not batch:
+            loop.call_later(GATHER_SECONDS, generate, body["max_tokens"])
+        prompt, done = body["prompt"], loop.create_future()
+        batch.append((tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, done))
+        return web.Response(text=f"data: {json.dumps({'usage': await done})}\n\n")
+
+    async def models(request: Any) -> web.Response:
+        return web.json_response({"data": [{"id": name}]})
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", complete), web.get("/v1/models", models)])
+    web.run_app(app, host="127.0.0.1", port=port)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,152 @@
+"""Lapstrake beside llama.cpp, vLLM and transformers: one client, the same cores, interleaved rounds."""
+
+import argparse
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import servers
+from benchmarks.report import Report
+from benchmarks.servers import MODEL, Server
+from lapstrake.measure import Prompts, Target, decode_rate
+
+Work = Callable[[Target, Prompts], dict[str, float]]
+
+
+def prefill(target: Target, prompts: Prompts, tokens: int) -> dict[str, float]:
+    timings = [target.run(prompts.take(1, tokens), 1) for _ in range(3 if tokens <= 512 else 1)]
+    assert not any(timing.cached_tokens > 16 for timing in timings)
+    return {f"prefill {tokens}, tokens/s": tokens * len(timings) / sum(timing.seconds for timing in timings)}
+
+
+def one_stream(target: Target, prompts: Prompts) -> dict[str, float]:
+    short, long = (target.run(prompts.take(1, 32), count) for count in (16, 144))
+    return {"decode, 1 stream, tokens/s": decode_rate(short, long)}
+
+
+def many_streams(target: Target, prompts: Prompts) -> dict[str, float]:
+    short, long = (target.run(prompts.take(16, 128), count) for count in (8, 128))
+    return {
+        "16 streams, 128 in and 128 out, output tokens/s": long.completion_tokens / long.seconds,
+        "decode, 16 streams, tokens/s": decode_rate(short, long),
+    }
+
+
+def copying(target: Target, prompts: Prompts) -> dict[str, float]:
+    """Each server copies the same passages, so that their difficulty does not count."""
+    from transformers import AutoTokenizer
+
+    tokenizer, seconds, made = AutoTokenizer.from_pretrained(MODEL), 0.0, 0
+    for passage in Prompts(prompts.source, seed=1).take(3, 200):
+        ask = f"Repeat this text word for word:\n\n{tokenizer.decode(passage)}"
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": ask}], add_generation_prompt=True)
+        timing = target.run([chat["input_ids"]], 160)
+        seconds, made = seconds + timing.seconds - timing.first_token_seconds[0], made + timing.completion_tokens - 1
+    return {"decode while copying the prompt, tokens/s": made / seconds}
+
+
+def where_time_goes(target: Target, prompts: Prompts) -> dict[str, float]:
+    def sums() -> list[float]:
+        families = text_string_to_metric_families(urllib.request.urlopen(f"{target.url}/metrics").read().decode())
+        samples = [sample for family in families for sample in family.samples]
+        names = ("shard_step_seconds_sum", "step_seconds_sum")
+        return [sum(sample.value for sample in samples if sample.name == f"lapstrake_{name}") for name in names]
+
+    before, timing = sums(), target.run(prompts.take(1, 1), 128)
+    shards, trip = (after - earlier for after, earlier in zip(sums(), before))
+    parts = {"in the shards": shards, "in Ray": trip - shards, "in the router and HTTP": timing.seconds - trip}
+    return {f"ms of a decoded token {where}": seconds / 128 * 1000 for where, seconds in parts.items()}
+
+
+def limits(report: Report) -> None:
+    import torch
+
+    def best(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(4):
+            began = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    memory, matrix = torch.ones(1 << 28), torch.randn(2048, 2048).bfloat16()
+    report.add("read bandwidth, GB/s", "torch", memory.nbytes / best(memory.sum) / 1e9)
+    report.add("bfloat16 matrix rate, GFLOP/s", "torch", 2 * 2048**3 / best(lambda: matrix @ matrix.T) / 1e9)
+
+
+def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server] | None, list[Work]]]]:
+    """The servers that are compared, and so held in memory together. A peer that was not given is None."""
+
+    def llama(name: str, file: str, slots: int = 1, rpc: bool = False) -> Callable[[], Server] | None:
+        if not args.llama_cpp:
+            return None
+        gguf, context = args.gguf / f"{file}.gguf", 4352 * slots
+        return partial(servers.llama_cpp, name, args.llama_cpp, gguf, slots, context, args.llama_options, rpc)
+
+    ours = servers.lapstrake
+    everything: list[Work] = [partial(prefill, tokens=512), partial(prefill, tokens=4096), many_streams, one_stream]
+    return {
+        "bf16": [
+            (partial(ours, "Lapstrake"), everything),
+            (llama("llama.cpp", "bf16", 16), everything),
+            (args.vllm and partial(servers.vllm, args.vllm), everything),
+            (servers.transformers, [many_streams, one_stream]),
+        ],
+        "one-stream": [
+            (partial(ours, "Lapstrake"), [one_stream, where_time_goes]),
+            (llama("llama.cpp RPC", "bf16", rpc=True), [one_stream]),
+            (partial(ours, "Lapstrake, one shard", ["0-23"]), [one_stream, where_time_goes]),
+            (llama("llama.cpp", "bf16"), [one_stream]),
+        ],
+        "int8": [
+            (partial(ours, "Lapstrake int8", quantization="int8"), [one_stream, where_time_goes]),
+            (llama("llama.cpp Q8_0", "q8_0"), [one_stream]),
+        ],
+        "int4": [
+            (partial(ours, "Lapstrake int4", quantization="int4"), [one_stream, where_time_goes]),
+            (llama("llama.cpp Q4_K_M", "q4_k_m"), [one_stream]),
+        ],
+        "speculation": [
+            (partial(ours, "with speculation", speculation=True), [copying, one_stream]),
+            (partial(ours, "without"), [copying, one_stream]),
+        ],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help="of bf16, one-stream, int8, int4, speculation; default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
+    parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
+    parser.add_argument("--llama-options", default="", help="further options for llama-server")
+    parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
+    args = parser.parse_args()
+    prompts = servers.token_prompts()
+    for name, members in groups(args).items():
+        if args.groups and name not in args.groups:
+            continue
+        print(f"\n== {name}")
+        report = Report()
+        with ExitStack() as stack:
+            started = [(stack.enter_context(closing(start())), works) for start, works in members if start]
+            for round in range(args.rounds):
+                limits(report)
+                for server, works in started:
+                    with server.running() as target:
+                        target.run(prompts.take(1 if round else 4, 64), 4)  # warms it up
+                        for label, value in (pair for work in works for pair in work(target, prompts).items()):
+                            report.add(label, server.name, value)
+            for server, _ in started:
+                report.add("start to first answer, s", server.name, server.start_seconds)
+                report.add("peak memory, GiB", server.name, server.peak_bytes / 2**30)
+        report.print()
+
+
+if __name__ == "__main__":
+    main()

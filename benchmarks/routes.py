@@ -1,0 +1,119 @@
+"""What splitting costs and gives on the default model: pipelining, balancing, hops, delay and long contexts."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.report import Report
+from benchmarks.servers import MODEL, token_prompts
+from benchmarks.workers import Distant
+from lapstrake.measure import Target, decode_rate
+from tests import serving
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+class Bench:
+    def __init__(self, site: serving.Site, rounds: int) -> None:
+        self.site, self.rounds, self.report, self.prompts = site, range(rounds), Report(), token_prompts()
+
+    def start(self, name: str, ranges: Sequence[str], pinned: bool = False, **args: Any) -> serving.Server:
+        shards = [
+            {"layers": layers, "cache_gib": 1.0, "threads": None} | ({"cpu_affinity": [CORES[at]]} if pinned else {})
+            for at, layers in enumerate(ranges)
+        ]
+        return self.site.start(name, MODEL, shards, **{"dtype": "auto", "speculation": False} | args)
+
+    def decode(self, server: serving.Server, streams: int, count: int) -> float:
+        target = Target(server.url)
+        return decode_rate(*(target.run(self.prompts.take(streams, 16), each) for each in (4, 4 + count)))
+
+    def pipelining(self) -> None:
+        two, one = self.start("two", ["0-14", "10-23"], True), self.start("one", ["0-23"], True)
+        for _ in self.rounds:
+            for who, server, streams in (("two shards, a core each", two, 32), ("one shard on one core", one, 16)):
+                seconds = Target(server.url).run(self.prompts.take(1, 4096), 1).seconds
+                self.report.add("prefill 4096, tokens/s", who, 4096 / seconds)
+                self.report.add("decode, 32 streams against 16, tokens/s", who, self.decode(server, streams, 48))
+        self.site.stop("two", "one")
+
+    def balancing(self) -> None:
+        """A busy process takes half of the first shard's core."""
+        moving = self.start("moving", ["0-17", "6-23"], True)
+        fixed = self.start("fixed", ["0-11", "12-23"], True)
+        code = f"import os\nos.sched_setaffinity(0, [{CORES[0]}])\nwhile True: pass"
+        with subprocess.Popen([sys.executable, "-c", code]) as rival:
+            try:
+                Target(moving.url).run(self.prompts.take(8, 16), 24)  # lets the router measure
+                for _ in self.rounds:
+                    for who, server in (("moving hand-over", moving), ("fixed middle split", fixed)):
+                        timing = Target(server.url).run(self.prompts.take(16, 16), 40)
+                        self.report.add("one shard slowed, tokens/s", who, timing.completion_tokens / timing.seconds)
+            finally:
+                rival.kill()
+        self.site.stop("moving", "fixed")
+
+    def hops(self) -> None:
+        """Two at a time, for memory's sake: each is interleaved with the one-hop service."""
+        with tempfile.TemporaryDirectory() as folder:
+            delay = Path(folder, "delay")
+            worker = type("Distant", (Distant,), {"delay_file": delay})
+            delay.write_text("0")
+            whole = self.start("hops1", ["0-23"])
+            for count in (2, 4, 8):
+                ranges = [f"{first}-{first + 24 // count - 1}" for first in range(0, 24, 24 // count)]
+                server = self.start(f"hops{count}", ranges, worker_class=worker)
+                for _ in self.rounds:
+                    self.report.add(f"decode beside {count} hops, tokens/s", "1 hop", self.decode(whole, 1, 64))
+                    for ms in (0, 1, 10):
+                        delay.write_text(str(ms / 1000))
+                        who = f"{count} hops, {ms} ms each"
+                        self.report.add(f"decode beside {count} hops, tokens/s", who, self.decode(server, 1, 64))
+                self.site.stop(f"hops{count}")
+            self.site.stop("hops1")
+
+    def context(self) -> None:
+        server = self.start("context", ["0-14", "10-23"])
+        target, workers = Target(server.url), [psutil.Process(shard["pid"]) for shard in server.shards().values()]
+        target.run(self.prompts.take(1, 512), 4)
+        base = sum(worker.memory_info().rss for worker in workers)
+        weights = sum(shard["weight_bytes"] for shard in server.shards().values())
+        self.report.add("MiB resident in each shard beyond its weights", "mean", (base - weights) / 2 / 2**20)
+        for length in (1600, 4096, 16000):
+            before, (prompt,) = sum(worker.memory_info().rss for worker in workers), self.prompts.take(1, length)
+            cold = target.run([prompt], 1).seconds
+            grown = sum(worker.memory_info().rss for worker in workers) - before
+            self.report.add("KiB of memory for each token", f"at {length}", grown / length / 1024)
+            self.report.add("s to the first token, cold", f"at {length}", cold)
+            for _ in self.rounds:
+                timing = target.run([prompt + self.prompts.take(1, 32)[0]], 33)
+                (first,) = timing.first_token_seconds
+                self.report.add("s to the first token of the next turn", f"at {length}", first)
+                self.report.add("ms for a decoded token", f"at {length}", 1000 * (timing.seconds - first) / 32)
+        self.site.stop("context")
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Bench], None]] = {
+        part.__name__: part for part in (Bench.pipelining, Bench.balancing, Bench.hops, Bench.context)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with serving.site() as site:
+        bench = Bench(site, args.rounds)
+        for name in args.parts or parts:
+            parts[name](bench)
+    bench.report.print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Workers for benchmarks that take the network or the arithmetic out, or put delay in."""
+
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from shards.messages import HopReport, Output, ShardInfo, Step, Token
+from shards.options import ShardOptions
+from shards.worker import Worker
+
+
+class Distant(Worker):
+    """Waits before each step for as long as a file says, as if its input had come over a slow link."""
+
+    delay_file: Path
+
+    def step(self, step: Step, previous: Output | None = None, *after: Output) -> Output:
+        time.sleep(float(self.delay_file.read_text()))
+        return super().step(step, previous, *after)
+
+
+class Idle(Worker):
+    """Computes nothing, but passes on messages of the default model's sizes."""
+
+    def open(self, options: ShardOptions) -> Any:
+        assert options.layers
+        info = ShardInfo(
+            options.name, options.layers, "cpu", "bfloat16", "idle", 0, 0, 1 << 19, 0, options.max_num_seqs,
+            options.max_step_tokens, 1 << 17, True, {}, {},
+        )  # fmt: skip
+        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, seats={}, progress_at=None))
+
+    def _pass_on(self, step: Step, previous: Output | None) -> Output:
+        tokens = sum(len(chunk.tokens) for chunk in step.chunks)
+        rows = np.broadcast_to(np.arange(8, dtype=np.uint8), (tokens, len(step.span.layers), 8)).copy()
+        hops = [*(previous.hops if previous else []), HopReport(step.span, rows, 0.0, 0.0, 0)]
+        if step.span.last < 23:
+            return Output(np.zeros((tokens, 1024), np.float32), hops, [], [])
+        drawn = [[Token(1000 + chunk.position % 1000)] * chunk.draws for chunk in step.chunks]
+        return Output(None, hops, drawn, [[] for _ in drawn])
