@@ -27,9 +27,9 @@ STREAMS, PROMPTS, TOKENS = 32, 32, 150
 class Paced(Worker):
     """Leaves cores free for the workers that are restarting."""
 
-    def step(self, step: Step, previous: Output | None = None, *after: Output) -> Output:
+    def run(self, step: Step, previous: Output | None) -> Output:
         time.sleep(0.03)
-        return super().step(step, previous, *after)
+        return super().run(step, previous)
 
 
 class Stream(NamedTuple):

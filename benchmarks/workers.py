@@ -17,9 +17,9 @@ class Distant(Worker):
 
     delay_file: Path
 
-    def step(self, step: Step, previous: Output | None = None, *after: Output) -> Output:
+    def run(self, step: Step, previous: Output | None) -> Output:
         time.sleep(float(self.delay_file.read_text()))
-        return super().step(step, previous, *after)
+        return super().run(step, previous)
 
 
 class Idle(Worker):

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import pickle
 import time
 import uuid
 from collections.abc import Coroutine
@@ -106,7 +107,7 @@ class Engine:
         previous = None
         for index, ((peer, _), step) in enumerate(zip(flight.route, flight.steps(self.epoch, time.time()))):
             after = [earlier.handles[index] for earlier in flight.after if earlier.handles]
-            previous = peer.worker.step.remote(step, previous, *after)
+            previous = peer.worker.step.remote(pickle.dumps(step, -1), previous, *after)
             flight.handles.append(previous)
         flight.after, flight.chunks = [], []
         flight.handles[-1].future().add_done_callback(partial(self._returned, flight))
@@ -115,7 +116,8 @@ class Engine:
         """On one of Ray's threads."""
         with suppress(RuntimeError):  # the loop has closed
             if (error := future.exception()) is None:
-                self.loop.call_soon_threadsafe(self._pump, flight, future.result(), context=contextvars.Context())
+                output = pickle.loads(future.result())
+                self.loop.call_soon_threadsafe(self._pump, flight, output, context=contextvars.Context())
             else:
                 self.loop.call_soon_threadsafe(lambda: self.spawn(self._diagnose(flight, error)))
 

@@ -20,6 +20,8 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(threads)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads would spin on the cores that the next hop needs
+    if options.device == "cpu" and threads == len(cores):  # or threads that wake together start out on one core
+        os.environ.setdefault("OMP_PROC_BIND", "true")
     host = socket.gethostname()
     if options.device == "cuda":
         return threads, f"{host}/gpu/{gpus}"

@@ -155,5 +155,5 @@ def _to_wire(hidden: Tensor) -> np.ndarray:
 
 
 def _from_wire(wire: np.ndarray) -> Tensor:
-    hidden = torch.from_numpy(wire.copy())  # Ray's buffers are read-only
+    hidden = torch.from_numpy(wire.copy())  # a backend may work in place
     return hidden.view(torch.bfloat16) if hidden.dtype == torch.uint16 else hidden

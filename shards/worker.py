@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import pickle
 import time
 from dataclasses import replace
 from typing import Any
@@ -60,8 +61,11 @@ class Worker:
         self.shard.runner.seats.clear()
         return self.shard.info
 
-    def step(self, step: Step, previous: Output | None = None, *after: Output) -> Output:
-        """`after` only makes Ray wait for this shard's earlier chunks."""
+    def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
+        """Messages are pickled here, since Ray passes bytes much faster. `after` only makes it wait for those steps."""
+        return pickle.dumps(self.run(pickle.loads(step), pickle.loads(previous) if previous else None), -1)
+
+    def run(self, step: Step, previous: Output | None) -> Output:
         began = time.time()
         self.fence.admit(step)
         if self.shard.info.weights.loaded_at < 0:

@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray then binds to loopback
-os.environ.setdefault("RAY_worker_niceness", "0")  # or any busy process starves the servers
+from lapstrake.commands.serve import OWN_CLUSTER
+
+for name, value in OWN_CLUSTER.items():  # before Ray is imported
+    os.environ.setdefault(name, value)
 
 import numpy as np
 import openai

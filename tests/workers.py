@@ -31,9 +31,9 @@ class Faulty(Worker):
         shard.runner.backend.run = faulty
         return shard
 
-    def step(self, step, previous=None, *after):
+    def run(self, step, previous):
         self.marks = {chunk.tokens[0] for chunk in step.chunks if chunk.position == 0 and step.span.first == 0}
-        return super().step(step, previous, *after)
+        return super().run(step, previous)
 
 
 class Fragile(Worker):
