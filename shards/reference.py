@@ -18,6 +18,8 @@ from shards.model import LayerRange, feed_forward_of, mixer_of, router_of
 from shards.packed import Packed
 from shards.routing import Routing
 
+MOST_SCORES = 1 << 26  # in one call of torch's attention, which may hold them all
+
 
 class ReferenceBackend:
     name = "transformers"
@@ -151,6 +153,9 @@ def _attend_paged(cache: PagedCache, batch: Batch, module: Any, q: Tensor, k: Te
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Causal attention of the last n positions: q [1, heads, n, width] -> [1, n, heads, width]."""
     heads, n, length = q.shape[1], q.shape[2], k.shape[2]
+    if n > 1 and heads * n * length > MOST_SCORES:
+        early = _attention(module, q[:, :, : -(n // 2)], k[:, :, : -(n // 2)], v[:, :, : -(n // 2)], window)
+        return torch.cat([early, _attention(module, q[:, :, -(n // 2) :], k, v, window)], 1)
     age = torch.arange(length - n, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
     mask = (age >= 0) & (age < (window or length))
     if hasattr(module, "sinks"):  # a sink is one more key, with a fixed score and a value of zero

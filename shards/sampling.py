@@ -102,8 +102,9 @@ def _draw(row: Tensor, draw: Draw) -> Token:
     if ids is not None:  # in id order, so that near-ties which round differently do not swap places
         ids, order = ids.sort()
         probs = probs[order]
-    mass = probs.cumsum(0, dtype=torch.float64)
-    at = min(int(torch.searchsorted(mass, uniform(sampling.seed, draw.position) * mass[-1], right=True)), len(mass) - 1)
+    mass = (probs * 2.0**52).long().cumsum(0)  # whole numbers, since a GPU sums floats in no fixed order
+    threshold = (mass[-1].double() * uniform(sampling.seed, draw.position)).long()
+    at = min(int(torch.searchsorted(mass, threshold, right=True)), len(mass) - 1)
     kept = None
     if sampling.report_kept:
         kept = (probs.nonzero()[:, 0] if ids is None else ids[probs > 0]).int().cpu().numpy()

@@ -36,3 +36,8 @@ def site():
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
     with serving.site(_system_config=quick) as site:
         yield site
+
+
+def pytest_collection_modifyitems(items):
+    """The cluster starts as late as it can, since even an idle one takes CPU time from the other tests."""
+    items.sort(key=lambda item: "site" in item.fixturenames)

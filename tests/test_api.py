@@ -268,6 +268,17 @@ def test_a_full_queue_says_429_and_clients_that_leave_free_everything(server):
     assert server.metric("request_success_total", finished_reason="abort") == before + 11
 
 
+def test_neither_a_huge_prompt_nor_a_client_that_stops_reading_holds_others_up(server):
+    wordy = {"prompt": PROMPT, "max_tokens": 700, "n": 2, "ignore_eos": True, "logprobs": 128, "stream": True}
+    with server.open("/v1/completions", wordy) as unread, ThreadPoolExecutor() as pool:
+        huge, answered = pool.submit(server.call, "/v1/completions", {"prompt": "word " * 600_000}, 400), 0
+        while not huge.done():
+            answered += len(complete(server, max_tokens=1).choices)
+        assert answered > 3 and "too many" in huge.result()["error"]["message"]
+        server.wait_until_idle()
+        assert unread.read().count(b"data: {") == 1400
+
+
 def test_a_dense_model_on_one_shard_behind_keys_with_its_own_defaults(site, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "dense")
     truth = oracle.greedy(checkpoint("llama"), PROMPT, 8).tokens

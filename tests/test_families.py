@@ -77,3 +77,9 @@ def test_a_shard_clamps_its_start_and_reports_the_span_it_ran(checkpoint):
     folder = checkpoint("qwen3_moe")
     route = [(hops.load(folder, (0, 3)), (0, 3)), (hops.load(folder, (4, 7)), (2, 7))]
     hops.assert_like_transformers(folder, route, PROMPTS[:1])
+
+
+def test_the_reference_attends_in_pieces_where_the_scores_would_be_large(checkpoint, monkeypatch):
+    monkeypatch.setattr("shards.reference.MOST_SCORES", 500)
+    folder = checkpoint("gpt_oss")
+    hops.assert_like_transformers(folder, [(hops.load(folder, backend="transformers"), (0, 7))], PROMPTS)

@@ -65,10 +65,11 @@ AVX2 = "+avx,+avx2,+fma,+f16c"
 TARGETS = {
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
     "avx512 without bf16": (
-        {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},+avx512f,+avx512bw,+avx512vl"}, ["avx512bw"],
+        {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},+avx512f,+avx512bw,+avx512vl"},
+        ["avx512bw"],
     ),
     "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("target", TARGETS)

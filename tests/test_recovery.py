@@ -51,14 +51,16 @@ class TestSpares:
     """A hybrid model in three stages, each on two nodes."""
 
     @pytest.fixture(scope="class")
-    def nodes(self, site):
+    @classmethod
+    def nodes(cls, site):
         nodes = [site.add_node(**{f"stage{stage}": 1}) for stage in range(3) for _ in range(2)]
         yield nodes
         for node in nodes:
             site.cluster.remove_node(node)
 
     @pytest.fixture(scope="class")
-    def server(self, site, checkpoint, nodes):
+    @classmethod
+    def server(cls, site, checkpoint, nodes):
         shards = [
             {"layers": layers, "name": f"stage{stage}", "replicas": 2, "resources": {f"stage{stage}": 1}}
             for stage, layers in enumerate(STAGES)
@@ -75,6 +77,8 @@ class TestSpares:
             if how != "node":
                 return os.kill(victim["pid"], getattr(signal, how))
             (node,) = (node for node in nodes if node.node_id == victim["node_id"])
+            node.kill_raylet()
+            os.kill(victim["pid"], signal.SIGKILL)  # it would outlive its raylet by a second, which no machine's does
             site.cluster.remove_node(node, allow_graceful=False)
             nodes.remove(node)
 
@@ -116,11 +120,13 @@ class TestNoSpare:
     BODY = {"prompt": oracle.prompt(30), "max_tokens": 200} | SAMPLED
 
     @pytest.fixture(scope="class")
-    def folder(self, checkpoint):
+    @classmethod
+    def folder(cls, checkpoint):
         return checkpoint("granitemoe")
 
     @pytest.fixture(scope="class")
-    def service(self, site, folder):
+    @classmethod
+    def service(cls, site, folder):
         yield site.start("bare", folder, ["0-4", "3-7"], workers.Faulty, hang_timeout_s=2, speculation=False)
         site.stop("bare")
 

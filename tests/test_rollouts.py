@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,8 +35,16 @@ def exchange(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def service(site, folder, exchange, tmp_path_factory):
-    yield site.start("rl", folder, ["0-4", "2-7"], workers.Fragile, open_controls=True, speculation=False,
-                     weight_folders=[str(exchange)], weights_archive=str(tmp_path_factory.mktemp("archive")))  # fmt: skip
+    yield site.start(
+        "rl",
+        folder,
+        ["0-4", "2-7"],
+        workers.Fragile,
+        open_controls=True,
+        speculation=False,
+        weight_folders=[str(exchange)],
+        weights_archive=str(tmp_path_factory.mktemp("archive")),
+    )
     site.stop("rl")
 
 
@@ -231,10 +240,13 @@ def test_a_bad_update_leaves_the_old_weights(server, folder, exchange):
     os.truncate(cut / "model-00003-of-00003.safetensors", 20000)  # only the last shard reads it
     (exchange / "link").symlink_to(folder)
     cases = [
-        (cut, "1", "model-00003"), (trained(exchange, "wide", moe_intermediate_size=32)[0], "1", "another model"),
-        (exchange / "absent", "1", "absent"), (folder, "1", "weight_folders"), (exchange / "link", "1", "weight_folders"),
+        (cut, "1", "model-00003"),
+        (trained(exchange, "wide", moe_intermediate_size=32)[0], "1", "another model"),
+        (exchange / "absent", "1", "absent"),
+        (folder, "1", "weight_folders"),
+        (exchange / "link", "1", "weight_folders"),
         (trained(exchange, "fine")[0], "breaks", "restored"),
-    ]  # fmt: skip
+    ]
     for path, version, cause in cases:
         result = update(server, path, version, 400)
         assert not result["success"] and cause in result["message"]
@@ -272,6 +284,14 @@ def test_restarted_shards_and_routers_keep_the_version(server, exchange):
     answer = server.call("/generate", body())
     assert answer["meta_info"]["weight_version"] == server.call("/model_info")["weight_version"] == "8"
     assert_from(twin, answer)
+
+
+def test_the_manuals_example_runs(server, folder, exchange, tmp_path):
+    manual = (Path(__file__).parent.parent / "docs" / "rollouts.md").read_text()
+    (tmp_path / "example.py").write_text(manual.split("```python\n")[1].split("```")[0])
+    output = subprocess.check_output([sys.executable, tmp_path / "example.py", server.url, folder, exchange], text=True)
+    assert output.splitlines()[1].startswith("1 -")
+    assert_from(exchange / "step-1", server.call("/generate", body()))
 
 
 def test_the_values_that_slime_checks_when_it_attaches(server):

@@ -1,0 +1,98 @@
+"""The default model, as the default config serves it."""
+
+import json
+from pathlib import Path
+
+import pydantic
+import pytest
+import torch
+
+from benchmarks import quality
+from lapstrake.cli import main
+from lapstrake.config_file import read_config
+from shards.checkpoint.source import Source
+from shards.errors import SetupError
+
+ARGS = read_config(Path(__file__).parent.parent / "serve_config.yaml")["applications"][0]["args"]
+WEATHER = {
+    "name": "get_weather",
+    "description": "Gives the weather in a city now",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def downloaded():
+    try:
+        Source(ARGS["model"]).path("model.safetensors")
+    except SetupError as error:
+        pytest.skip(f"the hub cannot supply the model: {error}")
+
+
+def test_bfloat16_is_as_close_to_float32_as_transformers_own():
+    _, tokens = quality.stretches(1)
+    truth = quality.by_transformers(tokens, torch.float32)
+    theirs = quality.divergence(truth, quality.by_transformers(tokens, torch.bfloat16))
+    assert 0 < quality.divergence(truth, quality.by_lapstrake(tokens)) <= 1.25 * theirs
+
+
+class TestServed:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, site):
+        shards = [shard | {"threads": None, "cache_gib": 0.25} for shard in ARGS["shards"]]
+        yield site.start("granite", ARGS["model"], shards, dtype=ARGS["dtype"])
+        site.stop("granite")
+
+    def ask(self, server, messages, method="create", **fields):
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        call = getattr(server.openai.chat.completions, method)
+        return call(model="granite", messages=messages, temperature=0, max_completion_tokens=80, **fields)
+
+    def test_it_streams_a_sensible_answer(self, server):
+        chunks = list(self.ask(server, "What is the capital of France?", stream=True))
+        assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+        assert len(chunks) > 2 and chunks[-1].choices[0].finish_reason == "stop"
+        assert [node["start_layer"] for node in server.call("/v1/route")["nodes"]] == [0, 15]
+        for shard in server.shards().values():
+            assert (shard["dtype"], shard["backend"]) == ("bfloat16", "cpu")
+
+    @pytest.mark.parametrize("choice", ["auto", "required"])
+    def test_a_tool_loop(self, server, choice):
+        messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        tools = [{"type": "function", "function": WEATHER}]
+        (first,) = self.ask(server, messages, tools=tools, tool_choice=choice).choices
+        (call,) = first.message.tool_calls
+        assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+        chunks = self.ask(server, messages, tools=tools, tool_choice=choice, stream=True)
+        (streamed,) = (each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ())
+        assert streamed.function.arguments == call.function.arguments
+        messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
+        assert "17" in self.ask(server, messages, tools=tools).choices[0].message.content
+
+    def test_parse(self, server):
+        class Person(pydantic.BaseModel):
+            name: str
+            age: int
+
+        answer = self.ask(server, "Extract the person as JSON: Ada is 36 years old.", "parse", response_format=Person)
+        assert answer.choices[0].message.parsed == Person(name="Ada", age=36)
+
+    def test_speculation_leaves_a_copy_as_it_is(self, server):
+        """A batch of five is too full to draft in."""
+        text = "The hull is built of planks that overlap, and each plank is riveted to the one below it. "
+        body = {"prompt": text * 2, "temperature": 0, "max_tokens": 30, "logprobs": 0}
+        accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        plain = server.call("/v1/completions", body | {"prompt": [text * 2] * 5})["choices"][0]
+        (drafted,) = server.call("/v1/completions", body)["choices"]
+        assert server.metric("spec_decode_num_accepted_tokens_total") > accepted + 10
+        assert drafted == plain
+
+    @pytest.mark.parametrize("mode", [[], ["--blocking", "--temperature", "0.8"]])
+    def test_bench_measures_a_server(self, server, capsys, mode):
+        options = ["--rounds", "1", "--prompt-tokens", "40", "--output-tokens", "1", "60", "--concurrency", "2"]
+        assert main(["bench", server.url, "--json", *options, *mode]) == 0
+        results = json.loads(capsys.readouterr().out)
+        assert 20 < results["prompt_tokens"] < 80 and results["cached_tokens"] == 0
+        assert main(["bench", f"{server.url}/nowhere"]) == 1

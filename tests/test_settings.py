@@ -1,0 +1,140 @@
+"""`lapstrake check` tells each fault in one sentence that says what to change."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lapstrake.cli import main
+from lapstrake.config_file import applications, read_config
+from lapstrake.graph import gpu_shares
+from lapstrake.settings import Settings, ShardSettings
+
+ROOT = Path(__file__).parent.parent
+
+
+def write(path, args, **app):
+    app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args} | app
+    path.write_text(yaml.safe_dump({"applications": [app]}))
+    return str(path)
+
+
+def refusal(capsys, path):
+    assert main(["check", path]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def ranges(*spans, **fields):
+    return {"shards": [{"layers": span, **fields} for span in spans]}
+
+
+@pytest.mark.parametrize(
+    ("args", "told"),
+    [
+        (ranges("0-2", "5-7"), "No shard holds layers 3-4"),
+        (ranges("0-8"), "end it at 7"),
+        (ranges("5-2"), "as in 0-14"),
+        (ranges("0-7", "0-7", name="a"), "name of its own"),
+        (ranges("0-7", cache_gib=1e6), "smaller `cache_gib`"),
+        (ranges("0-7", replicas=0), "shards.0.replicas"),
+        (ranges("0-7", replicas={"min": 3, "max": 2}), "`min` is above `max`"),
+        (ranges("0-7", replica=2), "did you mean `replicas`"),
+        ({"shards": [{}]}, "`shards.0.layers` is missing"),
+        ({"dtpye": "auto"}, "did you mean `dtype`"),
+        ({"dtype": "fp16"}, "'float16'"),
+        ({"max_model_len": 5000}, "lower it"),
+        ({"model": "/no/such/folder"}, "correct `model`"),
+        ({"quantization": "awq"}, "'int8' or 'int4'"),
+    ],
+)
+def test_a_wrong_setting(checkpoint, tmp_path, capsys, args, told):
+    assert told in refusal(capsys, write(tmp_path / "c.yaml", {"model": str(checkpoint("mixtral"))} | args))
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("", "`applications`"),
+        ("a: [", "not valid YAML"),
+        ("applications: []\napplications: []", "stands twice"),
+        ("applications: [{import_path: 'lapstrake:bild'}]", "lapstrake:build"),
+        ("applications: [{import_path: 'lapstrake:build', model: x}]", "under `args`"),
+        ("applications: [{import_path: 'lapstrake:build'}]", "`model` is missing"),
+        ("applications: [{import_path: 'lapstrake:build_shard'}]", "route_prefix: null"),
+    ],
+)
+def test_a_wrong_file(tmp_path, capsys, text, told):
+    (tmp_path / "c.yaml").write_text(text)
+    assert told in refusal(capsys, str(tmp_path / "c.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "told"),
+    [
+        ("config.json", {"model_type": "bert"}, "family 'bert'"),
+        ("generation_config.json", {"eos_token_id": 999}, "eos_token_id"),
+        ("generation_config.json", {"temperature": "hot"}, "temperature"),
+    ],
+)
+def test_a_wrong_model(checkpoint, tmp_path, capsys, file, fields, told):
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "model")
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | fields))
+    assert told in refusal(capsys, write(tmp_path / "c.yaml", {"model": str(folder)}))
+
+
+def test_a_tokenizers_own_code_does_not_run_unless_it_is_trusted(checkpoint, tmp_path, monkeypatch):
+    folder, mark = shutil.copytree(checkpoint("mixtral"), tmp_path / "model"), tmp_path / "ran"
+    code = f"from transformers import PreTrainedTokenizerFast\nopen({str(mark)!r}, 'w').close()\n"
+    (folder / "own.py").write_text(code + "class Own(PreTrainedTokenizerFast): pass\n")
+    fields = json.loads((folder / "tokenizer_config.json").read_text())
+    fields |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(fields))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for trusted in (False, True):
+        main(["check", write(tmp_path / "c.yaml", {"model": str(folder), "trust_remote_code": trusted})])
+        assert mark.exists() == trusted
+
+
+def test_a_good_config_is_described(checkpoint, tmp_path, capsys):
+    assert (
+        main(["check", write(tmp_path / "c.yaml", {"model": str(checkpoint("mixtral"))} | ranges("0-4", "2-7"))]) == 0
+    )
+    assert "Layers 0-1, 5-7 have no second copy" in capsys.readouterr().out
+
+
+def test_the_default_config_listens_on_loopback_and_overlaps():
+    config = read_config(ROOT / "serve_config.yaml")
+    ((_, settings),) = applications(config)
+    assert config["http_options"]["host"] == "127.0.0.1"
+    assert [shard.layers for shard in settings.named_shards(24)] == [(0, 14), (10, 23)]
+
+
+def test_the_manual_names_every_setting():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    assert not [name for name in (*Settings.model_fields, *ShardSettings.model_fields) if f"`{name}`" not in manual]
+
+
+@pytest.mark.parametrize(
+    ("devices", "gpus", "shares"),
+    [
+        (["auto", "auto"], 0, [0, 0]),
+        (["auto", "auto"], 1, [0.5, 0.5]),
+        (["auto", "auto"], 4, [1, 1]),
+        (["auto", "auto", "auto"], 1, [0.3333] * 3),
+        (["auto", "cpu", "auto", "auto"], 2, [0.5, 0, 0.5, 0.5]),
+        (["cuda", "auto"], 0, [1, 0]),
+    ],
+)
+def test_auto_takes_gpus_where_the_cluster_has_them(devices, gpus, shares):
+    assert gpu_shares([ShardSettings(layers="0", device=device) for device in devices], gpus) == shares
+
+
+def test_scheduling_loads_neither_torch_nor_ray_and_a_shard_needs_no_ray():
+    for module, absent in (("router.scheduler", {"torch", "ray"}), ("shards.shard", {"ray"})):
+        code = f"import sys, {module}; print(sorted({absent} & sys.modules.keys()))"
+        assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
