@@ -8,12 +8,14 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from shards.cache import RecurrentCache
 from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
 from shards.options import ShardOptions
 from shards.shard import Shard
@@ -44,7 +46,7 @@ def read_bandwidth(device: torch.device) -> float:
 
 def step_bytes(shard: Shard, experts: np.ndarray | None, streams: int, length: int) -> float:
     """What one decode step must read: the dense weights, the experts that it chose, and its streams' cache."""
-    model, total = shard.model, shard.model.weight_bytes
+    model, total = shard.model, float(shard.model.weight_bytes)
     if not model.tied:
         total -= model.module.model.embed_tokens.weight.nbytes
     for name, module in model.experts():
@@ -52,7 +54,7 @@ def step_bytes(shard: Shard, experts: np.ndarray | None, streams: int, length: i
         idle = 1 - len(np.unique(experts[:, int(name.split(".")[2])])) / model.config.num_experts
         total -= idle * sum(tensor.nbytes for tensor in module.state_dict().values())
     for cache in shard.runner.cache.layers.values():
-        if hasattr(cache, "state"):
+        if isinstance(cache, RecurrentCache):
             total += streams * (cache.state[0].nbytes + cache.conv[0].nbytes)
         else:
             tensors = 1 if cache.keys.data_ptr() == cache.values.data_ptr() else 2
@@ -135,8 +137,8 @@ def main() -> None:
     )  # fmt: skip
     backend, vocabulary = shard.info.backend, shard.model.config.text.vocab_size
     batches = [np.random.default_rng(0).integers(vocabulary, size=(count, args.prompt)) for count in args.streams]
-    ours = measure(lambda prompts: time_shard(shard, prompts, args.new), batches, args.repeats)
-    shard = None  # the two take turns, so that the model need fit only once
+    ours = measure(partial(time_shard, shard, new=args.new), batches, args.repeats)
+    del shard  # the two take turns, so that the model need fit only once
     gc.collect()
     torch.cuda.empty_cache()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(device).eval()

@@ -39,7 +39,8 @@ class Server:
     def __init__(self, name: str, port: int, commands: Sequence[Sequence[Any]], environment: dict[str, str]) -> None:
         self.name, self.target, self.peak_bytes = name, Target(f"http://127.0.0.1:{port}"), 0
         self.log = Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "log"
-        began, self.roots = time.perf_counter(), []
+        self.roots: list[psutil.Process] = []
+        began = time.perf_counter()
         with self.log.open("w") as log:
             for command in commands:
                 time.sleep(0.5 * bool(self.roots))  # a later command connects to the earlier ones

@@ -13,6 +13,7 @@ from lapstrake.settings import Settings
 class Router:
     async def __init__(self, settings: Settings, shards: list[Any]) -> None:  # type: ignore[misc]
         """`shards` only makes them part of the application: the fleet finds their workers by name."""
+        gc.disable()  # the imports make millions of objects, and all of them stay
         # Imported here, since the builder and Serve's controller load this module too.
         from lapstrake.model import read_model
         from router.api.app import Access, make_app
@@ -44,6 +45,7 @@ class Router:
             service, Info(service, gauges), controls, Access(api_key, admin_key, settings.open_controls)
         )
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
+        gc.enable()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self.routes

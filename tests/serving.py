@@ -13,8 +13,7 @@ from unittest import mock
 
 from lapstrake.commands.serve import OWN_CLUSTER
 
-for name, value in OWN_CLUSTER.items():  # before Ray is imported
-    os.environ.setdefault(name, value)
+os.environ.update(OWN_CLUSTER | dict(os.environ))  # before Ray is imported
 
 import numpy as np
 import openai

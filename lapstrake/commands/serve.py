@@ -85,10 +85,9 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
     if not args.no_check:
         print("\n".join(check(config, local)), flush=True)
-    http = config["http_options"]
-    if local:
-        _demand_port(http["host"], http["port"])
     _anchor_paths(config)
+    if local:
+        _demand_port(config["http_options"]["host"], int(config["http_options"]["port"]))
     # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
     with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder):
         Path("serve_config.yaml").write_text(yaml.safe_dump(config))
