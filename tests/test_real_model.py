@@ -82,9 +82,10 @@ class TestServed:
     def test_speculation_leaves_a_copy_as_it_is(self, server):
         """A batch of five is too full to draft in."""
         text = "The hull is built of planks that overlap, and each plank is riveted to the one below it. "
-        body = {"prompt": text * 2, "temperature": 0, "max_tokens": 30, "logprobs": 0}
+        text = text * 5 + "The hull is"
+        body = {"prompt": text, "temperature": 0, "max_tokens": 30, "logprobs": 0}
         accepted = server.metric("spec_decode_num_accepted_tokens_total")
-        plain = server.call("/v1/completions", body | {"prompt": [text * 2] * 5})["choices"][0]
+        plain = server.call("/v1/completions", body | {"prompt": [text] * 5})["choices"][0]
         (drafted,) = server.call("/v1/completions", body)["choices"]
         assert server.metric("spec_decode_num_accepted_tokens_total") > accepted + 10
         assert drafted == plain

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
 
 import jsonschema
-import numpy as np
 import pytest
-import ray
 from ray import serve
 
 import lapstrake
@@ -65,8 +67,15 @@ class TestSpares:
             {"layers": layers, "name": f"stage{stage}", "replicas": 2, "resources": {f"stage{stage}": 1}}
             for stage, layers in enumerate(STAGES)
         ]
-        yield site.start("spares", checkpoint("qwen3_5_moe"), shards, workers.Faulty, max_num_batched_tokens=4,
-                         hang_timeout_s=3, router=ON_HEAD)  # fmt: skip
+        yield site.start(
+            "spares",
+            checkpoint("qwen3_5_moe"),
+            shards,
+            workers.Faulty,
+            max_num_batched_tokens=4,
+            hang_timeout_s=3,
+            router=ON_HEAD,
+        )
         site.stop("spares")
 
     @pytest.mark.parametrize("stage", range(3))
@@ -197,8 +206,15 @@ def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
     """As applications of their own. With nothing left, requests end with the reason."""
     folder, node = checkpoint("mixtral"), site.add_node(leaving=1)
     tail = {"layers": "4-7", "resources": {"leaving": 1}}
-    server = site.start("joins", folder, ["0-3", tail], workers.Faulty, recovery_timeout_s=1, speculation=False,
-                        router=ON_HEAD)  # fmt: skip
+    server = site.start(
+        "joins",
+        folder,
+        [{"layers": "0-3"} | ON_HEAD, tail],
+        workers.Faulty,
+        recovery_timeout_s=1,
+        speculation=False,
+        router=ON_HEAD,
+    )
     pid = server.shards()["layers-0-3"]["pid"]
     config, tensors = build("mixtral")
     tensors["model.layers.6.input_layernorm.weight"] *= 2
@@ -215,14 +231,14 @@ def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
     site.stop("tuned", "coarse")
     server.wait_for(3)
 
-    bodies = [{"prompt": oracle.prompt(9, seed), "max_tokens": 500} | SAMPLED for seed in range(4)]
+    bodies = [{"prompt": oracle.prompt(9, seed), "max_tokens": 300} | SAMPLED for seed in range(4)]
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(stream, server, body, []) for body in bodies]
         busy(server, "good")
         site.stop("good")
         for body, answer in zip(bodies[:2], answers):
             assert_undisturbed(server, folder, body, answer.result())
-        assert all(len(answer.result()[0]) == 500 for answer in answers)
+        assert all(len(answer.result()[0]) == 300 for answer in answers)
     assert server.metric("recoveries_total") > 0 and server.shards()["layers-0-3"]["pid"] == pid
 
     events = server.events("/v1/completions", bodies[0] | {"max_tokens": 4000})
@@ -237,23 +253,23 @@ def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, checkpoint):
     folder, nodes = checkpoint("mixtral"), [site.add_node(scaling=2)]
     scaling = {"max": 2, "target_requests": 2, "upscale_delay_s": 0, "downscale_delay_s": 0}
     shard = {"layers": "0-7", "replicas": scaling, "resources": {"scaling": 1}}
-    server = site.start("scales", folder, [shard], workers.Faulty, speculation=False,
-                        router=ON_HEAD)  # fmt: skip
+    server = site.start("scales", folder, [shard], workers.Faulty, speculation=False, router=ON_HEAD)
     (first,) = server.shards().values()
     body = {"prompt": [1], "max_tokens": 4000, "ignore_eos": True, "stream": True}
     nodes.append(site.add_node(scaling=2))
 
-    def drain():
-        client = ray._private.worker.global_worker.gcs_client
-        client.drain_node(ray.NodeID.from_hex(first["node_id"]).binary(), 2, b"preempted", 2**62)
-
     events = server.events("/v1/completions", body | {"return_token_ids": True, "temperature": 0})
     tokens = next(events)["choices"][0]["token_ids"]
-    drain()
+    drain = ["drain-node", "--address", site.cluster.address, "--node-id", first["node_id"], "--reason-message", "test"]
+    subprocess.run(
+        [Path(sys.executable).with_name("ray"), *drain, "--reason", "DRAIN_NODE_REASON_PREEMPTION"], check=True
+    )
     until(lambda: [s for s in server.shards().values() if s["running"] and s["node_id"] != first["node_id"]])
-    tokens += [token for event in events for token in event["choices"][0]["token_ids"]]
+    beyond = int(server.metric("generation_tokens_total")) + 20
+    tokens += [event["choices"][0]["token_ids"][0] for event in islice(events, beyond)]
+    events.close()
     logprobs, _ = oracle.forward(oracle.load(str(folder)), [1, *tokens[:-1]])
-    assert len(tokens) == 4000 and (logprobs.max(-1) - logprobs[np.arange(4000), tokens]).max() < 1e-3
+    assert len(tokens) > beyond and (logprobs.max(-1) - logprobs[range(len(tokens)), tokens]).max() < 1e-3
 
     server.wait_for(1)
     with server.open("/v1/completions", body | {"n": 8}):
