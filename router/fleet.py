@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import ray
@@ -164,12 +165,18 @@ class Fleet:
             log.error("Refused the shard %s. %s", info.name, refusal)
             return
         self.digests |= info.digests
+        info = replace(info, name=self._free_name(info.name))
         self.ranges[info.name] = info.layers
         self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
         member.peer = Peer(info, member.worker)
         self.seating.join(member.peer)
         self.engine.wake()
         log.info("The shard %s has joined", member.peer)
+
+    def _free_name(self, name: str) -> str:
+        """Replicas share their deployment's name, and Serve's ranks change as they come and go."""
+        taken = {peer.name for peer in self.seating.peers}
+        return next(each for at in count() if (each := f"{name}.{at}" if at else name) not in taken)
 
     def mismatch(self, info: ShardInfo) -> str | None:
         for key, value in self.identity.items():

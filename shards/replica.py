@@ -8,7 +8,6 @@ import signal
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -32,10 +31,7 @@ class ShardReplica:
     async def __init__(  # type: ignore[misc]
         self, options: ShardOptions, service: str | None, recipe: str, worker_class: type[Worker] = Worker
     ) -> None:
-        context = serve.get_replica_context()
-        if context.rank.rank:
-            options = replace(options, name=f"{options.name}.{context.rank.rank}")
-        self.options, self.service, self.recipe = options, service or context.app_name, recipe
+        self.options, self.service, self.recipe = options, service or serve.get_replica_context().app_name, recipe
         self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
         self.worker: Any = None
         self.pulse: Pulse | None = None

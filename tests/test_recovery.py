@@ -271,7 +271,7 @@ def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, checkpoint):
     logprobs, _ = oracle.forward(oracle.load(str(folder)), [1, *tokens[:-1]])
     assert len(tokens) > beyond and (logprobs.max(-1) - logprobs[range(len(tokens)), tokens]).max() < 1e-3
 
-    server.wait_for(1)
+    until(lambda: len(server.call("/v1/shards")["shards"]) == 1)
     with server.open("/v1/completions", body | {"n": 8}):
         server.wait_for(2)
     server.wait_for(1)

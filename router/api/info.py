@@ -149,7 +149,8 @@ def _shard(member: Member) -> dict[str, Any]:
     assert pulse
     told = ("device", "dtype", "quantization", "backend", "weight_bytes", "cache_bytes")
     return {
-        "shard": pulse.name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id, "pid": pulse.pid,
+        "shard": (peer or pulse).name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id,
+        "pid": pulse.pid,
         **{name: getattr(info, name, None) for name in told},
         "cache_used": peer.cache_used if peer else 0.0, "running": peer.running if peer else 0,
         "reason": member.refusal,
