@@ -3,16 +3,16 @@
 GRAM = 3  # tokens that index an earlier place
 SHORTEST_MATCH = 5  # a wrong draft reads more experts for nothing, so short matches are not worth it
 LONGEST_DRAFT = 23
+REACH = 16384  # tokens of the prompt that are looked through
 
 
 class Drafter:
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens  # the request's own list, which grows
         self.places: dict[tuple[int, ...], int] = {}  # where the token after each gram last stood
-        self.indexed = GRAM
+        self.indexed = max(GRAM, len(tokens) - REACH)  # indexed on first use: in a full batch that is never
         self.needed = SHORTEST_MATCH  # rises when drafts fail, which is the back-off
         self.source = 0  # the place being copied from, as of the last proposal, less the length then
-        self._index()
 
     def _index(self) -> None:
         tokens = self.tokens

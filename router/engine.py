@@ -5,7 +5,6 @@ import contextvars
 import logging
 import pickle
 import time
-import uuid
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
@@ -28,7 +27,7 @@ TICK_SECONDS = 0.25
 class Engine:
     def __init__(self, scheduler: Scheduler, hang_timeout: float) -> None:
         self.scheduler, self.hang_timeout = scheduler, hang_timeout
-        self.epoch = uuid.uuid4().hex
+        self.epoch = f"{time.time_ns():020d}"  # of two routers, as in a rolling restart, the later one wins
         self.loop = asyncio.get_running_loop()
         self.failure: BaseException | None = None  # a fault of our own: Serve then restarts the router
         self._tasks: set[asyncio.Task] = set()

@@ -90,10 +90,9 @@ class Fleet:
         while True:
             try:
                 pulse = await self._ping(member)
-                if member.peer and member.peer not in self.seating.peers:  # the engine found it gone first
-                    self.dismiss(member)
-                if member.info and pulse.epoch != self.engine.epoch:
-                    self.dismiss(member)  # a newer router has taken over
+                if member.peer not in self.seating.peers or pulse.epoch != self.engine.epoch:
+                    self.dismiss(member)  # the engine found it gone first, or another router has attached it
+                if pulse.epoch > self.engine.epoch:
                     return
                 if member.peer:
                     member.peer.draining = pulse.draining
