@@ -15,6 +15,7 @@ import psutil
 import yaml
 
 from lapstrake.measure import Prompts, Target, sample_text
+from shards.checkpoint.source import Source
 from shards.errors import SetupError
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -122,8 +123,8 @@ def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, opt
 
 
 def vllm(python: Path) -> Server:
-    port = free_port()
-    command = [python.with_name("vllm"), "serve", MODEL, "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
+    port, folder = free_port(), Source(MODEL).folder
+    command = [python.with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))  # by default it would keep one for its front end
     environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores, "VLLM_HOST_IP": "127.0.0.1",
                    "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}  # fmt: skip

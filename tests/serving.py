@@ -111,9 +111,9 @@ class Site:
             server.wait_for(sum(n if isinstance(n := shard.get("replicas", 1), int) else 1 for shard in shards))
         return server
 
-    def stop(self, *names):
+    def stop(self, *names, wait=True):
         for name in names:
-            serve.delete(name)
+            serve.delete(name, wait)
 
     def add_node(self, environment=(), **resources):
         """`environment` reaches this node's processes alone."""

@@ -246,7 +246,7 @@ def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
     site.cluster.remove_node(node, allow_graceful=False)
     assert "layers 4-7" in list(events)[-1]["error"]["message"]
     assert "layers 4-7" in server.call("/v1/completions", bodies[0] | {"stream": True}, 503)["error"]["message"]
-    site.stop("joins")
+    site.stop("joins", wait=False)
 
 
 def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, checkpoint):
