@@ -135,6 +135,9 @@ def main() -> None:
         report = Report()
         with ExitStack() as stack:
             started = [(stack.enter_context(closing(start())), works) for start, works in members if start]
+            stack.callback(report.print)  # also when the run is cut short
+            for server, _ in started:
+                report.add("start to first answer, s", server.name, server.start_seconds)
             for round in range(args.rounds):
                 limits(report)
                 for server, works in started:
@@ -142,10 +145,7 @@ def main() -> None:
                         target.run(prompts.take(1 if round else 4, 64), 4)  # warms it up
                         for label, value in (pair for work in works for pair in work(target, prompts).items()):
                             report.add(label, server.name, value)
-            for server, _ in started:
-                report.add("start to first answer, s", server.name, server.start_seconds)
-                report.add("peak memory, GiB", server.name, server.peak_bytes / 2**30)
-        report.print()
+                    report.add("peak memory so far, GiB", server.name, server.peak_bytes / 2**30)
 
 
 if __name__ == "__main__":
