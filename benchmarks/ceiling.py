@@ -1,6 +1,7 @@
 """The router's own limits, over two shards that compute nothing."""
 
 import time
+import timeit
 from statistics import median
 
 import numpy as np
@@ -10,6 +11,9 @@ from benchmarks.report import Report
 from benchmarks.servers import MODEL
 from benchmarks.workers import Idle
 from lapstrake.measure import Target, decode_rate
+from router.api.experts import ExpertWriter
+from router.api.transport import dumps
+from router.card import ModelCard
 from router.metrics import Metrics
 from router.peer import Peer
 from router.request import Request
@@ -61,6 +65,15 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
     report.add("ms of that for its experts", f"at {context}", 1000 * (median(seconds[True]) - median(seconds[False])))
 
 
+def cost_of_experts(report: Report, context: int) -> None:
+    """The router's whole work for them, alone: HTTP's noise is larger than it is."""
+    card = ModelCard("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
+    writer, request = ExpertWriter(card, Metrics("m", 24, 32)), Request([1] * (context + 110), Sampling(), 1)
+    request.rows.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
+    seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
+    report.add("us to read and encode a turn's experts", f"at {context}", 1e4 * seconds)
+
+
 def cost_of_metrics(report: Report, tokens: int) -> None:
     metrics, request = Metrics("m", 24, 32), Request([1], Sampling(), 1)
     spans, rows = (Span(0, 14), Span(15, 23)), RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
@@ -84,6 +97,8 @@ def main() -> None:
                     throughput(report, server, streams, context, stream)
             for context in (1600, 16000):
                 experts_of_a_turn(report, server, context)
+    for context in (1600, 16000):
+        cost_of_experts(report, context)
     for tokens in (1, 16, 320):
         cost_of_metrics(report, tokens)
     report.print()
