@@ -13,6 +13,7 @@ EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equa
 STICKY = 1.06  # a hand-over moves only for this gain: each one in use is a batch of its own
 HOP_SECONDS = 0.001  # the least that a hop costs
 PROMPT_TOKENS_PER_STEP = 16  # roughly how many prompt tokens cost as much as one decoded token
+TYPICAL_ANSWER = 128  # tokens, for weighing a route's speed against its cached prefix
 REMEMBERED_ROUTES = 16  # their prefixes may still be cached
 FORGET_SECONDS = 120.0  # an idle shard drifts back to average, so one bad spell does not shun it for good
 
@@ -116,7 +117,7 @@ class Balancer:
 
         def cost(ends: list[int]) -> float:
             step, prompt_step = self._step_seconds(cut(chain, ends), others, count, tokens)
-            return step * 128 + prompt_step * tokens / PROMPT_TOKENS_PER_STEP
+            return step * TYPICAL_ANSWER + prompt_step * tokens / PROMPT_TOKENS_PER_STEP
 
         ends = [hop.span.last for hop in start]
         first_cost = cost(ends)

@@ -3,14 +3,12 @@
 from bisect import insort
 from collections.abc import Iterator
 
-from router.balance import Balancer
+from router.balance import TYPICAL_ANSWER, Balancer
 from router.peer import Peer
 from router.request import Request
 from router.routes import Route, chain_of, held_by_fewer
 from router.tenancy import Prefix, Tenancy, cached_prefix, fits
 from shards.messages import BLOCK, Span
-
-TYPICAL_ANSWER = 128  # tokens, for weighing a route's speed against its cached prefix
 
 
 class Seating:

@@ -15,7 +15,8 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     if options.cpu_affinity:
         _pin(options)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    threads = options.threads or min(len(cores), _quota())
+    usable = min(len(cores), _quota())
+    threads = options.threads or usable
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(threads)
@@ -25,7 +26,7 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     host = socket.gethostname()
     if options.device == "cuda":
         return threads, f"{host}/gpu/{gpus}"
-    shared = threads >= min(len(cores), _quota())
+    shared = threads >= usable
     return threads, f"{host}/cpu/{','.join(map(str, cores))}" if shared else f"{host}/pid/{os.getpid()}"
 
 

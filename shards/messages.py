@@ -139,8 +139,6 @@ class ShardInfo:
     dense: tuple[int, ...] = ()  # its layers that have no experts
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
-    node_id: str = ""
-    pid: int = 0
 
 
 class Pulse(NamedTuple):

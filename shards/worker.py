@@ -37,7 +37,7 @@ class Worker:
         shard = self.open(replace(self.options, threads=threads))
         gc.freeze()
         gc.enable()
-        shard.info = replace(shard.info, hardware=hardware, node_id=self.pulse.node_id, pid=os.getpid())
+        shard.info = replace(shard.info, hardware=hardware)
         self.shard = shard
 
     def open(self, options: ShardOptions) -> Any:
