@@ -35,6 +35,8 @@ class Router:
         seating = Seating(card.num_layers, settings.enable_prefix_caching, settings.move_hand_overs)
         scheduler = Scheduler(seating, metrics, settings.max_queued_requests, settings.recovery_timeout_s)
         self.engine = Engine(scheduler, settings.hang_timeout_s)
+        if settings.local_links:
+            await self.engine.links.listen()
         fleet = Fleet(self.engine, serve.get_replica_context().app_name, settings.recipe, card.max_model_len)
         gauges = Gauges(fleet, settings.max_expert_series)
         metrics.registry.register(gauges)

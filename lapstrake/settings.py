@@ -161,6 +161,7 @@ class Settings(ModelSettings):
     enable_prefix_caching: bool = True
     speculation: bool = True
     move_hand_overs: bool = True
+    local_links: bool = True
     max_queued_requests: Annotated[int, Field(ge=0)] = 1024
     recovery_timeout_s: Annotated[float, Field(ge=0)] = 120
     max_expert_series: Positive = 8192

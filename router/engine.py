@@ -18,10 +18,12 @@ from router.peer import Peer
 from router.request import Finish, Request
 from router.routes import chain_of
 from router.scheduler import Scheduler
+from shards.links import Links, Parcel
 from shards.patience import patiently
 
 log = logging.getLogger("lapstrake")
 TICK_SECONDS = 0.25
+LINKED_TOKENS = 32  # the most in a step that takes the links: its activations should fit in a socket's buffer
 
 
 class Engine:
@@ -30,6 +32,8 @@ class Engine:
         self.epoch = f"{time.time_ns():020d}"  # of two routers, as in a rolling restart, the later one wins
         self.loop = asyncio.get_running_loop()
         self.failure: BaseException | None = None  # a fault of our own: Serve then restarts the router
+        self.links = Links(self._arrived, self._broken)
+        self._linked: dict[int, Flight] = {}  # on their way over the links, by id
         self._tasks: set[asyncio.Task] = set()
         self._woken = False
         self.spawn(self._tick())
@@ -58,6 +62,7 @@ class Engine:
         self.failure = error
 
     def close(self) -> None:
+        self.links.close()
         for task in self._tasks:
             task.cancel()
 
@@ -102,14 +107,40 @@ class Engine:
             self._crash(error)
 
     def _send(self, flight: Flight) -> None:
+        steps = [pickle.dumps(step, -1) for step in flight.steps(self.epoch, time.time())]
+        addresses = [peer.address for peer, _ in flight.route]
+        if (
+            flight.tokens <= LINKED_TOKENS
+            and all(each in self.links.open for each in addresses)
+            and flight.stands_alone
+        ):
+            self._linked[flight.id] = flight
+            self.links.send(addresses[0], Parcel(flight.id, list(zip(addresses, steps)), self.links.address))
+        else:
+            self._call(flight, steps)
+        flight.after, flight.chunks = [], []
+
+    def _call(self, flight: Flight, steps: list[bytes]) -> None:
         """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
         previous = None
-        for index, ((peer, _), step) in enumerate(zip(flight.route, flight.steps(self.epoch, time.time()))):
+        for index, ((peer, _), step) in enumerate(zip(flight.route, steps)):
             after = [earlier.handles[index] for earlier in flight.after if earlier.handles]
-            previous = peer.worker.step.remote(pickle.dumps(step, -1), previous, *after)
+            previous = peer.worker.step.remote(step, previous, *after)
             flight.handles.append(previous)
-        flight.after, flight.chunks = [], []
         flight.handles[-1].future().add_done_callback(partial(self._returned, flight))
+
+    def _arrived(self, parcel: Parcel) -> None:
+        if flight := self._linked.pop(parcel.id, None):
+            if isinstance(parcel.outcome, bytes):
+                self._pump(flight, pickle.loads(parcel.outcome))
+            elif parcel.outcome:
+                self.spawn(self._diagnose(flight, parcel.outcome))
+
+    def _broken(self, address: str) -> None:
+        """A worker's end of a link closes when it dies, and the steps that it held go with it."""
+        for flight in list(self._linked.values()):
+            if any(peer.address == address for peer, _ in flight.route):
+                self._arrived(Parcel(flight.id, [], "", ConnectionError("A link to a shard closed")))
 
     def _returned(self, flight: Flight, future: Any) -> None:
         """On one of Ray's threads."""
@@ -135,6 +166,7 @@ class Engine:
 
     def _cancel(self, flights: list[Flight]) -> None:
         for flight in flights:
+            self._linked.pop(flight.id, None)
             for handle in flight.handles:
                 ray.cancel(handle, recursive=False)
             flight.handles.clear()

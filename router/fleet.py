@@ -44,6 +44,7 @@ class Fleet:
     def __init__(self, engine: Engine, service: str, recipe: str, max_model_len: int) -> None:
         self.engine, self.seating = engine, engine.scheduler.seating
         self.service, self.recipe, self.max_model_len = service, recipe, max_model_len
+        self.node_id = ray.get_runtime_context().get_node_id()
         self.members: dict[str, Member] = {}
         self.weights = Weights()
         self.identity: dict[str, str] = {}
@@ -52,15 +53,14 @@ class Fleet:
         self.has_experts: dict[int, bool] = {}
         self.lock = asyncio.Lock()  # held while the weights change
         self._looked = asyncio.Event()  # the first workers have said which weights they hold
+        self._poll_seconds = STARTING_POLL_SECONDS
         engine.spawn(self._discover())
-
-    async def _pause(self) -> None:
-        await asyncio.sleep(STARTING_POLL_SECONDS if self.seating.missing() else POLL_SECONDS)
 
     async def _discover(self) -> None:
         watchers: dict[str, asyncio.Task] = {}
         began = time.monotonic()
         while True:
+            self._poll_seconds = STARTING_POLL_SECONDS if self.seating.missing() else POLL_SECONDS
             if (workers := await asyncio.to_thread(self._list)) is not None:
                 for name in workers.keys() - watchers.keys():
                     self.members[name] = Member(workers[name])
@@ -71,7 +71,7 @@ class Fleet:
                 told = all(each.info or (each.pulse and not each.pulse.loaded) for each in self.members.values())
                 if told or time.monotonic() - began > FIRST_LOOK_SECONDS:
                     self._looked.set()
-            await self._pause()
+            await asyncio.sleep(self._poll_seconds)
 
     def _list(self) -> dict[str, Any] | None:
         """None while Ray's control store is away, which is no reason to drop a worker."""
@@ -103,7 +103,7 @@ class Fleet:
                     log.warning("Lost the shard %s", member.peer)
                 self.dismiss(member)
                 member.silent, member.info = True, None
-            await self._pause()
+            await asyncio.sleep(self._poll_seconds)
 
     async def _ping(self, member: Member) -> Pulse:
         peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()
@@ -141,6 +141,7 @@ class Fleet:
             return
         trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
         info = member.info = await patiently(member.worker.attach.remote(self.engine.epoch), self.engine.hang_timeout)
+        linked = pulse.node_id == self.node_id and await self.engine.links.connect(info.address)
         if trusted and not self.lock.locked():
             self.identity = self.identity or info.identity
             if info.weights.serial > self.weights.serial:
@@ -168,6 +169,7 @@ class Fleet:
         self.ranges[info.name] = info.layers
         self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
         member.peer = Peer(info, member.worker)
+        member.peer.address = info.address if linked else ""
         self.seating.join(member.peer)
         self.engine.wake()
         log.info("The shard %s has joined", member.peer)

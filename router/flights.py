@@ -29,6 +29,11 @@ class Flight:
     dropped: bool = False
     handles: list[Any] = field(default_factory=list)  # the engine's, per hop
 
+    @property
+    def stands_alone(self) -> bool:
+        """It waits for no other step, and none will wait for it: each of its requests needs a token from it first."""
+        return not self.after and all(chunks[0].draws for chunks in self.chunks)
+
     def steps(self, epoch: str, now: float = 0.0) -> list[Step]:
         by_hop = zip(self.route, zip(*self.chunks))
         return [Step(self.id, epoch, hop.span, list(chunks), self.live, now) for hop, chunks in by_hop]

@@ -14,6 +14,7 @@ class Peer:
         self.name, self.layers = info.name, info.layers
         self.seats, self.blocks, self.states = Pool(info.seats), Pool(info.blocks), Pool(info.states)
         self.step_tokens = info.max_step_tokens  # halved when a step runs out of memory
+        self.address = ""  # of its links, where it shares the router's node
         self.draining = False
         self.slowness = 1.0  # its time for a layer, against the other shards'
         self.link_seconds = 0.0

@@ -139,6 +139,7 @@ class ShardInfo:
     dense: tuple[int, ...] = ()  # its layers that have no experts
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
+    address: str = ""  # of its links
 
 
 class Pulse(NamedTuple):

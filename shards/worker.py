@@ -5,7 +5,9 @@ import logging
 import os
 import pickle
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import ray
@@ -15,8 +17,19 @@ from shards.fence import Fence
 from shards.hardware import claim
 from shards.messages import Output, Pulse, ShardInfo, Step, Weights
 from shards.options import ShardOptions
+from shards.relay import Relay
 
 STALL_TIMEOUTS, STALL_STEPS = 6, 10  # a layer may take this many hang timeouts, or this many of the longest step
+
+
+def _relayed(method: Callable) -> Any:
+    """Runs on the thread that computes, between two steps."""
+
+    @wraps(method)
+    def call(self: "Worker", *args: Any) -> Any:
+        return self.relay.call(method, self, *args)
+
+    return call
 
 
 class Worker:
@@ -28,7 +41,9 @@ class Worker:
         self.shard: Any = None
         self.fence = Fence()
         self.longest_step = self.free_at = 0.0
+        self.relay = Relay(self._step)
 
+    @_relayed
     def load(self) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
@@ -37,7 +52,7 @@ class Worker:
         shard = self.open(replace(self.options, threads=threads))
         gc.freeze()
         gc.enable()
-        shard.info = replace(shard.info, hardware=hardware)
+        shard.info = replace(shard.info, hardware=hardware, address=self.relay.links.address)
         self.shard = shard
 
     def open(self, options: ShardOptions) -> Any:
@@ -54,6 +69,7 @@ class Worker:
         stalled = bool(since and time.monotonic() - since > limit)
         return self.pulse._replace(loaded=self.shard is not None, stalled=stalled, epoch=self.fence.epoch)
 
+    @_relayed
     def attach(self, epoch: str) -> ShardInfo:
         """From now on only this router's steps run. It owns the whole cache, so nothing stays orphaned."""
         if epoch != self.fence.epoch:
@@ -63,6 +79,9 @@ class Worker:
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
         """Messages are pickled here, since Ray passes bytes much faster. `after` only makes it wait for those steps."""
+        return self.relay.call(self._step, step, previous)
+
+    def _step(self, step: bytes, previous: bytes | None) -> bytes:
         return pickle.dumps(self.run(pickle.loads(step), pickle.loads(previous) if previous else None), -1)
 
     def run(self, step: Step, previous: Output | None) -> Output:
@@ -85,14 +104,16 @@ class Worker:
         self.longest_step = max(self.longest_step, self.free_at - began)
         return output._replace(ready_at=self.free_at)
 
+    @_relayed
     def check_weights(self, weights: Weights) -> None:
         self.shard.check_weights(_nearest(weights))
 
+    @_relayed
     def hold_weights(self, weights: Weights) -> ShardInfo:
         """Loads them unless only their name or notes have changed."""
         shard = self.shard
         if weights.loaded_at != shard.info.weights.loaded_at:
-            self.check_weights(weights)
+            shard.check_weights(_nearest(weights))
             shard.info = replace(shard.info, weights=Weights(serial=-1, loaded_at=-1))
             shard.load_weights(_nearest(weights))
         shard.info = replace(shard.info, weights=weights)

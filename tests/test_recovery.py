@@ -11,12 +11,16 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import ray
+import yaml
 from ray import serve
 
 import lapstrake
+from router.engine import LINKED_TOKENS
+from shards.messages import NAMESPACE
 from tests import oracle, workers
 from tests.checkpoints import build, write_checkpoint
-from tests.serving import ON_HEAD, kill_router, rows_of, until
+from tests.serving import ON_HEAD, Server, kill_router, rows_of, until
 
 STAGES = ["0-3", "2-5", "5-7"]
 SAMPLED = {"temperature": 1.0, "seed": 11, "presence_penalty": 0.5, "stop": ["never ever"], "ignore_eos": True}
@@ -109,6 +113,7 @@ class TestSpares:
 
     def test_copies_share_the_load(self, server):
         server.wait_for(6)
+        assert not any(shard["linked"] for shard in server.shards().values())
         body = {"prompt": [[token] for token in range(24)], "max_tokens": 4000, "ignore_eos": True, "stream": True}
         with server.open("/v1/completions", body):
             assert all(shard["running"] for shard in server.shards().values())
@@ -136,7 +141,7 @@ class TestNoSpare:
     @pytest.fixture(scope="class")
     @classmethod
     def service(cls, site, folder):
-        yield site.start("bare", folder, ["0-4", "3-7"], workers.Faulty, hang_timeout_s=2, speculation=False)
+        yield site.start("bare", folder, ["0-4", "3-7"], workers.Counting, hang_timeout_s=2, speculation=False)
         site.stop("bare")
 
     @pytest.fixture
@@ -147,6 +152,15 @@ class TestNoSpare:
 
     def pids(self, server):
         return [shard["pid"] for shard in server.shards().values()]
+
+    def test_on_one_node_a_prompt_takes_ray_and_the_answer_takes_the_links(self, server, folder):
+        named = ray.util.list_named_actors(all_namespaces=True)
+        actors = [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith("bare/")]
+        body = self.BODY | {"prompt": oracle.prompt(LINKED_TOKENS + 1), "max_tokens": 9}
+        before, found = ray.get([actor.count.remote() for actor in actors]), stream(server, body, [])
+        assert ray.get([actor.count.remote() for actor in actors]) == [before[0] + 1, before[1] + 1]
+        assert all(shard["linked"] for shard in server.shards().values())
+        assert_undisturbed(server, folder, body, found)
 
     def test_a_stream_waits_for_the_restart_and_health_names_the_layers(self, server, folder):
         events = []
@@ -247,6 +261,28 @@ def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
     assert "layers 4-7" in list(events)[-1]["error"]["message"]
     assert "layers 4-7" in server.call("/v1/completions", bodies[0] | {"stream": True}, 503)["error"]["message"]
     site.stop("joins", wait=False)
+
+
+def test_num_replicas_in_a_config_applies_in_place(site, checkpoint, tmp_path):
+    folder, server = checkpoint("mixtral"), Server(f"http://127.0.0.1:{site.port}/copies")
+    shard = {"name": "whole", "layers": "0-7", "cache_gib": 0.02, "threads": 1}
+    args = {"model": str(folder), "dtype": "float32", "backend": "transformers", "shards": [shard]}
+    app = {"name": "copies", "route_prefix": "/copies", "import_path": "lapstrake:build", "args": args}
+
+    def deploy(count):
+        apps = [app | {"deployments": [{"name": "whole", "num_replicas": count}]}]
+        config = tmp_path / "config.yaml"
+        config.write_text(yaml.safe_dump({"proxy_location": "HeadOnly", "http_options": http, "applications": apps}))
+        command = ["run", config, "--non-blocking", "--address", site.cluster.address]
+        subprocess.run([Path(sys.executable).with_name("serve"), *command], check=True)
+        server.wait_for(count)
+        return {shard["pid"] for shard in server.shards().values()}
+
+    http = {"host": "127.0.0.1", "port": site.port}
+    first = deploy(1)
+    server.call("/v1/completions", {"prompt": [1], "max_tokens": 2, "ignore_eos": True})
+    assert deploy(2) > first and server.metric("generation_tokens_total") == 2, "something restarted"
+    site.stop("copies", wait=False)
 
 
 def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, checkpoint):

@@ -36,6 +36,19 @@ class Faulty(Worker):
         return super().run(step, previous)
 
 
+class Counting(Faulty):
+    """Counts the steps that came as Ray calls."""
+
+    calls = 0
+
+    def step(self, *messages):
+        self.calls += 1
+        return super().step(*messages)
+
+    def count(self):
+        return self.calls
+
+
 class Fragile(Worker):
     """The last shard fails halfway through loading weights whose version says so."""
 

@@ -1,0 +1,93 @@
+"""The links between the processes of a node, over real sockets."""
+
+import asyncio
+import os
+import pickle
+import socket
+import sys
+
+import pytest
+
+from shards.links import LENGTH, Links, Parcel
+from shards.relay import Relay
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's")
+
+
+async def listening():
+    parcels, broken = asyncio.Queue(), asyncio.Queue()
+    links = Links(parcels.put_nowait, broken.put_nowait)
+    await links.listen()
+    return links, parcels, broken
+
+
+def test_parcels_of_any_size_arrive_whole_and_in_order():
+    async def main():
+        (one, _, _), (other, parcels, _) = await listening(), await listening()
+        assert not await one.connect(other.address + "x") and not await one.connect("")
+        assert await one.connect(other.address)
+        sent = [Parcel(at, [], "", os.urandom(size)) for at, size in enumerate([0, 5, 3_000_000, 1, 70_000])]
+        for parcel in sent:
+            one.send(other.address, parcel)
+        assert [await parcels.get() for _ in sent] == sent
+
+    asyncio.run(main())
+
+
+def test_a_closed_end_is_reported():
+    async def main():
+        links, _, broken = await listening()
+        with socket.socket(socket.AF_UNIX) as other:
+            other.bind(address := links.address + "-other")
+            other.listen()
+            assert await links.connect(address)
+        assert await broken.get() == address and not links.open
+
+    asyncio.run(main())
+
+
+def test_another_user_is_neither_heard_nor_called(monkeypatch):
+    async def main():
+        links, parcels, _ = await listening()
+        monkeypatch.setattr(os, "geteuid", lambda own=os.geteuid(): own + 1)  # noqa: B008
+        assert not await links.connect(links.address)
+        with socket.socket(socket.AF_UNIX) as stranger:
+            stranger.connect(links.address)
+            data = pickle.dumps(Parcel(1, [], ""))
+            stranger.sendall(LENGTH.pack(len(data)) + data)
+            stranger.setblocking(False)
+            with pytest.raises(ConnectionResetError):
+                await asyncio.get_running_loop().sock_recv(stranger, 1)
+        assert parcels.empty()
+
+    asyncio.run(main())
+
+
+class Unpicklable(Exception):
+    def __init__(self, two, arguments):
+        super().__init__("odd")
+
+
+def append(step, previous):
+    if step == b"raise":
+        raise MemoryError
+    if step == b"odd":
+        raise Unpicklable(1, 2)
+    return (previous or b"") + step
+
+
+def test_a_parcel_passes_each_hop_or_comes_home_with_the_error():
+    first, second = (Relay(append).links.address for _ in range(2))
+
+    async def trip(*legs):
+        home, parcels, _ = await listening()
+        await home.connect(first)
+        home.send(first, Parcel(7, list(legs), home.address))
+        parcel = await parcels.get()
+        assert parcel.id == 7
+        return parcel.outcome
+
+    assert asyncio.run(trip((first, b"a"), (second, b"b"))) == b"ab"
+    assert isinstance(asyncio.run(trip((first, b"raise"), (second, b"b"))), MemoryError)
+    assert "Unpicklable" in str(asyncio.run(trip((first, b"a"), (second, b"odd"))))
+    assert isinstance(asyncio.run(trip((first, b"a"), (second + "x", b"b"))), ConnectionError)
