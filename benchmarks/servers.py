@@ -1,7 +1,6 @@
 """Starts Lapstrake and its peers on loopback. Only the one being measured runs: the others are stopped by signal."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,15 +16,11 @@ import yaml
 from lapstrake.measure import Prompts, Target, sample_text
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
+from tests.ports import free_port
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = len(os.sched_getaffinity(0))
 SPIN = {"GOMP_SPINCOUNT": "10000"}  # where several processes take turns on the same cores
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def token_prompts() -> Prompts:

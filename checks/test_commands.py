@@ -17,7 +17,8 @@ from lapstrake.cli import main
 from lapstrake.commands import status
 from shards.worker import Worker
 from tests.checkpoints import IDS, build, write_checkpoint
-from tests.serving import free_port, site, until
+from tests.ports import free_port
+from tests.serving import site, until
 
 KEY = "open-sesame"
 PHRASE = '<img src=x onerror="document.title=1"><b>é</b>\x1b[2J\x9b1m\r\n'

@@ -13,7 +13,8 @@ from checks.manifests import container, groups, render, render_with_components
 from checks.programs import ROOT, program, run, running
 from lapstrake.config_file import applications
 from router.routes import held_by_fewer
-from tests.serving import free_port, until
+from tests.ports import free_port
+from tests.serving import until
 
 CRD = Path(os.environ.get("LAPSTRAKE_RAYSERVICE_CRD") or ROOT.parent / "shared/data/ray.io_rayservices.yaml")
 NUM_LAYERS = {"cpu": 24, "gpu": 94}

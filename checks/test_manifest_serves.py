@@ -10,7 +10,8 @@ from ray.cluster_utils import Cluster
 
 from checks.manifests import container, groups, render
 from checks.programs import ROOT, run
-from tests.serving import Server, free_port, until
+from tests.ports import free_port
+from tests.serving import Server, until
 
 KEY = "key-of-the-check"
 

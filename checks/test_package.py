@@ -14,7 +14,8 @@ import psutil
 import pytest
 import yaml
 
-from tests.serving import Server, free_port, until
+from tests.ports import free_port
+from tests.serving import Server, until
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("lapstrake", "router", "shards")

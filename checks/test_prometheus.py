@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from checks.programs import ROOT, program, run, running
-from tests.serving import Server, free_port, site, until
+from tests.ports import free_port
+from tests.serving import Server, site, until
 
 KEY, FOLDER = "key-of-the-check", ROOT / "dashboards"
 BOARD = json.loads((FOLDER / "lapstrake.json").read_text())

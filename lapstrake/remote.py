@@ -31,7 +31,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Remote:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, direct: bool = False) -> None:
+        """`direct` passes by any HTTP proxy, as calls to loopback always do."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             parts = urlsplit(self.url)
@@ -43,7 +44,7 @@ class Remote:
         self.key = os.environ.get("LAPSTRAKE_API_KEY", "").strip()
         if not self.key.isprintable():
             raise SetupError("LAPSTRAKE_API_KEY holds a control character: correct it.")
-        proxies = urllib.request.ProxyHandler({} if _loopback(str(parts.hostname)) else None)
+        proxies = urllib.request.ProxyHandler({} if direct or _loopback(str(parts.hostname)) else None)
         self._opener = urllib.request.build_opener(proxies, _NoRedirects)
 
     def status(self) -> dict[str, Any]:

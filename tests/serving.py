@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import socket
 import time
 import urllib.error
 import urllib.request
@@ -25,14 +24,10 @@ from ray.cluster_utils import Cluster
 from lapstrake.graph import assemble
 from lapstrake.settings import Settings
 from shards.worker import Worker
+from tests.ports import free_port
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 ON_HEAD = {"resources": {"node:__internal_head__": 0.01}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def until(condition, seconds=120):

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from collections import deque
 from collections.abc import Iterable
 from contextlib import chdir, suppress
@@ -23,6 +22,7 @@ import yaml
 
 from lapstrake.commands.check import check, describe_spares
 from lapstrake.config_file import applications, read_config
+from lapstrake.remote import Remote
 from lapstrake.settings import Settings
 from router.routes import spell
 from shards.errors import SetupError
@@ -193,7 +193,6 @@ def _cause(messages: str, log: _Log) -> str:
 def _announce(config: dict[str, Any]) -> bool:
     http, lines = config["http_options"], []
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http["host"], http["host"])
-    key = os.environ.get("LAPSTRAKE_API_KEY", "").strip()
     for app, settings in applications(config):
         if not isinstance(settings, Settings):
             continue
@@ -201,16 +200,16 @@ def _announce(config: dict[str, Any]) -> bool:
             f"http://{f'[{host}]' if ':' in host else host}:{http['port']}{(app.get('route_prefix') or '').rstrip('/')}"
         )
         status = None
-        with suppress(OSError):
-            request = urllib.request.Request(f"{url}/v1/status", headers={"Authorization": f"Bearer {key}"})
-            status = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=5))
+        remote = Remote(url, direct=True)
+        with suppress(SetupError):
+            status = remote.status()
         if status is None or status["missing_layers"]:
             for shard in status["shards"] if status else ():
                 if shard["state"] == "refused":
                     raise SetupError(f"The shard {shard['shard']} was refused. {shard['reason']}")
             return False
         body = json.dumps({"model": status["model"], "messages": [{"role": "user", "content": "Hello"}]})
-        auth = ' -H "Authorization: Bearer $LAPSTRAKE_API_KEY"' if key else ""
+        auth = ' -H "Authorization: Bearer $LAPSTRAKE_API_KEY"' if remote.key else ""
         lines += [
             f"\nLapstrake is ready at {url}",
             f"  curl {shlex.quote(url + '/v1/chat/completions')}{auth} --json {shlex.quote(body)}",
