@@ -26,6 +26,7 @@ class Balancer:
         self.usual: dict[int, float] = {}  # seconds a layer at slowness 1, by the bit length of the step's tokens
         self.head_layers = 1.0  # the head and sampling, in layers
         self.recent: dict[Route, None] = {}  # oldest first
+        self.crowds: dict[Chain, float] = {}  # the most requests that each has had lately
 
     def measure(self, route: Route, tokens: int, draws: int, reports: Sequence[HopReport]) -> None:
         """A step's time depends on its size too, so each hop is compared with what is usual for that size."""
@@ -38,9 +39,15 @@ class Balancer:
             self.head_layers = _toward(self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08)
 
     def age(self, peers: Sequence[Peer], seconds: float) -> None:
+        kept = math.exp(-seconds / FORGET_SECONDS)
         for peer in peers:
             if not peer.running:
-                peer.slowness **= math.exp(-seconds / FORGET_SECONDS)
+                peer.slowness **= kept
+        self.crowds = {chain: crowd * kept for chain, crowd in self.crowds.items() if crowd >= 1}
+
+    def count(self, chain: Chain, load: Load) -> None:
+        running = sum(count for route, count in load.items() if chain_of(route) == chain)
+        self.crowds[chain] = max(running, self.crowds.get(chain, 0))
 
     def remember(self, route: Route) -> None:
         self.recent.pop(route, None)
@@ -50,6 +57,7 @@ class Balancer:
 
     def forget(self, peer: Peer) -> None:
         self.recent = {route: None for route in self.recent if peer not in chain_of(route)}
+        self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if peer not in chain}
 
     def propose(self, peers: Sequence[Peer], load: Load, tokens: int, blocks: int) -> tuple[list[Route], list[Route]]:
         """The best routes for a cold request, and other recent ones, which only a cached prefix would justify."""
@@ -96,7 +104,7 @@ class Balancer:
         A lone token waits for the whole trip; a full pipeline, or a prompt of many chunks, for the busiest stage.
         """
         paces = [hop.peer.slowness for hop in route]
-        if max(paces) < EQUAL_WITHIN * min(paces):
+        if _equal(chain_of(route)):
             paces = [geometric_mean(paces)] * len(paces)
         own: dict[str, float] = defaultdict(float)
         for hop, pace in zip(route, paces):
@@ -114,6 +122,9 @@ class Balancer:
         start = next((route for route in reversed(self.recent) if load.get(route) and chain_of(route) == chain), None)
         start = start or cut(chain)
         others, count = self._others(chain, load)
+        # Each hand-over is a batch of its own, so plan for the load that is coming and not for each stage of its rise.
+        count = max(count, 0 if _equal(chain) else int(self.crowds.get(chain, 0)))
+        count = max(count, 2 * len(chain)) if count > 1 else 1
 
         def cost(ends: list[int]) -> float:
             step, prompt_step = self._step_seconds(cut(chain, ends), others, count, tokens)
@@ -127,6 +138,10 @@ class Balancer:
                 choices = Span(lowest, min(chain[at].layers.last, ends[at + 1] - 1)).layers
                 ends = min(([*ends[:at], end, *ends[at + 1 :]] for end in reversed(choices)), key=cost)
         return cut(chain, ends) if cost(ends) * STICKY < first_cost else start
+
+
+def _equal(chain: Chain) -> bool:
+    return max(peer.slowness for peer in chain) < EQUAL_WITHIN * min(peer.slowness for peer in chain)
 
 
 def _toward(old: float, new: float, rate: float) -> float:

@@ -42,13 +42,12 @@ class Flight:
 def pack(
     route: Route,
     tenancies: list[Tenancy],
-    depth: int,
+    quota: int,
     make_room: Callable[[Tenancy, int], bool],
     fail: Callable[[Request, RequestError], None],
 ) -> Flight | None:
-    """Single tokens first, spread over `depth` steps so that all stages have work. Prompts fill the rest."""
+    """Single tokens first, but only `quota` of them, so that all stages have work. Prompts fill the rest."""
     flight, budget = Flight(route), min(hop.peer.step_tokens for hop in route)
-    quota = -(-len(tenancies) // depth)
     decoding = [each for each in tenancies if len(each.request.tokens) - each.sent == 1][:quota]
     prefilling = [each for each in tenancies if len(each.request.tokens) - each.sent > 1]
     drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.peer.info.rewinds for hop in route)

@@ -16,7 +16,7 @@ from router.flights import Flight, pack
 from router.metrics import Metrics
 from router.peer import Peer
 from router.request import Finish, Request
-from router.routes import Route, chain_of, spell, tiles
+from router.routes import Chain, Route, chain_of, spell, tiles
 from router.seating import Seating
 from router.tenancy import Part, Tenancy
 from shards.messages import Output, Token
@@ -84,14 +84,16 @@ class Scheduler:
         lanes, new = self.seating.lanes, []
         alone = min((each for each in self._suspects if each in self.seating.running), key=_order, default=None)
         suspect = self.seating.running[alone] if alone else None
-        sharing = Counter(map(chain_of, lanes))
+        on_chain = Counter[Chain]()
+        for route, lane in lanes.items():
+            on_chain[chain_of(route)] += len(lane)
         for route in list(lanes):
             # Shards on the same cores get one large batch: each batch reads nearly all the experts again.
             stages = len({hop.peer.info.hardware for hop in route})
             while route in lanes and len(self.flights.get(route, ())) < stages:
                 tenancies = self._allowed(route, suspect) if self._suspects else list(lanes[route])
-                depth = max(1, stages // sharing[chain_of(route)])
-                if (flight := pack(route, tenancies, depth, self._make_room, self.fail)) is None:
+                quota = -(-on_chain[chain_of(route)] // stages)
+                if (flight := pack(route, tenancies, quota, self._make_room, self.fail)) is None:
                     break
                 new.append(self._launch(flight))
         return new

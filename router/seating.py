@@ -126,6 +126,7 @@ class Seating:
         if route not in self.lanes or route in self.balancer.recent:
             self.balancer.remember(route)
         self.lanes.setdefault(route, {})[tenancy] = None
+        self.balancer.count(chain_of(route), self._load())
         if self.caching and not request.private:
             for index in range(prefix.stored, request.prompt_len // BLOCK):
                 self._coming[request.digest(index)] = tenancy

@@ -286,6 +286,30 @@ def test_under_load_equal_shards_share_the_layers_evenly():
     assert driver.seating.next_route()[1].span.first in (4, 5)
 
 
+def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotten():
+    driver = Driver()
+    slow, _ = join(driver, 0, 6, seconds=0.002, seats=8), join(driver, 1, 7, seconds=0.001, seats=8)
+    driver.run([request([index], 60) for index in range(8)])
+    for index in range(8):
+        driver.scheduler.add([request([index], 9)])
+    assert [route[0].span for route in driver.seating.lanes] == [Span(0, 1)]  # the stages take 4 and 6 ms
+    driver.run()
+    measured, driver.now = slow.slowness, 1000
+    for _ in range(2):
+        driver.scheduler.tick()
+    slow.slowness = 2 * measured
+    assert driver.seating.next_route()[0].span == Span(0, 0)
+
+
+def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
+    driver = Driver()
+    join(driver, 0, 6, seats=12), join(driver, 1, 7, seats=12)
+    driver.scheduler.add([request([index], 9) for index in range(12)])
+    assert [len(lane) for lane in driver.seating.lanes.values()] == [1, 11]
+    driver.run()
+    assert max(flight.tokens for flight in driver.sent) == 6
+
+
 def test_copies_share_the_load_by_their_speed():
     driver = Driver()
     join(driver, 0, 3, seats=32)
