@@ -1,0 +1,3 @@
+from lapstrake import own_cluster
+
+own_cluster.prepare()  # before any module here imports Ray

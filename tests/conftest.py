@@ -6,7 +6,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: its idle 
 import pytest
 from hypothesis import settings
 
-from tests import quantised, serving
+from tests import quantised
 from tests.checkpoints import build, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -33,6 +33,8 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def site():
     """One Ray cluster for all end-to-end tests. It notices a dead node within seconds."""
+    from tests import serving  # here, so that the GPU tests need no Ray
+
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
     with serving.site(_system_config=quick) as site:
         yield site

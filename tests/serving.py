@@ -10,10 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from lapstrake.commands.serve import OWN_CLUSTER
-
-os.environ.update(OWN_CLUSTER | dict(os.environ))  # before Ray is imported
-
 import numpy as np
 import openai
 import ray

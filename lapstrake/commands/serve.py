@@ -20,6 +20,7 @@ from typing import Any
 
 import yaml
 
+from lapstrake import own_cluster
 from lapstrake.commands.check import check, describe_spares
 from lapstrake.config_file import applications, read_config
 from lapstrake.remote import Remote
@@ -29,15 +30,6 @@ from shards.errors import SetupError
 from shards.messages import Span
 
 POLL_SECONDS = 0.5
-OWN_CLUSTER = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray's own ports on loopback
-    "RAY_worker_niceness": "0",  # or any busy program would starve the shards
-    # Ray's housekeeping runs on the shards' cores here, and with no dashboard nobody reads its reports.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_event_stats": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
-}
 HELD_LINES = 2000
 PROGRESS = re.compile(rb"\(Worker pid=|-- The shard \S+ runs on|to be scheduled")
 
@@ -80,8 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config, local = _config(args), args.address in (None, "local")
-    for name, value in OWN_CLUSTER.items() if local else ():  # Ray reads them when it is imported
-        os.environ.setdefault(name, value)
+    if local:
+        own_cluster.prepare()
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
     if not args.no_check:
         print("\n".join(check(config, local)), flush=True)
