@@ -8,6 +8,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 from shards.messages import Sampling
 from shards.sampling import Draw, sample
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]
 
 
@@ -25,7 +26,9 @@ def expected(row, sampling):
 
 
 def draw(row, sampling, count=1):
-    return sample(row.repeat(count, 1), [Draw(sampling, len(HISTORY) + at, 2, HISTORY) for at in range(count)])
+    return sample(
+        row.repeat(count, 1).to(DEVICE), [Draw(sampling, len(HISTORY) + at, 2, HISTORY) for at in range(count)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,8 +55,25 @@ def test_a_draw_depends_on_seed_and_position_alone():
     others = [Sampling(temperature=0), Sampling(top_k=3, seed=1), Sampling(top_p=0.5)]
     for at, token in enumerate(alone):
         draws = [Draw(each, len(HISTORY) + at, 2, HISTORY) for each in (*others, Sampling(seed=5))]
-        assert sample(logits().repeat(4, 1), draws)[-1].id == token
+        assert sample(logits().repeat(4, 1).to(DEVICE), draws)[-1].id == token
     assert alone != [token.id for token in draw(logits(), Sampling(seed=6), 20)]
+
+
+def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
+    odd = np.full(160, 0xAAAAAAAA, np.uint32).view(np.int32)
+    settings = [
+        dict(top_p=0.99), dict(top_k=100, top_p=0.5), dict(temperature=0, repetition_penalty=3.0), dict(min_p=0.5), {},
+        dict(temperature=0.3, logit_bias={4: 9.0}, frequency_penalty=1.0), dict(top_k=1),
+        dict(stop_ids=frozenset(range(4000)), min_tokens=9, logprobs=2, scale_logprobs=True),
+    ]  # fmt: skip
+    samplings = [Sampling(**fields, seed=seed, report_kept=True) for seed in range(5) for fields in settings]
+    draws = [Draw(each, len(HISTORY), 2, HISTORY, odd if each.seed == 3 else None) for each in samplings]
+    rows = torch.randn(len(draws), 5000, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    rows[4] = torch.nan
+    for row, one, token in zip(rows.clone(), draws, sample(rows, draws)):
+        (alone,) = sample(row[None], [one])
+        assert 0 <= token.id < 5000 and (one.allowed is None or token.id % 2)
+        assert one is draws[4] or (token[:3] == alone[:3] and np.array_equal(token.kept, alone.kept))
 
 
 def test_penalties_count_the_answer_only_and_logprobs_are_raw_unless_scaled():
