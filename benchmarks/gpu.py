@@ -1,12 +1,15 @@
 """Prefill and decode of one shard, against transformers on the same GPU. It needs no Ray.
 
-python benchmarks/gpu.py [MODEL] [--prompt 512] [--new 64] [--streams 1 16]
+python -m benchmarks.gpu [MODEL ...] [--prompt 512] [--new 64] [--streams 1 16]
+
+A model is a hub id, a folder, or one of the names in `benchmarks.shapes`, whose weights are generated.
 """
 
 import argparse
 import gc
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,10 +18,19 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from shards.cache import RecurrentCache
+from benchmarks import shapes
+from shards.cache import Cache, CacheSize, RecurrentCache, layout_of
+from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.source import Source
 from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
 from shards.options import ShardOptions
-from shards.shard import Shard
+from shards.reference import ReferenceBackend
+from shards.runner import Runner
+from shards.selfcheck import choose_backend
+from shards.shard import plan_range
+
+WARM_RUNS = 2  # by then each shape of step has its CUDA graph
+PEER_STEPS = 16  # at most: each is slow, and they are all alike
 
 
 class Timing(NamedTuple):
@@ -35,7 +47,7 @@ def now(device: torch.device) -> float:
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes per second: the best of several sums over far more memory than any cache holds."""
-    data = torch.ones(1 << (28 if device.type == "cuda" else 26), device=device)
+    data = torch.ones(1 << (31 if device.type == "cuda" else 26), device=device)
     seconds = []
     for _ in range(10):
         began = now(device)
@@ -44,16 +56,16 @@ def read_bandwidth(device: torch.device) -> float:
     return data.nbytes / min(seconds)
 
 
-def step_bytes(shard: Shard, experts: np.ndarray | None, streams: int, length: int) -> float:
+def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length: int) -> float:
     """What one decode step must read: the dense weights, the experts that it chose, and its streams' cache."""
-    model, total = shard.model, float(shard.model.weight_bytes)
+    model, total = runner.model, float(runner.model.weight_bytes)
     if not model.tied:
         total -= model.module.model.embed_tokens.weight.nbytes
     for name, module in model.experts():
         assert experts is not None
         idle = 1 - len(np.unique(experts[:, int(name.split(".")[2])])) / model.config.num_experts
         total -= idle * sum(tensor.nbytes for tensor in module.state_dict().values())
-    for cache in shard.runner.cache.layers.values():
+    for cache in runner.cache.layers.values():
         if isinstance(cache, RecurrentCache):
             total += streams * (cache.state[0].nbytes + cache.conv[0].nbytes)
         else:
@@ -62,32 +74,49 @@ def step_bytes(shard: Shard, experts: np.ndarray | None, streams: int, length: i
     return total
 
 
-def time_shard(shard: Shard, prompts: np.ndarray, new: int) -> Timing:
-    (streams, length), device, limit = prompts.shape, shard.model.device, shard.info.max_step_tokens
-    pages, span = -(-(length + new) // BLOCK), shard.model.span
-    if streams * pages > shard.info.blocks or 0 < shard.info.states < streams:
-        raise SystemExit(f"The cache cannot hold {streams} streams: lower --streams or --prompt.")
-    began, last = now(device), []
+def load(name: str, args: argparse.Namespace) -> Runner:
+    """The whole model, with just the cache that the streams need."""
+    device, length, streams = torch.device(args.device), args.prompt + args.new + 1, max(args.streams)
+    if name in shapes.MODELS:
+        model = shapes.generated_range(name, args.dtype, device)
+    else:
+        plan = plan_range(ModelConfig.read(Source(name)), ShardOptions(name, dtype=args.dtype))
+        plan.validate()
+        (model := plan.model).allocate(device)
+        plan.fill()
+    layouts = {index: layout_of(model, index, length, args.step_tokens) for index in model.layers}
+    cache = Cache(model, layouts, CacheSize(streams * -(-length // BLOCK), streams, 0))
+    return Runner(model, cache, choose_backend(ReferenceBackend(model, cache), "auto", torch.get_num_threads()))
+
+
+def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampling: Sampling) -> Timing:
+    """Each prefill step takes `limit` tokens, of as many prompts as that needs."""
+    (streams, length), device, span = prompts.shape, runner.model.device, runner.model.span
+    pages, steps = -(-(length + new) // BLOCK), defaultdict(list)
     for seat, prompt in enumerate(prompts.tolist()):
-        opening = Opening(Sampling(temperature=0), length, [], seat if shard.info.states else -1, -1)
-        for at in range(0, length, limit):
-            blocks = [] if at else list(range(seat * pages, (seat + 1) * pages))
-            chunk = Chunk(seat, at, prompt[at : at + limit], blocks, None if at else opening, int(at + limit >= length))
-            output = shard.runner.step(Step(0, "", span, [chunk]))
-        last.append(output.drawn[0][0].id)
+        at = 0
+        while at < length:
+            number, used = divmod(seat * length + at, limit)
+            tokens, blocks = prompt[at : at + limit - used], list(range(seat * pages, (seat + 1) * pages))
+            first = ([], None) if at else (blocks, Opening(sampling, length, [], seat, -1))
+            steps[number].append(Chunk(seat, at, tokens, *first, int(at + len(tokens) == length)))
+            at += len(tokens)
+    began = now(device)
+    outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps.values()]
+    last = [drawn[0].id for output in outputs for drawn in output.drawn if drawn]
     prefilled, chosen = now(device), []
     for position in range(length, length + new):
         chunks = [Chunk(seat, position, [token], [], None, 1) for seat, token in enumerate(last)]
-        output = shard.runner.step(Step(0, "", span, chunks))
+        output = runner.step(Step(0, "", span, chunks))
         last = [drawn[0].id for drawn in output.drawn]
         chosen.append(output.hops[0].experts)
     decode = (now(device) - prefilled) / new
-    read = statistics.mean(step_bytes(shard, experts, streams, length + at + 1) for at, experts in enumerate(chosen))
-    return Timing(prefilled - began, decode, read)
+    read = [step_bytes(runner, chosen[at], streams, length + at + 1) for at in range(0, new, -(-new // 4))]
+    return Timing(prefilled - began, decode, statistics.mean(read))
 
 
 @torch.inference_mode()
-def time_transformers(model: Any, prompts: np.ndarray, new: int) -> Timing:
+def time_transformers(model: Any, prompts: np.ndarray, new: int, temperature: float) -> Timing:
     """Its own `generate` on the whole batch. A stopping criterion that never stops notes when each token is made."""
     ids, made = torch.from_numpy(prompts).to(model.device), []
 
@@ -96,25 +125,29 @@ def time_transformers(model: Any, prompts: np.ndarray, new: int) -> Timing:
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
     options = {"max_new_tokens": new + 1, "do_sample": False, "eos_token_id": None, "stopping_criteria": [note]}
+    if temperature:
+        options |= {"do_sample": True, "temperature": temperature, "top_k": 0}
     began = now(model.device)
     model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return Timing(made[0] - began, (made[new] - made[0]) / new)
 
 
-def measure(run: Callable[[np.ndarray], Timing], batches: list[np.ndarray], repeats: int) -> list[Timing]:
-    """For each batch, the median of the runs after the first."""
-    return [Timing(*np.median([run(prompts) for _ in range(repeats + 1)][1:], 0)) for prompts in batches]
+def measure(run: Callable[[np.ndarray], Timing], batches: list[np.ndarray], warm: int, repeats: int) -> list[Timing]:
+    """For each batch, the median of the runs after the first `warm`."""
+    return [Timing(*np.median([run(prompts) for _ in range(warm + repeats)][warm:], 0)) for prompts in batches]
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("models", nargs="*", default=["ibm-granite/granite-3.1-1b-a400m-instruct"])
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--prompt", type=int, default=512, help="tokens in each prompt")
     parser.add_argument("--new", type=int, default=64, help="decode steps")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--step-tokens", type=int, default=512, help="the most prompt tokens in one step")
+    parser.add_argument("--step-tokens", type=int, default=2048, help="the most prompt tokens in one step")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--peer", default="eager", choices=["eager", "compiled", "none"], help="how transformers runs")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if min(args.prompt, args.new, args.step_tokens, args.repeats, *args.streams) < 1:
@@ -124,37 +157,52 @@ def arguments() -> argparse.Namespace:
     return args
 
 
+def time_peer(name: str, batches: list[np.ndarray], args: argparse.Namespace) -> list[Timing]:
+    if args.peer == "none":
+        return [Timing(np.nan, np.nan)] * len(batches)
+    if name in shapes.MODELS:
+        model = shapes.generated_peer(name, args.dtype, torch.device(args.device))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, args.dtype)).to(args.device)
+    if args.peer == "compiled":  # with this cache, `generate` compiles its decode step into CUDA graphs
+        model.generation_config.cache_implementation = "static"
+    run = partial(time_transformers, model.eval(), new=min(args.new, PEER_STEPS), temperature=args.temperature)
+    return measure(run, batches, 1, args.repeats)
+
+
+def free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def compare(name: str, args: argparse.Namespace, bandwidth: float) -> None:
+    """The two take turns, so that the model need fit only once."""
+    runner, sampling = load(name, args), Sampling(temperature=args.temperature)
+    backend, vocabulary = runner.backend.name, runner.model.config.text.vocab_size
+    batches = [np.random.default_rng(0).integers(vocabulary, size=(count, args.prompt)) for count in args.streams]
+    run = partial(time_runner, runner, new=args.new, limit=args.step_tokens, sampling=sampling)
+    ours = measure(run, batches, WARM_RUNS, args.repeats)
+    del runner, run
+    free()
+    for streams, own, peer in zip(args.streams, ours, time_peer(name, batches, args)):
+        for work, tokens, seconds, peer_seconds, share in (
+            (f"prefill {args.prompt}", streams * args.prompt, own.prefill, peer.prefill, ""),
+            ("decode", streams, own.decode, peer.decode, f"{own.step_bytes / own.decode / bandwidth:.0%}"),
+        ):
+            rates = f"{tokens / seconds:.0f} | {tokens / peer_seconds:.0f} | {peer_seconds / seconds:.2f}"
+            print(f"| {name} | {backend} | {work} | {streams} | {rates} | {share} |", flush=True)
+
+
 def main() -> None:
     args = arguments()
     device = torch.device(args.device)
-    bandwidth = read_bandwidth(device)
-    torch.cuda.empty_cache()
-    shard = Shard(
-        ShardOptions(
-            args.model, dtype=args.dtype, device=args.device, max_model_len=args.prompt + args.new + 1,
-            max_num_seqs=max(args.streams), max_step_tokens=max(args.step_tokens, *args.streams),
-        )
-    )  # fmt: skip
-    backend, vocabulary = shard.info.backend, shard.model.config.text.vocab_size
-    batches = [np.random.default_rng(0).integers(vocabulary, size=(count, args.prompt)) for count in args.streams]
-    ours = measure(partial(time_shard, shard, new=args.new), batches, args.repeats)
-    del shard  # the two take turns, so that the model need fit only once
-    gc.collect()
-    torch.cuda.empty_cache()
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(device).eval()
-    theirs = measure(lambda prompts: time_transformers(model, prompts, args.new), batches, args.repeats)
-
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{args.model}, {args.dtype}, {backend} backend, {hardware}, {bandwidth / 1e9:.0f} GB/s read\n")
-    print("| work | streams | Lapstrake, tokens/s | transformers, tokens/s | ratio | share of bandwidth |")
-    print("|---|---|---|---|---|---|")
-    for streams, own, peer in zip(args.streams, ours, theirs):
-        for work, tokens, seconds, peer_seconds, share in (
-            (f"prefill {args.prompt}", streams * args.prompt, own.prefill, peer.prefill, ""),
-            ("decode", streams, own.decode, peer.decode, f"{own.step_bytes / own.decode / bandwidth:.1%}"),
-        ):
-            rates = f"{tokens / seconds:.1f} | {tokens / peer_seconds:.1f} | {peer_seconds / seconds:.2f}"
-            print(f"| {work} | {streams} | {rates} | {share} |")
+    hardware, bandwidth = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", read_bandwidth(device)
+    print(f"{hardware}, {bandwidth / 1e9:.0f} GB/s read, {args.dtype}\n")
+    print("| model | backend | work | streams | tokens/s | transformers | ratio | share of bandwidth |")
+    print("|---" * 8 + "|")
+    for name in args.models:
+        free()
+        compare(name, args, bandwidth)
 
 
 if __name__ == "__main__":

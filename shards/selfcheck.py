@@ -17,6 +17,7 @@ from shards.reference import ReferenceBackend
 log = logging.getLogger("lapstrake")
 TOKENS = 3
 GPU_TOKENS = 520  # enough for the larger tiles, and for attention in parts: on a GPU these are kernels of their own
+GPU_STEPS = 3  # of one token each, the last of which are replayed from a CUDA graph
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # of what a layer adds, in norm
 AGREEMENT, JUDGED_FROM = 0.8, 32  # the share of experts that the reference must choose too, from so many tokens on
 
@@ -30,7 +31,7 @@ def choose_backend(reference: ReferenceBackend, setting: str, threads: int) -> B
         tuned = tuned_backend(reference, threads)
         check(tuned, reference)
         if device.type == "cuda":
-            check(tuned, reference, GPU_TOKENS)
+            check(tuned, reference, GPU_TOKENS, GPU_STEPS)
     except Exception as error:
         log.error("THE TUNED KERNELS FAILED THEIR CHECK, so the slower transformers backend runs: %r", error)
         if device.type == "cuda":
@@ -59,26 +60,26 @@ def tuned_backend(reference: ReferenceBackend, threads: int) -> Backend:
 
 
 @torch.inference_mode()
-def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS) -> None:
-    """Runs a prompt and one more token through a layer of each kind, and through the head."""
+def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, steps: int = 1) -> None:
+    """Runs a prompt and then single tokens through a layer of each kind, and through the head."""
     model, cache = reference.model, reference.cache
     paged = [layer for layer in cache.layers.values() if isinstance(layer, PagedCache)]
-    tokens = min([tokens, *((layer.ring or len(layer.keys)) * BLOCK - 1 for layer in paged)])
+    tokens = min([tokens, *((layer.ring or len(layer.keys)) * BLOCK - steps for layer in paged)])
     generator = torch.Generator().manual_seed(0)
-    hidden = (0.1 * torch.randn(tokens + 1, model.config.text.hidden_size, generator=generator)).to(model.dtype)
+    hidden = (0.1 * torch.randn(tokens + steps, model.config.text.hidden_size, generator=generator)).to(model.dtype)
     kinds = {
         (type(cache.layers[index]), model.config.window(index), type(feed_forward_of(layer))): index
         for index, layer in model.layers.items()
     }
     for index in kinds.values():
         # The reference is given the tuned backend's experts, since rounding may flip a near-tie.
-        experts = np.full((1, tokens + 1, model.config.top_k), -1)
-        found, expected = (_added(backend, cache, index, hidden, experts) for backend in (tuned, reference))
+        experts = np.full((1, tokens + steps, model.config.top_k), -1)
+        found, expected = (_added(backend, cache, index, hidden, experts, tokens) for backend in (tuned, reference))
         _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
         _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
         if tokens >= JUDGED_FROM and (experts >= 0).any():
             own = np.full_like(experts, -1)
-            _added(reference, cache, index, hidden, own)
+            _added(reference, cache, index, hidden, own, tokens)
             if (share := (own[..., None] == experts[..., None, :]).any(-1).mean()) < AGREEMENT:
                 raise ArithmeticError(f"layer {index} chooses only {share:.0%} of the reference's experts")
     if model.module.lm_head is not None:
@@ -86,12 +87,12 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS) -> 
         _compare("the head", tuned.logits(last), reference.logits(last), TOLERANCE[model.dtype])
 
 
-def _added(backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray) -> Tensor:
-    """What the layer adds to `hidden`, on the CPU. The last token is a step of its own."""
+def _added(backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int) -> Tensor:
+    """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
     layers, positions, parts = range(index, index + 1), np.arange(len(hidden)), []
     blocks = np.arange(-(-len(hidden) // BLOCK))[None]
     cache.copy_state(layers, -1, 0)
-    for rows in (slice(0, -1), slice(-1, None)):
+    for rows in (slice(0, prompt), *(slice(at, at + 1) for at in range(prompt, len(hidden)))):
         batch = Batch(positions[rows], np.array([0, len(positions[rows])]), blocks, np.zeros(1, int))
         parts.append(backend.run(layers, hidden[rows].clone(), batch, experts[:, rows], lambda: None).float().cpu())
     return torch.cat(parts) - hidden

@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from shards import selfcheck
-from shards.cuda import attention, routing
+from shards.cuda import attention, graphs, routing
 from shards.errors import SetupError
 from shards.families import FAMILIES
 from shards.messages import Weights
@@ -19,6 +19,7 @@ from tests import checkpoints, gpu, hops, oracle, quantised
 
 PROMPTS = [oracle.prompt(length) for length in (19, 1)]
 KINDS = ["qwen3_5_moe", "deepseek_v3", "gpt_oss"]  # between them, every kernel
+needs_gpu = pytest.mark.skipif(gpu.DEVICE != "cuda", reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,31 @@ def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint
     assert isinstance(tail.model.layers[7].mlp.experts.down_proj, Packed)
     route = [(head, (0, 6)), (tail, (7, 7))]
     hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_padding_touches_no_request_and_steps_of_one_shape_share_a_graph(short, family):
+    shard, prompts = gpu.load(short(family)), [oracle.prompt(length) for length in (5, 2, 14)]
+    hops.assert_like_transformers(short(family), [(shard, (0, 1))], prompts, count=graphs.RECORDED_AT + 3)
+    _, decode = shard.runner.backend.graphs.known.values()
+    assert (len(decode.step.x), decode.runs) == (4, graphs.RECORDED_AT + 2)
+    assert (decode.graph is not None) == (gpu.DEVICE == "cuda")
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", KINDS)
+def test_graphs_outlast_other_spans_larger_buffers_and_eviction(checkpoint, monkeypatch, family):
+    monkeypatch.setattr(graphs, "KEPT", 3)
+    shard, other = gpu.load(checkpoint(family), max_step_tokens=512), gpu.load(checkpoint(family))
+    for route, lengths in [
+        ([(shard, (0, 7))], [3]),
+        ([(shard, (0, 4)), (other, (5, 7))], [3]),
+        ([(shard, (0, 7))], [230, 100, 9]),
+        ([(other, (0, 2)), (shard, (3, 7))], [200]),
+        ([(shard, (0, 7))], [3]),
+    ]:
+        hops.assert_like_transformers(checkpoint(family), route, [oracle.prompt(n) for n in lengths], 12, chunk=40)
+        assert next(reversed(shard.runner.backend.graphs.known.values())).graph
 
 
 def test_a_window_wraps_around_its_ring(short):
@@ -135,8 +161,9 @@ def test_a_cuda_model_gets_the_cuda_backend(short):
 
 def test_the_start_up_check_fits_itself_to_a_small_cache(short):
     shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
-    selfcheck.check(shard.runner.backend, shard.reference, selfcheck.GPU_TOKENS)
+    selfcheck.check(shard.runner.backend, shard.reference, selfcheck.GPU_TOKENS, selfcheck.GPU_STEPS)
     assert shard.runner.cache.layers[1].keys.flatten(1).any(1).nonzero().flatten().tolist() == [0, 1, 2]
+    assert max(known.runs for known in shard.runner.backend.graphs.known.values()) > graphs.RECORDED_AT
 
 
 def test_the_start_up_check_notices_wrong_experts_with_right_weights(short, monkeypatch):
@@ -173,7 +200,7 @@ def test_a_kernel_that_breaks_the_device_stops_the_shard(short, monkeypatch):
         selfcheck.choose_backend(reference, "auto", 1)
 
 
-@pytest.mark.skipif(gpu.DEVICE != "cuda", reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", KINDS)
 def test_a_shard_on_a_gpu_passes_its_own_check(checkpoint, family, dtype):

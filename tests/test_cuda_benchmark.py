@@ -13,10 +13,8 @@ def test_it_prints_a_row_for_each_work_and_batch(checkpoint, monkeypatch, capsys
     options = f"--device {device} --prompt 9 --new 2 --streams 1 2 --step-tokens 5 --repeats 1"
     monkeypatch.setattr("sys.argv", ["gpu.py", str(checkpoint("qwen3_5_moe")), *options.split()])
     gpu.main()
-    head, _, _, _, *rows = capsys.readouterr().out.splitlines()
-    assert f"{device} backend" in head
-    cells = [row.strip("| ").split(" | ")[:2] for row in rows]
-    assert cells == [["prefill 9", "1"], ["decode", "1"], ["prefill 9", "2"], ["decode", "2"]]
+    cells = [row.split(" | ")[1:4] for row in capsys.readouterr().out.splitlines()[4:]]
+    assert cells == [[device, work, streams] for streams in "12" for work in ("prefill 9", "decode")]
 
 
 def test_a_step_reads_only_its_own_experts_and_context(checkpoint):
@@ -25,4 +23,4 @@ def test_a_step_reads_only_its_own_experts_and_context(checkpoint):
     dense = layers * (2 * hidden + 2 * kv + 8 + 2) * hidden + (vocabulary + 1) * hidden  # attention, router, norms
     experts = np.array([[[0, 1]] * layers, [[1, 5]] * layers])  # two streams, three distinct experts
     expected = 4 * (dense + layers * 3 * 3 * hidden * inner + layers * 2 * 100 * 2 * kv)
-    assert gpu.step_bytes(shard, experts, 2, 100) == pytest.approx(expected)
+    assert gpu.step_bytes(shard.runner, experts, 2, 100) == pytest.approx(expected)

@@ -17,8 +17,9 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from shards.batch import Batch
 from shards.cache import PagedCache
-from shards.cuda import attention, grouped, pointwise, recurrence, routing, tiling
-from shards.cuda.staging import Staged
+from shards.cuda import attention, grouped, recurrence, rotary, routing, tiling
+from shards.cuda.norms import Norm, Update, rms_norm
+from shards.cuda.staging import Stage
 from shards.messages import BLOCK
 from shards.model import zeros
 from shards.routing import Routing
@@ -44,8 +45,10 @@ def batch_of(requests, first_block=0, first_state=0):
 
 
 def staged(batch, *geometries):
-    rotary = SimpleNamespace(inv_freq=torch.zeros(1, device=DEVICE), attention_scaling=1.0)  # turns nothing
-    return Staged(batch, np.empty(0), geometries, rotary, DEVICE)
+    stage = Stage(geometries, torch.empty(0, 1, device=DEVICE))
+    step = stage.view(stage.send(batch, np.empty((0, len(batch.positions), 0))))
+    step.cos, step.sin = (torch.full((len(step.x), 1), value, device=DEVICE) for value in (1.0, 0.0))  # turns nothing
+    return step
 
 
 def assert_near(found, expected):
@@ -91,7 +94,7 @@ def test_attention_over_long_contexts(dtype, heads, key_heads, width, tail, wind
     cache = PagedCache(keys, keys[..., :width] if tail else values, window, ring)
     geometry = attention.geometry_of(cache, heads)
     step, tails = staged(batch, geometry), q[..., width:].contiguous() if tail else None
-    assert window == 128 or any(launch.slots for launch in step.launches[geometry]), "no context was split"
+    assert window == 128 or any(len(launch.merges) for launch in step.launches(geometry)), "no context was split"
     found = attention.attend(
         q[..., :width], cache, geometry, step, scale, sinks if sinks is None else sinks.to(DEVICE), tails
     )
@@ -107,9 +110,10 @@ def test_the_parts_give_each_row_each_of_its_keys_once(requests, group, window):
     batch = batch_of(requests)
     ends = np.repeat(batch.positions + 1, group)
     firsts, seen = np.maximum(0, ends - (window or ends)), np.zeros_like(ends)
-    for work in tiling.divide(batch, tiling.Geometry(1, group, window, 0, 64)):
-        assert (work.merges[:, 3] <= tiling.PROGRAMS).all() and work.slots <= 2 * tiling.PROGRAMS
-        assert sorted(work.parts[work.parts[:, 5] >= 0, 5]) == list(range(work.slots))
+    for work in tiling.divide(batch, tiling.Geometry(3, group, window, 0, (16, 64))):
+        slots = work.merges[:, 3].sum()
+        assert (work.merges[:, 3] <= tiling.PROGRAMS).all() and slots <= 2 * tiling.PROGRAMS / 3
+        assert sorted(work.parts[work.parts[:, 5] >= 0, 5]) == list(range(slots))
         for first, end, first_key, end_key, *_ in work.parts:
             assert end - first <= work.rows
             seen[first:end] += (np.minimum(end_key, ends[first:end]) - np.maximum(first_key, firsts[first:end])).clip(0)
@@ -134,7 +138,7 @@ def random_stack(format, shape, dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
-@pytest.mark.parametrize("tokens", [3, 70], ids=["small tiles", "large tiles"])
+@pytest.mark.parametrize("tokens", [2, 16, 19, 70], ids=["by choice", "by expert", "sorted", "crowded"])
 def test_experts_in_each_format(format, dtype, tokens):
     count, hidden, inner = 5, 160, 96
     (gate_up, first), (down, second) = (
@@ -146,7 +150,9 @@ def test_experts_in_each_format(format, dtype, tokens):
     ids = torch.stack([torch.full((tokens,), 3), torch.randint(2, (tokens,)) * 4], 1)  # one crowded, two idle
     chosen = routing.sort_by_expert(ids.int().to(DEVICE), count)
     outputs = grouped.multiply(grouped.multiply(x.to(DEVICE), gate_up, chosen, grouped.Gating(1.0, 0.0)), down, chosen)
-    assert_near(routing.combine(outputs, weights.to(DEVICE), None, None), module(x.float(), ids, weights).detach())
+    found = torch.zeros(x.shape, dtype=dtype, device=DEVICE)
+    rms_norm(found, Norm(found[0].clone(), 1.0, 0.0), Update(outputs=outputs, weights=weights.to(DEVICE)))
+    assert_near(found, module(x.float(), ids, weights).detach())
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -170,7 +176,7 @@ def test_gpt_oss_clamps_its_gate_from_above_and_its_up_on_both_sides():
 
 def test_sorting_takes_more_choices_than_one_turn():
     ids = torch.randint(5, (routing.SCANNED, 3), dtype=torch.int32)
-    order, counts = routing.sort_by_expert(ids.to(DEVICE), 6)
+    _, order, counts = routing.sort_by_expert(ids.to(DEVICE), 6)
     assert order.tolist() == ids.flatten().argsort(stable=True).tolist()
     assert counts.tolist() == ids.flatten().bincount(minlength=6).tolist()
 
@@ -201,7 +207,7 @@ def test_a_page_past_two_to_the_31():
     cache, x = PagedCache(pages, pages), torch.randn(3, 1, 16).half()
     geometry = attention.geometry_of(cache, 1)
     step = staged(batch_of([(0, 3)], first_block=len(pages) - 1), geometry)
-    pointwise.store(x.to(DEVICE), None, pointwise.Rotation(step.cos, step.sin), step.places[0], pages)
+    rotary.rotate(x.to(DEVICE), x[:, 0].to(DEVICE), None, rotary.Rotation(), cache, step)
     assert torch.equal(pages[-1, 0, :3].cpu(), x[:, 0])
     found = attention.attend(x.to(DEVICE), cache, geometry, step, 0.1)
     assert_near(found, attention_by_transformers(x, x, x, 0.1, None, 0))
@@ -210,10 +216,9 @@ def test_a_page_past_two_to_the_31():
 def test_an_expert_past_two_to_the_31():
     weights, x = huge((64, 1 << 15), torch.float16), torch.randn(1, 1 << 15).half()
     weights[-1, :, -64:] = torch.eye(64)
-    counts = torch.zeros(len(weights), dtype=torch.int32, device=DEVICE)
-    counts[-1] = 1
+    ids = torch.full((1, 1), len(weights) - 1, dtype=torch.int32, device=DEVICE)
     stack = grouped.Stack("plain", tuple(weights.shape), weights, None, 0, None)
-    found = grouped.multiply(x.to(DEVICE), stack, routing.Sorted(counts.new_zeros(1), counts))
+    found = grouped.multiply(x.to(DEVICE), stack, routing.Choices(ids))
     assert torch.equal(found.cpu(), x[:, -64:])
 
 

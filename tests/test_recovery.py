@@ -12,6 +12,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import ray
+import torch
 import yaml
 from ray import serve
 
@@ -23,6 +24,7 @@ from tests.checkpoints import build, write_checkpoint
 from tests.serving import ON_HEAD, Server, kill_router, rows_of, until
 
 STAGES = ["0-3", "2-5", "5-7"]
+GPU_SHARDS = {"head": "0-4", "tail": "3-7", "tail-spare": "4-7"}
 SAMPLED = {"temperature": 1.0, "seed": 11, "presence_penalty": 0.5, "stop": ["never ever"], "ignore_eos": True}
 WISHES = {"logprobs": 0, "return_token_ids": True, "return_routed_experts": True}
 
@@ -214,6 +216,23 @@ class TestNoSpare:
         until(lambda: self.pids(server) == pids and server.metric("generation_tokens_total") == 0)
         server.wait_until_idle()
         assert_undisturbed(server, folder, self.BODY, stream(server, self.BODY, []))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_stream_outlives_a_shard_on_a_gpu(site, checkpoint):
+    folder, node = checkpoint("qwen3_moe"), site.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20)
+    shards = [{"layers": layers, "name": name, "device": "cuda"} for name, layers in GPU_SHARDS.items()]
+    server = site.start("gpu", folder, shards, workers.Faulty, speculation=False)
+    assert [shard["backend"] for shard in server.shards().values()] == ["cuda"] * 3
+    body, events = {"prompt": oracle.prompt(40), "max_tokens": 200} | SAMPLED, []
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(stream, server, body, events)
+        until(lambda: len(events) > 5)
+        os.kill(busy(server, "tail")["pid"], signal.SIGKILL)
+        assert_undisturbed(server, folder, body, answer.result())
+    assert server.metric("recoveries_total") == 1
+    site.stop("gpu")
+    site.cluster.remove_node(node)
 
 
 def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):

@@ -6,20 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from shards.cache import PagedCache
+from shards.cuda.overlap import early, take_turn
 from shards.cuda.staging import Staged
-from shards.cuda.tiling import FEW_ROWS, PROGRAMS, Geometry
+from shards.cuda.tiling import PROGRAMS, Geometry
 from shards.messages import BLOCK
 
+FEW_ROWS = 16  # the smallest matrix product
 MAX_WIDTH = 512  # wider heads leave no room in shared memory
 TILE_BYTES = 32 << 10  # of a tile's queries, and of the keys and values of one turn of its loop
-MERGED = 16  # parts in one turn of the merge
+MERGED = 8192  # sums in one turn of the merge
 
 
 def geometry_of(cache: PagedCache, heads: int) -> Geometry:
     key_heads, size = cache.keys.shape[1], cache.keys.itemsize
     rows = min(64, TILE_BYTES // (triton.next_power_of_2(cache.values.shape[-1]) * size))
     # float32 does without tensor cores, which would round it to tf32, and gains nothing from large tiles.
-    return Geometry(key_heads, heads // key_heads, cache.window, cache.ring, FEW_ROWS if size == 4 else rows)
+    return Geometry(
+        key_heads, heads // key_heads, cache.window, cache.ring, (FEW_ROWS,) if size == 4 else (FEW_ROWS, rows)
+    )
 
 
 @triton.jit
@@ -30,10 +34,13 @@ def _attend(
     WIDTH: tl.constexpr, TAIL: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TAIL_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     part, key_head = parts + tl.program_id(0) * 6, tl.program_id(1)
     end_row, first_key, end_key = tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
     first_page, slot = tl.load(part + 4), tl.load(part + 5)
     row = tl.load(part) + tl.arange(0, ROWS)
+    if end_row == 0:
+        return
     real = row < end_row
     row = tl.minimum(row, end_row - 1)  # padding repeats the last row, and is not stored
     token, head = (row // GROUP).to(tl.int64), (key_head * GROUP + row % GROUP).to(tl.int64)
@@ -86,6 +93,7 @@ def _merge(
     sums: tl.tensor, stats: tl.tensor, sinks: tl.tensor, out: tl.tensor, merges: tl.tensor, KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     merge, key_head, rank, rows = merges + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     row, count = tl.load(merge) + rank, tl.load(merge + 3)
     if row < tl.load(merge + 1):
@@ -119,17 +127,19 @@ def attend(
     columns, tail_columns = (max(16, triton.next_power_of_2(n)) for n in (width, tail))
     keys = min(64, max(16, TILE_BYTES // (columns * q.itemsize * (1 if tail else 2))))
     out, (key_heads, group, window, ring, _) = q.new_empty(q.shape), geometry
-    for rows, parts, merges, slots in step.launches[geometry]:
+    for rows, parts, merges in step.launches(geometry):
         # What each part leaves for the merge: its sum of values, and its peak score and sum of shares.
-        sums, stats = (q.new_empty((max(1, slots), key_heads, rows, n), dtype=torch.float32) for n in (width, 2))
+        slots = min(len(parts), 2 * -(-PROGRAMS // key_heads)) if len(merges) else 1
+        sums, stats = (q.new_empty((slots, key_heads, rows, n), dtype=torch.float32) for n in (width, 2))
         _attend[len(parts), key_heads](
             q, tails, cache.keys, cache.values, sinks, out, sums, stats, parts, step.blocks, step.positions, scale,
             q.stride(0), q.stride(1), key_heads, group, width, tail, window, ring, BLOCK, rows,
             16 if q.itemsize == 4 else keys, columns, tail_columns, num_warps=8 if rows * columns > 8192 else 4,
-            num_stages=1 if q.itemsize == 4 else 2,
+            num_stages=1 if q.itemsize == 4 else 2, launch_pdl=early(),
         )  # fmt: skip
-        if slots:
+        if len(merges):
             _merge[len(merges), key_heads, rows](
-                sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, MERGED, columns
-            )
+                sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, min(128, MERGED // columns), columns,
+                launch_pdl=early(),
+            )  # fmt: skip
     return out

@@ -1,6 +1,6 @@
 """The CUDA backend. Activations keep the model's dtype between kernels, and are float32 inside them.
 
-A step copies its batch to the device once, queues every layer without waiting, and copies the experts back once.
+A step copies its batch to the device once, queues every layer or replays their graph, and copies the experts back.
 """
 
 import logging
@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shards.batch import Batch
 from shards.cache import RecurrentCache
 from shards.cuda.feed_forward import Dense, Experts
+from shards.cuda.graphs import Graphs
 from shards.cuda.mixers import Attention, DeltaNet, LatentAttention
-from shards.cuda.pointwise import Norm, rms_norm
-from shards.cuda.staging import Staged
+from shards.cuda.norms import Norm, Update, rms_norm
+from shards.cuda.staging import Stage, Staged
 from shards.cuda.weights import norm_of
 from shards.errors import NoKernel
 from shards.model import feed_forward_of, mixer_of, router_of
@@ -30,7 +32,7 @@ log = logging.getLogger("lapstrake")
 class Layer(NamedTuple):
     norms: tuple[Norm, Norm]  # before the mixer, and before the feed-forward block
     mixer: Callable[[Tensor, Staged], Tensor]
-    feed_forward: Callable[[Tensor, Tensor], Tensor]
+    feed_forward: Callable[[Tensor, Tensor], Update]
     residual_scale: float
 
 
@@ -43,7 +45,13 @@ class CudaBackend:
         self.layers = {index: self._layer(index, module) for index, module in self.model.layers.items()}
         torch.cuda.empty_cache()  # joining matrices freed their parts, and cuBLAS and Triton allocate outside torch
         mixers = [layer.mixer for layer in self.layers.values()]
-        self.geometries = {mixer.geometry for mixer in mixers if isinstance(mixer, Attention | LatentAttention)}
+        geometries = {mixer.geometry for mixer in mixers if isinstance(mixer, Attention | LatentAttention)}
+        model = self.model
+        like = torch.empty((0, model.config.text.hidden_size), dtype=model.dtype, device=model.device)
+        # A block that fell back waits for the device, and knows nothing of padding.
+        self.stage = Stage(geometries, like, padded=not self.fallbacks)
+        self.graphs = Graphs(enabled=like.is_cuda and not self.fallbacks)
+        self.norm = model.module.model.norm and norm_of(model.module.model.norm, model.config.family.centred_norm)
         for what, layers in self.fallbacks.items():
             log.warning("Layers %s run transformers' own %s", ", ".join(map(str, layers)), what)
 
@@ -74,43 +82,51 @@ class CudaBackend:
     def _mix_by_reference(self, index: int, x: Tensor, step: Staged) -> Tensor:
         return self.reference.mix(index, x, step.batch).contiguous()
 
-    def _feed_by_reference(self, index: int, x: Tensor, ids: Tensor) -> Tensor:
+    def _feed_by_reference(self, index: int, x: Tensor, ids: Tensor) -> Update:
         on_host = ids.cpu().long()
         out = self.reference.feed_forward(index, x, on_host.numpy())
         ids.copy_(on_host)
-        return out.contiguous()
+        return Update(out.contiguous())
 
     def refresh(self) -> None:
         """The kernels read the weights themselves, and nothing derived from them."""
 
     def embed(self, tokens: np.ndarray) -> Tensor:
-        return self.reference.embed(tokens)
+        table, scale = self.model.module.model.embed_tokens.weight, self.model.embedding_scale
+        hidden = table.index_select(0, torch.from_numpy(tokens).to(table.device, non_blocking=True))
+        return hidden if scale == 1 else hidden.mul_(scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.reference.logits(hidden)
+        head, divisor = self.model.module.lm_head, self.model.logit_divisor
+        with torch.cuda.device_of(hidden):
+            logits = F.linear(rms_norm(hidden.to(self.model.dtype), self.norm), head.weight, head.bias).float()
+        return logits if divisor == 1 else logits.div_(divisor)
 
     def run(
         self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
     ) -> Tensor:
-        x = hidden.to(self.model.device, self.model.dtype, copy=True, memory_format=torch.contiguous_format)
+        layout, count = self.stage.send(batch, experts), len(hidden)
+        known = self.graphs.find((layers, layout), partial(self.stage.view, layout))
+        step, step.batch = known.step, batch
+        x = step.x[:count].copy_(hidden)
         with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are
-            step = self.stage(batch, experts)
-            self.queue(layers, x, step, progress)
-        experts[:] = step.experts.cpu().numpy()
+            self.graphs.run(known, partial(self.queue, layers, step, progress))
+        x = x.clone()
+        experts[:] = step.experts.cpu().numpy()[:, :count]
         if x.is_cuda and not experts.size:  # nothing came back, but the step's time and faults belong to this call
             torch.cuda.synchronize(x.device)
         return x
 
-    def stage(self, batch: Batch, experts: np.ndarray) -> Staged:
-        return Staged(batch, experts, self.geometries, self.model.module.model.rotary_emb, self.model.device)
-
-    def queue(self, layers: range, x: Tensor, step: Staged, progress: Callable[[], None]) -> None:
-        """Advances x in place. Only a block that fell back waits for the device."""
-        addend, scale = None, 1.0  # each block's output joins x in the kernel of the norm after it
+    def queue(self, layers: range, step: Staged, progress: Callable[[], None]) -> None:
+        """Advances step.x in place. Only a block that fell back waits for the device."""
+        rotary, x = self.model.module.model.rotary_emb, step.x
+        angles = step.positions[:, None] * rotary.inv_freq.float()
+        step.cos, step.sin = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+        update, scale = None, 1.0  # each block's output joins x in the kernel of the norm after it
         for index, ids in zip(layers, step.experts):
             norms, mixer, feed_forward, own_scale = self.layers[index]
-            mixed = mixer(rms_norm(x, norms[0], addend, scale), step)
-            addend, scale = feed_forward(rms_norm(x, norms[1], mixed, own_scale), ids), own_scale
+            mixed = Update(mixer(rms_norm(x, norms[0], update, scale), step))
+            update, scale = feed_forward(rms_norm(x, norms[1], mixed, own_scale), ids), own_scale
             progress()
-        if addend is not None:
-            x.add_(addend, alpha=scale)
+        rms_norm(x, norms[0], update, scale)
+        del step.cos, step.sin

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.cuda import grouped, routing
+from shards.cuda.norms import Update
 from shards.cuda.weights import Linear, demand_silu, stack_of
 from shards.families import Family
 from shards.model import router_of
@@ -17,9 +18,9 @@ class Dense:
         demand_silu(module.config.hidden_act)
         self.gate_up, self.down = Linear(module.gate_proj, module.up_proj), Linear(module.down_proj)
 
-    def __call__(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, ids: Tensor | None = None) -> Update:
         gate, up = self.gate_up(x).chunk(2, 1)
-        return self.down(F.silu(gate).mul_(up))
+        return Update(self.down(F.silu(gate).mul_(up)))
 
 
 class Experts:
@@ -33,10 +34,10 @@ class Experts:
         gate = getattr(block, "shared_expert_gate", None)
         self.shared, self.shared_gate = shared and Dense(shared), gate and Linear(gate)
 
-    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, ids: Tensor) -> Update:
         logits = self.router(x.to(self.router.weight.dtype))  # some families keep their router in float32
         weights = routing.route(logits, ids, self.rule)
         chosen = routing.sort_by_expert(ids, logits.shape[1])
         outputs = grouped.multiply(grouped.multiply(x, self.gate_up, chosen, self.gating), self.down, chosen)
-        shared, gate = (part(x) if part else None for part in (self.shared, self.shared_gate))
-        return routing.combine(outputs, weights, shared, gate)
+        shared = self.shared(x).dense if self.shared else None
+        return Update(shared, self.shared_gate(x) if self.shared_gate else None, outputs, weights)

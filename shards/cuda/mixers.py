@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from shards.cache import PagedCache, RecurrentCache
-from shards.cuda import attention, pointwise, recurrence
-from shards.cuda.pointwise import Norm, Rotation, rms_norm
+from shards.cuda import attention, recurrence
+from shards.cuda.norms import rms_norm
+from shards.cuda.rotary import Rotation, rotate
 from shards.cuda.staging import Staged
 from shards.cuda.weights import Linear, demand_silu, norm_of, plain
 from shards.errors import NoKernel
@@ -32,7 +33,7 @@ class Attention:
         # A norm over one head is applied as the head is turned. One over all heads needs a pass of its own.
         fused = bool(norms) and len(norms[0].weight) == self.width and self.clip is None
         self.early_norms = [] if fused else norms
-        self.head_norms: list[Norm | None] = [*norms] if fused else [None, None]
+        self.rotation = Rotation(norms[0], norms[1]) if fused else Rotation()
 
     def __call__(self, x: Tensor, step: Staged) -> Tensor:
         q, k, v = self.qkv(x).split(self.qkv.sizes, 1)
@@ -40,12 +41,10 @@ class Attention:
             q, k = rms_norm(q, self.early_norms[0]), rms_norm(k, self.early_norms[1])
         if self.clip is not None:
             q, k, v = (part.clamp(-self.clip, self.clip) for part in (q, k, v))
-        q, k = q.unflatten(1, (self.heads, -1)), k.unflatten(1, (-1, self.width))
+        q = q.view(len(q), self.heads, -1)
         q, gate = q[..., : self.width], q[..., self.width :]  # in some families a gate follows each head's query
-        cache, rotation = self.cache, Rotation(step.cos, step.sin)
-        pointwise.store(k, self.head_norms[1], rotation, step.places[cache.ring], cache.keys, v, cache.values)
-        q = pointwise.rotate(q, self.head_norms[0], rotation)
-        mixed = attention.attend(q, cache, self.geometry, step, self.scale, self.sinks)
+        q = rotate(q, k, v, self.rotation, self.cache, step)
+        mixed = attention.attend(q, self.cache, self.geometry, step, self.scale, self.sinks)
         if gate.numel():
             mixed *= gate.sigmoid()
         return self.out(mixed.flatten(1))
@@ -60,10 +59,10 @@ class LatentAttention:
         direct = module.q_proj is not None
         self.down = Linear(module.q_proj if direct else module.q_a_proj, module.kv_a_proj_with_mqa)
         self.query = None if direct else (norm_of(module.q_a_layernorm), Linear(module.q_b_proj))
-        self.norm, self.out = norm_of(module.kv_a_layernorm), Linear(module.o_proj)
+        self.rotation = Rotation(None, norm_of(module.kv_a_layernorm), self.rank, bool(module.config.rope_interleave))
         up = plain(module.kv_b_proj).view(self.heads, -1, self.rank)
         self.to_keys, self.to_values = up[:, : self.nope], up[:, self.nope :]  # [heads, width, rank]
-        self.interleaved, self.scale = bool(module.config.rope_interleave), float(module.scaling)
+        self.out, self.scale = Linear(module.o_proj), float(module.scaling)
         self.cache, self.geometry = cache, attention.geometry_of(cache, self.heads)
 
     def __call__(self, x: Tensor, step: Staged) -> Tensor:
@@ -71,9 +70,8 @@ class LatentAttention:
         if self.query:
             norm, up = self.query
             q = up(rms_norm(q, norm))
-        q, rotation = q.unflatten(1, (self.heads, -1)), Rotation(step.cos, step.sin, 0, self.interleaved)
-        pointwise.store(latent[:, None], self.norm, rotation._replace(first=self.rank), step.places[0], self.cache.keys)
-        tails = pointwise.rotate(q[..., self.nope :], None, rotation)
+        q = q.view(len(q), self.heads, -1)
+        tails = rotate(q[..., self.nope :], latent, None, self.rotation, self.cache, step)
         absorbed = torch.bmm(q[..., : self.nope].transpose(0, 1), self.to_keys).transpose(0, 1)
         mixed = attention.attend(absorbed, self.cache, self.geometry, step, self.scale, tails=tails)
         return self.out(torch.bmm(mixed.transpose(0, 1), self.to_values.mT).transpose(0, 1).flatten(1))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shards.cuda.overlap import early, take_turn
 from shards.cuda.staging import Staged
 
 TOKENS, CHANNELS = 16, 128  # of one turn of the convolution
@@ -27,9 +28,12 @@ def _convolve(
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, DEPTH_ROWS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     request, channel = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = tl.load(starts + request)
     count = tl.load(starts + request + 1) - first
+    if count == 0:
+        return
     source = x + first.to(tl.int64) * STRIDE + channel
     past = pasts + tl.load(slots + request).to(tl.int64) * (DEPTH * WIDTH) + channel
     for at in range(0, count, ROWS):
@@ -51,7 +55,7 @@ def convolve(x: Tensor, taps: Tensor, pasts: Tensor, step: Staged) -> Tensor:
     out, (_, depth, width) = x.new_empty(x.shape, dtype=torch.float32), pasts.shape
     _convolve[len(step.states), triton.cdiv(width, CHANNELS)](
         x, taps, pasts, out, step.starts, step.states, x.stride(0), width, depth, triton.next_power_of_2(depth),
-        TOKENS, CHANNELS,
+        TOKENS, CHANNELS, launch_pdl=early(),
     )  # fmt: skip
     return out
 
@@ -63,9 +67,13 @@ def _delta_rule(
     KEY: tl.constexpr, VALUE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. Columns of S do not affect each other."""
+    take_turn()
     head, request = tl.program_id(1), tl.program_id(2)
+    slot = tl.load(slots + request).to(tl.int64)
+    if slot < 0:
+        return
     i, j = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    held = states + ((tl.load(slots + request).to(tl.int64) * HEADS + head) * KEY + i[:, None]) * VALUE + j[None, :]
+    held = states + ((slot * HEADS + head) * KEY + i[:, None]) * VALUE + j[None, :]
     live = (i[:, None] < KEY) & (j[None, :] < VALUE)
     state = tl.load(held, live, 0.0)
     rate, bias = tl.exp(tl.load(log_rates + head).to(tl.float32)), tl.load(biases + head).to(tl.float32)
@@ -96,6 +104,6 @@ def delta_rule(qkv: Tensor, gates: Tensor, log_rates: Tensor, biases: Tensor, st
     out, key_heads = gates.new_empty((len(qkv), heads * value)), (qkv.shape[1] - heads * value) // (2 * key)
     _delta_rule[triton.cdiv(value, VALUES), heads, len(step.states)](
         qkv, gates, log_rates, biases, states, out, step.starts, step.states, gates.stride(0), key_heads, heads, key,
-        value, key**-0.5, triton.next_power_of_2(key), VALUES, num_warps=1,
+        value, key**-0.5, triton.next_power_of_2(key), VALUES, num_warps=1, launch_pdl=early(),
     )  # fmt: skip
     return out

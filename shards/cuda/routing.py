@@ -1,4 +1,4 @@
-"""Kernels that send tokens to experts and gather the results. T tokens make T * K choices among E experts."""
+"""Kernels that send tokens to experts. T tokens make T * K choices among E experts."""
 
 from typing import NamedTuple
 
@@ -7,15 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shards.cuda.overlap import early, take_turn
 from shards.routing import Routing
 
-SCANNED = 1024  # choices in one turn of the sort
-COLUMNS = 512  # of one program of the sum
+SCANNED = 4096  # choices in one turn of the sort
+FEW_TOKENS = 16  # so many fit in one tile of a product, which then finds its own rows sooner than a sort would
 
 
-class Sorted(NamedTuple):
-    order: Tensor  # [T * K]: the choices, numbered token * K + rank, expert by expert
-    counts: Tensor  # [E]
+class Choices(NamedTuple):
+    """A choice is numbered token * K + rank. A token's experts all differ."""
+
+    ids: Tensor  # [T, K]
+    order: Tensor | None = None  # [T * K]: the choices, expert by expert
+    counts: Tensor | None = None  # [E]
 
 
 @triton.jit
@@ -39,6 +43,7 @@ def _route(
     K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
     EXPERTS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn()
     token, expert, rank = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS), tl.arange(0, RANKS)
     logit = tl.load(logits + token * E + expert, expert < E, float("-inf")).to(tl.float32)
     if SIGMOID:
@@ -75,6 +80,7 @@ def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
     _route[(len(ids),)](
         logits, rule.correction, ids, weights, rule.scale, experts, top_k, rule.sigmoid, rule.renormalise, rule.groups,
         rule.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
+        launch_pdl=early(),
     )  # fmt: skip
     return weights
 
@@ -82,6 +88,7 @@ def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
 @triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["ids"])
 def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, choices: tl.tensor, SPAN: tl.constexpr) -> None:
     """Each expert finds its own choices. With no atomics, the order is the same on every run."""
+    take_turn()
     expert, first = tl.program_id(0), tl.full((), 0, tl.int32)
     for at in range(0, choices, SPAN):
         choice = at + tl.arange(0, SPAN)
@@ -95,32 +102,9 @@ def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, choices: tl.tenso
     tl.store(counts + expert, end - first)
 
 
-def sort_by_expert(ids: Tensor, experts: int) -> Sorted:
-    found = Sorted(ids.new_empty(ids.numel()), ids.new_empty(experts))
-    _sort[(experts,)](ids, *found, ids.numel(), SCANNED)
+def sort_by_expert(ids: Tensor, experts: int) -> Choices:
+    if len(ids) <= FEW_TOKENS:
+        return Choices(ids)
+    found = Choices(ids, ids.new_empty(ids.numel()), ids.new_empty(experts))
+    _sort[(experts,)](*found, ids.numel(), SCANNED, num_warps=8, launch_pdl=early())
     return found
-
-
-@triton.jit
-def _combine(
-    outputs: tl.tensor, weights: tl.tensor, shared: tl.tensor, gate: tl.tensor, out: tl.tensor, K: tl.constexpr,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr,
-) -> None:  # fmt: skip
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    live, total = column < WIDTH, tl.zeros((SPAN,), tl.float32)
-    if shared is not None:
-        total = tl.load(shared + token * WIDTH + column, live, 0.0).to(tl.float32)
-    if gate is not None:
-        total *= tl.sigmoid(tl.load(gate + token).to(tl.float32))
-    for k in tl.static_range(K):
-        choice = token * K + k
-        total += tl.load(weights + choice) * tl.load(outputs + choice * WIDTH + column, live, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, total, live)
-
-
-def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None) -> Tensor:
-    """Each token's weighted sum of outputs [T * K, width], plus shared [T, width] times the sigmoid of gate [T, 1]."""
-    (tokens, top_k), width = weights.shape, outputs.shape[1]
-    out = outputs.new_empty((tokens, width))
-    _combine[tokens, triton.cdiv(width, COLUMNS)](outputs, weights, shared, gate, out, top_k, width, COLUMNS)
-    return out

@@ -11,9 +11,8 @@ import numpy as np
 from shards.batch import Batch
 
 Array = np.ndarray
-FEW_ROWS = 16  # the smallest matrix product; requests with no more rows than this get tiles of this size
 PROGRAMS = 512  # to aim for: a few for each multiprocessor. No tile has more parts.
-KEYS_PER_ROW = 16  # a part has at least this many keys for each row, or merging costs more than it saves
+KEYS_PER_ROW = 8  # a part has at least this many keys for each row, or merging costs more than it saves
 KEY_MULTIPLE = 64
 
 
@@ -24,26 +23,25 @@ class Geometry(NamedTuple):
     group: int
     window: int
     ring: int
-    many_rows: int  # of the tiles of the other requests
+    tile_rows: tuple[int, ...]  # one or two sizes; a request that fits in the first gets that
 
 
 class Work(NamedTuple):
     rows: int  # of each tile
     parts: Array  # [n, 6]: first row, end row, first key, end key, where its pages start, slot (-1: the whole tile)
     merges: Array  # [m, 4]: first row, end row, first slot, number of slots
-    slots: int
 
 
 def divide(batch: Batch, geometry: Geometry) -> list[Work]:
-    few = np.diff(batch.starts) * geometry.group <= FEW_ROWS
-    sizes = (FEW_ROWS, few), (geometry.many_rows, ~few)
-    return [_work(batch, geometry, rows, np.flatnonzero(chosen)) for rows, chosen in sizes if chosen.any()]
+    least, most = geometry.tile_rows[0], geometry.tile_rows[-1]
+    sizes = np.where((batch.starts[1:] - batch.starts[:-1]) * geometry.group <= least, least, most)
+    return [_work(batch, geometry, rows, (sizes == rows).nonzero()[0]) for rows in sorted(set(sizes.tolist()))]
 
 
 def _work(batch: Batch, geometry: Geometry, rows: int, requests: Array) -> Work:
     key_heads, group, window, ring, _ = geometry
     bounds = batch.starts * group
-    owner, nth = _spread(-(-np.diff(bounds)[requests] // rows))
+    owner, nth = _spread(-((bounds[requests] - bounds[requests + 1]) // rows))
     request = requests[owner]
     first = bounds[request] + nth * rows
     end = np.minimum(first + rows, bounds[request + 1])
@@ -53,18 +51,20 @@ def _work(batch: Batch, geometry: Geometry, rows: int, requests: Array) -> Work:
 
     keys = end_key - first_key
     share = max(KEYS_PER_ROW * rows, -(-int(keys.sum()) * key_heads // PROGRAMS))
+    if rows > geometry.tile_rows[0] and 2 * len(keys) * key_heads >= PROGRAMS:  # a prompt that fills the GPU as it is
+        share = max(share, int(keys.max()))
     share += -share % KEY_MULTIPLE
     counts = -(-keys // share)
     slots = np.where(counts > 1, counts, 0)
-    first_slot = np.cumsum(slots) - slots
+    first_slot = slots.cumsum() - slots
     tile, nth = _spread(counts)
     start = first_key[tile] + nth * share
     slot = np.where(slots[tile] > 0, first_slot[tile] + nth, -1)
-    parts = np.stack([first[tile], end[tile], start, np.minimum(start + share, end_key[tile]), pages[tile], slot], 1)
-    return Work(rows, parts, np.stack([first, end, first_slot, slots], 1)[slots > 0], int(slots.sum()))
+    parts = np.array([first[tile], end[tile], start, np.minimum(start + share, end_key[tile]), pages[tile], slot]).T
+    return Work(rows, parts, np.array([first, end, first_slot, slots]).T[slots > 0])
 
 
 def _spread(counts: Array) -> tuple[Array, Array]:
     """[2, 1] -> owners [0, 0, 1], and each one's rank within its owner [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.cuda.grouped import MIN_DEPTH, Stack
-from shards.cuda.pointwise import Norm
+from shards.cuda.norms import Norm
 from shards.errors import NoKernel
 from shards.packed import Packed
 
