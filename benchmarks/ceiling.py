@@ -39,7 +39,7 @@ def throughput(report: Report, server: serving.Server, streams: int, context: in
     target, router, batch = Target(server.url, stream=stream), router_process(), prompts(streams, context)
     target.run(batch, 1)
     runs = []
-    for count in (20, 20 + 48_000 // streams):
+    for count in (20, 20 + 32_000 // streams):
         before = sum(router.cpu_times()[:2])
         runs.append((target.run(batch, count), sum(router.cpu_times()[:2]) - before))
     (short, short_cpu), (long, long_cpu) = runs
@@ -92,8 +92,8 @@ def main() -> None:
     with serving.site() as site:
         server = site.start("idle", MODEL, ["0-14", "10-23"], Idle, max_num_seqs=320, speculation=False)
         for _ in range(3):
-            for streams, context in ((32, 128), (320, 128), (32, 16000)):
-                for stream in (True, False):
+            for stream in (True, False):
+                for streams, context in ((32, 128), (32, 16000), (320, 128)):
                     throughput(report, server, streams, context, stream)
             for context in (1600, 16000):
                 experts_of_a_turn(report, server, context)

@@ -59,7 +59,11 @@ def where_time_goes(target: Target, prompts: Prompts) -> dict[str, float]:
 
     before, timing = sums(), target.run(prompts.take(1, 1), 128)
     shards, trip = (after - earlier for after, earlier in zip(sums(), before))
-    parts = {"in the shards": shards, "in Ray": trip - shards, "in the router and HTTP": timing.seconds - trip}
+    parts = {
+        "in the shards": shards,
+        "between processes": trip - shards,
+        "in the router and HTTP": timing.seconds - trip,
+    }
     return {f"ms of a decoded token {where}": seconds / 128 * 1000 for where, seconds in parts.items()}
 
 
@@ -76,7 +80,8 @@ def limits(report: Report) -> None:
 
     memory, matrix = torch.ones(1 << 28), torch.randn(2048, 2048).bfloat16()
     report.add("read bandwidth, GB/s", "torch", memory.nbytes / best(memory.sum) / 1e9)
-    report.add("bfloat16 matrix rate, GFLOP/s", "torch", 2 * 2048**3 / best(lambda: matrix @ matrix.T) / 1e9)
+    for each in (matrix, matrix.float()):  # a CPU without bfloat16 instructions is faster in float32
+        report.add("matrix rate, GFLOP/s", str(each.dtype), 2 * 2048**3 / best(partial(torch.mm, each, each.T)) / 1e9)
 
 
 def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server] | None, list[Work]]]]:
@@ -95,7 +100,7 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
             (partial(ours, "Lapstrake"), everything),
             (llama("llama.cpp", "bf16", 16), everything),
             (args.vllm and partial(servers.vllm, args.vllm), everything),
-            (servers.transformers, [many_streams, one_stream]),
+            (servers.transformers if args.transformers else None, [many_streams, one_stream]),
         ],
         "one-stream": [
             (partial(ours, "Lapstrake"), [one_stream, where_time_goes]),
@@ -110,6 +115,10 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
         "int4": [
             (partial(ours, "Lapstrake int4", quantization="int4"), [one_stream, where_time_goes]),
             (llama("llama.cpp Q4_K_M", "q4_k_m"), [one_stream]),
+            (
+                partial(ours, "the same, no links", quantization="int4", local_links=False),
+                [one_stream, where_time_goes],
+            ),
         ],
         "speculation": [
             (partial(ours, "with speculation", speculation=True), [copying, one_stream]),
@@ -126,6 +135,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
     parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
+    parser.add_argument("--transformers", action="store_true", help="adds its `generate` to the bf16 group")
     args = parser.parse_args()
     prompts = servers.token_prompts()
     for name, members in groups(args).items():

@@ -2,18 +2,18 @@
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import psutil
 
 from benchmarks.report import Report
 from benchmarks.servers import MODEL, token_prompts
-from benchmarks.workers import Distant
+from benchmarks.workers import Distant, Slowed
 from lapstrake.measure import Target, decode_rate
 from tests import serving
 
@@ -35,6 +35,23 @@ class Bench:
         target = Target(server.url)
         return decode_rate(*(target.run(self.prompts.take(streams, 16), each) for each in (4, 4 + count)))
 
+    def cores(self) -> None:
+        """The most that a second core can give: two that are threads of one physical core give little."""
+        code = (
+            "import os, sys, time, torch; os.sched_setaffinity(0, [int(sys.argv[1])]); torch.set_num_threads(1)\n"
+            "x = torch.ones(1024, 1024); print(flush=True); input(); began = time.perf_counter()\n"
+            "for _ in range(100): x @ x\n"
+            "print(100 * 2 * 1024**3 / (time.perf_counter() - began) / 1e9)"
+        )
+        for who, cores in (("two cores", CORES[:2]), ("one core", CORES[:1])):
+            commands = [[sys.executable, "-c", code, str(core)] for core in cores]
+            children: list[Any] = [Popen(each, stdin=PIPE, stdout=PIPE, bufsize=0) for each in commands]
+            for child in children:
+                child.stdout.readline()
+            for child in children:
+                child.stdin.write(b"\n")
+            self.report.add("float32 GFLOP/s", who, sum(float(child.communicate()[0]) for child in children))
+
     def pipelining(self) -> None:
         two, one = self.start("two", ["0-14", "10-23"], True), self.start("one", ["0-23"], True)
         for _ in self.rounds:
@@ -44,32 +61,32 @@ class Bench:
                 self.report.add("decode, 32 streams against 16, tokens/s", who, self.decode(server, streams, 48))
         self.site.stop("two", "one")
 
-    def balancing(self) -> None:
-        """A busy process takes half of the first shard's core."""
-        moving = self.start("moving", ["0-17", "6-23"], True)
-        fixed = self.start("fixed", ["0-11", "12-23"], True)
-        code = f"import os\nos.sched_setaffinity(0, [{CORES[0]}])\nwhile True: pass"
-        with subprocess.Popen([sys.executable, "-c", code]) as rival:
-            try:
-                Target(moving.url).run(self.prompts.take(8, 16), 24)  # lets the router measure
-                for _ in self.rounds:
-                    for who, server in (("moving hand-over", moving), ("fixed middle split", fixed)):
-                        timing = Target(server.url).run(self.prompts.take(16, 16), 40)
-                        self.report.add("one shard slowed, tokens/s", who, timing.completion_tokens / timing.seconds)
-            finally:
-                rival.kill()
+    def balancing(self, factors: tuple[int, int] = (2, 1)) -> None:
+        """The first shard is twice as slow as the second."""
+        worker = type("Slowed", (Slowed,), {"factors": factors})
+        moving = self.start("moving", ["0-17", "6-23"], True, worker_class=worker)
+        fixed = self.start("fixed", ["0-11", "12-23"], True, worker_class=worker)
+        Target(moving.url).run(self.prompts.take(4, 4), 20)  # lets the router measure
+        for _ in self.rounds:
+            for who, server in (("moving hand-over", moving), ("fixed middle split", fixed)):
+                timing = Target(server.url).run(self.prompts.take(16, 4), 32)
+                self.report.add(f"slowed {factors} times, tokens/s", who, timing.completion_tokens / timing.seconds)
         self.site.stop("moving", "fixed")
 
+    def balancing_apart(self) -> None:
+        """Both shards at half that speed. On two cores, that leaves the router and the client room of their own."""
+        self.balancing((4, 2))
+
     def hops(self) -> None:
-        """Two at a time, for memory's sake: each is interleaved with the one-hop service."""
+        """Through Ray, as between machines. Two at a time, for memory's sake: each beside the one-hop service."""
         with tempfile.TemporaryDirectory() as folder:
             delay = Path(folder, "delay")
             worker = type("Distant", (Distant,), {"delay_file": delay})
             delay.write_text("0")
-            whole = self.start("hops1", ["0-23"])
+            whole = self.start("hops1", ["0-23"], local_links=False)
             for count in (2, 4, 8):
                 ranges = [f"{first}-{first + 24 // count - 1}" for first in range(0, 24, 24 // count)]
-                server = self.start(f"hops{count}", ranges, worker_class=worker)
+                server = self.start(f"hops{count}", ranges, worker_class=worker, local_links=False)
                 for _ in self.rounds:
                     self.report.add(f"decode beside {count} hops, tokens/s", "1 hop", self.decode(whole, 1, 64))
                     for ms in (0, 1, 10):
@@ -102,7 +119,8 @@ class Bench:
 
 def main() -> None:
     parts: dict[str, Callable[[Bench], None]] = {
-        part.__name__: part for part in (Bench.pipelining, Bench.balancing, Bench.hops, Bench.context)
+        part.__name__: part
+        for part in (Bench.cores, Bench.pipelining, Bench.balancing, Bench.balancing_apart, Bench.hops, Bench.context)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")

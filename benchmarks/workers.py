@@ -22,6 +22,19 @@ class Distant(Worker):
         return super().run(step, previous)
 
 
+class Slowed(Worker):
+    """After each step it sleeps, until the step has taken `factors` times as long: the first hop's, and the others'."""
+
+    factors: tuple[int, int]
+
+    def run(self, step: Step, previous: Output | None) -> Output:
+        output, factor = super().run(step, previous), self.factors[previous is not None]
+        layers, head = output.hops[-1].layer_seconds, output.hops[-1].head_seconds
+        time.sleep((factor - 1) * (layers + head))
+        output.hops[-1] = output.hops[-1]._replace(layer_seconds=factor * layers, head_seconds=factor * head)
+        return output
+
+
 class Idle(Worker):
     """Computes nothing, but passes on messages of the default model's sizes."""
 

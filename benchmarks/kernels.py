@@ -1,0 +1,61 @@
+"""How a decoded token's time inside a CPU shard divides between the kernels and Python. It needs no Ray."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.report import Report
+from benchmarks.servers import MODEL
+from shards.hardware import claim
+from shards.messages import Sampling
+from shards.options import ShardOptions
+
+STEPS = 64
+
+
+def measure(report: Report, quantization: str | None) -> None:
+    from numba.core.dispatcher import Dispatcher
+
+    from benchmarks.gpu import time_runner
+    from shards.cpu import attention, matmul, pointwise
+    from shards.shard import Shard
+
+    runner, spent = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner, [0.0]
+
+    def timed(kernel: Callable) -> Callable:
+        def call(*args: Any) -> Any:
+            began, result = time.perf_counter(), kernel(*args)
+            spent[0] += time.perf_counter() - began
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for module in (attention, matmul, pointwise):  # the start-up check has compiled them all
+            for name, kernel in list(vars(module).items()):
+                if isinstance(kernel, Dispatcher):
+                    patches.enter_context(mock.patch.object(module, name, timed(kernel)))
+        for token in range(1000, 1003):
+            spent[0], who = 0.0, quantization or "bfloat16"
+            timing = time_runner(runner, np.array([[token]]), STEPS - 1, 1, Sampling(temperature=0))
+            whole = timing.prefill + timing.decode * (STEPS - 1)
+            report.add("ms of a decoded token in the kernels", who, 1000 * spent[0] / STEPS)
+            report.add("ms of a decoded token in Python", who, 1000 * (whole - spent[0]) / STEPS)
+            report.add("GB/s that the kernels read", who, timing.step_bytes * STEPS / spent[0] / 1e9)
+
+
+def main() -> None:
+    claim(ShardOptions(MODEL), os.environ.get("CUDA_VISIBLE_DEVICES", ""))  # before torch is imported
+    report = Report()
+    for quantization in (None, "int8", "int4"):
+        measure(report, quantization)
+    report.print()
+
+
+if __name__ == "__main__":
+    main()
