@@ -97,9 +97,9 @@ def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampl
         at = 0
         while at < length:
             number, used = divmod(seat * length + at, limit)
-            tokens, blocks = prompt[at : at + limit - used], list(range(seat * pages, (seat + 1) * pages))
-            first = ([], None) if at else (blocks, Opening(sampling, length, [], seat, -1))
-            steps[number].append(Chunk(seat, at, tokens, *first, int(at + len(tokens) == length)))
+            tokens, opening = prompt[at : at + limit - used], None if at else Opening(sampling, length, [], seat, -1)
+            blocks = [] if at else list(range(seat * pages, (seat + 1) * pages))
+            steps[number].append(Chunk(seat, at, tokens, blocks, opening, int(at + len(tokens) == length)))
             at += len(tokens)
     began = now(device)
     outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps.values()]
@@ -124,11 +124,10 @@ def time_transformers(model: Any, prompts: np.ndarray, new: int, temperature: fl
         made.append(now(model.device))
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
-    options = {"max_new_tokens": new + 1, "do_sample": False, "eos_token_id": None, "stopping_criteria": [note]}
-    if temperature:
-        options |= {"do_sample": True, "temperature": temperature, "top_k": 0}
+    options = {"max_new_tokens": new + 1, "eos_token_id": None, "stopping_criteria": [note]}
+    drawing = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     began = now(model.device)
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    model.generate(ids, attention_mask=torch.ones_like(ids), **options, **drawing)
     return Timing(made[0] - began, (made[new] - made[0]) / new)
 
 

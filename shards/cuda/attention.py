@@ -139,7 +139,7 @@ def attend(
         )  # fmt: skip
         if len(merges):
             _merge[len(merges), key_heads, rows](
-                sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, min(128, MERGED // columns), columns,
-                launch_pdl=early(),
+                sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, min(128, MERGED // columns),
+                columns, launch_pdl=early(),
             )  # fmt: skip
     return out
