@@ -46,8 +46,8 @@ class CudaBackend:
         torch.cuda.empty_cache()  # joining matrices freed their parts, and cuBLAS and Triton allocate outside torch
         mixers = [layer.mixer for layer in self.layers.values()]
         geometries = {mixer.geometry for mixer in mixers if isinstance(mixer, Attention | LatentAttention)}
-        model = self.model
-        like = torch.empty((0, model.config.text.hidden_size), dtype=model.dtype, device=model.device)
+        model, weight = self.model, self.layers[self.model.span.first].norms[0].weight
+        like = weight.new_empty((0, len(weight)), dtype=model.dtype)
         # A block that fell back waits for the device, and knows nothing of padding.
         self.stage = Stage(geometries, like, padded=not self.fallbacks)
         self.graphs = Graphs(enabled=like.is_cuda and not self.fallbacks)
