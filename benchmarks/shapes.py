@@ -55,9 +55,10 @@ def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
     config = ModelConfig(None, family_of(model_type), AutoConfig.for_model(model_type, **fields), dtype, None)  # type: ignore[arg-type]
     model = LayerRange(config, span or Span(0, config.num_layers - 1), dtype)
     model.tied = span is None and bool(fields.get("tie_word_embeddings"))
+    if packing is None:
+        return model
     for _, experts in list(model.experts()):
-        for leaf in ("gate_up_proj", "down_proj") if packing else ():
-            assert packing
+        for leaf in ("gate_up_proj", "down_proj"):
             weight = getattr(experts, leaf)
             delattr(experts, leaf)
             shape = (weight.mT if experts.is_transposed else weight).shape
@@ -65,8 +66,8 @@ def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
     return model
 
 
-def generated_range(name: str, dtype: str, device: torch.device, span: Span | None = None) -> LayerRange:
-    model = empty_range(name, dtype, span)
+def generated_range(name: str, dtype: str, device: torch.device) -> LayerRange:
+    model = empty_range(name, dtype)
     model.allocate(device)
     _fill(model.tensors(), model.config.family.centred_norm)
     return model

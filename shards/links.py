@@ -35,10 +35,13 @@ class _Connection(asyncio.Protocol):
             transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self.data += data * self.trusted
-        while len(self.data) >= LENGTH.size and len(self.data) >= (
-            end := LENGTH.size + LENGTH.unpack_from(self.data)[0]
-        ):
+        if not self.trusted:
+            return
+        self.data += data
+        while len(self.data) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(self.data)[0]
+            if len(self.data) < end:
+                return
             parcel = pickle.loads(self.data[LENGTH.size : end])
             del self.data[:end]
             self.receive(parcel)

@@ -92,9 +92,7 @@ class CudaBackend:
         """The kernels read the weights themselves, and nothing derived from them."""
 
     def embed(self, tokens: np.ndarray) -> Tensor:
-        table, scale = self.model.module.model.embed_tokens.weight, self.model.embedding_scale
-        hidden = table.index_select(0, torch.from_numpy(tokens).to(table.device, non_blocking=True))
-        return hidden if scale == 1 else hidden.mul_(scale)
+        return self.reference.embed(tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head, divisor = self.model.module.lm_head, self.model.logit_divisor
@@ -128,5 +126,5 @@ class CudaBackend:
             mixed = Update(mixer(rms_norm(x, norms[0], update, scale), step))
             update, scale = feed_forward(rms_norm(x, norms[1], mixed, own_scale), ids), own_scale
             progress()
-        rms_norm(x, norms[0], update, scale)
+        rms_norm(x, norms[0], update, scale)  # only for adding the last update to x
         del step.cos, step.sin
