@@ -22,7 +22,7 @@ def measure(report: Report, quantization: str | None) -> None:
     from numba.core.dispatcher import Dispatcher
 
     from benchmarks.gpu import time_runner
-    from shards.cpu import attention, matmul, pointwise
+    from shards.cpu import backend, feed_forward, mixers
     from shards.shard import Shard
 
     runner, spent = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner, [0.0]
@@ -36,7 +36,7 @@ def measure(report: Report, quantization: str | None) -> None:
         return call
 
     with ExitStack() as patches:
-        for module in (attention, matmul, pointwise):  # the start-up check has compiled them all
+        for module in (backend, feed_forward, mixers):  # the start-up check has compiled them all
             for name, kernel in list(vars(module).items()):
                 if isinstance(kernel, Dispatcher):
                     patches.enter_context(mock.patch.object(module, name, timed(kernel)))

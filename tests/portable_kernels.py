@@ -23,25 +23,25 @@ def bfloat16(x):
 
 
 def formats():
-    """Codes, scales, group, the tokens' type, and the values meant."""
+    """Codes, scales, group, and the values meant."""
     w, none = normal(ROWS, COLUMNS), np.empty((0, 0), np.float32)
-    yield w, none, 0, np.float32, w
-    yield bfloat16(w)[0], none, 0, np.float32, bfloat16(w)[1]
-    yield w.astype(np.float16).view(np.int16), none, 0, np.float32, w.astype(np.float16)
+    yield w, none, 0, w
+    yield bfloat16(w)[0], none, 0, bfloat16(w)[1]
+    yield w.astype(np.float16).view(np.int16), none, 0, w.astype(np.float16)
 
     codes, scales = RANDOM.integers(0, 127, w.shape, np.uint8), normal(ROWS, 2) / 100
     exponent, fraction, signs = (codes >> 3).astype(int), (codes & 7) / 8, RANDOM.integers(0, 2, w.shape, np.uint8)
     values = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7) * (1 - 2.0 * signs)
-    yield codes | signs << 7, scales, 128, np.float32, values * scales.repeat(128, 1)
+    yield codes | signs << 7, scales, 128, values * scales.repeat(128, 1)
 
     codes, scales = RANDOM.integers(0, 16, w.shape, np.uint8), RANDOM.integers(124, 128, (ROWS, 8), np.uint8)
     values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2.0 * (codes >> 3))
     pairs = np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4)
-    yield pairs.view(np.uint32), scales, 32, np.float32, values * 2.0 ** (scales.repeat(32, 1) - 127.0)
+    yield pairs.view(np.uint32), scales, 32, values * 2.0 ** (scales.repeat(32, 1) - 127.0)
 
     codes, scales = np.empty(w.shape, np.int8), np.empty((ROWS, 2), np.float32)
     quantise.to_int8(w, codes, scales)
-    yield codes, scales, 128, np.int16, codes * scales.repeat(128, 1)
+    yield codes, scales, 128, codes * scales.repeat(128, 1)
 
     codes, scales = np.empty((ROWS, COLUMNS // 2), np.uint8), np.empty((ROWS, 8), np.int32)
     quantise.to_int4(w, codes, scales)
@@ -49,14 +49,14 @@ def formats():
     least, scale = ((scales << 16).view(np.float32), (scales & -0x10000).view(np.float32))
     values = (least.reshape(ROWS, 2, 1, 4, 1) + scale.reshape(ROWS, 2, 1, 4, 1) * nibbles).reshape(w.shape)
     assert np.linalg.norm(values - w) < 0.08 * np.linalg.norm(w)
-    yield codes.view(np.int32), scales, 32, np.int16, values
+    yield codes.view(np.int32), scales, 32, values
 
 
 def check_products():
-    for codes, scales, group, tokens, values in formats():
+    for codes, scales, group, values in formats():
         for count in range(1, 8):
             x, bias = normal(count, COLUMNS), normal(1, ROWS)
-            found = matmul.linear(codes[None], scales[None], group, bias, np.empty(0, tokens), 2, x)
+            found = matmul.linear(matmul.matrix(codes, scales, group, bias, 2, exact=True), x)
             np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
 
 
@@ -67,7 +67,7 @@ def check_attention(length=300, heads=4, width=80, window=200):
     attention.store(keys, k, table[positions // 16], positions, True)
     attention.store(values, v, table[positions // 16], positions, False)
     found = attention.attend(
-        q, keys, values, width, table[None], np.array([0, length]), positions, window, 0.1, sinks, 2
+        q, keys, values, width, table[None], np.array([0, length]), positions, window, 0.1, sinks, 2, 0
     )
     k, v = (each.reshape(length, 2, width).repeat(2, 1) for each in (k, v))
     age = positions[:, None] - positions

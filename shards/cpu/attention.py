@@ -7,9 +7,10 @@ lanes. MLA's latents are its values too, so they stay [BLOCK, width].
 import numpy as np
 from numba import prange
 
-from shards.cpu.dots import TILE_TOKENS, dots
+from shards.cpu.dots import dots
 from shards.cpu.jit import kernel
 from shards.cpu.simd import BLEND_COLUMNS, BLEND_ROWS, blend, exp, fetch, largest, narrow, take
+from shards.cpu.tiles import TILE_TOKENS
 from shards.messages import BLOCK
 
 Array = np.ndarray
@@ -73,10 +74,10 @@ def _soften(scores: Array, low: int, high: int, peak: np.float32) -> tuple[np.fl
 @kernel()
 def _tile(
     q: Array, ends: Array, keys: Array, values: Array, head: int, table: Array, window: int, peaks: Array,
-    totals: Array, scores: Array, out: Array,
+    totals: Array, scores: Array, out: Array, latent: int,
 ) -> None:  # fmt: skip
     """Row r of q attends to the positions before ends[r]. out, peaks and totals carry its running softmax."""
-    rows, width, latent = len(q), q.shape[1], keys.ctypes.data == values.ctypes.data
+    rows, width = q.shape
     index, none, size = np.arange(rows), np.empty((0, 0), F), BLOCK * width
     key_rows, value_columns = np.arange(0, size, BLOCK), np.arange(0, out.shape[1], BLEND_COLUMNS)
     places, value_rows = np.empty(STRETCH // BLOCK, np.int64), np.empty(STRETCH, np.int64)
@@ -92,7 +93,7 @@ def _tile(
             for at in range(low, high, BLOCK):
                 block = keys[table[at // BLOCK], head, : min(BLOCK, end - at)]
                 for row in range(0, rows, TILE_TOKENS):
-                    dots(block, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
+                    dots(latent, block, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
         else:
             for page in range(count):  # pages are too short for the CPU to see them coming
                 fetch(values, places[page], size)
@@ -114,7 +115,7 @@ def _tile(
 @kernel()
 def _tasks(
     q: Array, keys: Array, values: Array, tables: Array, starts: Array, positions: Array, window: int, scale: float,
-    sinks: Array, out: Array, tasks: Array, counter: Array,
+    sinks: Array, out: Array, tasks: Array, counter: Array, latent: int,
 ) -> None:  # fmt: skip
     kv_heads, width, value_width = keys.shape[1], keys.shape[3], out.shape[2]
     group = out.shape[1] // kv_heads
@@ -136,7 +137,7 @@ def _tasks(
                 queries[row, i] = source[i] * F(scale)
             for i in range(value_width):
                 sums[row, i] = 0
-        _tile(queries[:rows], ends, keys, values, kv_head, tables[request], window, peaks, totals, scores, sums)
+        _tile(queries[:rows], ends, keys, values, kv_head, tables[request], window, peaks, totals, scores, sums, latent)
         for row in range(rows):
             target = out[(first + row) // group, kv_head * group + (first + row) % group]
             for i in range(value_width):
@@ -146,9 +147,12 @@ def _tasks(
 @kernel(parallel=True)
 def attend(
     q: Array, keys: Array, values: Array, value_width: int, tables: Array, starts: Array, positions: Array,
-    window: int, scale: float, sinks: Array, threads: int,
+    window: int, scale: float, sinks: Array, threads: int, latent: int,
 ) -> Array:  # fmt: skip
-    """q: [T, heads * width] -> [T, heads * value_width]. The tokens' own keys are stored already."""
+    """q: [T, heads * width] -> [T, heads * value_width]. The tokens' own keys are stored already.
+
+    `latent` is the tile loop for MLA's latents, or 0 where the keys are turned.
+    """
     heads = q.shape[1] // keys.shape[3]
     group, out = heads // keys.shape[1], np.empty((len(q), heads, value_width), F)
     tasks, count = np.empty((len(tables) + len(q) * group // QUERY_ROWS, 2), np.int64), 0
@@ -158,7 +162,7 @@ def attend(
             count += 1
     counter, listed, reach = np.zeros(1, np.int64), tasks[:count], window if window else 1 << 40
     for _ in prange(threads):
-        _tasks(q, keys, values, tables, starts, positions, reach, scale, sinks, out, listed, counter)
+        _tasks(q, keys, values, tables, starts, positions, reach, scale, sinks, out, listed, counter, latent)
     return out.reshape(len(q), heads * value_width)
 
 
@@ -179,11 +183,12 @@ def absorb(q: Array, up: Array, nope: int) -> Array:
 
 
 @kernel(parallel=True)
-def expand(latent: Array, up: Array, nope: int) -> Array:
+def expand(latent: Array, up: Array, nope: int, loop: int) -> Array:
     """MLA: turns attended latents [T, heads, rank] into values [T, heads * value]."""
     tokens, heads, _ = latent.shape
     out, index, none = np.empty((tokens, heads, up.shape[1] - nope), F), np.arange(tokens), np.empty((0, 0), F)
     for head in prange(heads):
         for token in range(0, tokens, TILE_TOKENS):
-            dots(up[head, nope:], none, 0, latent[:, head], index[token : token + TILE_TOKENS], out[token:, head])
+            own = index[token : token + TILE_TOKENS]
+            dots(loop, up[head, nope:], none, 0, latent[:, head], own, out[token:, head])
     return out.reshape(tokens, heads * out.shape[2])

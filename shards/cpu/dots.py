@@ -1,190 +1,50 @@
-"""The inner loop of every matrix product: a tile of weight rows against a few tokens.
+"""Kernels reach the tile loop through its address. So it is compiled once for each format, and they for none."""
 
-Sums are float32, in an order that depends on the row's length alone, so a token's result is the same bits in any
-batch. The tokens' dtype chooses the arithmetic: float32, pairs of bfloat16 (uint16), or whole numbers (int16).
-"""
-
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from shards.cpu.emitter import BITS, F32, FLOATS, FORMATS, I8, I16, I32, I64, Emitter
-from shards.cpu.jit import LANES
+from shards.cpu import tiles
+from shards.cpu.emitter import I64, Emitter
+from shards.cpu.jit import native
 
-# Weight rows per tile, by its tokens: as many sums as the registers hold (16 on AVX2, 32 on AVX-512).
-TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
-TILE_TOKENS = max(TILE_ROWS)
-LEAD_BYTES = 8192  # the least by which prefetching runs ahead
-WHOLE_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
-INTS, SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
+ARGUMENTS = 12  # of `tiles.emit`
 
 
-class _Bfloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
+@intrinsic(prefer_literal=True)
+def _tiles(typing: Any, format: Any, form: Any, args: Any) -> Any:
+    def generate(context: Any, b: Any, signature: Any, given: Any) -> None:
+        values = [b.extract_value(given[2], at) for at in range(ARGUMENTS)]
+        tiles.emit(Emitter(context, b), format.literal_value, form.literal_value, values)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
+    return types.void(format, form, args), generate
 
 
-BFLOATS = ir.VectorType(_Bfloat(), 2 * LANES)
+@cache
+def _compiled(format: str, form: int) -> Any:
+    def loop(a, b, c, d, e, f, g, h, i, j, k, m):  # type: ignore[no-untyped-def]
+        _tiles(format, form, (a, b, c, d, e, f, g, h, i, j, k, m))
+
+    return native(loop, f"{format}_{form}", types.void(*[types.int64] * ARGUMENTS))
 
 
-class Tile(NamedTuple):
-    """Addresses, and the variables sums[token][row]."""
-
-    e: Emitter
-    format: str
-    rows: list[Any]
-    scales: list[Any]
-    tokens: list[Any]
-    sums: list[list[Any]]
-    ahead: Any  # weights that come soon
-
-    def prefetch(self, step: Any, row_bytes: int) -> None:
-        """Front to back, at the rate at which the tile's own are used."""
-        size = len(self.rows) * row_bytes
-        for line in range(0, size, 64):
-            self.e.prefetch(self.e.at(self.e.b.add(self.ahead, I64(line)), step, size))
-
-    def multiply(self, row: Any, token: Any, add: Any) -> None:
-        """Calls add(sum, row(r), token(t)) for all pairs. Whichever side is smaller stays in registers."""
-        rows, tokens = range(len(self.rows)), range(len(self.tokens))
-        pairs = (
-            [(r, t) for r in rows for t in tokens]
-            if len(tokens) < len(rows)
-            else [(r, t) for t in tokens for r in rows]
-        )
-        weights: dict[int, Any] = {}
-        values: dict[int, Any] = {}
-        for r, t in pairs:
-            if r not in weights:
-                weights[r] = row(r)
-            if t not in values:
-                values[t] = token(t)
-            add(self.sums[t][r], weights[r], values[t])
-
-
-def _floats(tile: Tile, width: Any, group: Any) -> None:
-    e, b, format = tile.e, tile.e.b, tile.format
-    size, steps = LANES * BITS[format] // 8, b.udiv(width, I64(LANES))
-
-    def sweep(first: Any, end: Any, factors: list[Any] | None) -> None:
-        with e.loop(first, end) as (step, _):
-
-            def row(r: int) -> Any:
-                vector = e.weights(format, e.at(tile.rows[r], step, size))
-                return b.fmul(vector, factors[r]) if factors else vector
-
-            tile.prefetch(step, size)
-            tile.multiply(row, lambda t: e.load(e.at(tile.tokens[t], step, 4 * LANES), FLOATS), e.add_product)
-
-    if BITS[format] > 8:
-        return sweep(0, steps, None)
-    span = b.udiv(group, I64(LANES))
-    with e.loop(0, b.udiv(b.add(steps, b.sub(span, I64(1))), span)) as (number, _):
-        first = b.mul(number, span)
-        end = e.call("llvm.smin.i64", I64, b.add(first, span), steps)
-        sweep(first, end, [e.scale(format, scales, number) for scales in tile.scales])
-
-
-def _bfloat_pairs(tile: Tile, width: Any, group: Any) -> None:
-    e, b = tile.e, tile.e.b
-
-    def add(total: Any, row: Any, token: Any) -> None:
-        b.store(e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), row, token), total)
-
-    with e.loop(0, b.udiv(width, I64(2 * LANES))) as (step, _):
-        tile.prefetch(step, 64)
-        tile.multiply(
-            lambda r: e.load(e.at(tile.rows[r], step, 64), BFLOATS),
-            lambda t: e.load(e.at(tile.tokens[t], step, 64), BFLOATS),
-            add,
-        )
-
-
-def _wholes(tile: Tile, width: Any, group: Any) -> None:
-    """A group is 4 runs of 32 columns. Lane l sums columns 2l and 2l + 1 of each run: see `Packed` for int4."""
-    e, b, small = tile.e, tile.e.b, tile.format == "int4"
-    size, wide = WHOLE_GROUP * BITS[tile.format] // 8, ir.VectorType(I32, 2 * LANES)
-
-    def dot(rows: list[Any], tokens: list[Any]) -> Any:
-        """LLVM knows this pattern as one instruction per run."""
-        total = INTS([0] * LANES)
-        for row, token in zip(rows, tokens):
-            products = b.mul(b.sext(row, wide), b.sext(token, wide))
-            even, odd = (e.pick(products, products, list(range(at, 2 * LANES, 2))) for at in (0, 1))
-            total = b.add(total, b.add(even, odd))
-        return b.sitofp(total, FLOATS)
-
-    def row(r: int, step: Any, column: int) -> tuple[list[Any], Any, Any]:
-        start = e.at(tile.rows[r], step, size)
-        if not small:
-            codes = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
-            return [b.sext(each, SHORTS) for each in codes], e.splat(e.load(e.at(tile.scales[r], step, 4), F32)), None
-        words, four = (
-            e.load(e.at(start, column, 2), SHORTS),
-            e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4)),
-        )
-        codes = [b.and_(b.lshr(words, SHORTS([4 * run] * 2 * LANES)), SHORTS([15] * 2 * LANES)) for run in range(4)]
-        both = e.pick(four, four, [(column + 2 * lane) // 8 for lane in range(LANES)])
-        scale, least = b.and_(both, INTS([-0x10000] * LANES)), b.shl(both, INTS([16] * LANES))
-        return codes, b.bitcast(scale, FLOATS), b.bitcast(least, FLOATS)
-
-    def token(t: int, step: Any, column: int) -> tuple[list[Any], Any]:
-        start = e.at(tile.tokens[t], step, 2 * WHOLE_GROUP)
-        values = [e.load(e.at(start, 32 * run + column, 2), SHORTS) for run in range(4)]
-        return values, dot([SHORTS([1] * 2 * LANES)] * 4, values) if small else None
-
-    def add(total: Any, row: tuple[list[Any], Any, Any], token: tuple[list[Any], Any]) -> None:
-        e.add_product(total, dot(row[0], token[0]), row[1])
-        if small:
-            e.add_product(total, token[1], row[2])
-
-    scale_bytes = len(tile.rows) * (16 if small else 4)
-    with e.loop(0, b.udiv(width, I64(WHOLE_GROUP))) as (step, _):
-        tile.prefetch(step, size)
-        e.prefetch(e.at(b.add(tile.scales[-1], I64(LEAD_BYTES // 4)), step, scale_bytes))
-        for column in range(0, 32, 2 * LANES):
-            tile.multiply(lambda r, at=column: row(r, step, at), lambda t, at=column: token(t, step, at), add)
+def tile_loop(format: str, form: int) -> int:
+    """The address for weights of this format, and tokens in this form."""
+    return _compiled(format, form).address
 
 
 @intrinsic
-def dots(typing: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: Any) -> Any:
-    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. Rows are contiguous, in whole vectors."""
-    format = FORMATS[str(w.dtype)]
-    sweep = {"float32": _floats, "uint16": _bfloat_pairs, "int16": _wholes}[str(x.dtype)]
+def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: Any) -> Any:
+    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. The rows of w follow each other without a gap."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         e = Emitter(context, b)
-        (w, (rows, _), w_row), (scales, _, scale_row) = (e.array(signature.args[at], args[at]) for at in (0, 1))
-        (x, (_, width), x_row), (index, (count,), _), (out, _, out_row) = map(e.array, signature.args[3:], args[3:])
+        arrays = (e.array(signature.args[at], args[at]) for at in (1, 2, 4, 5, 6))
+        (w, (rows, _), w_row), (scales, _, scale_row), (x, _, x_row), (index, (count,), _), (out, _, out_row) = arrays
+        function = b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS).as_pointer())
+        b.call(function, [w, rows, w_row, scales, scale_row, args[3], x, x_row, index, count, out, out_row])
 
-        def tile(row: Any, height: int, tokens: list[Any]) -> None:
-            numbers = [b.add(row, I64(r)) for r in range(height)]
-            starts = [e.at(w, number, w_row) for number in numbers]
-            scale_rows = [e.at(scales, number, scale_row) for number in numbers]
-            sums = [[e.zeros() for _ in starts] for _ in tokens]
-            ahead = b.add(starts[0], e.call("llvm.smax.i64", I64, b.mul(I64(height), w_row), I64(LEAD_BYTES)))
-            sweep(Tile(e, format, starts, scale_rows, tokens, sums, ahead), width, args[2])
-            for token, token_sums in enumerate(sums):
-                for number, total in zip(numbers, e.totals([b.load(total) for total in token_sums])):
-                    e.store(e.at(e.at(out, token, out_row), number, 4), total)
-
-        def all_rows(count: int) -> None:
-            tokens = [e.at(x, e.load(e.at(index, token, 8), I64), x_row) for token in range(count)]
-            height = 2 if sweep is _wholes and count > 2 else TILE_ROWS[count]  # an unpacked row takes six registers
-            whole = b.sub(rows, b.urem(rows, I64(height)))
-            with e.loop(0, whole, height) as (row, _):
-                tile(row, height, tokens)
-            with e.loop(whole, rows) as (row, _):
-                tile(row, 1, tokens)
-
-        e.cases(count, TILE_TOKENS, all_rows)
-
-    return types.void(w, scales, types.int64, x, index, out), generate
+    return types.void(types.int64, w, scales, types.int64, x, index, out), generate

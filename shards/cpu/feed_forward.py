@@ -1,11 +1,15 @@
 """The blocks that treat each token alone: a dense MLP, or routed experts with optional shared ones."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shards.cpu import pointwise
-from shards.cpu.weights import Matrix, floats
+from shards.cpu.boxes import Box, box
+from shards.cpu.jit import kernel
+from shards.cpu.matmul import Matrix, grouped, linear
+from shards.cpu.pointwise import combine, gated, route, sort_by_expert
+from shards.cpu.residual import Residual, enter, leave
+from shards.cpu.weights import floats, joined, matrix_of
 from shards.errors import NoKernel
 from shards.families import Family
 from shards.model import router_of
@@ -21,17 +25,46 @@ def _demand_silu(module: Any) -> None:
 
 
 class Dense:
-    def __init__(self, module: Any, threads: int) -> None:
-        _demand_silu(module)
-        self.gate_up = Matrix.of(module.gate_proj, module.up_proj, threads=threads)
-        self.down = Matrix.of(module.down_proj, threads=threads)
+    def __init__(self, module: Any, residual: Residual, threads: int) -> None:
+        self.residual, self.mlp = residual, _box_mlp(module, threads)
 
-    def __call__(self, x: Array, ids: Array | None = None) -> Array:
-        return self.down(pointwise.gated(self.gate_up(x), 1.0, 0.0))
+    def __call__(self, x: Array, ids: Array) -> None:
+        leave(self.residual, x, _mlp(self.mlp, enter(self.residual, x)))
+
+
+def _box_mlp(module: Any, threads: int) -> Box:
+    _demand_silu(module)
+    return box((joined(module.gate_proj, module.up_proj, threads=threads), joined(module.down_proj, threads=threads)))
+
+
+@kernel()
+def _mlp(mlp: Box, x: Array) -> Array:
+    gate_up, down = mlp.value
+    return linear(down, gated(linear(gate_up, x), 1.0, 0.0))
+
+
+class Routed(NamedTuple):
+    residual: Residual
+    router: Matrix
+    rule: tuple  # the last arguments of `route`
+    gate_up: Matrix
+    down: Matrix
+    alpha: float
+    limit: float
+
+
+@kernel()
+def _add_routed(routed: Box, x: Array, ids: Array) -> None:
+    residual, router, rule, gate_up, down, alpha, limit = routed.value
+    normed = enter(residual, x)
+    weights = route(linear(router, normed), ids, *rule)
+    tokens, bounds, places = sort_by_expert(ids, len(down.codes))
+    inner = gated(grouped(gate_up, normed, tokens, bounds), alpha, limit)
+    leave(residual, x, combine(grouped(down, inner, np.arange(len(inner)), bounds), places, weights))
 
 
 class Experts:
-    def __init__(self, block: Any, family: Family, threads: int) -> None:
+    def __init__(self, block: Any, residual: Residual, family: Family, threads: int) -> None:
         experts = block.experts
         _demand_silu(experts)
 
@@ -39,24 +72,30 @@ class Experts:
             weight = getattr(experts, name)
             if experts.is_transposed and not isinstance(weight, Packed):
                 weight = weight.mT
-            return Matrix(weight, getattr(experts, f"{name}_bias", None), threads)
+            return matrix_of(weight, getattr(experts, f"{name}_bias", None), threads)
 
-        self.count, self.gate_up, self.down = experts.num_experts, matrix("gate_up_proj"), matrix("down_proj")
-        self.activation = float(getattr(experts, "alpha", 1)), float(getattr(experts, "limit", 0))
-        self.router = Matrix.of(router_of(block), threads=threads, exact=True)  # rounding here would flip experts
         *rule, correction = Routing.of(block, family)
-        self.rule = *rule, np.zeros(self.count, np.float32) if correction is None else floats(correction)
+        routed = Routed(
+            residual,
+            joined(router_of(block), threads=threads, exact=True),  # rounding here would flip experts
+            (*rule, np.zeros(experts.num_experts, np.float32) if correction is None else floats(correction)),
+            matrix("gate_up_proj"),
+            matrix("down_proj"),
+            float(getattr(experts, "alpha", 1)),
+            float(getattr(experts, "limit", 0)),
+        )
+        self.residual, self.routed = residual, box(routed)
         shared = getattr(block, "shared_expert", None) or getattr(block, "shared_experts", None)
-        self.shared = Dense(shared, threads) if shared else None
+        self.shared = _box_mlp(shared, threads) if shared else None
         gate = getattr(block, "shared_expert_gate", None)
-        self.shared_gate = Matrix.of(gate, threads=threads) if gate else None
+        self.shared_gate = joined(gate, threads=threads) if gate else None
 
-    def __call__(self, x: Array, ids: Array) -> Array:
-        weights = pointwise.route(self.router(x), ids, *self.rule)
-        tokens, bounds, places = pointwise.sort_by_expert(ids, self.count)
-        inner = pointwise.gated(self.gate_up.by_expert(x, tokens, bounds), *self.activation)
-        out = pointwise.combine(self.down.by_expert(inner, np.arange(len(inner)), bounds), places, weights)
-        if self.shared:
-            shared = self.shared(x)
-            out += shared * np.exp(-np.logaddexp(0, -self.shared_gate(x))) if self.shared_gate else shared
-        return out
+    def __call__(self, x: Array, ids: Array) -> None:
+        if not self.shared:
+            return _add_routed(self.routed, x, ids)
+        normed = enter(self.residual, x)
+        shared = _mlp(self.shared, normed)
+        if self.shared_gate:
+            shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))
+        _add_routed(self.routed, x, ids)
+        leave(self.residual, x, shared)

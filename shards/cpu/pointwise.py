@@ -1,14 +1,20 @@
 """Kernels that treat each token alone: norms, gates, routing. T tokens, E experts, K of them chosen."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import prange
 
-from shards.cpu.jit import kernel
+from shards.cpu.jit import PARALLEL_FROM, kernel
 from shards.cpu.simd import exp
 
 Array = np.ndarray
 F = np.float32
-PARALLEL_FROM = 1 << 15  # elements; below this, waking threads costs more than it saves
+
+
+class Norm(NamedTuple):
+    weight: Array
+    eps: float
 
 
 @kernel(inline=True)
@@ -17,8 +23,9 @@ def sigmoid(x: np.float32) -> np.float32:
 
 
 @kernel()
-def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+def rms_norm(norm: Norm, x: Array) -> Array:
     """Normalises each run of len(weight) columns: a whole row, or each of its heads."""
+    weight, eps = norm
     out, width = np.empty(x.shape, F), len(weight)
     for token in range(len(x)):
         for first in range(0, x.shape[1], width):
@@ -30,13 +37,6 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
             for i in range(width):
                 target[i] = source[i] * factor * weight[i]
     return out
-
-
-@kernel()
-def add_scaled(total: Array, x: Array, scale: float) -> None:
-    for token in range(len(x)):
-        for i in range(x.shape[1]):
-            total[token, i] += F(scale) * x[token, i]
 
 
 @kernel()

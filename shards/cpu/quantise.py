@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from shards.cpu.dots import WHOLE_GROUP
+from shards.cpu.forms import WHOLE_GROUP
 from shards.cpu.jit import kernel
 from shards.cpu.simd import narrow
 

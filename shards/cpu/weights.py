@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shards.cpu import matmul, pointwise
-from shards.cpu.jit import BFLOAT_PAIRS
+from shards.cpu.matmul import Matrix, matrix
+from shards.cpu.pointwise import Norm
 from shards.errors import NoKernel
 from shards.model import zeros
-from shards.packed import WHOLE_GROUPS, Packed
+from shards.packed import Packed
 
 WIDTH_MULTIPLE = 16  # the widest vector
 NO_SCALES, NO_BIAS = np.empty((1, 0, 0), np.float32), np.empty((0, 0), np.float32)
@@ -18,7 +18,7 @@ CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.floa
 
 
 def stored(tensor: Tensor) -> np.ndarray:
-    """The tensor's own memory, under the dtype by which `simd.FORMATS` knows its format."""
+    """The tensor's own memory, under the dtype by which `emitter.FORMATS` knows its format."""
     return tensor.view(CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
@@ -32,42 +32,28 @@ def demand_vectors(*widths: int) -> None:
             raise NoKernel(f"a width of {width} is not a multiple of {WIDTH_MULTIPLE}")
 
 
-class Matrix:
+def matrix_of(weight: Tensor | Packed, bias: Tensor | None, threads: int, exact: bool = False) -> Matrix:
     """[rows, columns], or one such per expert."""
+    rows, columns = weight.shape[-2:]
+    if isinstance(weight, Packed):
+        codes, scales, group = stored(weight.codes), weight.scales.numpy(), weight.group
+        codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
+    else:
+        codes, scales, group = stored(weight), NO_SCALES, 0
+    demand_vectors(columns, group)
+    return matrix(codes, scales, group, NO_BIAS if bias is None else floats(bias).reshape(-1, rows), threads, exact)
 
-    def __init__(self, weight: Tensor | Packed, bias: Tensor | None, threads: int, exact: bool = False) -> None:
-        """`exact` keeps the tokens in float32, where bfloat16 would be faster."""
-        rows, columns = weight.shape[-2:]
-        if isinstance(weight, Packed):
-            codes, scales, group = stored(weight.codes), weight.scales.numpy(), weight.group
-            codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
-            tokens: Any = np.int16 if weight.format in WHOLE_GROUPS else np.float32
-        else:
-            codes, scales, group = stored(weight), NO_SCALES, 0
-            paired = BFLOAT_PAIRS and weight.dtype == torch.bfloat16 and columns % 32 == 0 and not exact
-            tokens = np.uint16 if paired else np.float32
-        demand_vectors(columns, group)
-        biases = NO_BIAS if bias is None else floats(bias).reshape(-1, rows)
-        codes, scales = (each.reshape(-1, *each.shape[-2:]) if each.ndim == 2 else each for each in (codes, scales))
-        self.arguments = codes, scales, group, biases, np.empty(0, tokens), threads
 
-    @classmethod
-    def of(cls, *linears: Any, threads: int, exact: bool = False) -> "Matrix":
-        """Several linear layers over one input become one matrix, and their weights become views of it."""
-        weight, weights = linears[0].weight, [linear.weight for linear in linears]
-        if len(linears) > 1 and isinstance(weight, Packed):
-            weight = Packed(weight.format, (sum(each.shape[0] for each in weights), weight.shape[1]), weight.group)
-            weight.codes, weight.scales = (_fuse([getattr(w, name) for w in weights]) for name in ("codes", "scales"))
-        elif len(linears) > 1:
-            weight = _fuse(weights)
-        biased = getattr(linears[0], "bias", None) is not None
-        return cls(weight, torch.cat([linear.bias for linear in linears]) if biased else None, threads, exact)
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return matmul.linear(*self.arguments, x)
-
-    def by_expert(self, x: np.ndarray, index: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        return matmul.grouped(*self.arguments, x, index, bounds)
+def joined(*linears: Any, threads: int, exact: bool = False) -> Matrix:
+    """Linear layers over one input become one matrix, and their weights become views of it."""
+    weight, weights = linears[0].weight, [linear.weight for linear in linears]
+    if len(linears) > 1 and isinstance(weight, Packed):
+        weight = Packed(weight.format, (sum(each.shape[0] for each in weights), weight.shape[1]), weight.group)
+        weight.codes, weight.scales = (_fuse([getattr(w, name) for w in weights]) for name in ("codes", "scales"))
+    elif len(linears) > 1:
+        weight = _fuse(weights)
+    biased = getattr(linears[0], "bias", None) is not None
+    return matrix_of(weight, torch.cat([linear.bias for linear in linears]) if biased else None, threads, exact)
 
 
 def _fuse(parts: list[Tensor]) -> Tensor:
@@ -78,10 +64,6 @@ def _fuse(parts: list[Tensor]) -> Tensor:
     return whole
 
 
-class Norm:
-    def __init__(self, module: Any, centred: bool) -> None:
-        self.weight = floats(module.weight) + np.float32(centred)
-        self.eps = float(module.eps if hasattr(module, "eps") else module.variance_epsilon)
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return pointwise.rms_norm(x, self.weight, self.eps)
+def norm_of(module: Any, centred: bool = False) -> Norm:
+    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    return Norm(floats(module.weight) + np.float32(centred), float(eps))
