@@ -10,6 +10,11 @@ ENVIRONMENT = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",  # there is no other node to tell
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # or it looks for new log files ten times a second
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 
 

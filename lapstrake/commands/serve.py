@@ -30,6 +30,7 @@ from shards.errors import SetupError
 from shards.messages import Span
 
 POLL_SECONDS = 0.5
+SERVING_POLL_SECONDS = 30  # a look at Serve's status takes the shards' cores for as long as a token
 HELD_LINES = 2000
 PROGRESS = re.compile(rb"\(Worker pid=|-- The shard \S+ runs on|to be scheduled")
 
@@ -157,8 +158,12 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
     from ray import serve
 
     names, announced = [app.get("name", "default") for app in config["applications"]], False
+    looked = 0.0
     while child.poll() is None:
-        time.sleep(10 * POLL_SECONDS if announced else POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
+        if announced and time.monotonic() < looked + SERVING_POLL_SECONDS:
+            continue
+        looked = time.monotonic()
         known = serve.status().applications
         for app in (known[name] for name in names if name in known):
             messages = [app.message, *(deployment.message for deployment in app.deployments.values())]
