@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from router.peer import Peer
-from router.routes import Chain, Hop, Route, chain_of, chains, cut
-from shards.messages import HopReport, Span
+from router.routes import Chain, Hop, Route, chain_of, chains, cut, prompt_step
+from shards.messages import BLOCK, HopReport, Span
 
 EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
 STICKY = 1.06  # a hand-over moves only for this gain: each one in use is a batch of its own
@@ -59,29 +59,32 @@ class Balancer:
         self.recent = {route: None for route in self.recent if peer not in chain_of(route)}
         self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if peer not in chain}
 
-    def propose(self, peers: Sequence[Peer], load: Load, tokens: int, blocks: int) -> tuple[list[Route], list[Route]]:
+    def propose(self, peers: Sequence[Peer], load: Load, tokens: int, answer: int) -> tuple[list[Route], list[Route]]:
         """The best routes for a cold request, and other recent ones, which only a cached prefix would justify."""
-        busy = self._busy(load)
+        busy, blocks = self._busy(load), tokens // BLOCK + 1
 
         def price(hop: Hop) -> float:
             seconds = self._seconds(hop, hop.peer.slowness) + busy[hop.peer] + hop.peer.link_seconds + HOP_SECONDS
             return seconds * (1 if blocks <= hop.peer.blocks.available else 8)
 
-        best = [self._hand_over(chain, load, tokens) for chain in chains(peers, self.num_layers, price)]
+        best = [self._hand_over(chain, load, tokens, answer) for chain in chains(peers, self.num_layers, price)]
         usable = set(peers)
         return best, [route for route in self.recent if route not in best and usable.issuperset(chain_of(route))]
 
     def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
         """Roughly the seconds to an answer. Busier and fuller shards break ties."""
         chain, busy = chain_of(route), self._busy(load)
-        step, prompt_step = self._step_seconds(route, *self._others(chain, load), uncached)
+        step, prompt = self._step_seconds(route, *self._others(chain, load), uncached)
         step += sum(busy[peer] for peer in chain) / 4
         crowding = 1 + max(peer.cache_used for peer in chain) ** 2
-        return (step * new_tokens + prompt_step * uncached / PROMPT_TOKENS_PER_STEP) * crowding
+        return (step * new_tokens + prompt * uncached / PROMPT_TOKENS_PER_STEP) * crowding
 
     def _seconds(self, hop: Hop, slowness: float) -> float:
         layers = len(hop.span.layers) + self.head_layers * (hop.span.last == self.num_layers - 1)
-        return layers * slowness * (self.usual[min(self.usual)] if self.usual else 0.001)
+        return layers * self._layer_seconds(slowness)
+
+    def _layer_seconds(self, slowness: float) -> float:
+        return slowness * (self.usual[min(self.usual)] if self.usual else 0.001)
 
     def _busy(self, load: Load) -> dict[Peer, float]:
         busy: dict[Peer, float] = defaultdict(float)
@@ -112,10 +115,11 @@ class Balancer:
         trip = sum(own.values()) + sum(hop.peer.link_seconds + HOP_SECONDS for hop in route)
         # A smooth maximum, so that easing the second busiest stage counts too.
         busiest = sum((others.get(name, 0) + count * seconds) ** 8 for name, seconds in own.items()) ** (1 / 8)
-        chunks = max(1.0, uncached / min(hop.peer.step_tokens for hop in route))
+        chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
+        own[route[-1].peer.info.hardware] -= self.head_layers * self._layer_seconds(paces[-1])  # a prompt skips it
         return max(trip, busiest), (trip + (chunks - 1) * max(own.values())) / chunks
 
-    def _hand_over(self, chain: Chain, load: Load, tokens: int) -> Route:
+    def _hand_over(self, chain: Chain, load: Load, tokens: int, answer: int) -> Route:
         """Moves one hand-over at a time, from the ones in use or else from the ends of the ranges."""
         if not self.move_hand_overs:
             return cut(chain)
@@ -124,11 +128,11 @@ class Balancer:
         others, count = self._others(chain, load)
         # Each hand-over is a batch of its own, so plan for the load that is coming and not for each stage of its rise.
         count = max(count, 0 if _equal(chain) else int(self.crowds.get(chain, 0)))
-        count = max(count, 2 * len(chain)) if count > 1 else 1
+        count, answer = (max(count, 2 * len(chain)), TYPICAL_ANSWER) if count > 1 else (1, answer)
 
         def cost(ends: list[int]) -> float:
-            step, prompt_step = self._step_seconds(cut(chain, ends), others, count, tokens)
-            return step * TYPICAL_ANSWER + prompt_step * tokens / PROMPT_TOKENS_PER_STEP
+            step, prompt = self._step_seconds(cut(chain, ends), others, count, tokens)
+            return step * answer + prompt * tokens / PROMPT_TOKENS_PER_STEP
 
         ends = [hop.span.last for hop in start]
         first_cost = cost(ends)

@@ -6,7 +6,7 @@ from typing import Any
 
 from router.errors import RequestError
 from router.request import Request
-from router.routes import Route
+from router.routes import Route, prompt_step
 from router.tenancy import Part, Tenancy
 from shards.messages import BLOCK, Chunk, Output, Step
 
@@ -21,6 +21,7 @@ class Flight:
     parts: list[Part] = field(default_factory=list)
     chunks: list[list[Chunk]] = field(default_factory=list)  # per part, per hop
     tokens: int = 0
+    draws: int = 0
     id: int = 0
     live: tuple[int, ...] = ()
     after: list["Flight"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
@@ -51,6 +52,9 @@ def pack(
     decoding = [each for each in tenancies if len(each.request.tokens) - each.sent == 1][:quota]
     prefilling = [each for each in tenancies if len(each.request.tokens) - each.sent > 1]
     drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.peer.info.rewinds for hop in route)
+    if prefilling:  # by their whole length, so that their steps do not dwindle
+        prompts = sum(len(each.request.tokens) - each.start for each in prefilling)
+        budget = min(budget, len(decoding) + prompt_step(route, prompts))
     for tenancy in (*decoding, *prefilling):
         if flight.tokens == budget:
             break
@@ -66,6 +70,7 @@ def pack(
         flight.parts.append(part)
         flight.chunks.append(chunks)
         flight.tokens += part.length
+        flight.draws += chunks[0].draws
     return flight if flight.parts else None
 
 

@@ -1,11 +1,12 @@
 """Resolves overlapping ranges into routes on which every layer runs exactly once."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from router.peer import Peer
-from shards.messages import Span
+from shards.messages import BLOCK, Span
 
 BEAM = 4  # chains kept for each layer that they reach
 
@@ -21,6 +22,22 @@ Chain = tuple[Peer, ...]
 
 def chain_of(route: Route) -> Chain:
     return tuple(hop.peer for hop in route)
+
+
+def stages_of(route: Route) -> int:
+    """How many of its hops can work at the same time."""
+    return len({hop.peer.info.hardware for hop in route})
+
+
+def prompt_step(route: Route, tokens: int) -> int:
+    """How many of these prompt tokens a step should hold.
+
+    In steps of c they take tokens / c + stages - 1 turns of c + overhead each, which is least at this square root.
+    """
+    most, overhead = min(hop.peer.step_tokens for hop in route), max(hop.peer.info.step_overhead for hop in route)
+    if (stages := stages_of(route)) == 1 or not overhead:
+        return most
+    return min(most, BLOCK * math.ceil(math.sqrt(tokens * overhead / (stages - 1)) / BLOCK))
 
 
 def cut(chain: Chain, ends: Sequence[int] | None = None) -> Route:

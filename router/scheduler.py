@@ -16,7 +16,7 @@ from router.flights import Flight, pack
 from router.metrics import Metrics
 from router.peer import Peer
 from router.request import Finish, Request
-from router.routes import Chain, Route, chain_of, spell, tiles
+from router.routes import Chain, Route, chain_of, spell, stages_of, tiles
 from router.seating import Seating
 from router.tenancy import Part, Tenancy
 from shards.messages import Output, Token
@@ -89,14 +89,19 @@ class Scheduler:
             on_chain[chain_of(route)] += len(lane)
         for route in list(lanes):
             # Shards on the same cores get one large batch: each batch reads nearly all the experts again.
-            stages = len({hop.peer.info.hardware for hop in route})
-            while route in lanes and len(self.flights.get(route, ())) < stages:
+            stages = stages_of(route)
+            while route in lanes and self._has_room(route, stages):
                 tenancies = self._allowed(route, suspect) if self._suspects else list(lanes[route])
                 quota = -(-on_chain[chain_of(route)] // stages)
                 if (flight := pack(route, tenancies, quota, self._make_room, self.fail)) is None:
                     break
                 new.append(self._launch(flight))
         return new
+
+    def _has_room(self, route: Route, stages: int) -> bool:
+        """A step for each stage. While none awaits a token, one more: the first stage then never waits for us."""
+        flights = self.flights.get(route, ())
+        return len(flights) < stages or (1 < stages == len(flights) and not any(each.draws for each in flights))
 
     def _admit(self) -> None:
         for tenancy in [] if self.paused else self.seating.admit():

@@ -60,7 +60,7 @@ class Seating:
     def next_route(self) -> Route | None:
         """The route that a short new request would take."""
         load = self._load()
-        routes, _ = self.balancer.propose(self.ready, load, 1, 1)
+        routes, _ = self.balancer.propose(self.ready, load, 1, TYPICAL_ANSWER)
         return min(routes, key=lambda route: self.balancer.cost(route, load, 1, TYPICAL_ANSWER), default=None)
 
     def _load(self) -> dict[Route, int]:
@@ -110,14 +110,14 @@ class Seating:
             if peer.states.available or not peer.states.size
         ]
         load, length = self._load(), len(request.tokens)
-        best, recent = self.balancer.propose(peers, load, length, length // BLOCK + 1)
+        new_tokens = min(TYPICAL_ANSWER, max(1, request.max_tokens - len(request.made)))
+        best, recent = self.balancer.propose(peers, load, length, new_tokens)
         choices = [(route, cached_prefix(request, route)) for route in (*best, *recent)]
         # A shared system prompt alone must not keep an outdated hand-over alive.
         enough = max((prefix.usable for _, prefix in choices[: len(best)]), default=0) + length // (2 * BLOCK)
         choices = choices[: len(best)] + [
             choice for choice in choices[len(best) :] if choice[1].usable >= max(1, enough)
         ]
-        new_tokens = min(TYPICAL_ANSWER, max(1, request.max_tokens - len(request.made)))
         choices.sort(key=lambda item: self.balancer.cost(item[0], load, length - item[1].usable * BLOCK, new_tokens))
         return next((choice for choice in choices if fits(request, *choice)), None)
 

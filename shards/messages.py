@@ -137,6 +137,7 @@ class ShardInfo:
     digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None
     dense: tuple[int, ...] = ()  # its layers that have no experts
+    step_overhead: int = 0  # what any step of a prompt costs, for reading the weights, in tokens; 0: not known
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
     address: str = ""  # of its links

@@ -24,6 +24,7 @@ from shards.selfcheck import choose_backend
 
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
+TOKENS_PER_READ = {"cpu": 4, "cuda": 200}  # roughly how many can be multiplied by a weight in the time of reading it
 
 
 def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
@@ -71,6 +72,7 @@ class Shard:
                 "precision": f"{dtype}/{quantization}",
             },
             digests=self._digests(), quantization=quantization, dense=tuple(self.runner.dense),
+            step_overhead=TOKENS_PER_READ[device.type] * (config.num_experts // config.top_k if config.top_k else 1),
         )  # fmt: skip
         log.info(
             "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache", options.name, time.monotonic() - began,

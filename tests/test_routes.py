@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.balance import Balancer
+from router.balance import TYPICAL_ANSWER, Balancer
 from router.peer import Peer
 from router.routes import held_by_fewer, spell, tiles
 from shards.messages import Span
@@ -15,7 +15,7 @@ def routes(ranges, num_layers, slownesses=()):
     peers = [Peer(ToyShard(span).info) for span in ranges]
     for peer, slowness in zip(peers, slownesses):
         peer.slowness = slowness
-    return Balancer(num_layers).propose(peers, {}, 1, 1)[0]
+    return Balancer(num_layers).propose(peers, {}, 1, TYPICAL_ANSWER)[0]
 
 
 @given(st.lists(spans, max_size=7), st.lists(st.floats(0.1, 10), min_size=7), st.booleans())

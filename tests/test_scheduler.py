@@ -104,13 +104,26 @@ def test_a_full_cache_preempts_the_latest_arrival():
     driver.assert_empty()
 
 
-@pytest.mark.parametrize(("hardware", "in_flight"), [(("a", "b"), 2), (("a", "a"), 1)])
-def test_steps_overlap_only_on_separate_hardware(hardware, in_flight):
-    for requests in ([request([1] * 200, 1)], [request([index], 9) for index in range(4)]):
+@pytest.mark.parametrize(("hardware", "steps"), [(("a", "b"), (3, 2)), (("a", "a"), (1, 1))])
+def test_steps_overlap_only_on_separate_hardware(hardware, steps):
+    for requests, in_flight in zip(([request([1] * 200, 1)], [request([index], 9) for index in range(4)]), steps):
         driver = Driver()
         join(driver, 0, 3, hardware=hardware[0]), join(driver, 4, 7, hardware=hardware[1])
         driver.scheduler.add(requests)
         assert len(driver.scheduler.schedule()) == in_flight
+
+
+@pytest.mark.parametrize(
+    ("hardware", "overhead", "steps"), [("ab", 16, [80] * 5), ("aa", 16, [400]), ("ab", 800, [400])]
+)
+def test_a_prompt_that_fits_one_step_is_cut_only_where_a_pipeline_gains(hardware, overhead, steps):
+    driver = Driver()
+    for layers, name in zip((Span(0, 6), Span(1, 7)), hardware):
+        shard = toy.ToyShard(layers, step_tokens=512)
+        driver.join(shard.info, shard, hardware=name, step_overhead=overhead)
+    assert_complete(*driver.run([request([1] * 400, 1)]))
+    assert [flight.tokens for flight in driver.sent] == steps
+    assert driver.sent[0].route[0].span == Span(0, 3 if len(steps) > 1 else 6)
 
 
 def test_a_hung_shard_delays_only_its_own_routes():
