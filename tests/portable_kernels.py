@@ -1,5 +1,6 @@
 """Checks the vector kernels against numpy. It needs only numpy and Numba, so it also runs on an emulated CPU."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def formats():
     w, none = normal(ROWS, COLUMNS), np.empty((0, 0), np.float32)
     yield w, none, 0, w
     yield bfloat16(w)[0], none, 0, bfloat16(w)[1]
+    yield bfloat16(w[:, :48].copy())[0], none, 0, bfloat16(w)[1][:, :48]  # too narrow for pairs
     yield w.astype(np.float16).view(np.int16), none, 0, w.astype(np.float16)
 
     codes, scales = RANDOM.integers(0, 127, w.shape, np.uint8), normal(ROWS, 2) / 100
@@ -54,10 +56,11 @@ def formats():
 
 def check_products():
     for codes, scales, group, values in formats():
-        for count in range(1, 8):
-            x, bias = normal(count, COLUMNS), normal(1, ROWS)
-            found = matmul.linear(matmul.matrix(codes, scales, group, bias, 2, exact=True), x)
-            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
+        for count, exact, threads in itertools.product([*range(1, 8), 130], (False, True), (1, 2, 5)):
+            x, bias = normal(count, values.shape[1]), normal(1, ROWS)
+            x = x if exact else bfloat16(x)[1]
+            found = matmul.linear(matmul.matrix(codes, scales, group, bias, threads, exact), x)
+            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=8e-3, err_msg=str(codes.dtype))
 
 
 def check_attention(length=300, heads=4, width=80, window=200):

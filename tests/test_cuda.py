@@ -78,6 +78,8 @@ def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint
 @pytest.mark.parametrize("family", KINDS)
 def test_padding_touches_no_request_and_steps_of_one_shape_share_a_graph(short, family):
     shard, prompts = gpu.load(short(family)), [oracle.prompt(length) for length in (5, 2, 14)]
+    stage = shard.runner.backend.stage
+    stage.spare = stage.spare or 16  # a GPU's idle programs would take the interpreter too long
     hops.assert_like_transformers(short(family), [(shard, (0, 1))], prompts, count=graphs.RECORDED_AT + 3)
     _, decode = shard.runner.backend.graphs.known.values()
     assert (len(decode.step.x), decode.runs) == (4, graphs.RECORDED_AT + 2)

@@ -43,7 +43,8 @@ def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index:
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         e = Emitter(context, b)
         arrays = (e.array(signature.args[at], args[at]) for at in (1, 2, 4, 5, 6))
-        (w, (rows, _), w_row), (scales, _, scale_row), (x, _, x_row), (index, (count,), _), (out, _, out_row) = arrays
+        (w, (rows, size), _), (scales, _, scale_row), (x, _, x_row), (index, (count,), _), (out, _, out_row) = arrays
+        w_row = b.mul(size, I64(signature.args[1].dtype.bitwidth // 8))
         function = b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS).as_pointer())
         b.call(function, [w, rows, w_row, scales, scale_row, args[3], x, x_row, index, count, out, out_row])
 

@@ -71,11 +71,12 @@ def _tasks(
     for turn in range(threads):
         owner = (thread + turn) % threads
         first, end = len(active) * pieces * owner // threads, len(active) * pieces * (owner + 1) // threads
-        while first + counters[owner, 0] < end:
+        while first + counters[owner, 0] < end:  # a mere look at a finished run takes no cache line from the others
             task = first + take(counters[owner])
-            if task < end:
-                row = task % pieces * height
-                _task(m, active[task // pieces], row, min(row + height, rows), x, factors, index, bounds, out)
+            if task >= end:
+                break
+            row = task % pieces * height
+            _task(m, active[task // pieces], row, min(row + height, rows), x, factors, index, bounds, out)
 
 
 @kernel(parallel=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from shards.cuda.overlap import early, take_turn
-from shards.cuda.routing import Choices
+from shards.cuda.routing import FEW_TOKENS, Choices
 
 MIN_DEPTH = 16  # the smallest matrix product
 
@@ -23,11 +23,11 @@ class Tiles(NamedTuple):
 
 
 TILES = {  # for a few tokens, and for sorted ones: among the fastest on an H200
-    "plain": (Tiles(16, 64, 128, 4), Tiles(64, 128, 64, 4)),
-    "fp8": (Tiles(16, 32, 128, 3), Tiles(64, 64, 128, 3, swap=True)),
-    "mxfp4": (Tiles(16, 64, 256, 3), Tiles(64, 128, 64, 4)),
+    "plain": (Tiles(FEW_TOKENS, 64, 128, 4), Tiles(64, 128, 64, 4)),
+    "fp8": (Tiles(FEW_TOKENS, 32, 128, 3), Tiles(64, 64, 128, 3, swap=True)),
+    "mxfp4": (Tiles(FEW_TOKENS, 64, 256, 3), Tiles(64, 128, 64, 4)),
 }
-FLOAT32 = Tiles(16, 64, 32, 3)  # without tensor cores, which would round it to tf32
+FLOAT32 = Tiles(FEW_TOKENS, 64, 32, 3)  # without tensor cores, which would round it to tf32
 
 
 class Stack(NamedTuple):
