@@ -60,7 +60,7 @@ def check_products():
             x, bias = normal(count, values.shape[1]), normal(1, ROWS)
             x = x if exact else bfloat16(x)[1]
             found = matmul.linear(matmul.matrix(codes, scales, group, bias, threads, exact), x)
-            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=8e-3, err_msg=str(codes.dtype))
+            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
 
 
 def check_attention(length=300, heads=4, width=80, window=200):

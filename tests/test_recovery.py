@@ -159,11 +159,9 @@ class TestNoSpare:
         named = ray.util.list_named_actors(all_namespaces=True)
         actors = [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith("bare/")]
         body = self.BODY | {"prompt": oracle.prompt(LINKED_TOKENS + 1), "max_tokens": 9}
-        steps = server.metric("iteration_tokens_count")
         before, found = ray.get([actor.count.remote() for actor in actors]), stream(server, body, [])
-        prompt_steps = server.metric("iteration_tokens_count") - steps - 8
-        assert prompt_steps >= 1
-        assert ray.get([actor.count.remote() for actor in actors]) == [count + prompt_steps for count in before]
+        # The prompt is cut in two, since each shard has a core of its own.
+        assert ray.get([actor.count.remote() for actor in actors]) == [before[0] + 2, before[1] + 2]
         assert all(shard["linked"] for shard in server.shards().values())
         assert_undisturbed(server, folder, body, found)
 

@@ -45,9 +45,8 @@ class CpuBackend:
 
     def refresh(self) -> None:
         self.fallbacks: dict[str, list[int]] = defaultdict(list)  # what has no kernel, and in which layers
-        self.layers: dict[
-            int, tuple[Block, Block]
-        ] = {}  # the old views go first, or a fused matrix would be held twice
+        # The old views go first, or a fused matrix would be held twice.
+        self.layers: dict[int, tuple[Block, Block]] = {}
         self.layers = {index: self._layer(index, module) for index, module in self.model.layers.items()}
         body, head = self.model.module.model, self.model.module.lm_head
         self.frequencies = floats(body.rotary_emb.inv_freq)
@@ -56,11 +55,9 @@ class CpuBackend:
             self.norm, self.head = norm_of(body.norm, self.centred), joined(head, threads=self.threads)
 
     def _layer(self, index: int, module: Any) -> tuple[Block, Block]:
-        scale, norms = (
-            getattr(module, "residual_multiplier", 1),
-            (module.input_layernorm, module.post_attention_layernorm),
-        )
-        first, second = (Residual(norm_of(norm, self.centred), float(scale)) for norm in norms)
+        scale = float(getattr(module, "residual_multiplier", 1))
+        first = Residual(norm_of(module.input_layernorm, self.centred), scale)
+        second = Residual(norm_of(module.post_attention_layernorm, self.centred), scale)
         return self._mixer(index, mixer_of(module), first), self._feed_forward(index, feed_forward_of(module), second)
 
     def _mixer(self, index: int, module: Any, residual: Residual) -> Block:

@@ -54,13 +54,15 @@ class Routed(NamedTuple):
 
 
 @kernel()
-def _add_routed(routed: Box, x: Array, ids: Array) -> None:
+def _add_routed(routed: Box, x: Array, ids: Array) -> Array:
+    """Returns the normed input, which the shared experts take too."""
     residual, router, rule, gate_up, down, alpha, limit = routed.value
     normed = enter(residual, x)
     weights = route(linear(router, normed), ids, *rule)
     tokens, bounds, places = sort_by_expert(ids, len(down.codes))
     inner = gated(grouped(gate_up, normed, tokens, bounds), alpha, limit)
     leave(residual, x, combine(grouped(down, inner, np.arange(len(inner)), bounds), places, weights))
+    return normed
 
 
 class Experts:
@@ -91,11 +93,9 @@ class Experts:
         self.shared_gate = joined(gate, threads=threads) if gate else None
 
     def __call__(self, x: Array, ids: Array) -> None:
-        if not self.shared:
-            return _add_routed(self.routed, x, ids)
-        normed = enter(self.residual, x)
-        shared = _mlp(self.shared, normed)
-        if self.shared_gate:
-            shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))
-        _add_routed(self.routed, x, ids)
-        leave(self.residual, x, shared)
+        normed = _add_routed(self.routed, x, ids)
+        if self.shared:
+            shared = _mlp(self.shared, normed)
+            if self.shared_gate:
+                shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))
+            leave(self.residual, x, shared)

@@ -52,12 +52,16 @@ def _task(
         count = -(-(stop - token) // tiles)  # even tiles: a last one of a single token would waste the registers
         dots(m.loop, block, scales, m.group, x, index[token : token + count], out[token : token + count, first:end])
         token += count
-    for token in range(bounds[expert], stop if m.form == forms.WHOLES or m.bias.size else 0):
-        results, factor = out[token, first:end], factors[index[token]]
-        for row in range(len(results)):
-            results[row] *= factor
-        for row in range(len(results) if m.bias.size else 0):
-            results[row] += m.bias[expert, first + row]
+    if m.form == forms.WHOLES:
+        for token in range(bounds[expert], stop):
+            results, factor = out[token, first:end], factors[index[token]]
+            for row in range(len(results)):
+                results[row] *= factor
+    if m.bias.size:
+        for token in range(bounds[expert], stop):
+            results = out[token, first:end]
+            for row in range(len(results)):
+                results[row] += m.bias[expert, first + row]
 
 
 @kernel()
