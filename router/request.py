@@ -60,6 +60,7 @@ class Request:
     order: int = 0
     reached: int = 0  # the most positions that were ever computed
     strikes: int = 0  # failed steps since `reached` last grew
+    regrouped: bool = False  # it has followed a hand-over that moved, which it does only once
     private: bool = False  # it spans a weight update, so its cache is of no use to others
     arrived_at: float = 0.0
     token_at: float = 0.0

@@ -10,6 +10,8 @@ from router.routes import Route, chain_of, held_by_fewer
 from router.tenancy import Prefix, Tenancy, cached_prefix, fits
 from shards.messages import BLOCK, Span
 
+LONE_STEP_TOKENS = 4  # a step of its own costs a request at least as much as this many prompt tokens
+
 
 class Seating:
     def __init__(self, num_layers: int, caching: bool = True, move_hand_overs: bool = True) -> None:
@@ -75,7 +77,7 @@ class Seating:
         """Seats waiting requests in order. One that must wait for memory is not overtaken."""
         if self._full or not self.waiting or not (capacity := self.capacity()):
             return []
-        seated = []
+        seated, opened = [], []
         for request in self.waiting:
             if request.most_positions > capacity or self._following(request):
                 continue
@@ -87,10 +89,33 @@ class Seating:
                 self._follows[request] = leader, (prefix.stored + 1) * BLOCK
                 if self._following(request):
                     continue
+            if route not in self.lanes and not prefix.usable:
+                opened.append(route)
             seated.append(self._seat(request, route, prefix))
         if seated:
             self.waiting = [request for request in self.waiting if request not in self.running]
+        if behind := self._left_behind(opened):
+            for request in behind:
+                request.regrouped = True
+                self.leave(request)
+                self.enqueue(request)
+            return [tenancy for tenancy in seated if not tenancy.closed] + self.admit()
         return seated
+
+    def _left_behind(self, opened: list[Route]) -> list[Request]:
+        """Requests on a hand-over that has just moved, for which starting again costs less than steps of their own.
+
+        Such is a burst's first request, which was seated as if it would stay alone.
+        """
+        latest = {chain_of(route): route for route in opened}
+        return [
+            request
+            for route, lane in self.lanes.items()
+            if latest.get(chain_of(route), route) != route
+            for tenancy in lane
+            if not ((request := tenancy.request).made or request.regrouped or request.private or tenancy.start)
+            and tenancy.sent <= LONE_STEP_TOKENS * min(request.max_tokens, TYPICAL_ANSWER)
+        ]
 
     def _following(self, request: Request) -> bool:
         """Requests with one prompt, as in a rollout group, compute it once."""

@@ -314,10 +314,36 @@ def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotte
     assert driver.seating.next_route()[0].span == Span(0, 0)
 
 
+@pytest.mark.parametrize("together", [True, False])
+def test_the_first_request_of_a_burst_follows_the_hand_over(together):
+    driver = Driver()
+    join(driver, 0, 6, seats=13), join(driver, 1, 7, seats=13)
+    first, *others = burst = [request([index] * 20, 9) for index in range(12)]
+    if not together:
+        driver.run([first], until=lambda: driver.sent)
+        assert driver.sent[0].route[0].span == Span(0, 6)
+    driver.scheduler.add(burst if together else others)
+    ((route, lane),) = driver.seating.lanes.items()
+    assert route[1].span.first in (4, 5) and len(lane) == 12
+    driver.run()
+    assert_complete(*burst)
+    assert (first.restarts, driver.count("prompt_tokens")) == (0, 12 * 20)
+    driver.assert_empty()
+
+
+def test_a_request_with_more_to_compute_again_than_to_gain_keeps_its_hand_over():
+    driver = Driver()
+    join(driver, 0, 6), join(driver, 1, 7)
+    (first,) = driver.run([request([1] * 20, 2)], until=lambda: driver.sent)
+    driver.scheduler.add([request([index], 9) for index in range(4)])
+    assert driver.seating.running[first].route == driver.sent[0].route and len(driver.seating.lanes) == 2
+
+
 def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
     driver = Driver()
     join(driver, 0, 6, seats=12), join(driver, 1, 7, seats=12)
-    driver.scheduler.add([request([index], 9) for index in range(12)])
+    driver.run([request([0], 12)], until=lambda: driver.count("generation_tokens"))
+    driver.scheduler.add([request([index], 9) for index in range(11)])
     assert [len(lane) for lane in driver.seating.lanes.values()] == [1, 11]
     driver.run()
     assert max(flight.tokens for flight in driver.sent) == 6
