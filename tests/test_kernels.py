@@ -2,9 +2,11 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pytest
@@ -79,3 +81,26 @@ def test_the_kernels_are_right_when_built_for_other_cpus(target):
         pytest.skip(f"this CPU cannot run {target}")
     script = Path(__file__).with_name("portable_kernels.py")
     subprocess.run([sys.executable, script], env=os.environ | environment, check=True)
+
+
+COMPILES = """
+import sys, numpy as np
+from shards.cpu.boxes import box
+print(sys.modules["shards"].__file__, flush=True)
+for dtype in input().split():
+    box(np.zeros(1, dtype))
+print(len(box.signatures), box.stats.cache_misses.total())
+"""
+
+
+def test_shards_that_start_together_compile_each_kernel_once_wherever_they_are_installed(tmp_path):
+    root = Path(__file__).parent.parent
+    shutil.copytree(root / "shards", tmp_path / "shards")
+    options = dict(stdin=PIPE, stdout=PIPE, text=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")})
+    children = {home: Popen([sys.executable, "-c", COMPILES], cwd=home, **options) for home in (root, tmp_path)}
+    for home, child in children.items():
+        assert Path(child.stdout.readline()).is_relative_to(home)
+    for child, dtypes in zip(children.values(), ("int8 int16 int32", "int32 int16 int8")):
+        print(dtypes, file=child.stdin, flush=True)
+    counts = [np.array(child.communicate()[0].split(), int) for child in children.values()]
+    assert sum(counts).tolist() == [6, 3]
