@@ -16,8 +16,8 @@ from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
 from shards.patience import patiently
 
 log = logging.getLogger("lapstrake")
-POLL_SECONDS = 0.5
-STARTING_POLL_SECONDS = 0.1  # while a route is missing
+POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
+LIST_SECONDS = 2.0  # a new worker takes longer than this to load
 FIRST_LOOK_SECONDS = 3.0
 
 
@@ -53,14 +53,12 @@ class Fleet:
         self.has_experts: dict[int, bool] = {}
         self.lock = asyncio.Lock()  # held while the weights change
         self._looked = asyncio.Event()  # the first workers have said which weights they hold
-        self._poll_seconds = STARTING_POLL_SECONDS
         engine.spawn(self._discover())
 
     async def _discover(self) -> None:
         watchers: dict[str, asyncio.Task] = {}
         began = time.monotonic()
         while True:
-            self._poll_seconds = STARTING_POLL_SECONDS if self.seating.missing() else POLL_SECONDS
             if (workers := await asyncio.to_thread(self._list)) is not None:
                 for name in workers.keys() - watchers.keys():
                     self.members[name] = Member(workers[name])
@@ -71,7 +69,7 @@ class Fleet:
                 told = all(each.info or (each.pulse and not each.pulse.loaded) for each in self.members.values())
                 if told or time.monotonic() - began > FIRST_LOOK_SECONDS:
                     self._looked.set()
-            await asyncio.sleep(self._poll_seconds)
+            await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
 
     def _list(self) -> dict[str, Any] | None:
         """None while Ray's control store is away, which is no reason to drop a worker."""
@@ -103,7 +101,7 @@ class Fleet:
                     log.warning("Lost the shard %s", member.peer)
                 self.dismiss(member)
                 member.silent, member.info = True, None
-            await asyncio.sleep(self._poll_seconds)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _ping(self, member: Member) -> Pulse:
         peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()

@@ -22,9 +22,9 @@ from shards.patience import patiently
 from shards.worker import Worker
 
 log = logging.getLogger("ray.serve")
-WATCH_SECONDS = 0.5
+WATCH_SECONDS = 1.0
 DRAIN_SECONDS = 25.0
-NOTICE_SECONDS = 1.5  # for the router to hear of a drain, and say what runs here
+NOTICE_SECONDS = 2.5  # for the router to hear of a drain, and say what runs here
 
 
 class ShardReplica:

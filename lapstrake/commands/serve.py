@@ -29,7 +29,7 @@ from router.routes import spell
 from shards.errors import SetupError
 from shards.messages import Span
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1.0
 SERVING_POLL_SECONDS = 30  # a look at Serve's status takes the shards' cores for as long as a token
 HELD_LINES = 2000
 PROGRESS = re.compile(rb"\(Worker pid=|-- The shard \S+ runs on|to be scheduled")
