@@ -53,13 +53,16 @@ class Bench:
             self.report.add("float32 GFLOP/s", who, sum(float(child.communicate()[0]) for child in children))
 
     def pipelining(self) -> None:
-        two, one = self.start("two", ["0-14", "10-23"], True), self.start("one", ["0-23"], True)
+        """Each service runs alone: an idle one would take its CPU time from two shards, but not from one."""
+        services = (("two shards, a core each", ["0-14", "10-23"], 32), ("one shard on one core", ["0-23"], 16))
         for _ in self.rounds:
-            for who, server, streams in (("two shards, a core each", two, 32), ("one shard on one core", one, 16)):
+            for who, ranges, streams in services:
+                server = self.start("pipeline", ranges, True)
+                Target(server.url).run(self.prompts.take(4, 16), 8)  # warms it up
                 seconds = Target(server.url).run(self.prompts.take(1, 4096), 1).seconds
                 self.report.add("prefill 4096, tokens/s", who, 4096 / seconds)
-                self.report.add("decode, 32 streams against 16, tokens/s", who, self.decode(server, streams, 48))
-        self.site.stop("two", "one")
+                self.report.add("decode, 32 streams against 16, tokens/s", who, self.decode(server, streams, 64))
+                self.site.stop("pipeline")
 
     def balancing(self, factors: tuple[int, int] = (2, 1)) -> None:
         """The first shard is twice as slow as the second."""
