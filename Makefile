@@ -2,6 +2,9 @@
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
+# pip would take minutes to compile every module. Python compiles the few that are used, and must keep them.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint check-deploy
 
@@ -23,10 +26,10 @@ check-deploy: .venv/.dev
 # torch goes first and alone, so that no other package picks its build.
 .venv/.serve: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
 .venv/.dev: .venv/.serve
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -1,7 +1,8 @@
 import os
 from functools import cache
 
-os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: its idle threads would spin against the servers
+# Before torch and numpy load. On tiny models more threads gain nothing, and idle ones spin against the servers.
+os.environ.update({"GOMP_SPINCOUNT": "1000", "OMP_NUM_THREADS": "1"} | dict(os.environ))
 
 import pytest
 from hypothesis import settings
@@ -40,6 +41,10 @@ def site():
         yield site
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     """The cluster starts as late as it can, since even an idle one takes CPU time from the other tests."""
+    for item in items:
+        if "site" in item.fixturenames:
+            item.add_marker("cluster")
     items.sort(key=lambda item: "site" in item.fixturenames)

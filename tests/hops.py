@@ -15,6 +15,7 @@ BLOCKS_PER_SEAT = 16
 
 def load(folder, layers=None, **options):
     defaults = dict(dtype="float32", max_model_len=BLOCKS_PER_SEAT * BLOCK, max_num_seqs=4, max_step_tokens=128)
+    defaults["threads"] = 2  # for our kernels; torch has one
     shard = Shard(ShardOptions(str(folder), layers and Span(*layers), **defaults | options))
     if options.get("backend") != "transformers":
         assert shard.info.backend != "transformers", "the tuned kernels failed their check"

@@ -1,7 +1,6 @@
-"""The CPU kernels beyond float32: half precision, int8 and int4, and CPUs other than this one."""
+"""The CPU kernels beyond float32 (half precision, int8 and int4), on other CPUs, and how they are compiled."""
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -17,16 +16,36 @@ from shards.packed import Packed
 from tests import hops, oracle
 from tests.checkpoints import build, write_checkpoint
 
+ROOT = Path(__file__).parent.parent
+KINDS = ["granitemoe", "qwen3_5_moe", "deepseek_v3", "gpt_oss"]
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 PROMPTS = [oracle.prompt(150), oracle.prompt(9)]
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", KINDS)
 def test_in_bfloat16_a_token_gets_the_same_bits_in_any_batch(checkpoint, family):
     route = [(hops.load(checkpoint(family), dtype="bfloat16"), (0, 7))]
     alone, batched = hops.generate(route, PROMPTS[:1], 8)[0], hops.generate(route, PROMPTS, 8, chunk=7)[0]
     assert (alone.made, alone.logprobs) == (batched.made, batched.logprobs)
     np.testing.assert_array_equal(alone.experts, batched.experts)
+
+
+FIRST_REQUESTS = """
+import sys
+from numba.core import event
+from tests import hops, oracle
+for folder in sys.argv[1:]:
+    route = [(hops.load(folder, span), span) for span in ((0, 3), (4, 7))]
+    with event.install_recorder("numba:compiler_lock") as taken:
+        hops.generate(route, [oracle.prompt(150), oracle.prompt(9), [1]], 3, chunk=100)
+    print(len(taken.buffer))
+"""
+
+
+def test_no_request_waits_for_the_compiler(checkpoint):
+    """In a process of its own, since this one holds whatever kernels the other tests needed."""
+    command = [sys.executable, "-c", FIRST_REQUESTS, *map(checkpoint, KINDS)]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).split() == ["0"] * len(KINDS)
 
 
 @pytest.mark.parametrize(("format", "error"), [("int8", 0.009), ("int4", 0.085)])
@@ -60,11 +79,12 @@ def test_what_cannot_be_quantised_is_refused(checkpoint, name, cause):
 def host_has(*features):
     from llvmlite import binding
 
-    return platform.machine() == "x86_64" and all(binding.get_host_cpu_features().get(name) for name in features)
+    return all(binding.get_host_cpu_features().get(name) for name in features)
 
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 TARGETS = {
+    "this CPU": ({}, []),
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
     "avx512 without bf16": (
         {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},+avx512f,+avx512bw,+avx512vl"},
@@ -75,10 +95,12 @@ TARGETS = {
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_kernels_are_right_when_built_for_other_cpus(target):
+def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):
         pytest.skip(f"this CPU cannot run {target}")
+    if host_has("avx512bw") and not host_has("avx512bf16") and "avx512" in target:
+        pytest.skip("that is this CPU")
     script = Path(__file__).with_name("portable_kernels.py")
     subprocess.run([sys.executable, script], env=os.environ | environment, check=True)
 
@@ -94,10 +116,9 @@ print(len(box.signatures), box.stats.cache_misses.total())
 
 
 def test_shards_that_start_together_compile_each_kernel_once_wherever_they_are_installed(tmp_path):
-    root = Path(__file__).parent.parent
-    shutil.copytree(root / "shards", tmp_path / "shards")
+    shutil.copytree(ROOT / "shards", tmp_path / "shards")
     options = dict(stdin=PIPE, stdout=PIPE, text=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")})
-    children = {home: Popen([sys.executable, "-c", COMPILES], cwd=home, **options) for home in (root, tmp_path)}
+    children = {home: Popen([sys.executable, "-c", COMPILES], cwd=home, **options) for home in (ROOT, tmp_path)}
     for home, child in children.items():
         assert Path(child.stdout.readline()).is_relative_to(home)
     for child, dtypes in zip(children.values(), ("int8 int16 int32", "int32 int16 int8")):

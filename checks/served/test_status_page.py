@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from checks.test_commands import ANSWER_TOKENS, EXPERTS, KEY, LAYERS, NAME, PHRASE, parrot
+from checks.served.parrot import ANSWER_TOKENS, EXPERTS, KEY, LAYERS, NAME, PHRASE
 from tests.serving import until
 
 playwright = pytest.importorskip("playwright.sync_api", reason="Playwright for Python is not installed")
@@ -13,12 +13,6 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 expect = playwright.expect
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    with parrot(tmp_path_factory.mktemp("parrot")) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")
@@ -120,13 +114,14 @@ def test_an_answer_streams_on_a_live_route_until_it_is_stopped(page, service):
     def lengthen(route):
         route.continue_(post_data=route.request.post_data_json | {"max_tokens": 1000})
 
+    before = service[0].metric("generation_tokens_total")
     page.route("**/chat/completions", lengthen)
     enter(page, "#prompt", "go on")
     expect(page.locator(".assistant")).to_contain_text("<img")
     expect(page.locator("#routes")).to_contain_text("1 running")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#load")).to_have_text("0 running · 0 waiting")
-    assert service[0].metric("generation_tokens_total") < 1000
+    assert service[0].metric("generation_tokens_total") < before + 1000
     expect(page.locator("#log .bad")).to_be_empty()
 
 
