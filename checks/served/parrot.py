@@ -53,6 +53,7 @@ def parrot(folder):
             yield
         finally:
             gate.unlink()
+            server.wait_for(2)  # the next test has the same service
 
     with site({"LAPSTRAKE_API_KEY": KEY}) as cluster:
         server = cluster.start(

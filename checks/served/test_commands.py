@@ -107,4 +107,3 @@ def test_status_fails_while_layers_are_missing(service, run):
         code, out, _ = run("status", server.url)
     assert code == 1
     assert "not serving, layers 40-60 are missing" in out
-    server.wait_for(2)
