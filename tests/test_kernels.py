@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from shards.cpu.jit import BFLOAT_PAIRS
 from shards.errors import SetupError
 from shards.packed import Packed
 from tests import hops, oracle
@@ -83,12 +84,14 @@ def host_has(*features):
 
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
 TARGETS = {
     "this CPU": ({}, []),
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
-    "avx512 without bf16": (
-        {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": f"{AVX2},+avx512f,+avx512bw,+avx512vl"},
-        ["avx512bw"],
+    "avx512": ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": AVX512}, ["avx512bw"]),
+    "avx512 with AMD's bfloat16": (  # without AMD's own instructions, so that Intel can run it
+        {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16,-sse4a"},
+        ["avx512bf16"],
     ),
     "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
 }
@@ -99,8 +102,8 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):
         pytest.skip(f"this CPU cannot run {target}")
-    if host_has("avx512bw") and not host_has("avx512bf16") and "avx512" in target:
-        pytest.skip("that is this CPU")
+    if "avx512" in target and BFLOAT_PAIRS == ("bfloat16" in target):
+        pytest.skip("this CPU takes the same path")
     script = Path(__file__).with_name("portable_kernels.py")
     subprocess.run([sys.executable, script], env=os.environ | environment, check=True)
 

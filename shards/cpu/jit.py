@@ -1,20 +1,15 @@
 """How kernels are compiled: for the host's vector width, and once."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding
 
-from shards.cpu.kernel_cache import own_cache
+from shards.cpu.kernel_cache import CPU_NAME, FEATURES, own_cache
 
-FEATURES = numba.config.CPU_FEATURES
-if FEATURES is None:
-    FEATURES = binding.get_host_cpu_features().flatten()
-# float32 lanes in a vector. LLVM splits a vector that is wider than the host's, so either value is right anywhere.
-LANES = int(os.environ.get("LAPSTRAKE_VECTOR_LANES") or (16 if "+avx512f" in FEATURES else 8))
-BFLOAT_PAIRS = LANES == 16 and "+avx512bf16" in FEATURES  # the one instruction that is asked for by name
+LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
+# The one instruction that is asked for by name. AMD's runs at twice the float32 rate, but Intel's at half of it.
+BFLOAT_PAIRS = "+avx512bf16" in FEATURES and CPU_NAME.startswith("znver")
 PARALLEL_FROM = 1 << 15  # elements; below this, waking threads costs more than it saves
 
 

@@ -13,14 +13,14 @@ from filelock import FileLock
 from llvmlite import binding
 from numba.core import caching, event
 
+CPU_NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES = binding.get_host_cpu_features().flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+
 
 def _folder() -> str:
     """Named after the CPU and all the kernel sources, since Numba notices changes to a function's own file only."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    target = (
-        numba.config.CPU_NAME or binding.get_host_cpu_name(), numba.config.CPU_FEATURES,
-        os.environ.get("LAPSTRAKE_VECTOR_LANES"), numba.__version__,
-    )  # fmt: skip
+    target = CPU_NAME, FEATURES, numba.__version__
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or os.path.join(home, "lapstrake")
     folder = os.path.join(root, f"kernels-{hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]}")
