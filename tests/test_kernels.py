@@ -102,7 +102,7 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):
         pytest.skip(f"this CPU cannot run {target}")
-    if "avx512" in target and BFLOAT_PAIRS == ("bfloat16" in target):
+    if "avx512" in target and ("bfloat16" in target) == BFLOAT_PAIRS:
         pytest.skip("this CPU takes the same path")
     script = Path(__file__).with_name("portable_kernels.py")
     subprocess.run([sys.executable, script], env=os.environ | environment, check=True)

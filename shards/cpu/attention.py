@@ -93,7 +93,8 @@ def _tile(
             for at in range(low, high, BLOCK):
                 block = keys[table[at // BLOCK], head, : min(BLOCK, end - at)]
                 for row in range(0, rows, TILE_TOKENS):
-                    dots(latent, block, none, 0, q, index[row : row + TILE_TOKENS], scores[row:, at - start :])
+                    own = index[row : row + TILE_TOKENS]
+                    dots(latent, block, none, 0, q, own, scores[row:, at - start :], (0, 1))
         else:
             for page in range(count):  # pages are too short for the CPU to see them coming
                 fetch(values, places[page], size)
@@ -190,5 +191,5 @@ def expand(latent: Array, up: Array, nope: int, loop: int) -> Array:
     for head in prange(heads):
         for token in range(0, tokens, TILE_TOKENS):
             own = index[token : token + TILE_TOKENS]
-            dots(loop, up[head, nope:], none, 0, latent[:, head], own, out[token:, head])
+            dots(loop, up[head, nope:], none, 0, latent[:, head], own, out[token:, head], (0, 1))
     return out.reshape(tokens, heads * out.shape[2])

@@ -11,7 +11,7 @@ from shards.cpu import tiles
 from shards.cpu.emitter import I64, Emitter
 from shards.cpu.jit import native
 
-ARGUMENTS = 12  # of `tiles.emit`
+ARGUMENTS = 14  # of `tiles.emit`
 
 
 @intrinsic(prefer_literal=True)
@@ -25,8 +25,8 @@ def _tiles(typing: Any, format: Any, form: Any, args: Any) -> Any:
 
 @cache
 def _compiled(format: str, form: int) -> Any:
-    def loop(a, b, c, d, e, f, g, h, i, j, k, m):  # type: ignore[no-untyped-def]
-        _tiles(format, form, (a, b, c, d, e, f, g, h, i, j, k, m))
+    def loop(a, b, c, d, e, f, g, h, i, j, k, m, n, o):  # type: ignore[no-untyped-def]
+        _tiles(format, form, (a, b, c, d, e, f, g, h, i, j, k, m, n, o))
 
     return native(loop, f"{format}_{form}", types.void(*[types.int64] * ARGUMENTS))
 
@@ -37,8 +37,11 @@ def tile_loop(format: str, form: int) -> int:
 
 
 @intrinsic
-def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: Any) -> Any:
-    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. The rows of w follow each other without a gap."""
+def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: Any, turn: Any) -> Any:
+    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. The rows of w follow each other without a gap.
+
+    `turn` is (i, n) for the i-th of n calls with this w. It only steers prefetching.
+    """
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         e = Emitter(context, b)
@@ -46,6 +49,7 @@ def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index:
         (w, (rows, size), _), (scales, _, scale_row), (x, _, x_row), (index, (count,), _), (out, _, out_row) = arrays
         w_row = b.mul(size, I64(signature.args[1].dtype.bitwidth // 8))
         function = b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS).as_pointer())
-        b.call(function, [w, rows, w_row, scales, scale_row, args[3], x, x_row, index, count, out, out_row])
+        turns = [b.extract_value(args[7], at) for at in (0, 1)]
+        b.call(function, [w, rows, w_row, scales, scale_row, args[3], x, x_row, index, count, out, out_row, *turns])
 
-    return types.void(types.int64, w, scales, types.int64, x, index, out), generate
+    return types.void(types.int64, w, scales, types.int64, x, index, out, types.UniTuple(types.int64, 2)), generate

@@ -58,8 +58,10 @@ class Emitter:
     def add_product(self, total: Any, a: Any, b: Any) -> None:
         self.b.store(self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, self.b.load(total)), total)
 
-    def prefetch(self, address: Any) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+    def prefetch(self, address: Any, near: bool = True) -> None:
+        """Into the L1 cache, or only into L2."""
+        pointer = self.b.inttoptr(address, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
 
     def weights(self, format: str, address: Any) -> Any:
         """LANES stored values as float32. The small floats pass through float16, and come out 2^-8 or 2^-14 times."""

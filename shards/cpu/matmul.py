@@ -48,9 +48,11 @@ def _task(
 ) -> None:
     block, scales = m.codes[expert, first:end], m.scales[min(expert, len(m.scales) - 1), first:end]
     token, stop = bounds[expert], bounds[expert + 1]
-    for tiles in range(-(-(stop - token) // TILE_TOKENS), 0, -1):
-        count = -(-(stop - token) // tiles)  # even tiles: a last one of a single token would waste the registers
-        dots(m.loop, block, scales, m.group, x, index[token : token + count], out[token : token + count, first:end])
+    turns = -(-(stop - token) // TILE_TOKENS)
+    for turn in range(turns):
+        count = -(-(stop - token) // (turns - turn))  # even tiles: one of a single token would waste the registers
+        own, place = index[token : token + count], out[token : token + count, first:end]
+        dots(m.loop, block, scales, m.group, x, own, place, (turn, turns))
         token += count
     if m.form == forms.WHOLES:
         for token in range(bounds[expert], stop):

@@ -45,12 +45,21 @@ class Tile(NamedTuple):
     tokens: list[Any]
     sums: list[list[Any]]
     ahead: Any  # weights that come soon
+    later: Any  # this tile's share of the next block of weights
+    pace: Any  # the size of that share, in 256ths of the tile's own
 
     def prefetch(self, step: Any, row_bytes: int) -> None:
-        """Front to back, at the rate at which the tile's own are used."""
-        size = len(self.rows) * row_bytes
+        """Front to back, at the rate at which the tile's own are used.
+
+        Where tokens take several turns over a block, each turn fetches a part of the next, so memory never stands idle.
+        """
+        e, b, size = self.e, self.e.b, len(self.rows) * row_bytes
         for line in range(0, size, 64):
-            self.e.prefetch(self.e.at(self.e.b.add(self.ahead, I64(line)), step, size))
+            e.prefetch(e.at(b.add(self.ahead, I64(line)), step, size))
+        if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # fewer only come in a lone turn
+            stride = b.lshr(e.at(I64(255), self.pace, size), I64(8))
+            for line in range(0, size // 2, 64):
+                e.prefetch(e.at(b.add(self.later, I64(line)), step, stride), near=False)
 
     def multiply(self, row: Any, token: Any, add: Any) -> None:
         """Calls add(sum, row(r), token(t)) for all pairs. Whichever side is smaller stays in registers."""
@@ -177,7 +186,8 @@ SWEEPS = {forms.FLOAT32: _floats, forms.HALVES: _halves, forms.BFLOAT16: _bfloat
 def emit(e: Emitter, format: str, form: int, args: Any) -> None:
     """The body of a function that `dots.dots` can call: all rows of w, tile by tile."""
     b, sweep = e.b, SWEEPS[form]
-    w, rows, w_row, scales, scale_row, group, x, x_row, index, count, out, out_row = args
+    w, rows, w_row, scales, scale_row, group, x, x_row, index, count, out, out_row, turn, turns = args
+    pace = b.select(b.icmp_signed(">", turns, I64(1)), b.udiv(I64(256), turns), I64(0))
     width = b.udiv(b.mul(w_row, I64(8)), I64(BITS[format]))
 
     def tile(row: Any, height: int, addresses: list[Any]) -> None:
@@ -186,7 +196,8 @@ def emit(e: Emitter, format: str, form: int, args: Any) -> None:
         scale_rows = [e.at(scales, number, scale_row) for number in numbers]
         sums = [[e.zeros() for _ in starts] for _ in addresses]
         ahead = b.add(starts[0], e.call("llvm.smax.i64", I64, b.mul(I64(height), w_row), I64(LEAD_BYTES)))
-        sweep(Tile(e, format, starts, scale_rows, addresses, sums, ahead), width, group)
+        later = b.add(e.at(w, rows, w_row), b.lshr(b.mul(b.mul(e.at(row, turn, rows), w_row), pace), I64(8)))
+        sweep(Tile(e, format, starts, scale_rows, addresses, sums, ahead, later, pace), width, group)
         for token, token_sums in enumerate(sums):
             for number, total in zip(numbers, e.totals([b.load(total) for total in token_sums])):
                 e.store(e.at(e.at(out, token, out_row), number, 4), total)
