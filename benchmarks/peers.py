@@ -37,6 +37,11 @@ def many_streams(target: Target, prompts: Prompts) -> dict[str, float]:
     }
 
 
+def full_pipeline(target: Target, prompts: Prompts, streams: int) -> dict[str, float]:
+    short, long = (target.run(prompts.take(streams, 16), count) for count in (4, 68))
+    return {"decode, 16 streams for each shard, tokens/s": decode_rate(short, long)}
+
+
 def copying(target: Target, prompts: Prompts) -> dict[str, float]:
     """Each server copies the same passages, so that their difficulty does not count."""
     from transformers import AutoTokenizer
@@ -93,8 +98,8 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
         gguf, context = args.gguf / f"{file}.gguf", 4352 * slots
         return partial(servers.llama_cpp, name, args.llama_cpp, gguf, slots, context, args.llama_options, rpc)
 
-    ours = servers.lapstrake
-    everything: list[Work] = [partial(prefill, tokens=512), partial(prefill, tokens=4096), many_streams, one_stream]
+    ours, long_prefill = servers.lapstrake, partial(prefill, tokens=4096)
+    everything: list[Work] = [partial(prefill, tokens=512), long_prefill, many_streams, one_stream]
     return {
         "bf16": [
             (partial(ours, "Lapstrake"), everything),
@@ -124,12 +129,21 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
             (partial(ours, "with speculation", speculation=True), [copying, one_stream]),
             (partial(ours, "without"), [copying, one_stream]),
         ],
+        "pipelining": [
+            (partial(ours, "two shards, a core each", pinned=True), [long_prefill, partial(full_pipeline, streams=32)]),
+            (
+                partial(ours, "one shard on one core", ["0-23"], pinned=True),
+                [long_prefill, partial(full_pipeline, streams=16)],
+            ),
+        ],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help="of bf16, one-stream, int8, int4, speculation; default: all")
+    parser.add_argument(
+        "groups", nargs="*", help="of bf16, one-stream, int8, int4, speculation, pipelining; default: all"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")

@@ -1,7 +1,6 @@
-"""What splitting costs and gives on the default model: pipelining, balancing, hops, delay and long contexts."""
+"""What splitting costs and gives on the default model: balancing, hops, delay and long contexts."""
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,12 +11,10 @@ from typing import Any
 import psutil
 
 from benchmarks.report import Report
-from benchmarks.servers import MODEL, token_prompts
+from benchmarks.servers import CORES, MODEL, shards_of, token_prompts
 from benchmarks.workers import Distant, Slowed
 from lapstrake.measure import Target, decode_rate
 from tests import serving
-
-CORES = sorted(os.sched_getaffinity(0))
 
 
 class Bench:
@@ -25,15 +22,11 @@ class Bench:
         self.site, self.rounds, self.report, self.prompts = site, range(rounds), Report(), token_prompts()
 
     def start(self, name: str, ranges: Sequence[str], pinned: bool = False, **args: Any) -> serving.Server:
-        shards = [
-            {"layers": layers, "cache_gib": 1.0, "threads": None} | ({"cpu_affinity": [CORES[at]]} if pinned else {})
-            for at, layers in enumerate(ranges)
-        ]
-        return self.site.start(name, MODEL, shards, **{"dtype": "auto", "speculation": False} | args)
+        return self.site.start(name, MODEL, shards_of(ranges, pinned), **{"dtype": "auto", "speculation": False} | args)
 
-    def decode(self, server: serving.Server, streams: int, count: int) -> float:
+    def decode(self, server: serving.Server) -> float:
         target = Target(server.url)
-        return decode_rate(*(target.run(self.prompts.take(streams, 16), each) for each in (4, 4 + count)))
+        return decode_rate(*(target.run(self.prompts.take(1, 16), count) for count in (4, 68)))
 
     def cores(self) -> None:
         """The most that a second core can give: two that are threads of one physical core give little."""
@@ -51,18 +44,6 @@ class Bench:
             for child in children:
                 child.stdin.write(b"\n")
             self.report.add("float32 GFLOP/s", who, sum(float(child.communicate()[0]) for child in children))
-
-    def pipelining(self) -> None:
-        """Each service runs alone: an idle one would take its CPU time from two shards, but not from one."""
-        services = (("two shards, a core each", ["0-14", "10-23"], 32), ("one shard on one core", ["0-23"], 16))
-        for _ in self.rounds:
-            for who, ranges, streams in services:
-                server = self.start("pipeline", ranges, True)
-                Target(server.url).run(self.prompts.take(4, 16), 8)  # warms it up
-                seconds = Target(server.url).run(self.prompts.take(1, 4096), 1).seconds
-                self.report.add("prefill 4096, tokens/s", who, 4096 / seconds)
-                self.report.add("decode, 32 streams against 16, tokens/s", who, self.decode(server, streams, 64))
-                self.site.stop("pipeline")
 
     def balancing(self, factors: tuple[int, int] = (2, 1)) -> None:
         """The first shard is twice as slow as the second."""
@@ -91,11 +72,11 @@ class Bench:
                 ranges = [f"{first}-{first + 24 // count - 1}" for first in range(0, 24, 24 // count)]
                 server = self.start(f"hops{count}", ranges, worker_class=worker, local_links=False)
                 for _ in self.rounds:
-                    self.report.add(f"decode beside {count} hops, tokens/s", "1 hop", self.decode(whole, 1, 64))
+                    self.report.add(f"decode beside {count} hops, tokens/s", "1 hop", self.decode(whole))
                     for ms in (0, 1, 10):
                         delay.write_text(str(ms / 1000))
                         who = f"{count} hops, {ms} ms each"
-                        self.report.add(f"decode beside {count} hops, tokens/s", who, self.decode(server, 1, 64))
+                        self.report.add(f"decode beside {count} hops, tokens/s", who, self.decode(server))
                 self.site.stop(f"hops{count}")
             self.site.stop("hops1")
 
@@ -122,8 +103,7 @@ class Bench:
 
 def main() -> None:
     parts: dict[str, Callable[[Bench], None]] = {
-        part.__name__: part
-        for part in (Bench.cores, Bench.pipelining, Bench.balancing, Bench.balancing_apart, Bench.hops, Bench.context)
+        part.__name__: part for part in (Bench.cores, Bench.balancing, Bench.balancing_apart, Bench.hops, Bench.context)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")

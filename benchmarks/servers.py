@@ -19,7 +19,8 @@ from shards.errors import SetupError
 from tests.ports import free_port
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-THREADS = len(os.sched_getaffinity(0))
+CORES = sorted(os.sched_getaffinity(0))
+THREADS = len(CORES)
 SPIN = {"GOMP_SPINCOUNT": "10000"}  # where several processes take turns on the same cores
 
 
@@ -92,14 +93,18 @@ class Server:
         self._signal("kill")
 
 
-def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), **args: Any) -> Server:
+def shards_of(ranges: Sequence[str], pinned: bool) -> list[dict[str, Any]]:
+    """`pinned` gives each a core of its own. Otherwise they all use every core."""
+    return [
+        {"layers": layers, "cache_gib": 1.0, "threads": None} | ({"cpu_affinity": [CORES[at]]} if pinned else {})
+        for at, layers in enumerate(ranges)
+    ]
+
+
+def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool = False, **args: Any) -> Server:
     """As users start it. Speculation is off unless asked for, since a long forced answer tends to repeat itself."""
     port, path = free_port(), Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "serve_config.yaml"
-    args = {
-        "model": MODEL,
-        "shards": [{"layers": each, "cache_gib": 1} for each in ranges],
-        "speculation": False,
-    } | args
+    args = {"model": MODEL, "shards": shards_of(ranges, pinned), "speculation": False} | args
     app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args}
     path.write_text(yaml.safe_dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}))
     command = [sys.executable, "-m", "lapstrake.cli", "serve", "--no-check", "--config", path]
@@ -120,7 +125,7 @@ def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, opt
 def vllm(python: Path) -> Server:
     port, folder = free_port(), Source(MODEL).folder
     command = [python.with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))  # by default it would keep one for its front end
+    cores = ",".join(map(str, CORES))  # by default it would keep one for its front end
     environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores, "VLLM_HOST_IP": "127.0.0.1",
                    "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}  # fmt: skip
     return Server("vLLM", port, [[*command, "--max-model-len", 8192]], environment)
