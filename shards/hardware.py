@@ -1,5 +1,6 @@
-"""Claims a worker's cores and GPU. It must run before torch or Numba is imported."""
+"""Claims a worker's cores, GPU and working memory."""
 
+import ctypes
 import math
 import os
 import socket
@@ -9,9 +10,14 @@ from pathlib import Path
 from shards.errors import SetupError
 from shards.options import ShardOptions
 
+M_TOP_PAD, M_MMAP_THRESHOLD = -2, -3  # glibc's malloc.h
+
 
 def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
-    """Returns the number of threads, and a name that is equal for workers that compete for the same hardware."""
+    """Returns the number of threads, and a name that is equal for workers that compete for the same hardware.
+
+    It must run before torch or Numba is imported.
+    """
     if options.cpu_affinity:
         _pin(options)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
@@ -28,6 +34,16 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
         return threads, f"{host}/gpu/{gpus}"
     shared = threads >= usable
     return threads, f"{host}/cpu/{','.join(map(str, cores))}" if shared else f"{host}/pid/{os.getpid()}"
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each layer's activations to the system, and the next layer faults their pages in again.
+
+    Call it after loading, whose scratch memory should go back.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, so that none is unmapped
 
 
 def _pin(options: ShardOptions) -> None:

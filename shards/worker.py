@@ -14,7 +14,7 @@ import ray
 
 from shards.errors import SetupError, StaleStep
 from shards.fence import Fence
-from shards.hardware import claim
+from shards.hardware import claim, keep_freed_memory
 from shards.messages import Output, Pulse, ShardInfo, Step, Weights
 from shards.options import ShardOptions
 from shards.relay import Relay
@@ -52,6 +52,7 @@ class Worker:
         shard = self.open(replace(self.options, threads=threads))
         gc.freeze()
         gc.enable()
+        keep_freed_memory()
         shard.info = replace(shard.info, hardware=hardware, address=self.relay.links.address)
         self.shard = shard
 
