@@ -1,6 +1,6 @@
 """Decode rate, load time and peak memory on generated weights with Qwen3.5-35B-A3B's layer shapes.
 
-    python benchmarks/qwen35_shapes.py FOLDER
+    python -m benchmarks.qwen35_shapes FOLDER
 
 Writes the checkpoint (about 9 GB) to FOLDER unless it is there. A shard and transformers' `generate` then take
 turns, each run in a process of its own. transformers runs with each of its CPU expert loops, and its best counts.
@@ -8,6 +8,7 @@ turns, each run in a process of its own. transformers runs with each of its CPU 
 
 import argparse
 import json
+import resource
 import statistics
 import subprocess
 import sys
@@ -16,13 +17,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-TEXT = {
-    "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 4, "full_attention_interval": 4,
-    "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25,
-    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512, "dtype": "bfloat16",
-}  # fmt: skip
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.shapes import MODELS
+from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
+from shards.options import ShardOptions
+from shards.shard import Shard
+
+SHAPES = MODELS["Qwen3.5-35B-A3B"]
+TEXT = SHAPES.fields | {"model_type": SHAPES.model_type, "num_hidden_layers": 4, "dtype": "bfloat16"}
 ENGINES = ("lapstrake", "transformers/grouped_mm", "transformers/eager")
 PROMPT, SHORT = list(range(1, 33)), 4
 Generate = Callable[[int], None]
@@ -30,10 +35,6 @@ Generate = Callable[[int], None]
 
 def write_checkpoint(folder: Path, text: dict[str, Any]) -> None:
     """One tensor a file, so that writing needs little memory. config.json comes last and marks it whole."""
-    import torch
-    from safetensors.torch import save_file
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
     folder.mkdir(parents=True, exist_ok=True)
@@ -51,10 +52,6 @@ def write_checkpoint(folder: Path, text: dict[str, Any]) -> None:
 
 
 def load_shard(folder: Path, length: int) -> Generate:
-    from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
-    from shards.options import ShardOptions
-    from shards.shard import Shard
-
     shard = Shard(ShardOptions(str(folder), max_model_len=length, max_num_seqs=1))
     if shard.info.backend == "transformers":
         raise SystemExit("The tuned kernels failed their check, so there is nothing to compare.")
@@ -70,9 +67,6 @@ def load_shard(folder: Path, length: int) -> Generate:
 
 
 def load_transformers(folder: Path, experts: str) -> Generate:
-    import torch
-    from transformers import AutoModelForCausalLM
-
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, attn_implementation="sdpa", experts_implementation=experts,
         output_loading_info=True,
@@ -91,8 +85,6 @@ def load_transformers(folder: Path, experts: str) -> Generate:
 
 def measure(engine: str, folder: Path, tokens: int) -> dict[str, float]:
     """The decode rate is the slope between two output lengths, which leaves the prompt out."""
-    import resource
-
     import transformers.models.qwen3_5_moe.modeling_qwen3_5_moe  # noqa: F401 (importing is not loading)
 
     def peak() -> int:
@@ -132,8 +124,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64, help="decoded in each measurement")
-    parser.add_argument("--experts", type=int, default=256, help="fewer make a smaller checkpoint")
-    parser.add_argument("--vocabulary", type=int, default=248320, help="with four layers, the head is most of a step")
+    parser.add_argument("--experts", type=int, default=TEXT["num_experts"], help="fewer make a smaller checkpoint")
+    parser.add_argument("--vocabulary", type=int, default=TEXT["vocab_size"], help="the head is most of a step")
     parser.add_argument("--child", choices=("write", *ENGINES), help=argparse.SUPPRESS)
     args = parser.parse_args()
     text, config = TEXT | {"num_experts": args.experts, "vocab_size": args.vocabulary}, args.folder / "config.json"
