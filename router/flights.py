@@ -52,9 +52,11 @@ def pack(
     decoding = [each for each in tenancies if len(each.request.tokens) - each.sent == 1][:quota]
     prefilling = [each for each in tenancies if len(each.request.tokens) - each.sent > 1]
     drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.peer.info.rewinds for hop in route)
-    if prefilling:  # by their whole length, so that their steps do not dwindle
+    if prefilling:  # by their whole length, and with those that have finished, so that their steps do not dwindle
         prompts = sum(len(each.request.tokens) - each.start for each in prefilling)
-        budget = min(budget, len(decoding) + prompt_step(route, prompts))
+        for each in prefilling:
+            each.backlog = max(each.backlog, prompts)
+        budget = min(budget, len(decoding) + prompt_step(route, max(each.backlog for each in prefilling)))
     for tenancy in (*decoding, *prefilling):
         if flight.tokens == budget:
             break

@@ -75,6 +75,7 @@ class Tenancy:
         self.start = self.sent = self.computed = prefix.usable * BLOCK
         self.published = prefix.usable
         self.parts: list[Part] = []  # in flight, oldest first
+        self.backlog = 0  # the most prompt tokens that its route has had to compute while its own were among them
         self.closed = False  # its results are ignored, and its cache is freed once no part is in flight
         self.leases = [Lease(peer, span, peer.seats.take()) for peer, span in route]
         self.slotted = caching and any(peer.states.size for peer, _ in route)

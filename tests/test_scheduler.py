@@ -126,6 +126,15 @@ def test_a_prompt_that_fits_one_step_is_cut_only_where_a_pipeline_gains(hardware
     assert driver.sent[0].route[0].span == Span(0, 3 if len(steps) > 1 else 6)
 
 
+def test_the_steps_of_a_burst_do_not_dwindle_as_its_prompts_finish():
+    driver = Driver()
+    for layers, name in zip((Span(0, 3), Span(4, 7)), "ab"):
+        shard = toy.ToyShard(layers, step_tokens=512)
+        driver.join(shard.info, shard, hardware=name, step_overhead=16)
+    assert_complete(*driver.run([request([seed] * 100, 1) for seed in range(1, 5)]))
+    assert [flight.tokens for flight in driver.sent] == [80] * 5  # as for one prompt of 400
+
+
 def test_a_hung_shard_delays_only_its_own_routes():
     driver = Driver()
     slow, _, _ = join(driver, 0, 3), join(driver, 0, 3), join(driver, 4, 7)
