@@ -37,9 +37,13 @@ def many_streams(target: Target, prompts: Prompts) -> dict[str, float]:
     }
 
 
+def bare_decode(target: Target, prompts: Prompts, streams: int) -> float:
+    """Tokens/s, with next to no context."""
+    return decode_rate(*(target.run(prompts.take(streams, 16), count) for count in (4, 68)))
+
+
 def full_pipeline(target: Target, prompts: Prompts, streams: int) -> dict[str, float]:
-    short, long = (target.run(prompts.take(streams, 16), count) for count in (4, 68))
-    return {"decode, 16 streams for each shard, tokens/s": decode_rate(short, long)}
+    return {"decode, 16 streams for each shard, tokens/s": bare_decode(target, prompts, streams)}
 
 
 def copying(target: Target, prompts: Prompts) -> dict[str, float]:

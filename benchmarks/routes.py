@@ -10,10 +10,11 @@ from typing import Any
 
 import psutil
 
+from benchmarks.peers import bare_decode
 from benchmarks.report import Report
 from benchmarks.servers import CORES, MODEL, shards_of, token_prompts
 from benchmarks.workers import Distant, Slowed
-from lapstrake.measure import Target, decode_rate
+from lapstrake.measure import Target
 from tests import serving
 
 
@@ -25,8 +26,7 @@ class Bench:
         return self.site.start(name, MODEL, shards_of(ranges, pinned), **{"dtype": "auto", "speculation": False} | args)
 
     def decode(self, server: serving.Server) -> float:
-        target = Target(server.url)
-        return decode_rate(*(target.run(self.prompts.take(1, 16), count) for count in (4, 68)))
+        return bare_decode(Target(server.url), self.prompts, 1)
 
     def cores(self) -> None:
         """The most that a second core can give: two that are threads of one physical core give little."""
