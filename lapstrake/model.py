@@ -34,7 +34,7 @@ def read_model(settings: Settings) -> tuple[ModelCard, Any]:
         model_type=source.json("config.json")["model_type"], dtype=config.dtype(settings.dtype),
         num_layers=config.num_layers, num_experts=config.num_experts, top_k=config.top_k, vocab_size=vocab_size,
         max_model_len=config.max_model_len(settings.max_model_len), eos_ids=frozenset(eos_ids),
-        defaults=_defaults(generation),
+        defaults=_defaults(generation), allow_control_tokens=settings.allow_control_tokens,
     )  # fmt: skip
     return card, tokenizer
 

@@ -158,6 +158,8 @@ class Settings(ModelSettings):
 
     served_model_name: Text | None = None
     trust_remote_code: bool = False
+    chat_template: Text | None = None
+    allow_control_tokens: bool = False
     enable_prefix_caching: bool = True
     speculation: bool = True
     move_hand_overs: bool = True

@@ -17,3 +17,4 @@ class ModelCard:
     max_model_len: int
     eos_ids: frozenset[int]
     defaults: dict[str, Any]  # sampling fields from generation_config.json, under their API names
+    allow_control_tokens: bool = False  # whether text from users and tools may spell a control token

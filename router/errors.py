@@ -7,3 +7,10 @@ class RequestError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.message, self.param, self.status = message, param, status
+
+
+def context_exceeded(detail: str, max_tokens: int, param: str) -> RequestError:
+    """LiteLLM and LangChain recognise an overlong prompt by these two phrases, and then trim or summarise it."""
+    return RequestError(
+        f"This model's maximum context length is {max_tokens} tokens, but {detail} (context_length_exceeded).", param
+    )

@@ -39,6 +39,11 @@ class Member:
             return "draining" if self.peer.draining else "ready"
         return "lost" if self.silent else "refused" if self.refusal else "loading"
 
+    @property
+    def reason(self) -> str | None:
+        """Why it does not serve."""
+        return self.refusal
+
 
 class Fleet:
     def __init__(self, engine: Engine, service: str, recipe: str, max_model_len: int) -> None:

@@ -46,6 +46,10 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return [*self.seating.running, *self.seating.waiting]
 
+    def capacity(self) -> int:
+        """The most positions that a request can hope for; 0 while that is not known."""
+        return self.seating.capacity()
+
     def add(self, requests: list[Request]) -> None:
         """Takes all of them or none."""
         self.demand_room(len(requests))

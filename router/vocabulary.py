@@ -15,8 +15,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    def __init__(self, tokenizer: Any, size: int, allow_control_tokens: bool = False) -> None:
         self.tokenizer, self.size = tokenizer, size
+        self.allow_control_tokens = allow_control_tokens
         added = tokenizer.added_tokens_decoder
         self.special = frozenset(tokenizer.all_special_ids) | {index for index, each in added.items() if each.special}
         self._bytes = {index: each.content.encode() for index, each in added.items()}

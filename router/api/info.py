@@ -153,5 +153,5 @@ def _shard(member: Member) -> dict[str, Any]:
         "pid": pulse.pid,
         **{name: getattr(info, name, None) for name in told},
         "cache_used": peer.cache_used if peer else 0.0, "running": peer.running if peer else 0,
-        "linked": bool(peer and peer.address), "reason": member.refusal,
+        "linked": bool(peer and peer.address), "reason": member.reason,
     }  # fmt: skip

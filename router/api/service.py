@@ -14,7 +14,7 @@ from router.api.fields import MAX_CHOICES, Sampled
 from router.card import ModelCard
 from router.drafts import Drafter
 from router.engine import Engine
-from router.errors import RequestError
+from router.errors import RequestError, context_exceeded
 from router.request import Request
 from router.transcript import Transcript
 from router.vocabulary import Vocabulary
@@ -116,7 +116,7 @@ class Call:
 class Service:
     def __init__(self, card: ModelCard, tokenizer: Any, engine: Engine, speculate: bool) -> None:
         self.card, self.engine, self.speculate = card, engine, speculate
-        self.vocabulary = Vocabulary(tokenizer, card.vocab_size)
+        self.vocabulary = Vocabulary(tokenizer, card.vocab_size, card.allow_control_tokens)
         self.replies = ReplyFormat.of(tokenizer, card.model_type)
         self.grammars = Grammars(tokenizer, card.vocab_size, sorted(card.eos_ids), self.replies)
         self.experts = ExpertWriter(card, engine.scheduler.metrics)
@@ -132,7 +132,7 @@ class Service:
 
     async def open(self, orders: Callable[[], list[Order]]) -> Call:
         self.engine.scheduler.demand_room(1)
-        capacity = self.engine.scheduler.seating.capacity()
+        capacity = self.engine.scheduler.capacity()
         choices = await self.in_thread(lambda: [each for order in orders() for each in self._choices(order, capacity)])
         return Call(self.engine, choices)
 
@@ -174,23 +174,21 @@ class Service:
         return choices
 
     def _max_tokens(self, order: Order, capacity: int) -> int:
-        """`capacity` is 0 while layers are missing: the request then waits, and is judged when they return."""
-        (prompt, limit), length = order.params, len(order.tokens)
-        most, what = self.card.max_model_len, "the model's context"
-        if capacity and capacity + 1 < most:
-            most, what = capacity + 1, "the cache of any route"
+        """Only the prompt must fit the cache. `capacity` is 0 while that is not known: the request then waits."""
+        prompt, limit = order.params
+        length, context = len(order.tokens), self.card.max_model_len
         if not length:
             raise RequestError(f"`{prompt}` is empty.", prompt)
-        if length > most - (order.max_tokens != 0 or most != self.card.max_model_len):
-            raise RequestError(f"`{prompt}` has {length} tokens, too many for {what} ({most} tokens).", prompt)
+        if length + (order.max_tokens != 0) > context:
+            raise context_exceeded(f"`{prompt}` has {length} tokens, which leaves none for an answer", context, prompt)
+        if capacity and length > capacity:
+            raise context_exceeded(f"`{prompt}` has {length} tokens: no route has more cache", capacity, prompt)
         max_tokens = order.max_tokens
         if max_tokens is None:
-            default = self.card.defaults.get("max_tokens") or order.default_max_tokens or most
-            max_tokens = min(max(default, order.min_tokens), most - length)
-        if length + max_tokens > most:
-            raise RequestError(
-                f"{length} prompt tokens and `{limit}` of {max_tokens} exceed {what} ({most} tokens).", limit
-            )
+            default = self.card.defaults.get("max_tokens") or order.default_max_tokens or context
+            max_tokens = min(max(default, order.min_tokens), context - length)
+        if length + max_tokens > context:
+            raise context_exceeded(f"{length} prompt tokens and `{limit}` of {max_tokens} exceed it", context, limit)
         if order.min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", "min_tokens")
         return max_tokens
