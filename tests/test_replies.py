@@ -219,3 +219,10 @@ def test_text_that_only_starts_like_a_marker_is_released():
 def test_importing_loads_neither_torch_nor_ray():
     code = "import sys, router.agents.grammar; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_call_ids_are_what_the_templates_expect():
+    assert model("kimi-k2")[1].call_id("moor", 3) == "functions.moor:3"
+    ids = {model("mistral")[1].call_id("moor", 0) for _ in range(20)}
+    assert len(ids) == 20
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", id) for id in ids)

@@ -1,6 +1,8 @@
 """Splits a model's reply into content, reasoning and tool calls while it streams."""
 
 import logging
+import secrets
+import string
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -9,7 +11,7 @@ import regex
 from transformers.utils.chat_parsing import ResponseParser
 
 from router.agents.calls import ToolCall, read_region, read_spelled
-from router.agents.families import TURN_STARTS, Family, Field, Thought, recognise
+from router.agents.families import KIMI, TURN_STARTS, Family, Field, Thought, recognise
 from router.agents.regions import Piece, Splitter, template_of
 
 __all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
@@ -133,6 +135,13 @@ class ReplyFormat:
         return ReplyParser(
             self._with_tools, begun, lambda got: read_region(self._fields[got[0].field or ""], got, tools)
         )
+
+    def call_id(self, name: str, index: int) -> str:
+        """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
+        if self.spelling == KIMI.spelling:
+            return f"functions.{name}:{index}"  # Kimi K2 reads a past call's name from its id
+        # Mistral's templates demand nine letters or digits.
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
     def stage(self, prompt_tail: str) -> Stage:
         """Where in its reply the prompt leaves the model."""
