@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from router.errors import RequestError
+from router.errors import RequestError, context_exceeded
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -27,12 +27,16 @@ class Vocabulary:
         # SentencePiece puts a space before the first word, and takes it off again when decoding.
         self.pads_start = pieces.startswith("▁")
 
-    def encode(self, text: str, add_special_tokens: bool, param: str = "prompt") -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, param: str = "prompt", limit: int | None = None) -> list[int]:
+        """Text of more than `limit` tokens is refused."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param) from None
-        return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        ids = list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        if limit is not None and len(ids) > limit:
+            raise context_exceeded(f"`{param}` has {len(ids)} tokens", limit, param)
+        return ids
 
     def check(self, ids: list[int], param: str) -> list[int]:
         if ids and not (min(ids) >= 0 and max(ids) < self.size):
@@ -63,16 +67,18 @@ class Vocabulary:
         text = b"".join(map(self.bytes_of, kept)).decode(errors="replace")
         return text.removeprefix(" ") if self.pads_start else text
 
-    def encode_chat(self, messages: list[dict[str, Any]], tools: list[dict] | None, **options: Any) -> list[int]:
+    def encode_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict] | None, limit: int | None = None, /, **options: Any
+    ) -> list[int]:
         """`options` are add_generation_prompt, continue_final_message and the template's own variables."""
         if not self.tokenizer.chat_template:
             if tools:
                 raise RequestError("The model has no chat template, so it cannot be told of `tools`.", "tools")
-            return self.encode("\n".join(message["content"] for message in messages), True, "messages")
+            return self.encode("\n".join(message["content"] for message in messages), True, "messages", limit)
         try:
             text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
         except Exception as error:
             # A template's own complaint is worth passing on; transformers' may quote the conversation.
             cause = str(error)[:200] if isinstance(error, TemplateError) else type(error).__name__
             raise RequestError(f"The model's chat template cannot render `messages`: {cause}", "messages") from None
-        return self.encode(text, False, "messages")  # the template writes the special tokens itself
+        return self.encode(text, False, "messages", limit)  # the template writes the special tokens itself

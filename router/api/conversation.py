@@ -26,7 +26,7 @@ def _function(function: Any) -> dict[str, Any]:
     return {key: fields[key] for key in ("name", "description") if key in fields} | fields
 
 
-def encode_conversation(body: Conversation, vocabulary: Vocabulary) -> list[int]:
+def encode_conversation(body: Conversation, vocabulary: Vocabulary, limit: int | None = None) -> list[int]:
     if not body.messages:
         raise RequestError("`messages` must hold at least one message.", "messages")
     if reserved := RESERVED & body.chat_template_kwargs.keys():
@@ -46,6 +46,7 @@ def encode_conversation(body: Conversation, vocabulary: Vocabulary) -> list[int]
     return vocabulary.encode_chat(
         [_message(message, f"messages.{at}", "developer" in template) for at, message in enumerate(body.messages)],
         tools_of(body),
+        limit,
         add_generation_prompt=not body.continue_final_message and body.add_generation_prompt is not False,
         continue_final_message=body.continue_final_message,
         **variables,
