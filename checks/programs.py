@@ -1,5 +1,6 @@
 """Finds and runs the outside programs."""
 
+import os
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -10,14 +11,21 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+def missing(reason):
+    """Ends a check that lacks what it needs. By hand it skips. Under .ci/run it fails, or CI would stay green."""
+    if os.environ.get("LAPSTRAKE_CHECKS_REQUIRED"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
 def program(name):
-    path = shutil.which(name, path=ROOT / ".tools/bin") or shutil.which(name)
-    return path or pytest.skip(f"{name} is not installed: run .ci/tools")
+    folders = [str(ROOT / ".tools/bin"), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders)) or missing(f"{name} is not installed: run .ci/tools")
 
 
-def run(*command, **options):
+def run(*command, timeout=240, **options):
     """Returns what it printed."""
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240, **options)
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

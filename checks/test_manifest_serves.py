@@ -10,6 +10,7 @@ from ray.cluster_utils import Cluster
 
 from checks.manifests import container, groups, render
 from checks.programs import ROOT, run
+from lapstrake import own_cluster
 from tests.ports import free_port
 from tests.serving import Server, until
 
@@ -35,7 +36,8 @@ def test_the_cpu_manifest_answers_from_its_nodes(tmp_path, monkeypatch):
     head_group, *worker_groups = groups(service)
     server, cluster, pods = Server(f"http://127.0.0.1:{port}", KEY), Cluster(), {}
     try:
-        head = add_pod(cluster, head_group, include_dashboard=False, dashboard_agent_listen_port=free_port())
+        with own_cluster.without_api_server():
+            head = add_pod(cluster, head_group, include_dashboard=False, dashboard_agent_listen_port=free_port())
         for group in worker_groups:
             for _ in range(group["replicas"]):
                 agent = free_port()  # each pod would have the probe's port to itself

@@ -1,13 +1,15 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile --target cpu -t lapstrake:cpu .
 #   docker build -f deploy/Dockerfile --target cuda -t lapstrake:cuda .
-# No virtual environment: KubeRay starts Ray in a login shell, which resets PATH.
 FROM python:3.11-slim-bookworm AS base
 ARG TORCH=2.13.0
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/etc/lapstrake/constraints.txt HF_HOME=/models
-# KubeRay's probes run wget. Numba's threads need libgomp.
+# KubeRay's probes run wget where they are not HTTP probes. Numba's threads need libgomp.
 RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 lapstrake && install -d -o lapstrake -g lapstrake /models
+# Ray's head would report its usage, and without this file ask the clouds' metadata addresses.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=""
+RUN echo '{}' > /home/lapstrake/ray_bootstrap_config.yaml
 COPY constraints.txt /etc/lapstrake/
 WORKDIR /home/lapstrake
 EXPOSE 8000

@@ -1,9 +1,12 @@
 """The environment of a Ray cluster that we start ourselves, on one machine."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray's own ports on loopback
+    "TPU_VISIBLE_CHIPS": "",  # Ray would ask Google's metadata server about any TPU that it sees
     "RAY_worker_niceness": "0",  # or any busy program would starve the shards
     # Ray's housekeeping runs on the shards' cores here, and with no dashboard nobody reads its reports.
     "RAY_enable_metrics_collection": "0",
@@ -21,3 +24,20 @@ ENVIRONMENT = {
 def prepare() -> None:
     """Ray reads these when it is imported. What the user has set stays."""
     os.environ.update(ENVIRONMENT | dict(os.environ))
+
+
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """A head that starts inside this block asks no address beyond this machine.
+
+    With the dashboard off, Ray's API server still starts, only to run the usage statistics. Even when those are
+    disabled it asks the clouds' metadata addresses. Ray has no switch for that, so this replaces a private method.
+    """
+    from ray._private.node import Node
+
+    original = Node.start_api_server
+    Node.start_api_server = lambda node, **options: None
+    try:
+        yield
+    finally:
+        Node.start_api_server = original

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
 
+from lapstrake import own_cluster
 from lapstrake.graph import assemble
 from lapstrake.settings import Settings
 from shards.worker import Worker
@@ -119,7 +120,8 @@ def site(environment=None, **head):
     path = os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 200 << 20} | head
     with mock.patch.dict(os.environ, {"PYTHONPATH": path} | (environment or {})):
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+        with own_cluster.without_api_server():
+            cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             ray.init(cluster.address)
             port = free_port()

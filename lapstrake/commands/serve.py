@@ -126,12 +126,13 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
     import ray
 
     try:
-        started = ray.init(
-            address or "local",
-            include_dashboard=None if address else False,
-            logging_level="warning",
-            log_to_driver=False,
-        )
+        with own_cluster.without_api_server():
+            started = ray.init(
+                address or "local",
+                include_dashboard=None if address else False,
+                logging_level="warning",
+                log_to_driver=False,
+            )
     except ConnectionError:
         raise SetupError(f"No Ray cluster answers at {address!r}: start one, or leave out --address.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
