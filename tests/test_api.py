@@ -213,7 +213,8 @@ BAD_CHATS = [
     ({"messages": []}, "messages"), ({"messages": IMAGE}, "messages.0.content"),
     ({"messages": [{"role": "secret", "content": ""}]}, "messages.0.role"), ({"top_logprobs": 2}, "top_logprobs"),
     ({"messages": [{"role": "user"}]}, "messages.0.content"), ({"tool_choice": "required"}, "tool_choice"),
-    ({"chat_template_kwargs": {"chat_template": "secret"}}, "chat_template_kwargs"), ({"audio": {}}, "audio"),
+    ({"chat_template_kwargs": {"chat_template": "secret"}}, "chat_template_kwargs"),
+    ({"audio": {"voice": "secret"}}, "audio"),
 ]  # fmt: skip
 
 
@@ -274,7 +275,7 @@ def test_neither_a_huge_prompt_nor_a_client_that_stops_reading_holds_others_up(s
         huge, answered = pool.submit(server.call, "/v1/completions", {"prompt": "word " * 600_000}, 400), 0
         while not huge.done():
             answered += len(complete(server, max_tokens=1).choices)
-        assert answered > 3 and "too many" in huge.result()["error"]["message"]
+        assert answered > 3 and "maximum context length" in huge.result()["error"]["message"]
         server.wait_until_idle()
         assert unread.read().count(b"data: {") == 1400
 
@@ -293,7 +294,7 @@ def test_a_dense_model_on_one_shard_behind_keys_with_its_own_defaults(site, chec
     for field in ("return_routed_experts", "routed_experts_prompt_start"):
         body = {"prompt": "a", field: field.startswith("return") or 0}
         assert "dense" in server.call("/v1/completions", body, 400)["error"]["message"]
-    assert "cache" in server.call("/v1/completions", {"prompt": "a", "max_tokens": 200}, 400)["error"]["message"]
+    assert "cache" in server.call("/v1/completions", {"prompt": "a" * 200}, 400)["error"]["message"]
     for path in ("/v1/models", "/v1/shards", "/v1/status", "/metrics", "/health_generate", "/flush_cache", "/other"):
         for key in ("", "wrong", "é"):
             assert "-key" not in json.dumps(server.call(path, status=401, key=key))

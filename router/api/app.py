@@ -17,6 +17,7 @@ from router.api.controls import Controls
 from router.api.fields import ChatBody, CompletionBody, GenerateBody
 from router.api.generate import Generation
 from router.api.info import Info
+from router.api.origin import from_another_origin
 from router.api.page import page
 from router.api.service import Service
 from router.api.transport import error_response, read, unexpected
@@ -38,6 +39,8 @@ class Access(NamedTuple):
             raise RequestError("Send the API key as `Authorization: Bearer KEY`.", status=401)
 
     def admin(self, http: Http) -> None:
+        if from_another_origin(http.headers):
+            raise RequestError("Controls take no requests from a web page of another origin.", status=403)
         if self.open_controls:
             return self.user(http)
         if not self.admin_key:

@@ -1,7 +1,5 @@
 """POST /v1/chat/completions."""
 
-import secrets
-import string
 from collections import Counter
 from typing import Any
 
@@ -26,6 +24,7 @@ class Chat(Answer):
         self.forced = body.tool_choice not in ("none", "auto")
         self.parsers: dict[int, ReplyParser] = {}  # by choice, once its stream has begun
         self.calls: Counter[int] = Counter()
+        self.earlier_calls = sum(len(message.tool_calls or ()) for message in body.messages)
 
     def orders(self) -> list[Order]:
         body, service = self.body, self.service
@@ -97,7 +96,7 @@ class Chat(Answer):
             delta["reasoning_content"] = delta["reasoning"] = reasoning
         for call in (each.call for each in deltas if each.call):
             if body.parallel_tool_calls or not self.calls[index]:
-                delta.setdefault("tool_calls", []).append(_tool_call(call, self.calls[index]))
+                delta.setdefault("tool_calls", []).append(self._tool_call(call, self.calls[index]))
                 self.calls[index] += 1
         if body.logprobs:
             piece["logprobs"] = {"content": [self._logprob(token) for token in tokens]}
@@ -113,9 +112,10 @@ class Chat(Answer):
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
 
-
-def _tool_call(call: ToolCall, index: int) -> Json:
-    id = "".join(
-        secrets.choice(string.ascii_letters + string.digits) for _ in range(9)
-    )  # as Mistral's template demands
-    return {"index": index, "id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    def _tool_call(self, call: ToolCall, index: int) -> Json:
+        return {
+            "index": index,
+            "id": self.service.replies.call_id(call.name, self.earlier_calls + index),
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }

@@ -14,18 +14,51 @@ HARMLESS = {
     "prediction", "priority", "session_id", "include_obfuscation", "log_metrics", "stream_reasoning", "routing_key",
     "spaces_between_special_tokens",
 }  # fmt: skip
-# Features that are not offered, with the values that ask for none of them.
-NOT_OFFERED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,), "suffix": ("",), "use_beam_search": (False,), "length_penalty": (1,), "typical_p": (1,),
-    "modalities": (["text"],), "verbosity": ("medium",), "bad_words": ([],), "separate_reasoning": (True,),
-    "return_indexer_topk": (False,), "return_hidden_states": (False,), "return_tokens_as_token_ids": (False,),
-    "image_data": ([],), "audio_data": ([],), "video_data": ([],), "lora_path": ("",), "functions": ([],),
-}  # fmt: skip
+# Features that are not offered, where a value that is not blank asks for none of them.
+NEUTRAL: dict[str, Any] = {
+    "best_of": 1,
+    "use_beam_search": 0,
+    "length_penalty": 1,
+    "typical_p": 1,
+    "mirostat": 0,
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "separate_reasoning": True,
+}
+# Other servers' fields, or ours in the wrong place, where a blank value still asks for something:
+# `do_sample: false` is greedy decoding, and `guided_json: {}` is any JSON.
+NEVER_BLANK = {
+    "add_bos_token",
+    "add_special_tokens",
+    "detokenize",
+    "do_sample",
+    "enable_thinking",
+    "guided_json",
+    "include_reasoning",
+    "reasoning",
+    "separate_reasoning",
+    "skip_special_tokens",
+    "think",
+    "thinking",
+}
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Name = Annotated[str, Field(max_length=1024)]
+
+
+def _asks_nothing(key: str, value: Any) -> bool:
+    """For a field that we do not know. Null, false and empty are blank; 0 is not, since it may be a seed or a limit."""
+    if value is None or key in HARMLESS or (key in NEUTRAL and value == NEUTRAL[key]):
+        return True
+    if key in NEVER_BLANK:
+        return False
+    if isinstance(value, dict):
+        return all(_asks_nothing(*entry) for entry in value.items())
+    if isinstance(value, list):  # SGLang's batches have an entry for each prompt
+        return all(_asks_nothing(key, entry) for entry in value)
+    return value is False or value == ""
 
 
 class Fields(BaseModel):
@@ -38,14 +71,14 @@ class Fields(BaseModel):
         if not isinstance(fields, dict):
             return fields
         fields = {key: value for key, value in fields.items() if value is not None}
-        for key in fields.keys() - cls.model_fields.keys() - HARMLESS:
-            if fields[key] not in NOT_OFFERED.get(key, ()):
+        for key in fields.keys() - cls.model_fields.keys():
+            if not _asks_nothing(key, fields[key]):
                 raise RequestError(f"`{key[:64]}` is not offered by this server: leave it out.", key[:64])
         return fields
 
 
 class Sampled(Fields):
-    """None takes the model's default."""
+    """None takes the route's default."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -160,6 +193,7 @@ class ChatBody(OpenAi, Conversation):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     return_meta_info: bool = False
+    add_special_tokens: Literal[False] = False  # the template writes them
     echo: bool = False
 
 

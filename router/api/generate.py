@@ -51,7 +51,7 @@ class Generation:
             raise RequestError("`json_schema` is not a JSON object.", "sampling_params.json_schema") from None
         return Order(
             tokens, params, rid or uuid.uuid4().hex, (self.param, "max_new_tokens"), params.max_new_tokens,
-            DEFAULT_MAX_TOKENS, params.min_new_tokens, params.sampling_seed,
+            DEFAULT_MAX_TOKENS, min_tokens=params.min_new_tokens, seed=params.sampling_seed,
             salt=json.dumps([body.cache_salt, body.extra_key]) if body.extra_key else body.cache_salt,
             logprobs=body.top_logprobs_num if body.return_logprob else None, scale_logprobs=True,
             report_kept=params.custom_params.return_top_p_token_ids,

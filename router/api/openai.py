@@ -57,7 +57,8 @@ class Answer:
             self.service.experts.start(body.routed_experts_prompt_start, len(tokens), "routed_experts_prompt_start")
         return Order(
             tokens, body, self.id, (prompt_param, limit), getattr(body, limit), min_tokens=body.min_tokens,
-            seed=body.seed, salt=body.cache_salt, keep_stop=body.include_stop_str_in_output, **wishes,
+            seed=body.seed, salt=body.cache_salt, keep_stop=body.include_stop_str_in_output,
+            defaults=self.service.card.defaults, **wishes,
         )  # fmt: skip
 
     def _sglang_start(self, prompt_len: int) -> int:

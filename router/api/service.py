@@ -34,6 +34,7 @@ class Order:
     params: tuple[str, str]  # what the route calls its prompt and its token limit
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # None: as many as fit
+    defaults: dict[str, Any] = field(default_factory=dict)  # for the sampling fields that the client left out
     min_tokens: int = 0
     seed: int | None = None
     salt: str = ""
@@ -185,7 +186,7 @@ class Service:
             raise context_exceeded(f"`{prompt}` has {length} tokens: no route has more cache", capacity, prompt)
         max_tokens = order.max_tokens
         if max_tokens is None:
-            default = self.card.defaults.get("max_tokens") or order.default_max_tokens or context
+            default = order.defaults.get("max_tokens") or order.default_max_tokens or context
             max_tokens = min(max(default, order.min_tokens), context - length)
         if length + max_tokens > context:
             raise context_exceeded(f"{length} prompt tokens and `{limit}` of {max_tokens} exceed it", context, limit)
@@ -198,7 +199,7 @@ class Service:
         chosen = {
             name: value
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-            if (value := getattr(sampled, name)) is not None or (value := self.card.defaults.get(name)) is not None
+            if (value := getattr(sampled, name)) is not None or (value := order.defaults.get(name)) is not None
         }
         if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in sampled.logit_bias):
             raise RequestError("The keys of `logit_bias` must be token ids.", "logit_bias")
