@@ -10,16 +10,37 @@ from lapstrake.settings import JoinSettings, ModelSettings, Settings
 from shards.errors import SetupError
 
 BUILDERS: dict[str, type[ModelSettings]] = {"build": Settings, "build_shard": JoinSettings}
+IMPORT_PATH = re.compile(r"lapstrake[:.](\w+)")
+# YAML 1.1 reads 010 as octal, 10:23 as base 60, the revision 1.10 as 1.1, and the revision 2025-01-31 as a date.
+MISREAD = re.compile(r"0[0-9]+|[0-9]+(:[0-9]+)+|[0-9]+\.[0-9]*0|[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML would let the second of two equal keys silently win."""
+    """YAML would let the second of two equal keys silently win, and turn some of our settings into other numbers."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if twice := next((key for key in keys if keys.count(key) > 1), None):
             raise SetupError(f"The key `{twice}` stands twice near line {node.start_mark.line + 1}: remove one.")
+        fields = {key.value: value for key, value in node.value if isinstance(key, yaml.ScalarNode)}
+        if "import_path" in fields and "args" in fields and IMPORT_PATH.fullmatch(str(fields["import_path"].value)):
+            _keep_as_written(fields["args"], seen=set())
         return super().construct_mapping(node, deep)
+
+
+def _keep_as_written(node: yaml.Node, seen: set[yaml.Node]) -> None:
+    """Marks the scalars that YAML would misread as text. Each setting then parses its own."""
+    if node in seen:  # an alias
+        return
+    seen.add(node)
+    if isinstance(node, yaml.MappingNode):
+        for _, value in node.value:
+            _keep_as_written(value, seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_as_written(item, seen)
+    elif MISREAD.fullmatch(node.value):
+        node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
@@ -53,7 +74,7 @@ def applications(config: dict[str, Any]) -> list[tuple[dict[str, Any], ModelSett
             raise SetupError(f"The key `{unknown[0]}` is unknown to Ray Serve: correct it, or move it under `args`.")
     found = []
     for app in config["applications"]:
-        if match := re.fullmatch(r"lapstrake[:.](\w+)", app["import_path"]):
+        if match := IMPORT_PATH.fullmatch(app["import_path"]):
             if match[1] not in BUILDERS:
                 raise SetupError(f"There is no {match[0]}: set `import_path` to lapstrake:build.")
             if match[1] == "build_shard" and app.get("route_prefix", "/") is not None:

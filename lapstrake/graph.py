@@ -28,7 +28,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 def build_shard(args: dict[str, Any]) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
     settings, shards = _resolve(JoinSettings.read(args))
-    return _bind_shards(settings, shards, settings.service, "", Worker)[0]
+    return _bind_shards(settings, shards, settings.service, settings.recipe, Worker)[0]
 
 
 def assemble(settings: Settings, worker_class: type[Worker] = Worker) -> serve.Application:

@@ -12,13 +12,45 @@ from shards.errors import SetupError
 from shards.messages import Span
 from shards.options import ShardOptions
 
+# Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
+RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
+DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+}
+
 
 def parse_span(value: Any) -> Span:
     text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:-\s*([0-9]{1,6})\s*)?", text)
+    match = RANGE.fullmatch(text)
     if not match or int(match[1]) > int(match[2] or match[1]):
         raise ValueError(f"{value!r} is not a range: write the first and the last layer, as in 0-14")
     return Span(int(match[1]), int(match[2] or match[1]))
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def parse_dtype(value: Any) -> Any:
+    """Takes the names that torch, vLLM and model cards use."""
+    if not isinstance(value, str):
+        return value
+    name = _word(value).removeprefix("torch.")
+    return DTYPE_ALIASES.get(name, name)
+
+
+def parse_quantization(value: Any) -> Any:
+    return None if _word(value) == "none" else _word(value)
+
+
+def _parse_device(value: Any) -> Any:
+    return "cuda" if _word(value) == "gpu" else _word(value)
 
 
 Positive = Annotated[int, Field(ge=1)]
@@ -54,6 +86,17 @@ class Section(BaseModel):
             raise SetupError(f"The setting `{path or 'args'}` is wrong: {complaint}.") from None
 
 
+def _yaml_hint(spans: list[Span]) -> str:
+    """Under `serve run` and KubeRay the YAML is read before we see it, and 10:23 or 010 arrives as another number."""
+    number = max((span.first for span in spans if span.first == span.last), default=0)
+    first, last = divmod(number, 60)
+    if 0 < first <= last:
+        return f"; if you wrote {first}:{last}, which YAML reads as {number}, write {first}-{last}"
+    if number >= 8:
+        return f"; if you wrote 0{number:o}, which YAML reads as {number}, drop the leading zero"
+    return ""
+
+
 class Placement(Section):
     """Passed to Ray."""
 
@@ -84,7 +127,7 @@ class ShardSettings(Placement):
     layers: Annotated[Span, BeforeValidator(parse_span)]
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")] | None = None
     replicas: Positive | Autoscaling = 1
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_parse_device)] = "auto"
     cache_gib: Amount | None = None
     threads: Positive | None = None
     cpu_affinity: tuple[Annotated[int, Field(ge=0)], ...] = ()
@@ -108,10 +151,10 @@ class ModelSettings(Section):
 
     model: Text
     revision: Text | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8", "int4"] | None = None
-    backend: Literal["auto", "transformers"] = "auto"
-    load_strategy: Literal["read", "mmap", "direct"] = "read"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)] = "auto"
+    quantization: Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)] = None
+    backend: Annotated[Literal["auto", "transformers"], BeforeValidator(_word)] = "auto"
+    load_strategy: Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_word)] = "read"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     max_num_seqs: Positive = 256
     max_num_batched_tokens: Positive = 512
@@ -133,7 +176,8 @@ class ModelSettings(Section):
         given = [shard.name for shard in self.shards]
         for shard in self.shards or [ShardSettings(layers=Span(0, num_layers - 1))]:
             if shard.layers.last >= num_layers:
-                raise SetupError(f"The range {shard.layers} ends past the last layer: end it at {num_layers - 1}.")
+                cure = f"end it at {num_layers - 1}{_yaml_hint([shard.layers])}"
+                raise SetupError(f"The range {shard.layers} ends past the last layer: {cure}.")
             if shard.name and (given.count(shard.name) > 1 or shard.name == "router"):
                 raise SetupError(f"The name {shard.name!r} is taken: give each shard a name of its own.")
             name, copy = shard.name or f"layers-{shard.layers}", 1
@@ -149,7 +193,7 @@ class ModelSettings(Section):
             gpu_share=gpu_share, cache_gib=shard.cache_gib, max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs, max_step_tokens=self.max_num_batched_tokens,
             threads=shard.threads or int(shard.num_cpus) or None, cpu_affinity=shard.cpu_affinity,
-            hang_timeout_s=self.hang_timeout_s,
+            hang_timeout_s=self.hang_timeout_s, cpu_fallback=shard.device == "auto",
         )  # fmt: skip
 
 
@@ -167,6 +211,7 @@ class Settings(ModelSettings):
     max_queued_requests: Annotated[int, Field(ge=0)] = 1024
     recovery_timeout_s: Annotated[float, Field(ge=0)] = 120
     max_expert_series: Positive = 8192
+    max_answer_mib: Positive = 384
     open_controls: bool = False
     weight_folders: list[Text] = []
     weights_archive: Text | None = "~/.cache/lapstrake/weights"
@@ -175,9 +220,8 @@ class Settings(ModelSettings):
     def named_shards(self, num_layers: int) -> list[ShardSettings]:
         shards = super().named_shards(num_layers)
         if gaps := held_by_fewer(1, (shard.layers for shard in shards), num_layers):
-            raise SetupError(
-                f"No shard holds layers {spell(gaps)} of 0-{num_layers - 1}: widen a range or add a shard."
-            )
+            cure = f"widen a range or add a shard{_yaml_hint([shard.layers for shard in shards])}"
+            raise SetupError(f"No shard holds layers {spell(gaps)} of 0-{num_layers - 1}: {cure}.")
         return shards
 
 

@@ -17,6 +17,7 @@ class ShardOptions:
     backend: str = "auto"
     device: str = "cpu"
     gpu_share: float = 1.0
+    cpu_fallback: bool = False  # `device: auto`: a GPU that will not do raises GpuUnfit
     cache_gib: float | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 256

@@ -13,6 +13,7 @@ from lapstrake.cli import main
 from lapstrake.config_file import applications, read_config
 from lapstrake.graph import gpu_shares
 from lapstrake.settings import Settings, ShardSettings
+from shards.errors import SetupError
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,7 +47,7 @@ def ranges(*spans, **fields):
         (ranges("0-7", replica=2), "did you mean `replicas`"),
         ({"shards": [{}]}, "`shards.0.layers` is missing"),
         ({"dtpye": "auto"}, "did you mean `dtype`"),
-        ({"dtype": "fp16"}, "'float16'"),
+        ({"dtype": "fp8"}, "'float16'"),
         ({"max_model_len": 5000}, "lower it"),
         ({"model": "/no/such/folder"}, "correct `model`"),
         ({"quantization": "awq"}, "'int8' or 'int4'"),
@@ -98,6 +99,71 @@ def test_a_tokenizers_own_code_does_not_run_unless_it_is_trusted(checkpoint, tmp
     for trusted in (False, True):
         main(["check", write(tmp_path / "c.yaml", {"model": str(folder), "trust_remote_code": trusted})])
         assert mark.exists() == trusted
+
+
+def read_args(tmp_path, args):
+    path = tmp_path / "c.yaml"
+    path.write_text(f"applications:\n- import_path: lapstrake:build\n  args: {{model: m, {args}}}", encoding="utf-8")
+    # `lapstrake serve` writes the config out again for `serve run`, which must read the same.
+    ((_, settings),) = applications(yaml.safe_load(yaml.safe_dump(read_config(path))))
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        *((f"10{between}23", (10, 23)) for between in ("-", ":", "–", "—", "−", "‑", " – ", "..")),
+        ("0:14", (0, 14)),
+        ("010", (10, 10)),
+        ("010-023", (10, 23)),
+        ("[010, 023]", (10, 23)),
+    ],
+)
+def test_a_range_is_read_as_it_was_meant(tmp_path, written, meant):
+    assert read_args(tmp_path, f"shards: [{{layers: {written}}}]").shards[0].layers == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        *(("dtype", written, "bfloat16") for written in ("bf16", "BF16", "torch.bfloat16")),
+        *(("dtype", written, "float16") for written in ("half", "fp16", "Float16")),
+        *(("dtype", written, "float32") for written in ("float", "fp32")),
+        ("quantization", "INT8", "int8"),
+        ("quantization", "none", None),
+        ("max_num_seqs", "064", 64),
+        ("max_num_seqs", "64.0", 64),
+        ("hang_timeout_s", "2.50", 2.5),
+        *(("revision", written, written) for written in ("0123456", "1.10", "2025-01-31")),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(tmp_path, name, written, meant):
+    assert getattr(read_args(tmp_path, f"{name}: {written}"), name) == meant
+
+
+def test_the_args_of_another_application_are_read_as_serve_reads_them(tmp_path):
+    (tmp_path / "c.yaml").write_text("applications: [{import_path: 'other:app', args: {mode: 0644}}]")
+    assert read_config(tmp_path / "c.yaml") == yaml.safe_load((tmp_path / "c.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("shards", "told"),
+    [
+        ("[{layers: 0-14}, {layers: 10:23}]", "if you wrote 10:23, which YAML reads as 623, write 10-23"),
+        ("[{layers: 0-9}, {layers: 010}, {layers: 11-23}]", "if you wrote 010, which YAML reads as 8"),
+    ],
+)
+def test_a_range_that_serve_misread_is_refused_with_that_cause(shards, told):
+    with pytest.raises(SetupError, match=told):
+        Settings.read(yaml.safe_load(f"{{model: m, shards: {shards}}}")).named_shards(24)
+
+
+def test_the_command_line_takes_the_same_spellings(checkpoint, capsys):
+    folder = str(checkpoint("mixtral"))
+    assert main(["plan", folder, "--device", "8GiB", "--dtype", "half"]) == 0
+    assert "in float16" in capsys.readouterr().out
+    assert main(["serve", folder, "--layers", "0–2", "--layers", "5:7"]) == 1
+    assert "No shard holds layers 3-4" in capsys.readouterr().err
 
 
 def test_a_good_config_is_described(checkpoint, tmp_path, capsys):

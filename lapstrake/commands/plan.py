@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from lapstrake.commands.check import describe_spares
-from lapstrake.settings import Settings, ShardSettings
+from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
 from lapstrake.terminal import bar, harmless, table
 from router.routes import held_by_fewer, spell
 from shards.checkpoint.config import DTYPES, ModelConfig
@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=int, metavar="TOKENS", help=f"of one request; default: {CONTEXT}, or the model's if less")
     add("--concurrency", type=int, default=16, metavar="N", help="requests at once, at full context; default: 16")
     add("--survive", type=int, default=0, metavar="N", help="machines that may be lost at once; default: 0")
-    add("--dtype", choices=("auto", *DTYPES), default="auto")
-    add("--quantization", choices=("int8", "int4"))
+    add("--dtype", type=parse_dtype, choices=("auto", *DTYPES), default="auto")
+    add("--quantization", type=parse_quantization, choices=("int8", "int4", None), metavar="{int8,int4}")
     add("--revision", help="of a hub model")
     add("--output", metavar="FILE", help="write a Serve config")
     add("--kuberay", action="store_true", help="write a RayService instead")
