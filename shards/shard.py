@@ -13,7 +13,8 @@ from shards.checkpoint.loading import LoadPlan
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
 from shards.errors import SetupError
-from shards.memory import GIB, cache_budget, free_bytes
+from shards.gpus import GpuUnfit, first_sentence, why_unusable
+from shards.memory import GIB, cache_budget, free_bytes, why_too_large
 from shards.messages import ShardInfo, Span, Weights
 from shards.model import LayerRange
 from shards.options import ShardOptions
@@ -24,6 +25,7 @@ from shards.selfcheck import choose_backend
 
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
+TUNED_CAPABILITY = (8, 0)  # the least that the Triton kernels need
 TOKENS_PER_READ = {"cpu": 4, "cuda": 200}  # roughly how many can be multiplied by a weight in the time of reading it
 
 
@@ -35,21 +37,54 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     return LoadPlan(model, Checkpoint(config.source, options.load_strategy, config.family.skip_files))
 
 
+def least_bytes(model: LayerRange, options: ShardOptions) -> int:
+    """What a shard needs in order to start: its weights, and `cache_gib` or else the cache of one short request."""
+    if options.cache_gib:
+        return model.weight_bytes + int(options.cache_gib * GIB)
+    max_len = model.config.max_model_len(options.max_model_len)
+    layouts = [layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers]
+    return model.weight_bytes + 2 * sum(layout.nbytes for layout in layouts)  # twice: slots get only a part
+
+
 class Shard:
     def __init__(self, options: ShardOptions) -> None:
-        began = time.monotonic()
         self.options = options
+        if options.device == "cuda":
+            self._load_on_gpu(options)
+        else:
+            self._load(options)
+
+    def _load_on_gpu(self, options: ShardOptions) -> None:
+        reason = why_unusable(allow_amd=not options.cpu_fallback)
+        if reason is None:
+            if options.backend == "auto" and torch.cuda.get_device_capability() < TUNED_CAPABILITY:
+                log.warning("%s: the GPU is older than Ampere, so transformers' slower layers run", options.name)
+                options = replace(options, backend="transformers")
+            try:
+                self._load(options)
+                return
+            except GpuUnfit as error:
+                reason = str(error)
+            except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+                reason = f"the GPU failed during the start ({first_sentence(error)})"
+        if options.cpu_fallback:
+            raise GpuUnfit(reason)
+        raise SetupError(
+            f"The shard {options.name} cannot run on its GPU, since {reason}: change that, or set `device: auto`."
+        )
+
+    def _load(self, options: ShardOptions) -> None:
+        began = time.monotonic()
         device = torch.device(options.device)
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise SetupError(
-                f"The shard {options.name} has no usable GPU: install torch for CUDA, or set `device: cpu`."
-            )
         config = ModelConfig.read(Source(options.model, options.revision))
         plan = plan_range(config, options)
         self.model = model = plan.model
         max_len = config.max_model_len(options.max_model_len)
-        budget = cache_budget(options, model.weight_bytes, free_bytes(device, options.gpu_share), device.type == "cuda")
         layouts = {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+        free = free_bytes(device, options.gpu_share)
+        if device.type == "cuda" and (reason := why_too_large(options, least_bytes(model, options), free)):
+            raise GpuUnfit(reason)
+        budget = cache_budget(options, model.weight_bytes, free, device.type == "cuda")
         size = size_cache(list(layouts.values()), budget, options.max_num_seqs, max_len)
         log.info("%s: loading layers %s (%.2f GiB) on %s", options.name, model.span, model.weight_bytes / GIB, device)
         plan.validate()
