@@ -1,25 +1,21 @@
 """A checkpoint's files, from a folder or the Hugging Face hub, fetched one by one as they are needed."""
 
 import json
-import logging
 import os
-import time
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import constants
 
+from shards.checkpoint.hub import blob_stores, download
 from shards.errors import SetupError
-
-log = logging.getLogger("lapstrake")
-RETRY_SECONDS = (1, 4, 15)  # Serve gives up on a deployment after three failed starts, so retry here
 
 
 class Source:
     def __init__(self, model: str, revision: str | None = None, hub: bool = True) -> None:
         self.model, self.revision = model, revision
         self.folder = Path(model).expanduser()
+        self._absent: set[str] = set()  # the hub is asked for each only once
         self.on_hub = hub and not self.folder.is_dir()
         if not self.on_hub:
             if not (self.folder / "config.json").is_file():
@@ -28,32 +24,37 @@ class Source:
         config = self._download("config.json")
         if config is None:
             at = f" at revision {revision!r}" if revision else ""
+            cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "set HF_TOKEN if it is private"
             raise SetupError(
-                f"The model {model!r} is neither a folder nor readable on the hub{at}: "
-                "correct `model`, or set HF_TOKEN if it is gated."
+                f"The model {model!r} is neither a folder nor readable on the hub{at}: correct `model`, or {cure}."
             )
         self.folder = config.parent
         self.revision = self.folder.name  # the commit, so that all files belong together
 
     def local(self, name: str) -> Path | None:
         """The file, if it is on this machine already."""
-        path, root = self.folder / name, self.folder.resolve()
-        roots = [root]
-        if root.parent.name == "snapshots":  # the hub cache links each file to a blob
-            roots.append(root.parent.parent / "blobs")
-        climbs = ".." in PurePosixPath(name).parts or "\0" in name
-        if climbs or not any(Path(os.path.realpath(path)).is_relative_to(allowed) for allowed in roots):
+        if not lies_inside(self.folder, name):
             raise SetupError(f"The file {name!r} lies outside the checkpoint's folder: move it into {self.folder}.")
+        path = self.folder / name
         return path if os.path.isfile(path) else None
 
     def find(self, name: str) -> Path | None:
-        return self.local(name) or (self._download(name) if self.on_hub else None)
+        """The file, downloaded if need be. None means that the checkpoint has no such file."""
+        if path := self.local(name):
+            return path
+        if self.on_hub:
+            return self._download(name)
+        if os.path.islink(self.folder / name):
+            raise SetupError(
+                f"The file {name!r} is missing from {self.model!r}: its link leads nowhere, so restore it."
+            )
+        return None
 
     def path(self, name: str) -> Path:
         if (path := self.find(name)) is None:
             cure = "restore it"
             if self.on_hub:
-                cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check `revision`, and HF_TOKEN if gated"
+                cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check `revision`"
             raise SetupError(f"The file {name!r} is missing from {self.model!r}: {cure}.")
         return path
 
@@ -72,32 +73,22 @@ class Source:
         return content
 
     def _download(self, name: str) -> Path | None:
-        """None where the hub says no. An outage is an error, lest an optional file be taken for absent."""
-        for pause in (*RETRY_SECONDS, None):
-            try:
-                known = try_to_load_from_cache(self.model, name, revision=self.revision)
-                if known is not None and not isinstance(known, str):  # cached as "does not exist"
-                    return None
-                if name.endswith(".safetensors"):
-                    log.info("Downloading %s of %s", name, self.model)
-                return Path(hf_hub_download(self.model, name, revision=self.revision))
-            except HFValidationError:
-                return None
-            except Exception as error:
-                if constants.HF_HUB_OFFLINE or _refused(error):
-                    return None
-                if pause is None:
-                    raise SetupError(
-                        f"Could not download {name!r} of {self.model!r} ({type(error).__name__}): "
-                        "check the network and the free disk space, or set `model` to a folder."
-                    ) from error
-                time.sleep(pause)
-        return None
+        if name in self._absent:
+            return None
+        path = download(self.model, name, self.revision)
+        if path is None:
+            self._absent.add(name)
+        return path
 
 
-def _refused(error: BaseException | None) -> bool:
-    while error is not None:
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            return True
-        error = error.__cause__
-    return False
+def lies_inside(folder: Path, name: str) -> bool:
+    """Whether the path `name` stays in the checkpoint's folder, or is one of the hub cache's links to a blob."""
+    if ".." in PurePosixPath(name).parts or "\0" in name:
+        return False
+    root = folder.resolve()
+    path = folder / name
+    target = Path(os.path.realpath(path))
+    if target.is_relative_to(root):
+        return True
+    link_is_inside = Path(os.path.realpath(path.parent)).is_relative_to(root)
+    return link_is_inside and any(target.is_relative_to(store) for store in blob_stores(root))

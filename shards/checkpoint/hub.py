@@ -1,0 +1,97 @@
+"""The Hugging Face hub: downloads, what its refusals mean, and the layout of its cache."""
+
+import errno
+import logging
+import time
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
+
+from shards.errors import SetupError
+
+log = logging.getLogger("lapstrake")
+RETRY_SECONDS = (1, 4, 15)  # Serve gives up on a deployment after three failed starts, so retry here
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
+
+def blob_stores(folder: Path) -> list[Path]:
+    """Where the links of a cache's snapshot, or of a folder in one, may lead. Empty for any other folder.
+
+    <cache>/<repository>/snapshots/<commit>/<name> links to <cache>/<repository>/blobs/<etag>.
+    For a file that came by Xet, that links on to the shared store, <cache>/blobs/<xx>/<hash>.
+    """
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    return [owner / "blobs" for repository in repositories for owner in (repository, repository.parent)]
+
+
+def download(model: str, name: str, revision: str | None) -> Path | None:
+    """None where there is no such file. A refusal or an outage is an error, lest an optional file seem absent."""
+    pauses = list(RETRY_SECONDS)
+    while True:
+        try:
+            return _fetch(model, name, revision)
+        except HFValidationError:  # not the form of a hub id
+            return None
+        except Exception as error:
+            answer = _answer_behind(error)
+            if _means_absent(answer, name):
+                return None
+            failure = f"Could not download {name!r} of {model!r}"
+            if cause := _lasting_cause(error, answer):
+                raise SetupError(f"{failure}. {cause}") from error
+            if not pauses:
+                raise SetupError(
+                    f"{failure} ({_quote(answer) if answer else type(error).__name__}): "
+                    "check the network and the free disk space, or set `model` to a folder."
+                ) from error
+            time.sleep(pauses.pop(0))
+
+
+def _fetch(model: str, name: str, revision: str | None) -> Path | None:
+    known = try_to_load_from_cache(model, name, revision=revision)
+    if known is not None and not isinstance(known, str):  # cached as "does not exist"
+        return None
+    if constants.HF_HUB_OFFLINE and known is None:
+        log.warning("%s of %s is not cached, and with HF_HUB_OFFLINE set it counts as absent", name, model)
+        return None
+    if name.endswith(".safetensors"):
+        log.info("Downloading %s of %s", name, model)
+    return Path(hf_hub_download(model, name, revision=revision))
+
+
+def _answer_behind(error: BaseException | None) -> HfHubHTTPError | None:
+    """The client wraps most of the hub's answers in an error of its own, which blames the connection."""
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error
+
+
+def _means_absent(answer: HfHubHTTPError | None, name: str) -> bool:
+    if isinstance(answer, GatedRepoError):
+        return False
+    if isinstance(answer, RepositoryNotFoundError):
+        # config.json is asked for first. Once that is cached the repository exists, and is hidden from this token.
+        return name == "config.json"
+    return answer is not None and answer.response.status_code == 404
+
+
+def _lasting_cause(error: Exception, answer: HfHubHTTPError | None) -> str | None:
+    """A sentence on a failure that trying again would not mend."""
+    if answer is None:
+        if isinstance(error, OSError) and error.errno in DISK_FAULTS:
+            return f"The cache {constants.HF_HUB_CACHE} cannot be written ({error.strerror}): mend it, or move HF_HOME."
+        return None
+    if answer.response.status_code == 402:
+        return f"The download allowance is used up ({_quote(answer)}): raise it, wait, or set `model` to a folder."
+    offline = "or set HF_HUB_OFFLINE=1 if the whole model is cached"
+    if isinstance(answer, GatedRepoError):
+        return f"The model is gated ({_quote(answer)}): set HF_TOKEN to a token that was granted access, {offline}."
+    if answer.response.status_code in (401, 403, 404):
+        return f"Access was refused ({_quote(answer)}): set HF_TOKEN to a valid token that may read it, {offline}."
+    return None
+
+
+def _quote(answer: HfHubHTTPError) -> str:
+    words = " ".join((answer.server_message or "").split())[:300]
+    return f"the hub answered {answer.response.status_code}" + (f": {words}" if words else "")
