@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The checks that need outside programs: Prometheus, kube-apiserver, Chromium.
+# The checks that need outside programs: Prometheus, kube-apiserver, Chromium, ip and nft.
 check-deploy: .venv/.dev
 	$(BIN)/pytest checks
 

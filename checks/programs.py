@@ -18,9 +18,13 @@ def missing(reason):
     pytest.skip(reason)
 
 
-def program(name):
+def program(*names):
+    """The path of the first of these that is installed."""
     folders = [str(ROOT / ".tools/bin"), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
-    return shutil.which(name, path=os.pathsep.join(folders)) or missing(f"{name} is not installed: run .ci/tools")
+    for name in names:
+        if path := shutil.which(name, path=os.pathsep.join(folders)):
+            return path
+    missing(f"{names[0]} is not installed: see docs/contributing.md")
 
 
 def run(*command, timeout=240, **options):

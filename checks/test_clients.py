@@ -1,11 +1,14 @@
-"""guidellm and lm-eval, unmodified, against the default model. Install them apart, and put them on PATH."""
+"""guidellm and lm-eval, unmodified, against the default model. It runs only when it is named.
+
+Install them apart, put them on PATH, and run `pytest checks/test_clients.py`.
+"""
 
 import json
-import shutil
 import subprocess
 
 import pytest
 
+from checks.programs import program
 from tests import serving
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -18,13 +21,11 @@ QUESTIONS = [
     ("The plank next to the keel is the", ["garboard", "sheer strake", "deck"], 0),
 ]
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("guidellm") and shutil.which("lm_eval")), reason="guidellm and lm_eval are not both on PATH"
-)
-
 
 @pytest.fixture(scope="module")
 def server():
+    for name in ("guidellm", "lm_eval"):
+        program(name)
     shards = [{"layers": layers, "threads": None, "cache_gib": 0.5} for layers in ("0-14", "10-23")]
     with serving.site() as site:
         yield site.start("clients", MODEL, shards, prefix="/", served_model_name=MODEL)

@@ -9,14 +9,12 @@ import yaml
 
 from checks.manifests import render
 from checks.programs import ROOT, program, run
+from dashboards.generate import files
 
 FOLDER = ROOT / "dashboards"
 
 
 def test_the_generated_files_are_current():
-    pytest.importorskip("grafana_foundation_sdk")
-    from dashboards.generate import files
-
     for name, text in files().items():
         assert (FOLDER / name).read_text() == text, "run `python -m dashboards.generate`"
 

@@ -14,15 +14,14 @@ import psutil
 import pytest
 import yaml
 
+from checks.programs import ROOT, missing, program
 from tests.ports import free_port
 from tests.serving import Server, until
 
-ROOT = Path(__file__).parent.parent
 PACKAGES = ("lapstrake", "router", "shards")
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS", "LAPSTRAKE_API_KEY")
 }
-pytestmark = pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout")
 
 
 def run(*command, cwd):
@@ -38,14 +37,17 @@ def site_packages(environment):
 @pytest.fixture(scope="module")
 def installs(tmp_path_factory):
     """An environment for each way to install, both from the working tree."""
+    git = program("git")
+    if not (ROOT / ".git").exists():
+        missing("this is no git checkout")
     folder = tmp_path_factory.mktemp("package")
     source = folder / "source"
-    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
+    for name in run(git, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, source / name)
     for command in ("init", "add .", "-c user.name=check -c user.email=check@localhost commit --no-gpg-sign -m copy"):
-        run("git", *command.split(), cwd=source)
+        run(git, *command.split(), cwd=source)
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
     run(sys.executable, "-m", "pip", "wheel", *offline, source, cwd=folder)
     for way, target in (("wheel", next(folder.glob("*.whl"))), ("git", f"git+{source.as_uri()}")):

@@ -1,24 +1,21 @@
 """The status page in real Chromium, under a route prefix and behind a key, for 61 layers of 384 experts."""
 
-import shutil
-
 import numpy as np
 import pytest
+from playwright.sync_api import Error, expect, sync_playwright
 
+from checks.programs import program
 from checks.served.parrot import ANSWER_TOKENS, EXPERTS, KEY, LAYERS, NAME, PHRASE
 from tests.serving import until
 
-playwright = pytest.importorskip("playwright.sync_api", reason="Playwright for Python is not installed")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
-expect = playwright.expect
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser(service):  # after the service: Serve's calls would find Playwright's event loop running
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
+    chromium = program("chromium", "chromium-browser")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
 
 
 @pytest.fixture
@@ -94,7 +91,7 @@ def test_markup_from_the_model_the_user_and_the_settings_stays_text(page):
 
 
 def test_the_policy_refuses_markup_even_from_a_script(page, service):
-    with pytest.raises(playwright.Error, match="TrustedHTML"):
+    with pytest.raises(Error, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
     with service[0].open("/") as response:
         policy = response.headers["Content-Security-Policy"]
