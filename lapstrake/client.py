@@ -10,7 +10,9 @@ import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import numpy as np
@@ -102,7 +104,7 @@ class Conversation(_History):
         body = self._body(tokens, _single(sampling_params))
         request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers)
         try:
-            response = urllib.request.urlopen(request, timeout=self._timeout)
+            response = _opener().open(request, timeout=self._timeout)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -119,6 +121,21 @@ class AsyncConversation(_History):
             body = self._body(tokens, _single(sampling_params))
             async with session.post(self._url, json=body, headers=self._headers) as response:
                 return self._accept(body, response.status, await response.read())
+
+
+class _KeepKeyAtOrigin(urllib.request.HTTPRedirectHandler):
+    """By itself urllib sends the key along a redirect to any origin. aiohttp does not."""
+
+    def redirect_request(self, request: urllib.request.Request, *details: Any, **named: Any) -> Any:
+        redirected = super().redirect_request(request, *details, **named)
+        if redirected and urlsplit(redirected.full_url)[:2] != urlsplit(request.full_url)[:2]:  # scheme, host, port
+            redirected.remove_header("Authorization")
+        return redirected
+
+
+@cache
+def _opener() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_KeepKeyAtOrigin)
 
 
 def _single(sampling_params: dict[str, Any]) -> dict[str, Any]:
