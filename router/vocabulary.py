@@ -1,11 +1,20 @@
 """Text to tokens and back. Decoding goes through each token's bytes, so it costs the same at any length."""
 
 import re
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
 from router.errors import RequestError, context_exceeded
+from router.prompts.chat import ChatFormat, ChatOptions
+from router.prompts.control import MARK, ControlTokens, LiteralEncoder
+from router.prompts.messages import Json
+
+# A tokenizer needs about 170 bytes of memory for each byte of text, so long text is first counted in pieces.
+PIECE_CHARACTERS = 1 << 16
+# A cut changes the tokens next to it. This is far more than it adds to their number.
+TOKENS_PER_CUT = 64
+# Messages longer than this are counted before they are rendered too, since rendering copies them many times.
+LONG_CONVERSATION_CHARACTERS = 1 << 20
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -28,15 +37,71 @@ class Vocabulary:
         self.pads_start = pieces.startswith("▁")
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt", limit: int | None = None) -> list[int]:
-        """Text of more than `limit` tokens is refused."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param) from None
-        ids = list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
-        if limit is not None and len(ids) > limit:
-            raise context_exceeded(f"`{param}` has {len(ids)} tokens", limit, param)
-        return ids
+        """Raw text, in which a control token's spelling is that token. Text of more than `limit` tokens is refused."""
+        self._screen(text, param, limit)
+        return _within(limit, self._tokenize(text, add_special_tokens), param)
+
+    def encode_chat(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None,
+        options: ChatOptions | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """`messages` are as `router.prompts.messages.normalise` leaves them."""
+        # Templates trim text, and cut reasoning out of the assistant's. The rest all reaches the prompt.
+        said = "".join(message["content"].strip() for message in messages if message["role"] != "assistant")
+        if len(said) > LONG_CONVERSATION_CHARACTERS:
+            self._screen(said, "messages", limit)
+        prompt = self._chat.prompt(messages, tools, options or ChatOptions())
+        self._screen(prompt.replace(MARK, ""), "messages", limit)
+        ids = self._tokenize_marked(prompt)
+        if not self.tokenizer.chat_template:  # a template writes the special tokens itself
+            ids = self._with_special_tokens(ids)
+        return _within(limit, ids, "messages")
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
+
+    @cached_property
+    def _literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self.tokenizer, self._control)
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, None if self.allow_control_tokens else self._control)
+
+    def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+    def _tokenize_marked(self, prompt: str) -> list[int]:
+        if not hasattr(self.tokenizer, "backend_tokenizer"):  # a checkpoint's own code has no twin
+            return [token for part in prompt.split(MARK) for token in self._tokenize(part)]
+        if MARK not in prompt:
+            ids = self._tokenize(prompt)
+            if self.allow_control_tokens or self._control.are_all_spelt(ids, prompt):
+                return ids
+        return self._literal.encode(prompt)
+
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Those that the tokenizer puts around any text."""
+        bare = self._tokenize("a")
+        framed = self._tokenize("a", add_special_tokens=True)
+        start = framed.index(bare[0])
+        return framed[:start] + ids + framed[start + len(bare) :]
+
+    def _screen(self, text: str, param: str, limit: int | None) -> None:
+        """Refuses what is not text, and what is surely over the limit, at a cost that follows the limit."""
+        if re.search("[\ud800-\udfff]", text):
+            raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param)
+        if limit is None:
+            return
+        at_least = 0
+        for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            at_least += len(self._tokenize(text[end - PIECE_CHARACTERS : end])) - TOKENS_PER_CUT
+            if at_least > limit:
+                raise context_exceeded(f"`{param}` has at least {at_least} tokens", limit, param)
 
     def check(self, ids: list[int], param: str) -> list[int]:
         if ids and not (min(ids) >= 0 and max(ids) < self.size):
@@ -67,18 +132,8 @@ class Vocabulary:
         text = b"".join(map(self.bytes_of, kept)).decode(errors="replace")
         return text.removeprefix(" ") if self.pads_start else text
 
-    def encode_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict] | None, limit: int | None = None, /, **options: Any
-    ) -> list[int]:
-        """`options` are add_generation_prompt, continue_final_message and the template's own variables."""
-        if not self.tokenizer.chat_template:
-            if tools:
-                raise RequestError("The model has no chat template, so it cannot be told of `tools`.", "tools")
-            return self.encode("\n".join(message["content"] for message in messages), True, "messages", limit)
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
-        except Exception as error:
-            # A template's own complaint is worth passing on; transformers' may quote the conversation.
-            cause = str(error)[:200] if isinstance(error, TemplateError) else type(error).__name__
-            raise RequestError(f"The model's chat template cannot render `messages`: {cause}", "messages") from None
-        return self.encode(text, False, "messages", limit)  # the template writes the special tokens itself
+
+def _within(limit: int | None, ids: list[int], param: str) -> list[int]:
+    if limit is not None and len(ids) > limit:
+        raise context_exceeded(f"`{param}` has {len(ids)} tokens", limit, param)
+    return ids
