@@ -38,7 +38,7 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()  # end the request, and cannot be drawn before min_tokens
     logprobs: int | None = None  # alternatives to report per token; None reports no logprobs at all
     scale_logprobs: bool = False  # report drawn tokens after penalties and temperature, as SGLang does
-    report_kept: bool = False  # report the ids that survive top_k, top_p and min_p
+    report_kept: bool = False  # report the ids that survive top_k, top_p and min_p, and logprobs among them
 
     @property
     def penalised(self) -> bool:
@@ -50,6 +50,9 @@ class Token(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
     kept: np.ndarray | None = None
+
+
+NOT_FINITE = -1  # a token's id where its logits held NaN or infinity
 
 
 class Opening(NamedTuple):
@@ -150,10 +153,12 @@ class Pulse(NamedTuple):
     layers: Span
     node_id: str
     pid: int
-    loaded: bool
-    stalled: bool  # a step has stopped making progress
-    draining: bool
-    epoch: str  # of the router that it obeys
     recipe: str  # digest of the model settings under which it was built, or last accepted by a router
-    running: int  # as the router last said
-    demand: float  # running requests and its share of the waiting ones: what autoscaling follows
+    loaded: bool = False
+    stalled: bool = False  # a step or a load has stopped making progress
+    draining: bool = False
+    epoch: str = ""  # of the router that it obeys
+    router_alive: bool = False  # it has just heard from that router
+    oldest_recent_step: int | None = None  # the lowest id that it is running, or ran within the hang timeout
+    running: int = 0  # as the router last said
+    demand: float = 0.0  # running requests and its share of the waiting ones: what autoscaling follows

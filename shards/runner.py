@@ -11,7 +11,8 @@ from shards.backend import Backend
 from shards.batch import Batch
 from shards.cache import Cache
 from shards.errors import StaleStep
-from shards.messages import BLOCK, Chunk, HopReport, Opening, Output, Span, Step, Token
+from shards.history import History
+from shards.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Opening, Output, Span, Step, Token
 from shards.model import LayerRange, feed_forward_of, router_of
 from shards.sampling import Draw, sample, score
 
@@ -26,7 +27,7 @@ class Seat:
     span: Span
     length: int  # positions computed
     settled: int  # of those, the ones that were not drafts
-    history: list[int]
+    history: History
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
 
@@ -77,6 +78,8 @@ class Runner:
         layers_done = time.perf_counter()
         scored = [self._score(chunk, hidden, start) for chunk, start in zip(chunks, batch.starts.tolist())]
         drawn = self._draw(chunks, hidden, batch)
+        for index in _not_finite(chunks, hidden, batch):
+            drawn[index] = [Token(NOT_FINITE)]
         report = HopReport(span, rows, layers_done - began, time.perf_counter() - layers_done, 0)
         return Output(None, [*hops, report], drawn, scored)
 
@@ -97,14 +100,14 @@ class Runner:
 
     def _advance(self, span: Span, chunk: Chunk) -> Seat:
         if opening := chunk.opening:
-            self.seats[chunk.seat] = Seat(opening, span, 0, 0, list(opening.history))
+            self.seats[chunk.seat] = Seat(opening, span, 0, 0, History(opening.history, opening.prompt_len))
             if opening.state >= 0:
                 self.cache.copy_state(span.layers, opening.restore, opening.state)
         seat = self.seats[chunk.seat]
         if chunk.blocks:
             seat.blocks = np.concatenate([seat.blocks, chunk.blocks])
         if seat.opening.sampling.penalised:
-            seat.history[chunk.position :] = chunk.tokens
+            seat.history.write(chunk.position, chunk.tokens)
         seat.length = chunk.position + len(chunk.tokens)
         seat.settled = seat.length - max(0, chunk.draws - 1)
         return seat
@@ -147,6 +150,17 @@ class Runner:
             wrong = next((i for i, draft in enumerate(drafts) if draft != own[i].id), len(drafts))
             drawn.append(own[: wrong + 1])
         return drawn
+
+
+def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
+    """The prompt chunks with NaN or infinity in a row. Their blocks must not reach the prefix cache.
+
+    Rows that draw need no check, since the sampler sees their logits.
+    """
+    if all(chunk.draws == len(chunk.tokens) for chunk in chunks):
+        return []
+    finite_rows = hidden.isfinite().all(1).cpu().numpy()
+    return np.flatnonzero(~np.logical_and.reduceat(finite_rows, batch.starts[:-1])).tolist()
 
 
 def _to_wire(hidden: Tensor) -> np.ndarray:

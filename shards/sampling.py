@@ -1,6 +1,7 @@
 """Turns logits into tokens. A draw depends on the seed and the position alone, so it can be repeated anywhere."""
 
 import hashlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from shards.messages import Sampling, Token
+from shards.history import History
+from shards.messages import NOT_FINITE, Sampling, Token
 
 GREEDY_BELOW = 1e-5
 CANDIDATES = (64, 2048)  # top_p looks among this many before it sorts the whole vocabulary
@@ -21,7 +23,7 @@ class Draw(NamedTuple):
     sampling: Sampling
     position: int  # of that token
     prompt_len: int
-    history: list[int]  # holds at least the tokens before it, where penalties need them
+    history: History  # holds at least the tokens before it, where penalties need them
     allowed: np.ndarray | None = None
 
 
@@ -35,18 +37,25 @@ def score(logits: Tensor, ids: list[int], alternatives: list[int]) -> list[Token
     logprobs = logits.log_softmax(-1).clamp_(min=-9999.0)  # JSON has no infinity
     own = logprobs.gather(1, _send(ids, logits)[:, None])[:, 0].tolist()
     values, indices = (part.tolist() for part in logprobs.topk(min(max(alternatives), logits.shape[1])))
-    return [Token(ids[i], own[i], tuple(zip(indices[i][:n], values[i][:n]))) for i, n in enumerate(alternatives)]
+    return [
+        Token(NOT_FINITE) if math.isnan(own[i]) else Token(ids[i], own[i], tuple(zip(indices[i][:n], values[i][:n])))
+        for i, n in enumerate(alternatives)
+    ]
 
 
 def sample(logits: Tensor, draws: list[Draw]) -> list[Token]:
-    """logits: float32 [draws, vocabulary]; overwritten. The waits for a GPU do not grow in number with the draws."""
+    """logits: float32 [draws, vocabulary]; overwritten. A row that is not finite gives NOT_FINITE."""
     reported = [i for i, draw in enumerate(draws) if draw.sampling.logprobs is not None]
     basis = logits[_send(reported, logits)] if reported else logits[:0]  # a copy, from before any penalty
     _adjust(logits, draws)
+    # Such a row has no probability mass, and all rows share one cumulative sum: it would draw from its neighbour's.
+    broken = [i for i, peak in enumerate(logits.amax(1).tolist()) if not math.isfinite(peak)]
+    if broken:
+        logits[_send(broken, logits)] = 0
     if scaled := [at for at, i in enumerate(reported) if draws[i].sampling.scale_logprobs]:
         basis[_send(scaled, logits)] = logits[_send([reported[at] for at in scaled], logits)]
     random = [i for i, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]
-    tokens = [Token(-1)] * len(draws)
+    tokens = [Token(NOT_FINITE)] * len(draws)
     if len(random) < len(draws):
         best = logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)  # numpy's is vectorised
         for i, token in enumerate(best.tolist()):
@@ -56,11 +65,23 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Token]:
         own = logits if len(rows) == len(draws) else logits[_send(rows, logits)]
         for i, drawn in zip(rows, _draw(own, [draws[i] for i in rows])):
             tokens[i] = drawn
+    for at, i in enumerate(reported):
+        # A trainer that replays top_p normalises over the same ids. A greedy draw stays as it is, as in SGLang.
+        if (kept := tokens[i].kept) is not None and draws[i].sampling.temperature >= GREEDY_BELOW:
+            _keep_only(basis[at], _send(kept, basis))
     if reported:
         scored = score(basis, [tokens[i].id for i in reported], [draws[i].sampling.logprobs or 0 for i in reported])
         for i, drawn in zip(reported, scored):
             tokens[i] = drawn._replace(kept=tokens[i].kept)
+    for i in broken:
+        tokens[i] = Token(NOT_FINITE)
     return tokens
+
+
+def _keep_only(logits: Tensor, ids: Tensor) -> None:
+    kept = logits[ids]
+    logits.fill_(-torch.inf)
+    logits[ids] = kept
 
 
 def _send(values: ArrayLike, like: Tensor, dtype: DTypeLike = np.int64) -> Tensor:
@@ -79,9 +100,9 @@ def _adjust(logits: Tensor, draws: list[Draw]) -> None:
     repeated, counted, biased, barred = (dict[int, tuple[ArrayLike, ArrayLike]]() for _ in range(4))
     for row, (sampling, position, prompt_len, history, _) in enumerate(draws):
         if sampling.repetition_penalty != 1:
-            repeated[row] = np.unique(history[:position]), sampling.repetition_penalty
+            repeated[row] = history.seen(position), sampling.repetition_penalty
         if (sampling.frequency_penalty or sampling.presence_penalty) and position > prompt_len:
-            made, counts = np.unique(history[prompt_len:position], return_counts=True)
+            made, counts = history.generated(position)
             counted[row] = made, -sampling.frequency_penalty * counts - sampling.presence_penalty
         if sampling.logit_bias:
             biased[row] = list(sampling.logit_bias), list(sampling.logit_bias.values())
@@ -109,7 +130,7 @@ def _draw(logits: Tensor, draws: list[Draw]) -> list[Token]:
 
     That runs in id order, so that near-ties which round differently do not swap places.
     """
-    probs, size, samplings = logits.softmax(-1).nan_to_num_(), logits.shape[1], [draw.sampling for draw in draws]
+    probs, size, samplings = logits.softmax(-1), logits.shape[1], [draw.sampling for draw in draws]
     if cut := [i for i, sampling in enumerate(samplings) if 0 < sampling.top_k < size or sampling.top_p < 1]:
         rows = _send(cut, probs)
         probs[rows] = _truncate(probs[rows], [samplings[i] for i in cut])

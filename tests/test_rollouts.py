@@ -85,22 +85,22 @@ def test_generate_answers_as_slime_reads_it(server, folder):
     assert server.call("/detokenize", {"tokens": tokens + text["output_ids"]})["prompt"] == "ab" + text["text"]
 
 
-def test_logprobs_are_scaled_and_the_kept_ids_come_back(server, folder):
+def test_logprobs_are_scaled_and_normalised_over_the_kept_ids(server, folder):
     params = dict(temperature=0.7, top_p=0.6, sampling_seed=1, custom_params={"return_top_p_token_ids": True})
     answer = server.call("/generate", body(extra={"logprob_start_len": 30, "top_logprobs_num": 2}, **params))
     meta, tokens = answer["meta_info"], answer["output_ids"]
     raw, _ = oracle.forward(oracle.load(str(folder)), PROMPT + tokens[:-1])
     scaled = (torch.tensor(raw[36:]) / 0.7).log_softmax(-1).numpy()
-    np.testing.assert_allclose([each[0] for each in meta["output_token_logprobs"]], scaled[range(6), tokens], atol=1e-4)
     first, *inputs = meta["input_token_logprobs"]
     assert first == [None, PROMPT[30], None] and [entry[1] for entry in inputs] == PROMPT[31:]
     np.testing.assert_allclose([entry[0] for entry in inputs], raw[range(30, 36), PROMPT[31:]], atol=1e-4)
     assert [top[0][1] for top in meta["output_top_logprobs"]] == scaled.argmax(-1).tolist()
     ids, offsets = (np.frombuffer(base64.b64decode(meta[f"top_p_token_{n}"]), "<i4") for n in ("ids", "offsets"))
     assert len(offsets) == 7 and offsets[-1] == len(ids)
-    for row, kept in zip(scaled, np.split(ids, offsets[1:-1])):
+    for row, kept, (logprob, token, _) in zip(scaled, np.split(ids, offsets[1:-1]), meta["output_token_logprobs"]):
         order = np.argsort(-row)
         assert set(kept) == set(order[: np.searchsorted(np.exp(row[order]).cumsum(), 0.6) + 1])
+        assert logprob == pytest.approx(row[token] - np.log(np.exp(row[kept]).sum()), abs=1e-4)
 
 
 def test_a_stream_is_cumulative(server, folder):

@@ -1,12 +1,16 @@
 """The sampler, against transformers' logits processors."""
 
+import random
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from shards.messages import Sampling
-from shards.sampling import Draw, sample
+from shards.history import History
+from shards.messages import NOT_FINITE, Sampling
+from shards.sampling import Draw, sample, score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]
@@ -27,7 +31,8 @@ def expected(row, sampling):
 
 def draw(row, sampling, count=1):
     return sample(
-        row.repeat(count, 1).to(DEVICE), [Draw(sampling, len(HISTORY) + at, 2, HISTORY) for at in range(count)]
+        row.repeat(count, 1).to(DEVICE),
+        [Draw(sampling, len(HISTORY) + at, 2, History(HISTORY, 2)) for at in range(count)],
     )
 
 
@@ -54,7 +59,7 @@ def test_a_draw_depends_on_seed_and_position_alone():
     alone = [token.id for token in draw(logits(), Sampling(seed=5), 20)]
     others = [Sampling(temperature=0), Sampling(top_k=3, seed=1), Sampling(top_p=0.5)]
     for at, token in enumerate(alone):
-        draws = [Draw(each, len(HISTORY) + at, 2, HISTORY) for each in (*others, Sampling(seed=5))]
+        draws = [Draw(each, len(HISTORY) + at, 2, History(HISTORY, 2)) for each in (*others, Sampling(seed=5))]
         assert sample(logits().repeat(4, 1).to(DEVICE), draws)[-1].id == token
     assert alone != [token.id for token in draw(logits(), Sampling(seed=6), 20)]
 
@@ -67,13 +72,43 @@ def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
         dict(stop_ids=frozenset(range(4000)), min_tokens=9, logprobs=2, scale_logprobs=True),
     ]  # fmt: skip
     samplings = [Sampling(**fields, seed=seed, report_kept=True) for seed in range(5) for fields in settings]
-    draws = [Draw(each, len(HISTORY), 2, HISTORY, odd if each.seed == 3 else None) for each in samplings]
+    draws = [Draw(each, len(HISTORY), 2, History(HISTORY, 2), odd if each.seed == 3 else None) for each in samplings]
     rows = torch.randn(len(draws), 5000, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    rows[4] = torch.nan
-    for row, one, token in zip(rows.clone(), draws, sample(rows, draws)):
+    rows[4] = rows[2, 7] = rows[7, 4500] = torch.nan
+    rows[8, 1], rows[9] = torch.inf, -torch.inf
+    for at, (row, one, token) in enumerate(zip(rows.clone(), draws, sample(rows, draws))):
         (alone,) = sample(row[None], [one])
-        assert 0 <= token.id < 5000 and (one.allowed is None or token.id % 2)
-        assert one is draws[4] or (token[:3] == alone[:3] and np.array_equal(token.kept, alone.kept))
+        assert (token.id == NOT_FINITE) == (at in (2, 4, 7, 8, 9))
+        assert one.allowed is None or token.id % 2
+        assert token[:3] == alone[:3] and np.array_equal(token.kept, alone.kept)
+
+
+def test_a_prompt_token_under_logits_that_are_not_finite_gets_no_logprob():
+    rows = logits().repeat(3, 1)
+    rows[0, 5], rows[1, 5] = torch.nan, torch.inf
+    assert [token.id for token in score(rows.to(DEVICE), [1, 2, 3], [1, 1, 1])] == [NOT_FINITE, NOT_FINITE, 3]
+
+
+@pytest.mark.parametrize("fields", [{"top_p": 0.7}, {"top_k": 5, "temperature": 0.5}, {"min_p": 0.1}, {}])
+def test_logprobs_are_normalised_over_the_kept_ids_where_those_are_reported(fields):
+    sampling = Sampling(**fields, report_kept=True, logprobs=2, scale_logprobs=True)
+    probs = expected(logits(), sampling)
+    for token in draw(logits(), sampling, 20):
+        for id, logprob in ((token.id, token.logprob), *token.top):
+            assert np.exp(logprob) == pytest.approx(probs[id], abs=1e-6)
+
+
+def test_counts_follow_a_history_whose_drafts_are_taken_back():
+    choose = random.Random(0)
+    tokens = [choose.randrange(200) for _ in range(100)]
+    history = History(tokens, 90)
+    for _ in range(300):
+        position, new = len(tokens) - choose.randrange(3), [choose.randrange(200) for _ in range(3)]
+        tokens[position:] = new
+        history.write(position, new)
+        end = len(tokens) - choose.randrange(3)
+        assert sorted(history.seen(end)) == sorted(set(tokens[:end]))
+        assert dict(zip(*history.generated(end))) == Counter(tokens[90:end])
 
 
 def test_penalties_count_the_answer_only_and_logprobs_are_raw_unless_scaled():
