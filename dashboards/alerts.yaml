@@ -25,6 +25,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The shard {{ $labels.shard }} has not come back."
+      - alert: LapstrakeLinkBroken
+        expr: lapstrake_links_broken > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} links between shards of {{ $labels.model_name }} are broken. GET /v1/shards names them."
       # Its low point must rise: a burst that drains is no trend.
       - alert: LapstrakeQueueGrowing
         expr: >-

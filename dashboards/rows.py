@@ -77,6 +77,8 @@ def shards() -> list[Any]:
         lines("Requests", "Running on each shard.", "short", {SHARD: each("requests_running")}),
         lines("Transfer time", "Mean time for a step to reach the shard, by two clocks.", "s", transfer),
         lines("Transfer bytes", "Activations passed on.", "Bps", {SHARD: rate("hop_sent_bytes_total", "shard")}),
+        lines("Step limit", "Tokens. It falls when memory runs out.", "short", {SHARD: each("max_step_tokens")}),
+        lines("Broken links", "Between shards that both serve.", "short", {"links": most("links_broken")}),
         lines("Slowness", "Time for a layer, against the other shards'.", "none", {SHARD: each("slowness")}),
     ]
 
@@ -85,7 +87,7 @@ def recoveries_and_rollouts() -> list[Any]:
     moved = {"moved": f"sum(increase({of('recoveries_total')}[$__rate_interval]))"}
     experts = {kind: rate(f"routed_experts_{kind}_bytes_total") for kind in ("sent", "saved")}
     return [
-        lines("Recoveries", "Requests moved off a lost or stopping shard.", "short", moved),
+        lines("Recoveries", "Requests moved off a failed route.", "short", moved),
         lines("Recovery pauses", "From the loss to the next token.", "s", percentiles("recovery_pause_seconds")),
         lines("Routed experts", "Bytes returned, and bytes that an offset left out.", "Bps", experts),
     ]

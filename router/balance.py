@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from router.peer import Peer
-from router.routes import Chain, Hop, Route, chain_of, chains, cut, prompt_step
+from router.routes import Chain, Hop, Route, chain_of, chains, cut, is_connected, prompt_step
 from shards.messages import BLOCK, HopReport, Span
 
 EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
@@ -69,7 +69,17 @@ class Balancer:
 
         best = [self._hand_over(chain, load, tokens, answer) for chain in chains(peers, self.num_layers, price)]
         usable = set(peers)
-        return best, [route for route in self.recent if route not in best and usable.issuperset(chain_of(route))]
+        others = [route for route in self.recent if route not in best and usable.issuperset(chain_of(route))]
+        return best, [route for route in others if is_connected(route)]
+
+    def expected_seconds(self, route: Route, tokens: int) -> float:
+        """The computing time of a step, from the nearest size that was measured."""
+        if not self.usual:
+            return 0.0
+        size = tokens.bit_length()
+        nearest = min(self.usual, key=lambda measured: abs(measured - size))
+        layers = sum(len(span.layers) * peer.slowness for peer, span in route)
+        return layers * self.usual[nearest] * 2 ** max(0, size - nearest)
 
     def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
         """Roughly the seconds to an answer. Busier and fuller shards break ties."""

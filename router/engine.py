@@ -11,25 +11,29 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayTaskError
 
+from router.deadlines import Deadlines
 from router.flights import Flight
 from router.peer import Peer
+from router.probes import Findings, examine, link_works
 from router.request import Finish, Request
 from router.routes import chain_of
 from router.scheduler import Scheduler
+from shards.errors import StaleStep, StepError
 from shards.links import Links, Parcel
-from shards.patience import patiently
 
 log = logging.getLogger("lapstrake")
 TICK_SECONDS = 0.25
+LINK_RETRY_SECONDS = 2.0
 LINKED_TOKENS = 32  # the most in a step that takes the links: its activations should fit in a socket's buffer
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, hang_timeout: float) -> None:
         self.scheduler, self.hang_timeout = scheduler, hang_timeout
-        self.epoch = f"{time.time_ns():020d}"  # of two routers, as in a rolling restart, the later one wins
+        self.deadlines = Deadlines(scheduler, hang_timeout)
+        self.epoch = ""  # the fleet chooses it, once no other router uses the workers
         self.loop = asyncio.get_running_loop()
         self.failure: BaseException | None = None  # a fault of our own: Serve then restarts the router
         self.links = Links(self._arrived, self._broken)
@@ -75,9 +79,13 @@ class Engine:
             self.scheduler.end(request, Finish("abort"))
         self.wake()
 
-    def lose(self, peer: Peer) -> None:
-        self._cancel(self.scheduler.lose(peer))
+    def lose(self, peer: Peer, blame: bool = True) -> None:
+        self._cancel(self.scheduler.lose(peer, blame))
         self.wake()
+
+    def resign(self) -> None:
+        self._cancel(self.scheduler.resign())
+        self._crash(RuntimeError("Another router has taken over the shards"))
 
     async def settled(self) -> None:
         while self.scheduler.flights:
@@ -92,6 +100,8 @@ class Engine:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.scheduler.tick()
+            for flight in self.deadlines.overdue():
+                self.spawn(self._look_for(flight))
             self.wake()
 
     def _pump(self, flight: Flight | None = None, outcome: Any = None) -> None:
@@ -153,16 +163,47 @@ class Engine:
 
     async def _diagnose(self, flight: Flight, error: BaseException) -> None:
         """An error looks the same at the end of a chain whichever hop it came from, so ask each if it lives."""
-
-        async def probe(peer: Peer) -> None:
-            try:
-                await patiently(peer.worker.ping.remote(), self.hang_timeout)
-            except (RayError, TimeoutError):
-                self.lose(peer)
-
+        cause = cause_of(error)
         if not flight.dropped:
-            await asyncio.gather(*map(probe, chain_of(flight.route)))
-        self._pump(flight, cause_of(error))
+            await self._examine(flight, test_links=not isinstance(cause, StepError | StaleStep))
+        self._pump(flight, cause)
+
+    async def _look_for(self, flight: Flight) -> None:
+        """For a step past its deadline."""
+        findings = await self._examine(flight, test_links=True)
+        if flight.dropped or flight.outcome is not None:
+            return
+        if not self.deadlines.extend(flight, (pulse.oldest_recent_step for pulse in findings.pulses.values())):
+            self._cancel(self.scheduler.land(flight, TimeoutError("It is overdue, and no shard is working on it")))
+            self.wake()
+
+    async def _examine(self, flight: Flight, test_links: bool) -> Findings:
+        """Takes the shards and links of a step's route out of service where they have failed."""
+        chain = chain_of(flight.route)
+        findings = await examine(chain, self.hang_timeout, test_links)
+        for peer in chain:
+            if peer not in findings.pulses:
+                self.lose(peer)
+            elif findings.pulses[peer].epoch != self.epoch:  # another router has attached it
+                self.lose(peer, blame=False)
+        for sender, receiver in findings.broken_links:
+            if self._both_serve(sender, receiver) and receiver not in sender.unreachable:
+                log.warning("The link from %s to %s is broken", sender, receiver)
+                self._cancel(self.scheduler.cut_link(sender, receiver))
+                self.spawn(self._retry_link(sender, receiver))
+                self.wake()
+        return findings
+
+    def _both_serve(self, sender: Peer, receiver: Peer) -> bool:
+        return sender in self.scheduler.seating.peers and receiver in self.scheduler.seating.peers
+
+    async def _retry_link(self, sender: Peer, receiver: Peer) -> None:
+        while self._both_serve(sender, receiver):
+            await asyncio.sleep(LINK_RETRY_SECONDS)
+            if await link_works(sender, receiver, self.hang_timeout):
+                log.info("The link from %s to %s works again", sender, receiver)
+                self.scheduler.mend_link(sender, receiver)
+                return self.wake()
 
     def _cancel(self, flights: list[Flight]) -> None:
         for flight in flights:

@@ -12,6 +12,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from router.engine import Engine, cause_of
 from router.peer import Peer
+from router.routes import held_by_fewer, spell
+from shards.fence import epoch_after
 from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
 from shards.patience import patiently
 
@@ -19,6 +21,7 @@ log = logging.getLogger("lapstrake")
 POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
 LIST_SECONDS = 2.0  # a new worker takes longer than this to load
 FIRST_LOOK_SECONDS = 3.0
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0  # of a refused shard
 
 
 @dataclass(eq=False)
@@ -31,6 +34,9 @@ class Member:
     peer: Peer | None = None  # while it serves
     refusal: str | None = None
     refused_at: int = 0  # the weights' serial then: newer ones get it another try
+    retry_at: float = 0.0
+    retry_seconds: float = FIRST_RETRY_SECONDS
+    waits_for: str | None = None  # what keeps it from joining, where that is no fault of its own
     silent: bool = False
 
     @property
@@ -41,8 +47,21 @@ class Member:
 
     @property
     def reason(self) -> str | None:
-        """Why it does not serve."""
-        return self.refusal
+        """Why it does not serve, or not on every route."""
+        if self.peer:
+            others = ", ".join(sorted(other.name for other in self.peer.unreachable))
+            return f"Its activations do not reach {others}: check the network between their nodes." if others else None
+        if self.silent:
+            return "It does not answer, or makes no progress."
+        if self.refusal:
+            return self.refusal
+        if self.pulse and not self.pulse.loaded:
+            return "It is loading its weights and compiling its kernels."
+        return self.waits_for or "It is about to join."
+
+    @property
+    def has_router(self) -> bool:
+        return bool(self.pulse and self.pulse.router_alive and not self.silent)
 
 
 class Fleet:
@@ -71,10 +90,24 @@ class Fleet:
                 for name in watchers.keys() - workers.keys():
                     watchers.pop(name).cancel()
                     self.dismiss(self.members.pop(name))
-                told = all(each.info or (each.pulse and not each.pulse.loaded) for each in self.members.values())
-                if told or time.monotonic() - began > FIRST_LOOK_SECONDS:
+                look_is_over = time.monotonic() - began > FIRST_LOOK_SECONDS
+                members = self.members.values()
+                if not self.engine.epoch:
+                    if (look_is_over or all(each.pulse for each in members)) and self._take_over():
+                        began = time.monotonic()
+                elif look_is_over or all(each.info or (each.pulse and not each.pulse.loaded) for each in members):
                     self._looked.set()
             await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
+
+    def _take_over(self) -> bool:
+        """Not while another router is at work, as in a rolling restart: its streams may finish first."""
+        members = self.members.values()
+        if any(each.has_router for each in members):
+            for member in members:
+                member.waits_for = "Another router is using the service's shards: this one takes over when it stops."
+            return False
+        self.engine.epoch = epoch_after(max((each.pulse.epoch for each in members if each.pulse), default=""))
+        return True
 
     def _list(self) -> dict[str, Any] | None:
         """None while Ray's control store is away, which is no reason to drop a worker."""
@@ -90,23 +123,33 @@ class Fleet:
             return None
 
     async def _watch(self, member: Member) -> None:
-        while True:
+        while not self.engine.scheduler.superseded:
             try:
                 pulse = await self._ping(member)
-                if member.peer not in self.seating.peers or pulse.epoch != self.engine.epoch:
-                    self.dismiss(member)  # the engine found it gone first, or another router has attached it
-                if pulse.epoch > self.engine.epoch:
-                    return
-                if member.peer:
-                    member.peer.draining = pulse.draining
-                elif pulse.loaded and not pulse.draining:
-                    await self._consider(member, pulse)
+                if self.engine.epoch:
+                    await self._follow(member, pulse)
             except (RayError, TimeoutError):
                 if member.peer:
                     log.warning("Lost the shard %s", member.peer)
                 self.dismiss(member)
                 member.silent, member.info = True, None
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS if self.engine.epoch else 0.2)
+
+    async def _follow(self, member: Member, pulse: Pulse) -> None:
+        if pulse.epoch > self.engine.epoch:
+            if pulse.router_alive:
+                return self.engine.resign()
+            self.engine.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
+            for other in self.members.values():
+                self.dismiss(other, blame=False)
+        if member.peer not in self.seating.peers or pulse.epoch != self.engine.epoch:
+            self.dismiss(member, blame=False)  # the engine found it gone first
+        if member.peer:
+            member.peer.draining = pulse.draining
+        elif pulse.draining:
+            member.waits_for = "It is stopping."
+        elif pulse.loaded:
+            await self._consider(member, pulse)
 
     async def _ping(self, member: Member) -> Pulse:
         peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()
@@ -119,7 +162,8 @@ class Fleet:
             if peer:  # new requests avoid it long before it counts as lost
                 peer.link_seconds = max(peer.link_seconds, seconds)
 
-        pulse = await patiently(member.worker.ping.remote(**news), self.engine.hang_timeout, waiting)
+        answer = member.worker.ping.remote(router=self.engine.epoch, **news)
+        pulse = await patiently(answer, self.engine.hang_timeout, waiting)
         if pulse.stalled:
             raise TimeoutError
         if peer:  # queueing only ever adds, so the estimate falls at once and rises slowly
@@ -128,9 +172,9 @@ class Fleet:
         member.pulse, member.silent = pulse, False
         return pulse
 
-    def dismiss(self, member: Member) -> None:
+    def dismiss(self, member: Member, blame: bool = True) -> None:
         if member.peer:
-            self.engine.lose(member.peer)
+            self.engine.lose(member.peer, blame)
             if member.peer.draining and all(peer.name != member.peer.name for peer in self.seating.peers):
                 self.ranges.pop(member.peer.name, None)
             member.peer = None
@@ -140,33 +184,40 @@ class Fleet:
         self.digests |= dict(weights.digests)
 
     async def _consider(self, member: Member, pulse: Pulse) -> None:
-        if member.refusal and member.refused_at == self.weights.serial:
+        member.waits_for = None
+        if self.lock.locked():
+            member.waits_for = "It joins once the weights have changed."
+            return
+        if member.refusal and member.refused_at == self.weights.serial and time.monotonic() < member.retry_at:
             return
         trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
-        info = member.info = await patiently(member.worker.attach.remote(self.engine.epoch), self.engine.hang_timeout)
+        epoch = self.engine.epoch
+        info = member.info = await patiently(member.worker.attach.remote(epoch), self.engine.hang_timeout)
         linked = pulse.node_id == self.node_id and await self.engine.links.connect(info.address)
         if trusted and not self.lock.locked():
             self.identity = self.identity or info.identity
             if info.weights.serial > self.weights.serial:
                 self._catch_up(info.weights)
         await self._looked.wait()
-        if self.lock.locked() or not (trusted or (self.identity and self.digests.keys() >= info.digests.keys())):
-            return  # nothing to compare it with yet
         weights, refusal = self.weights, self.mismatch(info)
-        if not refusal and info.weights != weights:
+        if not (trusted or refusal):
+            member.waits_for = self._unverifiable(info)
+        if self.lock.locked() or member.waits_for:
+            return
+        if not refusal and (info.weights != weights or member.refusal):
             try:
-                info = member.info = await member.worker.hold_weights.remote(weights)
+                info = member.info = await member.worker.hold_weights.remote(weights, if_changed=bool(member.refusal))
             except RayTaskError as error:
                 refusal = str(cause_of(error))
-        if self.lock.locked() or weights != self.weights:
+        if self.lock.locked() or weights != self.weights or epoch != self.engine.epoch:
             return  # they changed meanwhile: next time
         if other := [index for index, digest in info.digests.items() if self.digests.get(index, digest) != digest]:
             where = f"layer {max(other)}" if max(other) >= 0 else "the embeddings or the head"
             refusal = refusal or f"Its weights differ from the service's in {where}: give it the same checkpoint."
-        member.refusal, member.refused_at = refusal, weights.serial
         if refusal:
-            log.error("Refused the shard %s. %s", info.name, refusal)
-            return
+            return self._refuse(member, info.name, refusal)
+        member.refusal = None
+        member.retry_seconds = FIRST_RETRY_SECONDS
         self.digests |= info.digests
         info = replace(info, name=self._free_name(info.name))
         self.ranges[info.name] = info.layers
@@ -176,6 +227,28 @@ class Fleet:
         self.seating.join(member.peer)
         self.engine.wake()
         log.info("The shard %s has joined", member.peer)
+
+    def _unverifiable(self, info: ShardInfo) -> str | None:
+        """A shard with other model settings may hold another fine-tune, which only a comparison can rule out."""
+        known = (Span(layer, layer) for layer in self.digests if layer >= 0)
+        gaps = held_by_fewer(1, known, self.seating.num_layers)
+        unknown = [gap for gap in gaps if gap.first <= info.layers.last and info.layers.first <= gap.last]
+        if self.identity and self.digests.keys() >= info.digests.keys():
+            return None
+        return (
+            f"No shard of the service has loaded layers {spell(unknown or [info.layers])}, so its weights cannot be "
+            "compared: start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
+        )
+
+    def _refuse(self, member: Member, name: str, refusal: str) -> None:
+        """It is tried again, ever more rarely, since the cause may go: a folder comes back, or a file is replaced."""
+        if refusal != member.refusal:
+            log.error("Refused the shard %s. %s", name, refusal)
+            member.retry_seconds = FIRST_RETRY_SECONDS
+        member.refusal = refusal
+        member.refused_at = self.weights.serial
+        member.retry_at = time.monotonic() + member.retry_seconds
+        member.retry_seconds = min(2 * member.retry_seconds, LONGEST_RETRY_SECONDS)
 
     def _free_name(self, name: str) -> str:
         """Replicas share their deployment's name, and Serve's ranks change as they come and go."""
@@ -193,6 +266,6 @@ class Fleet:
     def _catch_up(self, weights: Weights) -> None:
         """An earlier router updated the weights. Workers that missed it load them before they serve again."""
         for member in self.members.values():
-            self.dismiss(member)
+            self.dismiss(member, blame=False)
         self.digests = {}
         self.set_weights(weights)

@@ -6,7 +6,7 @@ from typing import Any
 
 from router.errors import RequestError
 from router.request import Request
-from router.routes import Route, prompt_step
+from router.routes import Route, max_step_tokens, prompt_step
 from router.tenancy import Part, Tenancy
 from shards.messages import BLOCK, Chunk, Output, Step
 
@@ -26,6 +26,8 @@ class Flight:
     live: tuple[int, ...] = ()
     after: list["Flight"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
     sent_at: float = 0.0
+    deadline_from: float | None = 0.0  # None while the engine looks for the step
+    excused_up_to: int | None = None  # once overdue: the latest step that it may be queued behind
     outcome: Output | BaseException | None = None
     dropped: bool = False
     handles: list[Any] = field(default_factory=list)  # the engine's, per hop
@@ -48,9 +50,10 @@ def pack(
     fail: Callable[[Request, RequestError], None],
 ) -> Flight | None:
     """Single tokens first, but only `quota` of them, so that all stages have work. Prompts fill the rest."""
-    flight, budget = Flight(route), min(hop.peer.step_tokens for hop in route)
+    flight, budget = Flight(route), max_step_tokens(route)
     decoding = [each for each in tenancies if len(each.request.tokens) - each.sent == 1][:quota]
     prefilling = [each for each in tenancies if len(each.request.tokens) - each.sent > 1]
+    prefilling.sort(key=lambda each: each.request.call.turn)
     drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.peer.info.rewinds for hop in route)
     if prefilling:  # by their whole length, and with those that have finished, so that their steps do not dwindle
         prompts = sum(len(each.request.tokens) - each.start for each in prefilling)

@@ -33,6 +33,7 @@ class Gauges(Collector):
             "kv_cache_usage_perc": ("The fullest shard's cache, 0 to 1", max((p.cache_used for p in peers), default=0)),
             "layers_uncovered": ("Layers that no shard serves", sum(len(s.layers) for s in seating.missing())),
             "layers_without_spare": ("Layers with no second copy", sum(len(s.layers) for s in seating.missing(2))),
+            "links_broken": ("Links between shards that no route takes", sum(len(p.unreachable) for p in peers)),
             "paused": ("1 while generation is paused", self.scheduler.paused),
         }
         for name, (text, value) in whole.items():
@@ -51,6 +52,7 @@ class Gauges(Collector):
             "requests_running": ("Requests with a seat on it", {p.name: p.running for p in peers}),
             "weight_bytes": ("Its weights", {p.name: p.info.weight_bytes for p in peers}),
             "slowness": ("Its time for a layer, against the others'", {p.name: p.slowness for p in peers}),
+            "max_step_tokens": ("The largest step that it is sent", {p.name: p.step_limit.tokens for p in peers}),
             "link_seconds": ("Half a ping", {p.name: p.link_seconds for p in peers}),
         }
         lanes = sorted(self.seating.lanes.items(), key=lambda lane: len(lane[1]))

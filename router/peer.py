@@ -3,6 +3,7 @@
 from typing import Any
 
 from router.pool import Pool
+from router.step_limit import StepLimit
 from shards.messages import BLOCK, ShardInfo
 
 
@@ -13,7 +14,8 @@ class Peer:
         self.info, self.worker = info, worker  # the scheduler never touches the worker
         self.name, self.layers = info.name, info.layers
         self.seats, self.blocks, self.states = Pool(info.seats), Pool(info.blocks), Pool(info.states)
-        self.step_tokens = info.max_step_tokens  # halved when a step runs out of memory
+        self.step_limit = StepLimit(info.max_step_tokens)
+        self.unreachable: set[Peer] = set()  # the shards that its activations do not get to
         self.address = ""  # of its links, where it shares the router's node
         self.draining = False
         self.slowness = 1.0  # its time for a layer, against the other shards'

@@ -3,13 +3,14 @@
 import hashlib
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from router.drafts import Drafter
 from router.errors import RequestError
+from router.peer import Peer
 from router.rows import Rows
 from shards.messages import BLOCK, Sampling, Token
 
@@ -36,6 +37,14 @@ class Constraint(Protocol):
 
 
 @dataclass(eq=False)
+class Call:
+    """What the requests of one HTTP request have in common. Seats and prompt steps are shared between calls."""
+
+    size: int = 1
+    turn: int = 0  # its place among the calls that have prompts to compute
+
+
+@dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then what was drawn
     sampling: Sampling
@@ -47,6 +56,7 @@ class Request:
     constraint: Constraint | None = None
     drafter: Drafter | None = None
     notify: Callable[[], None] = lambda: None  # called when there are new tokens, and at the end
+    twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
 
     made: list[Token] = field(default_factory=list)
     scored: list[Token] = field(default_factory=list)
@@ -57,9 +67,13 @@ class Request:
     restarts: int = 0  # times it lost its place, to preemption or to a lost shard
 
     # The scheduler's notes.
-    order: int = 0
+    call: Call = field(default_factory=Call)
+    order: int = 0  # its place in the queue; the latest is preempted first
+    wanted_positions: int = 0  # once it has outgrown a route, the cache to look for on the next
     reached: int = 0  # the most positions that were ever computed
     strikes: int = 0  # failed steps since `reached` last grew
+    setbacks: int = 0  # other failures since then
+    failed_on: set[Peer] = field(default_factory=set)  # shards to avoid: it has failed there since then, alone
     regrouped: bool = False  # it has followed a hand-over that moved, which it does only once
     private: bool = False  # it spans a weight update, so its cache is of no use to others
     arrived_at: float = 0.0
@@ -67,10 +81,12 @@ class Request:
     stranded_at: float | None = None  # since when no route could hold it
     interrupted_at: float | None = None  # when its shard was lost, until its next token
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, twin: "Request | None") -> None:
         self.prompt_len = len(self.tokens)
         self._digests = [hashlib.blake2b(self.salt.encode(errors="surrogatepass"), digest_size=16).digest()]
-        if self.prompt_len >= BLOCK:
+        if twin:
+            self._digests = twin._digests[: self.prompt_len // BLOCK + 1]
+        elif self.prompt_len >= BLOCK:
             self.digest(self.prompt_len // BLOCK - 1)
 
     def digest(self, block: int) -> bytes:

@@ -7,22 +7,24 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import count
 
 import numpy as np
 
-from router.errors import RequestError
+from router.errors import RequestError, context_exceeded
 from router.flights import Flight, pack
 from router.metrics import Metrics
 from router.peer import Peer
-from router.request import Finish, Request
-from router.routes import Chain, Route, chain_of, spell, stages_of, tiles
+from router.quarantine import GUILTY, SUSPECT, Quarantine
+from router.request import Call, Finish, Request
+from router.routes import Chain, Route, chain_of, is_connected, largest_cache, positions_of, spell, stages_of, tiles
 from router.seating import Seating
-from router.tenancy import Part, Tenancy
-from shards.messages import Output, Token
+from router.tenancy import Part
+from shards.errors import StaleStep, StepError
+from shards.messages import NOT_FINITE, Output, Token
 
 log = logging.getLogger("lapstrake")
-SUSPECT, GUILTY = 2, 4  # strikes at which a request must run alone, and at which it fails
+SUPERSEDED_MESSAGE = "Another router has taken over the shards: send the request again."
+NOT_FINITE_MESSAGE = "The model's output for this request is not finite: check its weights, or use a wider `dtype`."
 
 
 class Scheduler:
@@ -38,27 +40,42 @@ class Scheduler:
         self.max_queued, self.recovery_timeout = max_queued, recovery_timeout
         self.flights: dict[Route, list[Flight]] = {}  # oldest first
         self.paused = False
+        self.superseded = False  # by another router
         self.version = "default"  # of the weights
-        self._suspects: set[Request] = set()
-        self._orders, self._ids, self._ticked_at = count(), count(1), clock()
+        self.last_step_id = 0
+        self.quarantine = Quarantine(seating)
+        self._absent: dict[str, tuple[Peer, float]] = {}  # by name: shards that may come back, and when they went
+        self._ticked_at = clock()
+        seating.on_preemption = metrics.preemptions.inc
 
     @property
     def requests(self) -> list[Request]:
         return [*self.seating.running, *self.seating.waiting]
 
     def capacity(self) -> int:
-        """The most positions that a request can hope for; 0 while that is not known."""
-        return self.seating.capacity()
+        """The most positions that a request can hope for, once lost shards are back; 0 while there is no route."""
+        if not self.seating.capacity():
+            return 0
+        peers = self.seating.peers
+        present = {peer.name for peer in peers}
+        absent = [peer for name, (peer, _) in self._absent.items() if name not in present]
+        return largest_cache([*peers, *absent], self.seating.num_layers, mended=True)
 
     def add(self, requests: list[Request]) -> None:
-        """Takes all of them or none."""
+        """Takes all the requests of one call, or none."""
         self.demand_room(len(requests))
+        call = Call(size=len(requests), turn=next(self.seating.orders))
         for request in requests:
-            request.order, request.arrived_at = next(self._orders), self.clock()
+            request.call = call
+            request.order = next(self.seating.orders)
+            request.arrived_at = self.clock()
             self.seating.enqueue(request)
+        self.seating.retry()  # it may have a claim to another call's seats
         self._admit()
 
     def demand_room(self, count: int) -> None:
+        if self.superseded:
+            raise RequestError(SUPERSEDED_MESSAGE, status=503)
         seating, waiting = self.seating, len(self.seating.waiting)
         seats = 0 if self.paused else seating.free_seats()
         if (waiting or seating.running) and (
@@ -71,7 +88,7 @@ class Scheduler:
         if request.finish is None:
             request.finish = finish
             self.seating.leave(request)
-            self._suspects.discard(request)
+            self.quarantine.clear(request)
             if request.reader:
                 request.reader.close()
             self.metrics.finished(request, self.clock())
@@ -86,8 +103,7 @@ class Scheduler:
             return []
         self._admit()
         lanes, new = self.seating.lanes, []
-        alone = min((each for each in self._suspects if each in self.seating.running), key=_order, default=None)
-        suspect = self.seating.running[alone] if alone else None
+        on_trial = self.quarantine.on_trial()
         on_chain = Counter[Chain]()
         for route, lane in lanes.items():
             on_chain[chain_of(route)] += len(lane)
@@ -95,9 +111,9 @@ class Scheduler:
             # Shards on the same cores get one large batch: each batch reads nearly all the experts again.
             stages = stages_of(route)
             while route in lanes and self._has_room(route, stages):
-                tenancies = self._allowed(route, suspect) if self._suspects else list(lanes[route])
+                tenancies = self.quarantine.allowed(route, on_trial, self.flights)
                 quota = -(-on_chain[chain_of(route)] // stages)
-                if (flight := pack(route, tenancies, quota, self._make_room, self.fail)) is None:
+                if (flight := pack(route, tenancies, quota, self.seating.make_room, self.fail)) is None:
                     break
                 new.append(self._launch(flight))
         return new
@@ -115,29 +131,21 @@ class Scheduler:
                 request.cached_tokens = tenancy.start
                 self.metrics.started(request, self.clock())
 
-    def _allowed(self, route: Route, suspect: Tenancy | None) -> list[Tenancy]:
-        """One suspect at a time has its shards to itself, so that the next failure is known to be its own."""
-        if suspect and not set(chain_of(route)).isdisjoint(chain_of(suspect.route)):
-            busy = {peer for other in self.flights for peer in chain_of(other)}
-            return [suspect] if route == suspect.route and busy.isdisjoint(chain_of(route)) else []
-        return [tenancy for tenancy in self.seating.lanes[route] if tenancy.request not in self._suspects]
-
-    def _make_room(self, tenancy: Tenancy, positions: int) -> bool:
-        if preempted := self.seating.make_room(tenancy, positions):
-            self.metrics.preemptions.inc(len(preempted))
-        return not tenancy.closed and not self.seating.starved(tenancy)
-
     def _launch(self, flight: Flight) -> Flight:
         earlier = self.flights.setdefault(flight.route, [])
         continued = {part.tenancy for part in flight.parts if len(part.tenancy.parts) > 1}
         flight.after = [other for other in earlier if continued and any(p.tenancy in continued for p in other.parts)]
         flight.live = tuple(other.id for flights in self.flights.values() for other in flights)
-        flight.id, flight.sent_at = next(self._ids), self.clock()
+        self.last_step_id += 1
+        flight.id = self.last_step_id
+        flight.sent_at = flight.deadline_from = self.clock()
         earlier.append(flight)
         return flight
 
     def land(self, flight: Flight, outcome: Output | BaseException) -> list[Flight]:
         """Takes in a route's results in the order they were sent. Returns the flights that are no longer wanted."""
+        if flight.outcome is not None:  # it was given up as lost, and has come back after all
+            return []
         flight.outcome = outcome
         flights = [] if flight.dropped else self.flights[flight.route]
         while flights and (result := flights[0].outcome) is not None:
@@ -156,12 +164,17 @@ class Scheduler:
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None
         for part, drawn, scored in zip(flight.parts, output.drawn, output.scored):
+            if not part.tenancy.closed and (drawn or scored) and NOT_FINITE in (each.id for each in drawn + scored):
+                part.tenancy.withdraw()
+                self.fail(part.tenancy.request, RequestError(NOT_FINITE_MESSAGE, status=500))
             if not part.tenancy.closed:
                 part.tenancy.request.scored += scored
                 self._advance(part, None if rows is None else rows[first : first + part.length], drawn, now)
             part.tenancy.settle(part)
             self.seating.sweep(part.tenancy)
             first += part.length
+        for peer, _ in flight.route:
+            peer.step_limit.succeeded(flight.tokens)
         self.seating.balancer.measure(flight.route, flight.tokens, sum(map(len, output.drawn)), output.hops)
         self.metrics.stepped(flight.route, output.hops, rows, flight.tokens, now - flight.sent_at)
 
@@ -179,37 +192,49 @@ class Scheduler:
             request.rows.write(part.position, rows[:stands])
         part.tenancy.confirm(part, stands)
         if part.position + stands > request.reached:
-            request.reached, request.strikes = part.position + stands, 0
-            self._suspects.discard(request)
+            request.reached = part.position + stands
+            self.quarantine.clear(request)
         if part.drafts and request.drafter:
             request.drafter.learn(part.drafts, len(drawn) - 1)
         if made:
             self.metrics.drew(request, made, part.drafts, now)
             request.token_at, request.interrupted_at = now, None
+            if not before:  # its call has had a prompt computed, so the others' prompts come next
+                request.call.turn = next(self.seating.orders)
             request.notify()
+        if not finish and len(request.tokens) > positions_of(part.tenancy.route) and self._too_long(request):
+            finish = Finish("length")
         if finish:
             self.end(request, finish)
 
+    def _too_long(self, request: Request) -> bool:
+        return 0 < self.capacity() < len(request.tokens)
+
     def _failed(self, flight: Flight, error: BaseException) -> list[Flight]:
-        """A step raised, and its shards live. Its requests start over from their cached prefixes."""
+        """A step failed, and its shards live. Its requests start over from their cached prefixes."""
         blamed = [part.tenancy.request for part in flight.parts if not part.tenancy.closed]
         dropped = self._drop([flight.route])
-        if isinstance(error, MemoryError) and flight.tokens > 1:
-            log.warning("A step of %d tokens ran out of memory, so steps on its route are halved", flight.tokens)
-            for peer in chain_of(flight.route):
-                peer.step_tokens = min(peer.step_tokens, flight.tokens // 2)
-            return dropped
-        log.error("A step on %s failed: %s", chain_of(flight.route), error)
+        shards = [peer for peer, span in flight.route if not isinstance(error, StepError) or span == error.span]
+        out_of_memory = isinstance(error, StepError) and error.out_of_memory
+        lost = isinstance(error, TimeoutError)  # perhaps too large for a slow link
+        log.error("A step of %d tokens failed on %s: %s", flight.tokens, shards, error)
+        if (out_of_memory or lost) and flight.tokens > 1:
+            for peer in shards:
+                peer.step_limit.shrink(flight.tokens, self.clock())
+            if out_of_memory:
+                return dropped
+        if isinstance(error, StaleStep):  # the shard did not look at them
+            blamed = [request for request in blamed if not self.quarantine.excuse(request)]
+        kind = error.kind if isinstance(error, StepError) else type(error).__name__
         for request in blamed:
-            self._strike(request, SUSPECT, f"its step failed with {type(error).__name__} when it ran alone")
+            if self.quarantine.strike(request, 1 if lost else SUSPECT, shards):
+                for peer in (*request.failed_on, *shards) if out_of_memory or lost else ():
+                    peer.step_limit.reset()  # it was the request, and not the size
+                self._give_up(request, f"its step failed with {kind} when it ran alone")
         return dropped
 
-    def _strike(self, request: Request, strikes: int, cause: str) -> None:
-        request.strikes = min(request.strikes + strikes, GUILTY if request in self._suspects else SUSPECT)
-        if request.strikes >= GUILTY:
-            self.fail(request, RequestError(f"The request was given up: {cause}.", status=500))
-        elif request.strikes >= SUSPECT:
-            self._suspects.add(request)
+    def _give_up(self, request: Request, cause: str) -> None:
+        self.fail(request, RequestError(f"The request was given up: {cause}.", status=500))
 
     def _drop(self, routes: list[Route]) -> list[Flight]:
         """Their cache is free at once: a shard refuses a dropped step after any later one (see `Step.live`)."""
@@ -223,18 +248,44 @@ class Scheduler:
                 self.seating.sweep(part.tenancy)
         return dropped
 
-    def lose(self, peer: Peer) -> list[Flight]:
-        """A shard died or hangs. Its requests go back to the queue, with all they have made."""
+    def lose(self, peer: Peer, blame: bool = True) -> list[Flight]:
+        """A shard died, hangs or was taken away. Its requests go back to the queue, with all they have made."""
         if peer not in self.seating.peers:
             return []
         self.seating.remove(peer)
+        self._absent[peer.name] = peer, self.clock()
         tenancies = self.seating.on(peer)
-        in_flight = [tenancy.request for tenancy in tenancies if tenancy.parts]
+        blamed = [
+            tenancy.request
+            for tenancy in tenancies
+            if blame and tenancy.parts and not (tenancy.recomputing and self.quarantine.excuse(tenancy.request))
+        ]
         for tenancy in tenancies:
             self._move(tenancy.request)
         dropped = self._drop([route for route in self.flights if peer in chain_of(route)])
-        for request in in_flight:
-            self._strike(request, 1, f"shards died {GUILTY} times in a row while computing it")
+        for request in blamed:
+            if self.quarantine.strike(request, 1):
+                self._give_up(request, f"shards died {GUILTY} times in a row while computing it")
+        return dropped
+
+    def cut_link(self, sender: Peer, receiver: Peer) -> list[Flight]:
+        """Activations do not get from one healthy shard to another. No route takes that link until it is mended."""
+        sender.unreachable.add(receiver)
+        for request, tenancy in list(self.seating.running.items()):
+            if not is_connected(tenancy.route):
+                self._move(request)
+        return self._drop([route for route in self.flights if not is_connected(route)])
+
+    def mend_link(self, sender: Peer, receiver: Peer) -> None:
+        sender.unreachable.discard(receiver)
+        self.seating.retry()
+
+    def resign(self) -> list[Flight]:
+        """Another router has taken the shards."""
+        self.superseded = True
+        dropped = [flight for peer in list(self.seating.peers) for flight in self.lose(peer, blame=False)]
+        for request in self.requests:
+            self.fail(request, RequestError(SUPERSEDED_MESSAGE, status=503))
         return dropped
 
     def _move(self, request: Request) -> None:
@@ -244,25 +295,40 @@ class Scheduler:
             request.interrupted_at = self.clock()
 
     def tick(self) -> None:
-        """Hands over from draining shards, and gives up on requests that have had no route for too long."""
+        """All that follows from the clock, and from shards that drain."""
         now, seating = self.clock(), self.seating
         seating.balancer.age(seating.peers, now - self._ticked_at)
-        self._ticked_at, capacity = now, seating.capacity()
+        self._ticked_at = now
+        self._absent = {name: (peer, at) for name, (peer, at) in self._absent.items() if self._within_timeout(at)}
         seating.retry()
+        capacity = seating.capacity()
         for peer in seating.peers:
+            peer.step_limit.grow(now)
             for tenancy in seating.on(peer) if peer.draining and not self.paused else ():
-                if tenancy.request.most_positions <= capacity:  # else it may still finish where it is
+                if len(tenancy.request.tokens) <= capacity:  # else it may still finish where it is
                     self._move(tenancy.request)
         for request in list(seating.waiting):
-            if request.most_positions <= capacity:
+            if len(request.tokens) <= capacity:
                 request.stranded_at = None
-            elif request.stranded_at is None:
-                request.stranded_at = now
-            elif now - request.stranded_at >= self.recovery_timeout:
-                missing = seating.missing()
-                cause = f"No shard holds layers {spell(missing)}" if missing else "No route has cache for the request"
-                self.fail(request, RequestError(f"{cause}, after {self.recovery_timeout:g} s of waiting.", status=503))
+            else:
+                self._wait_for_route(request)
 
+    def _within_timeout(self, since: float) -> bool:
+        return self.clock() - since < self.recovery_timeout
 
-def _order(request: Request) -> int:
-    return request.order
+    def _wait_for_route(self, request: Request) -> None:
+        """No route holds it now. It waits for as long as one may come back."""
+        if request.stranded_at is None:
+            request.stranded_at = self.clock()
+        elif not self._within_timeout(request.stranded_at) or self._too_long(request):
+            self.end(request, self._without_route(request))
+
+    def _without_route(self, request: Request) -> Finish:
+        if obstacle := self.seating.obstacle():
+            error = RequestError(f"{obstacle}, after {self.recovery_timeout:g} s of waiting.", status=503)
+        elif request.made:
+            return Finish("length")
+        else:
+            detail = f"the prompt has {request.prompt_len} tokens: no route has more cache"
+            error = context_exceeded(detail, self.seating.capacity(), "prompt")
+        return Finish("error", error=error)

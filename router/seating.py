@@ -1,12 +1,14 @@
 """Decides which requests run, and on which route: the queue, admission and preemption."""
 
-from bisect import insort
-from collections.abc import Iterator
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from itertools import count
 
 from router.balance import TYPICAL_ANSWER, Balancer
+from router.fairness import Shares
 from router.peer import Peer
-from router.request import Request
-from router.routes import Route, chain_of, held_by_fewer
+from router.request import Call, Request
+from router.routes import Route, chain_of, held_by_fewer, largest_cache, positions_of, spell
 from router.tenancy import Prefix, Tenancy, cached_prefix, fits
 from shards.messages import BLOCK, Span
 
@@ -18,7 +20,9 @@ class Seating:
         self.num_layers, self.caching = num_layers, caching
         self.balancer = Balancer(num_layers, move_hand_overs)
         self.peers: list[Peer] = []
-        self.waiting: list[Request] = []  # by arrival
+        self.on_preemption: Callable[[], None] = lambda: None
+        self.waiting: list[Request] = []  # by `order`
+        self.orders = count()
         self.running: dict[Request, Tenancy] = {}
         self.lanes: dict[Route, dict[Tenancy, None]] = {}  # the running, by route
         self.leaving: set[Tenancy] = set()  # closed, with parts in flight
@@ -33,6 +37,8 @@ class Seating:
 
     def remove(self, peer: Peer) -> None:
         self.peers.remove(peer)
+        for other in self.peers:
+            other.unreachable.discard(peer)
         self.balancer.forget(peer)
         self._full = False
 
@@ -50,8 +56,22 @@ class Seating:
         return ([peer for peer in ready if layer in peer.layers.layers] for layer in edges - {self.num_layers})
 
     def capacity(self) -> int:
-        """The most positions that some route could hold; 0 while layers are missing."""
-        return min(max((peer.positions for peer in peers), default=0) for peers in self._holders())
+        """The most positions that some route could hold; 0 while there is no route."""
+        return largest_cache(self.ready, self.num_layers)
+
+    def obstacle(self) -> str | None:
+        """Why there is no route, as a sentence without its full stop."""
+        if missing := self.missing():
+            return f"No shard is ready with layers {spell(missing)}"
+        if self.capacity():
+            return None
+        links = sorted(f"{peer.name} to {other.name}" for peer in self.ready for other in peer.unreachable)
+        return f"Every route crosses a broken link ({', '.join(links)})"
+
+    def can_avoid(self, request: Request, shards: set[Peer]) -> bool:
+        """Whether a route without these shards could hold it."""
+        others = (peer for peer in self.ready if peer not in shards)
+        return largest_cache(others, self.num_layers) >= len(request.tokens)
 
     def free_seats(self) -> int:
         return min(sum(peer.seats.available for peer in peers) for peers in self._holders())
@@ -74,19 +94,33 @@ class Seating:
             self._full = False
 
     def admit(self) -> list[Tenancy]:
-        """Seats waiting requests in order. One that must wait for memory is not overtaken."""
+        """Seats waiting requests in order. One that must wait is overtaken only if its call has its share."""
         if self._full or not self.waiting or not (capacity := self.capacity()):
             return []
+        seated = self._admit_in_order(capacity)
+        while self._full:
+            num_running = len(self.running)
+            if self._share_seats(capacity):
+                seated += self._admit_in_order(capacity)
+            if len(self.running) >= num_running:  # else seats were yielded, but too few for a long prompt
+                break
+        return [tenancy for tenancy in seated if not tenancy.closed]
+
+    def _admissible(self, request: Request, capacity: int) -> bool:
+        return len(request.tokens) <= capacity and not self._following(request)
+
+    def _admit_in_order(self, capacity: int) -> list[Tenancy]:
+        self._full = False
         seated, opened = [], []
         for request in self.waiting:
-            if request.most_positions > capacity or self._following(request):
+            if not self._admissible(request, capacity):
                 continue
-            if (choice := self._choose(request)) is None:
+            if (choice := self._choose(request, capacity)) is None:
                 self._full = True
                 break
             route, prefix = choice
             if prefix.stored < request.reusable_blocks and (leader := self._coming.get(request.digest(prefix.stored))):
-                self._follows[request] = leader, (prefix.stored + 1) * BLOCK
+                self._follows[request] = leader, _shared_blocks(request, leader.request) * BLOCK
                 if self._following(request):
                     continue
             if route not in self.lanes and not prefix.usable:
@@ -99,8 +133,32 @@ class Seating:
                 request.regrouped = True
                 self.leave(request)
                 self.enqueue(request)
-            return [tenancy for tenancy in seated if not tenancy.closed] + self.admit()
+            return seated + self._admit_in_order(capacity)
         return seated
+
+    def _share_seats(self, capacity: int) -> bool:
+        """Round robin: calls that have their share go to the back of the queue, and yield what they hold beyond it."""
+        if all(request.call.size == 1 for request in self.running):
+            return False
+        waiting = [request for request in self.waiting if self._admissible(request, capacity)]
+        shares = Shares(self.running, waiting)
+        if not (giving_way := shares.giving_way()):
+            return False
+        first = next(request for request in waiting if request.call not in giving_way)
+        displaced = [] if self.leaving else shares.displaced_by(first.call)  # those that are leaving may be enough
+        if not displaced and not any(request.call in giving_way for request in waiting):
+            return False
+        for request in displaced:
+            self.requeue(request)
+            self.on_preemption()
+        self._send_to_back(giving_way)
+        return True
+
+    def _send_to_back(self, calls: set[Call]) -> None:
+        for request in self.waiting:
+            if request.call in calls:
+                request.order = next(self.orders)
+        self.waiting.sort(key=lambda request: request.order)
 
     def _left_behind(self, opened: list[Route]) -> list[Request]:
         """Requests on a hand-over that has just moved, for which starting again costs less than steps of their own.
@@ -126,12 +184,18 @@ class Seating:
             del self._follows[request]
         return False
 
-    def _choose(self, request: Request) -> tuple[Route, Prefix] | None:
-        starving = set(self._starved.values())
+    def _choose(self, request: Request, capacity: int) -> tuple[Route, Prefix] | None:
+        """Admits by the tokens that it holds. If it outgrows the route, it moves to a larger one."""
+        avoided = set(self._starved.values())
+        positions = len(request.tokens)
+        if request.failed_on and self.can_avoid(request, request.failed_on):
+            avoided |= request.failed_on
+        else:
+            positions = max(positions, min(request.wanted_positions, capacity))
         peers = [
             peer
             for peer in self.ready
-            if peer.seats.available and peer.positions >= request.most_positions and peer not in starving
+            if peer.seats.available and peer.positions >= positions and peer not in avoided
             if peer.states.available or not peer.states.size
         ]
         load, length = self._load(), len(request.tokens)
@@ -144,6 +208,7 @@ class Seating:
             choice for choice in choices[len(best) :] if choice[1].usable >= max(1, enough)
         ]
         choices.sort(key=lambda item: self.balancer.cost(item[0], load, length - item[1].usable * BLOCK, new_tokens))
+        choices.sort(key=lambda item: positions_of(item[0]) < length + new_tokens - 1)  # it would soon have to move
         return next((choice for choice in choices if fits(request, *choice)), None)
 
     def _seat(self, request: Request, route: Route, prefix: Prefix) -> Tenancy:
@@ -157,24 +222,25 @@ class Seating:
                 self._coming[request.digest(index)] = tenancy
         return tenancy
 
-    def make_room(self, tenancy: Tenancy, positions: int) -> list[Request]:
-        """Grows a tenancy, at the cost of the latest arrivals, itself included. Returns those that were preempted.
+    def make_room(self, tenancy: Tenancy, positions: int) -> bool:
+        """Grows a tenancy, at the cost of the latest arrivals, itself included. Returns whether it has the room now.
 
-        It may stay short until a preempted request's step is back: see `starved`.
+        It may stay short until a preempted request's step is back.
         """
-        preempted = []
+        request = tenancy.request
         self._starved.pop(tenancy, None)
         while not tenancy.closed and (peer := tenancy.grow(positions)):
-            if any(peer in chain_of(other.route) for other in self.leaving):
+            if positions > positions_of(tenancy.route):  # no preemption would help
+                request.wanted_positions = min(2 * positions, request.most_positions)
+                victim = request
+            elif any(peer in chain_of(other.route) for other in self.leaving):
                 self._starved[tenancy] = peer
-                break
-            victim = max(self.on(peer), key=lambda other: other.request.order).request
+                return False
+            else:
+                victim = max(self.on(peer), key=lambda other: other.request.order).request
             self.requeue(victim)
-            preempted.append(victim)
-        return preempted
-
-    def starved(self, tenancy: Tenancy) -> bool:
-        return tenancy in self._starved
+            self.on_preemption()
+        return not tenancy.closed
 
     def requeue(self, request: Request) -> None:
         if request in self.running:
@@ -207,10 +273,16 @@ class Seating:
             self._full = False
 
     def retry(self) -> None:
-        """Something other than a departure may have made room: a state slot, or a newly shared prefix."""
+        """Something other than a departure may have made room: a state slot, a newly shared prefix, a mended link."""
         self._full = False
 
     def flush(self) -> None:
         for peer in self.peers:
             peer.blocks.flush()
             peer.states.flush()
+
+
+def _shared_blocks(request: Request, leader: Request) -> int:
+    """How many blocks of a leader's prompt the request can reuse. Digests are chained, so this is a binary search."""
+    most = min(request.reusable_blocks, leader.prompt_len // BLOCK)
+    return bisect_left(range(most), True, key=lambda index: request.digest(index) != leader.digest(index))

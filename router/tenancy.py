@@ -95,6 +95,11 @@ class Tenancy:
         if self.grow(len(request.tokens)):
             raise RuntimeError("A request was seated where it does not fit")
 
+    @property
+    def recomputing(self) -> bool:
+        """It has made progress here, and all that is in flight was computed before, so that cannot be what fails."""
+        return self.start < self.computed and self.sent <= self.request.reached
+
     def grow(self, positions: int) -> Peer | None:
         """Takes blocks for this many positions. Returns the shard that has none left."""
         for lease in self.leases:
@@ -184,6 +189,14 @@ class Tenancy:
             if lease.restore >= 0:
                 lease.peer.states.release(lease.restore)
                 lease.restore = -1
+
+    def withdraw(self) -> None:
+        """Takes its blocks out of the prefix cache, since they may hold anything."""
+        for lease in self.leases:
+            for index in range(self.published):
+                key = self.request.digest(index), lease.span
+                lease.peer.blocks.withdraw(key)
+                lease.peer.states.withdraw(key)
 
     def vacate(self) -> None:
         self._drop_restores()

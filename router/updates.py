@@ -13,9 +13,15 @@ from router.engine import cause_of
 from router.errors import RequestError
 from router.fleet import Fleet, Member
 from router.routes import held_by_fewer, spell
-from shards.messages import ShardInfo, Weights
+from shards.checkpoint.source import lies_inside
+from shards.messages import ShardInfo, Span, Weights
 
 log = logging.getLogger("lapstrake")
+
+
+class ShardLost(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("A shard was lost meanwhile: try again.")
 
 
 class Updater:
@@ -55,7 +61,7 @@ class Updater:
             old, members = self.fleet.weights, self._participants()
             serial = old.serial + 1
             new = Weights(serial, old.version if version is None else version, str(folder), None, serial)
-            await self._validate(members, new)
+            members = await self._validate(members, new)
             new = new._replace(archive=await asyncio.to_thread(self._copy, folder))
             try:
                 await self._stop("abort" if abort else "in_place" if self.held else "retract")
@@ -82,15 +88,22 @@ class Updater:
             for member in fleet.members.values()
             if member.peer or (member.refusal and member.info and not fleet.mismatch(member.info))
         ]
-        ranges = [member.info.layers for member in members if member.info]
-        if gaps := held_by_fewer(1, ranges, fleet.seating.num_layers):
+        if gaps := self._gaps(members):
             raise RequestError(f"No shard holds layers {spell(gaps)}, so nothing can check them.", status=503)
         return members
 
-    async def _validate(self, members: list[Member], weights: Weights) -> None:
-        for result in await self._each(members, "check_weights", weights):
-            if isinstance(result, BaseException):
+    def _gaps(self, members: list[Member]) -> list[Span]:
+        ranges = [member.info.layers for member in members if member.info]
+        return held_by_fewer(1, ranges, self.fleet.seating.num_layers)
+
+    async def _validate(self, members: list[Member], weights: Weights) -> list[Member]:
+        """Returns the members that are still there."""
+        results = await self._each(members, "check_weights", weights)
+        survivors = [member for member, result in zip(members, results) if not isinstance(result, ShardLost)]
+        for result in results:
+            if isinstance(result, BaseException) and (self._gaps(survivors) or not isinstance(result, ShardLost)):
                 raise RequestError(f"The old weights still serve. {result}", "model_path")
+        return survivors
 
     def _copy(self, folder: Path) -> str | None:
         """Trainers delete their folders, and a shard that restarts must still find the current weights."""
@@ -101,7 +114,7 @@ class Updater:
             self.archive.mkdir(parents=True, exist_ok=True)
             target = Path(tempfile.mkdtemp(prefix="weights-", dir=self.archive))
             for file in [*folder.glob("*.json"), *folder.rglob("*.safetensors")]:
-                if any(file.resolve().is_relative_to(root) for root in self.allowed):
+                if lies_inside(folder, file.relative_to(folder).as_posix()):
                     (target / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(file, target / file.relative_to(folder))
             return str(target)
@@ -115,7 +128,12 @@ class Updater:
         errors = [result for result in results if isinstance(result, BaseException)]
         infos = [result for result in results if isinstance(result, ShardInfo)]
         digests = {index: digest for info in infos for index, digest in info.digests.items()}
-        if not errors and all(info.digests.items() <= digests.items() for info in infos):
+        updated = [member for member, result in zip(members, results) if isinstance(result, ShardInfo)]
+        agree = all(info.digests.items() <= digests.items() for info in infos)
+        if agree and await self._goes_ahead(updated, errors, old):
+            for member in members:
+                if member not in updated:  # it loads the new weights when it joins again
+                    self.fleet.dismiss(member)
             self._outdate_caches()
             self.fleet.digests = {}
             await self._commit(new._replace(digests=tuple(digests.items())))
@@ -132,6 +150,17 @@ class Updater:
         then = f"The shards {', '.join(stopped)} have stopped serving" if stopped else "The old weights were restored"
         log.error("A weight update failed. %s %s.", cause, then)
         raise RequestError(f"{then}. {cause}", "model_path")
+
+    async def _goes_ahead(self, updated: list[Member], errors: list[BaseException], old: Weights) -> bool:
+        """A lost copy does not undo an update. Other failures do, unless there is no way back but one forward."""
+        covered = not self._gaps(updated)
+        only_lost = all(isinstance(error, ShardLost) for error in errors)
+        if covered and only_lost:
+            return True
+        if not (covered or only_lost):
+            return False
+        checks = await self._each(updated, "check_weights", old)
+        return any(isinstance(result, BaseException) for result in checks)
 
     def _outdate_caches(self) -> None:
         self.fleet.seating.flush()
@@ -158,6 +187,6 @@ class Updater:
             if answer.done() and isinstance(error := answer.exception(), RayTaskError):
                 return cause_of(error)
             answer.cancel()
-            return RuntimeError("A shard was lost meanwhile: try again.")
+            return ShardLost()
 
         return await asyncio.gather(*map(call, members))

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from shards.errors import StaleStep
+from shards.errors import StaleStep, StepError
 from shards.links import Links, Parcel
 
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ class Relay:
         try:
             self._pass_on(parcel._replace(legs=legs, outcome=self.step(step, parcel.outcome)))
         except Exception as error:
-            if not isinstance(error, StaleStep | MemoryError):
+            if not isinstance(error, StaleStep | StepError):
                 logging.getLogger("lapstrake").exception("A step failed")
             self._pass_on(parcel._replace(legs=[], outcome=_portable(error)))
 

@@ -8,6 +8,7 @@ import signal
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,10 +17,11 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shards.errors import SetupError
+from shards.gpus import GpuUnfit
 from shards.messages import NAMESPACE, Pulse
 from shards.options import ShardOptions
 from shards.patience import patiently
-from shards.worker import Worker
+from shards.worker import LOAD_TIMEOUTS, Worker
 
 log = logging.getLogger("ray.serve")
 WATCH_SECONDS = 1.0
@@ -53,11 +55,43 @@ class ShardReplica:
             self.options, os.environ.get("CUDA_VISIBLE_DEVICES", "") * (self.options.device == "cuda"), self.recipe
         )
         try:
-            await self.worker.load.remote()
+            await self._load()
         except RayTaskError as error:
-            ray.kill(self.worker)
+            self._kill()
+            if isinstance(error.cause, GpuUnfit):  # a fresh worker, since this one claimed its cores for a GPU
+                log.warning("The shard %s runs on the CPU, since %s.", self.options.name, error.cause)
+                self.options = replace(self.options, device="cpu")
+                return await self._spawn()
             raise (SetupError(str(error.cause)) if isinstance(error.cause, SetupError) else error) from None
-        self.pulse = await self.worker.ping.remote()
+        except TimeoutError:
+            self._kill()
+            raise SetupError(
+                f"The shard {self.options.name} made no progress in loading for {self._load_timeout:g} s: "
+                "check its volume, the hub and its GPU, or raise `hang_timeout_s`."
+            ) from None
+
+    @property
+    def _load_timeout(self) -> float:
+        return LOAD_TIMEOUTS * self.options.hang_timeout_s
+
+    async def _load(self) -> None:
+        loading = asyncio.ensure_future(self.worker.load.remote())
+        try:
+            while not loading.done():
+                await asyncio.wait([loading], timeout=WATCH_SECONDS)
+                self.pulse = await patiently(self.worker.ping.remote(), self._load_timeout)
+                if self.pulse and self.pulse.stalled:
+                    raise TimeoutError
+            loading.result()
+        finally:
+            loading.cancel()
+
+    def _kill(self) -> None:
+        """By signal too, since Ray only asks, and a stopped process does not hear."""
+        if self.pulse:
+            with suppress(ProcessLookupError):
+                os.kill(self.pulse.pid, signal.SIGKILL)
+        ray.kill(self.worker)
 
     async def _watch(self) -> None:
         """Quicker than Serve's health check, which takes over only when no new worker can start."""
@@ -70,12 +104,10 @@ class ShardReplica:
                 raise TimeoutError
             except TimeoutError:
                 log.error("The worker of %s hangs, so it is killed", self.options.name)
-                assert self.pulse
-                with suppress(ProcessLookupError):
-                    os.kill(self.pulse.pid, signal.SIGKILL)
+                self._kill()
             except RayError:
                 log.error("The worker of %s died", self.options.name)
-            ray.kill(self.worker)
+                ray.kill(self.worker)
             await self._spawn()
 
     async def check_health(self) -> None:

@@ -1,98 +1,13 @@
 """The scheduler alone, over toy shards."""
 
-import random
-from collections import Counter
-
-import numpy as np
 import pytest
 
-from router.drafts import Drafter
 from router.errors import RequestError
-from router.request import Finish, Request
-from shards.messages import Sampling, Span
+from router.request import Finish
+from shards.messages import Span
 from tests import toy
 from tests.driver import Driver
-
-POISON = 99
-
-
-def request(prompt, count, **fields):
-    return Request(list(prompt), Sampling(), count, **fields)
-
-
-def join(driver, first, last, wrap=lambda shard: shard, hardware=None, **options):
-    shard = toy.ToyShard(Span(first, last), **options)
-    return driver.join(shard.info, wrap(shard), **({"hardware": hardware} if hardware else {}))
-
-
-def assert_right(each):
-    tokens, rows = toy.answer(each.tokens[: each.prompt_len], len(each.made))
-    assert each.tokens[each.prompt_len :] == tokens
-    if each.made:
-        np.testing.assert_array_equal(each.rows.read(0, len(rows)), rows)
-
-
-def assert_complete(*requests):
-    for each in requests:
-        assert each.finish == Finish("length") and len(each.made) == each.max_tokens
-        assert_right(each)
-
-
-class Guesser(Drafter):
-    """Drafts the truth up to a random point, since the toy model never repeats itself."""
-
-    def propose(self, most):
-        choose = random.Random(len(self.tokens))
-        drafts = toy.answer(self.tokens, min(most, choose.randint(1, 6)))[0]
-        return [(token + (choose.random() < 0.2)) % toy.VOCABULARY for token in drafts]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
-    driver = Driver(seed=seed)
-    choose, requests, hung, ends = random.Random(seed), [], [], Counter()
-    stems = [[choose.randrange(5) for _ in range(70)] for _ in range(2)]
-    states, ranges = choose.choice([0, 0, 3, 12]), [(0, 3), (0, 5), (2, 7), (4, 5), (4, 7)]
-
-    def add_shard(first, last):
-        join(driver, first, last, blocks=choose.choice([9, 14, 40]), states=states, seats=choose.choice([2, 8]),
-             step_tokens=choose.choice([5, 32]), seconds=choose.choice([0.001, 0.003]))  # fmt: skip
-
-    for span in ranges:
-        add_shard(*span)
-    for _ in range(1500):
-        roll = choose.random()
-        if roll < 0.025:
-            earlier = choose.choice(requests).tokens[:90] if requests and choose.random() < 0.3 else None
-            prompt = earlier or choose.choice(stems)[: choose.randint(1, 70)]
-            new = request(prompt + [choose.randrange(5)] * choose.randint(0, 3), choose.randint(1, 40))
-            new.drafter = Guesser(new.tokens) if choose.random() < 0.3 else None
-            new.notify = lambda new=new: ends.update([new] if new.finish else [])
-            requests.append(new)
-            driver.scheduler.add([new])
-        elif roll < 0.03 and requests:
-            driver.scheduler.end(choose.choice(requests), Finish("abort"))
-        elif roll < 0.036:
-            peer = choose.choice(driver.seating.peers)
-            if choose.random() < 0.5:
-                driver.kill(peer)
-            else:  # it wakes up later, and its old steps then go on down their routes
-                peer.worker.hung = True
-                hung.append(peer)
-                driver.scheduler.lose(peer)
-            add_shard(*peer.layers)
-        elif roll < 0.05 and hung:
-            hung.pop().worker.hung = False
-        elif roll < 0.06:
-            driver.scheduler.tick()
-        driver.turn()
-    driver.run()
-    assert ends == Counter(requests)
-    for each in requests:
-        assert_right(each)
-        assert each.finish.reason in ("length", "abort") or "shards died" in each.finish.error.message
-    assert sum(each.finish.reason == "length" for each in requests) > len(requests) / 2
-    driver.assert_empty()
+from tests.toy_requests import assert_complete, join, request
 
 
 def test_a_full_cache_preempts_the_latest_arrival():
@@ -191,77 +106,6 @@ def test_requests_wait_for_missing_layers_until_the_timeout():
     join(driver, 3, 7)
     driver.run()
     assert_complete(late)
-
-
-def poisoned(step):
-    return any(POISON in chunk.tokens for chunk in step.chunks)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_request_that_kills_shards_fails_alone(seed):
-    driver, deaths = Driver(seed=seed), []
-
-    def add_victim():
-        def wrap(shard):
-            def run(step, previous):
-                if poisoned(step):
-                    peer.worker.dead = True
-                    deaths.append(add_victim())
-                    raise RuntimeError
-                return shard(step, previous)
-
-            return run
-
-        peer = join(driver, 4, 7, wrap)
-
-    join(driver, 0, 3), add_victim()
-    before, killer, after = driver.run([request([1] * 9, 20), request([POISON] * 3, 5), request([2] * 9, 20)])
-    assert killer.finish.error.status == 500 and len(deaths) == 4
-    assert_complete(before, after)
-    driver.assert_empty()
-
-
-def test_a_step_that_raises_blames_one_request_and_no_shard():
-    def wrap(shard):
-        def run(step, previous):
-            if poisoned(step):
-                raise RuntimeError
-            return shard(step, previous)
-
-        return run
-
-    driver = Driver()
-    join(driver, 0, 3), join(driver, 4, 7, wrap)
-    innocent, guilty = driver.run([request([1] * 9, 20), request([POISON] * 3, 5)])
-    assert "RuntimeError" in guilty.finish.error.message
-    assert_complete(innocent)
-    assert len(driver.seating.peers) == 2 and driver.count("recoveries") == 0
-    driver.assert_empty()
-
-
-def test_a_step_that_runs_out_of_memory_shrinks():
-    def wrap(shard):
-        def run(step, previous):
-            if sum(len(chunk.tokens) for chunk in step.chunks) > 5:
-                raise MemoryError
-            return shard(step, previous)
-
-        return run
-
-    driver = Driver()
-    join(driver, 0, 3), join(driver, 4, 7, wrap)
-    assert_complete(*driver.run([request([index] * 40, 6) for index in range(3)]))
-    driver.assert_empty()
-
-
-def test_spans_that_do_not_tile_the_model_are_refused():
-    def wrap(shard):
-        return lambda step, previous: shard(step._replace(span=Span(5, 7)), previous)
-
-    driver = Driver()
-    join(driver, 0, 3), join(driver, 4, 7, wrap)
-    (refused,) = driver.run([request([1], 3)])
-    assert refused.finish.error and not refused.made
 
 
 def test_the_queue_is_bounded():

@@ -1,0 +1,46 @@
+"""Tells a load that hangs from one that is slow. Loading has no deadline, since a download may take hours."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+PROGRESS_BYTES = 1 << 20  # more than Ray's own threads read and write meanwhile
+
+
+class LoadWatch:
+    """A load progresses while its thread computes, or while the process moves data: downloads use other threads."""
+
+    def __init__(self) -> None:
+        self._cpu_clock: int | None = None  # of the loading thread
+        self._cpu_seconds = 0.0
+        self._bytes = 0
+        self._progress_at = 0.0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self._progress_at = time.monotonic()
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._cpu_clock = None
+
+    @property
+    def is_loading(self) -> bool:
+        return self._cpu_clock is not None
+
+    def idle_seconds(self) -> float:
+        """For another thread: how long the load has made no progress; 0 while there is none."""
+        if (clock := self._cpu_clock) is None:
+            return 0.0
+        cpu_seconds = time.clock_gettime(clock)
+        counters = psutil.Process().io_counters()
+        moved = counters.read_chars + counters.write_chars
+        if cpu_seconds != self._cpu_seconds or moved - self._bytes > PROGRESS_BYTES:
+            self._progress_at = time.monotonic()
+            self._cpu_seconds = cpu_seconds
+            self._bytes = moved
+        return time.monotonic() - self._progress_at

@@ -1,0 +1,29 @@
+"""Requests to toy shards, and what they must come to."""
+
+import numpy as np
+
+from router.request import Finish, Request
+from shards.messages import Sampling, Span
+from tests import toy
+
+
+def request(prompt, count, **fields):
+    return Request(list(prompt), Sampling(), count, **fields)
+
+
+def join(driver, first, last, wrap=lambda shard: shard, hardware=None, **options):
+    shard = toy.ToyShard(Span(first, last), **options)
+    return driver.join(shard.info, wrap(shard), **({"hardware": hardware} if hardware else {}))
+
+
+def assert_right(each):
+    tokens, rows = toy.answer(each.tokens[: each.prompt_len], len(each.made))
+    assert each.tokens[each.prompt_len :] == tokens
+    if each.made:
+        np.testing.assert_array_equal(each.rows.read(0, len(rows)), rows)
+
+
+def assert_complete(*requests):
+    for each in requests:
+        assert each.finish == Finish("length") and len(each.made) == each.max_tokens
+        assert_right(each)
