@@ -1,0 +1,202 @@
+"""A seeded simulation of the scheduler under every fault that it must survive, over toy shards."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from router.drafts import Drafter
+from router.request import Finish
+from shards.fence import epoch_after
+from shards.messages import BLOCK, Span
+from tests import toy
+from tests.driver import Driver, NeverReturns
+from tests.toy_requests import assert_right, request
+
+RANGES = [Span(0, 3), Span(0, 5), Span(2, 7), Span(4, 5), Span(4, 7)]
+CACHES = [7, 8, 14]  # blocks. The least holds any prompt, and an open-ended request outgrows the most
+OPEN_ENDED = 4000
+HUNGRY = 99  # a token that always runs out of memory
+
+
+class Guesser(Drafter):
+    """Drafts the truth up to a random point, since the toy model never repeats itself."""
+
+    def propose(self, most):
+        choose = random.Random(len(self.tokens))
+        drafts = toy.answer(self.tokens, min(most, choose.randint(1, 6)))[0]
+        return [(token + (choose.random() < 0.2)) % toy.VOCABULARY for token in drafts]
+
+
+class World:
+    """Every range always has a shard, and a broken link has a way around it or is mended, so a route is alive."""
+
+    def __init__(self, seed):
+        self.choose = random.Random(seed)
+        self.driver = Driver(seed=seed)
+        self.superseded = []
+        self.states = self.choose.choice([0, 0, 3, 12])
+        self.stems = [[self.choose.randrange(5) for _ in range(70)] for _ in range(2)]
+        self.requests = []
+        self.ends = Counter()
+        self.may_fail = set()
+        self.faults = Counter()  # that each request has met since its last token
+        self.armed = None  # the error of a coming step
+        self.hung = []
+        for span in RANGES:
+            self.add_shard(span)
+
+    def add_shard(self, span):
+        choose = self.choose
+        shard = toy.ToyShard(
+            span,
+            blocks=choose.choice(CACHES),
+            states=self.states,
+            seats=choose.choice([2, 8]),
+            step_tokens=choose.choice([5, 32]),
+            seconds=choose.choice([0.001, 0.003]),
+        )
+        self.driver.join(shard.info, lambda step, previous: self.run_step(shard, step, previous), name=str(span))
+
+    def run_step(self, shard, step, previous):
+        if any(HUNGRY in chunk.tokens for chunk in step.chunks):
+            raise MemoryError
+        if self.armed and self.strike(self.driver.scheduler.requests, most=0):
+            error, self.armed = self.armed, None
+            raise error
+        return shard(step, previous)
+
+    def strike(self, requests, most):
+        """Faults are unrelated to the requests. Several in a row under one would rightly be taken for its own."""
+        if any(self.faults[each] > most or HUNGRY in each.tokens for each in requests):
+            return False
+        self.faults.update(each for each in requests if each in self.driver.seating.running)
+        return True
+
+    def submit(self):
+        choose = self.choose
+        earlier = choose.choice(self.requests).tokens[:90] if self.requests and choose.random() < 0.3 else None
+        prompt = earlier or choose.choice(self.stems)[: choose.randint(1, 70)]
+        prompt = prompt + [choose.randrange(5)] * choose.randint(0, 3) + [HUNGRY] * (choose.random() < 0.03)
+        max_tokens = OPEN_ENDED if choose.random() < 0.08 else choose.randint(1, 20)
+        call = [request(prompt, max_tokens) for _ in range(1 if max_tokens > 20 else choose.choice([1, 1, 1, 6]))]
+        for new in call:
+            new.drafter = Guesser(new.tokens) if choose.random() < 0.3 else None
+            new.notify = lambda new=new: self.ends.update([new]) if new.finish else self.faults.pop(new, 0)
+        self.requests += call
+        self.driver.scheduler.add(call)
+
+    def abort(self):
+        if unfinished := self.driver.scheduler.requests:
+            self.driver.scheduler.end(self.choose.choice(unfinished), Finish("abort"))
+
+    def lose_shard(self):
+        peer = self.choose.choice(self.driver.seating.ready)
+        if not self.strike([tenancy.request for tenancy in self.driver.seating.on(peer)], most=0):
+            return
+        if self.choose.random() < 0.5:
+            self.driver.kill(peer)
+        else:  # it wakes up later, and its old steps then go on down their routes
+            peer.worker.hung = True
+            self.hung.append(peer)
+            self.driver.scheduler.lose(peer)
+        self.add_shard(peer.layers)
+
+    def wake_shard(self):
+        if self.hung:
+            self.hung.pop().worker.hung = False
+
+    def fail_step(self):
+        self.armed = self.choose.choice([RuntimeError, MemoryError, NeverReturns])
+
+    def drain(self):
+        peer = self.choose.choice(self.driver.seating.ready)
+        peer.draining = True
+        self.add_shard(peer.layers)
+
+    def cut_link(self):
+        self.mend_links()
+        sender, receiver = self.choose.sample(self.driver.seating.peers, 2)
+        sender.worker.cut_off.add(receiver.worker)
+
+    def mend_links(self):
+        for peer in self.driver.seating.peers:
+            peer.worker.cut_off.clear()
+
+    def pause(self):
+        """As a trainer does: the steps in flight settle, and the requests are retracted or stay in place."""
+        driver = self.driver
+        driver.scheduler.paused = True
+        while driver.run() or driver.scheduler.flights:
+            driver.wait(1)
+        for each in list(driver.seating.running) if self.choose.random() < 0.5 else ():
+            driver.seating.requeue(each)
+        self.flush()
+        driver.scheduler.paused = False
+
+    def flush(self):
+        self.driver.seating.flush()
+
+    def replace_router(self):
+        """The first one goes on sending steps until it finds out."""
+        old, new = self.driver, Driver(seed=self.choose.random())
+        new.epoch = epoch_after(old.epoch)
+        for peer in old.seating.ready:
+            new.attach(peer.info, peer.worker)
+        self.may_fail.update(old.scheduler.requests)
+        self.superseded.append(old)
+        self.driver = new
+
+    def wait(self):
+        self.driver.wait(0.25)
+        for peer in list(self.driver.seating.peers):
+            if peer.draining and not peer.running:
+                self.driver.kill(peer)
+
+    def live(self, turns):
+        rates = {
+            self.submit: 0.016,
+            self.abort: 0.003,
+            self.lose_shard: 0.006,
+            self.wake_shard: 0.014,
+            self.fail_step: 0.004,
+            self.drain: 0.002,
+            self.cut_link: 0.002,
+            self.mend_links: 0.002,
+            self.pause: 0.002,
+            self.flush: 0.002,
+            self.replace_router: 0.0004,
+            self.wait: 0.1,
+        }
+        for _ in range(turns):
+            (event,) = self.choose.choices([*rates, lambda: None], [*rates.values(), 1 - sum(rates.values())])
+            event()
+            for driver in (*self.superseded, self.driver):
+                driver.turn()
+        self.armed = None
+        self.mend_links()
+        for old in self.superseded:
+            old.scheduler.resign()
+        self.driver.finish()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
+    world = World(seed)
+    world.live(1500)
+    assert world.ends == Counter(world.requests)
+    for each in world.requests:
+        assert_right(each)
+        if error := each.finish.error:
+            assert (error.status == 503 and each in world.may_fail) or (error.status == 500 and HUNGRY in each.tokens)
+        elif each.finish.reason == "length":
+            assert len(each.made) == each.max_tokens or len(each.tokens) > BLOCK * min(CACHES)
+    world.driver.assert_empty()
+
+    # No fault leaves a mark: once time has passed, a request gets full steps and all the cache there is.
+    for _ in range(20):
+        world.driver.wait(3600)
+    assert all(peer.step_limit.tokens == peer.info.max_step_tokens for peer in world.driver.seating.peers)
+    (last,) = world.driver.finish([request([1] * 100, OPEN_ENDED)])
+    holders = ([peer for peer in world.driver.seating.ready if layer in peer.layers.layers] for layer in range(8))
+    assert len(last.tokens) - 1 == min(max(peer.positions for peer in peers) for peers in holders)
