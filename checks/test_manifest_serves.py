@@ -22,9 +22,10 @@ def add_pod(cluster, group, **options):
     limits = container(group)["resources"]["limits"]
     cpus = int(group.get("rayStartParams", {}).get("num-cpus", limits["cpu"]))
     memory = int(limits["memory"].removesuffix("Gi")) << 30
-    return cluster.add_node(
-        num_cpus=cpus, memory=memory, labels=group["labels"], object_store_memory=100 << 20, **options
-    )
+    with own_cluster.patient_raylets():
+        return cluster.add_node(
+            num_cpus=cpus, memory=memory, labels=group["labels"], object_store_memory=100 << 20, **options
+        )
 
 
 def test_the_cpu_manifest_answers_from_its_nodes(tmp_path, monkeypatch):

@@ -126,9 +126,9 @@ class AsyncConversation(_History):
 class _KeepKeyAtOrigin(urllib.request.HTTPRedirectHandler):
     """By itself urllib sends the key along a redirect to any origin. aiohttp does not."""
 
-    def redirect_request(self, request: urllib.request.Request, *details: Any, **named: Any) -> Any:
-        redirected = super().redirect_request(request, *details, **named)
-        if redirected and urlsplit(redirected.full_url)[:2] != urlsplit(request.full_url)[:2]:  # scheme, host, port
+    def redirect_request(self, req: urllib.request.Request, *details: Any, **named: Any) -> Any:
+        redirected = super().redirect_request(req, *details, **named)
+        if redirected and urlsplit(redirected.full_url)[:2] != urlsplit(req.full_url)[:2]:  # scheme, host, port
             redirected.remove_header("Authorization")
         return redirected
 

@@ -1,13 +1,22 @@
-"""The environment of a Ray cluster that we start ourselves, on one machine."""
+"""How we start a Ray cluster of our own, on one machine, and Serve on it."""
 
 import os
+import random
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
+START_SECONDS = 300
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
+QUIET_PORTS = range(20000, 30000)  # above those of Ray's workers, and below those that the kernel hands out
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray's own ports on loopback
     "TPU_VISIBLE_CHIPS": "",  # Ray would ask Google's metadata server about any TPU that it sees
     "RAY_worker_niceness": "0",  # or any busy program would starve the shards
+    # On a busy machine a process may take minutes to start, and Ray would kill it and try again for ever.
+    "RAY_worker_register_timeout_seconds": str(START_SECONDS),
+    "RAY_agent_register_timeout_ms": str(1000 * START_SECONDS),
     # Ray's housekeeping runs on the shards' cores here, and with no dashboard nobody reads its reports.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -41,3 +50,44 @@ def without_api_server() -> Iterator[None]:
         yield
     finally:
         Node.start_api_server = original
+
+
+@contextmanager
+def patient_raylets() -> Iterator[None]:
+    """A node that starts inside this block does not wait for its agents, which a busy machine starts slowly.
+
+    A raylet crashes unless its agents tell it their ports within 15 seconds. Given the ports, it does not wait.
+    `ray.init` takes no such arguments, so this wraps a private method.
+    """
+    from ray._private.node import Node
+
+    original = Node.start_raylet
+
+    def start_raylet(node: Any, *arguments: Any, **options: Any) -> None:
+        for name, port in zip(AGENT_PORTS, _free_ports()):
+            if not getattr(node._ray_params, name):
+                setattr(node._ray_params, name, port)
+        original(node, *arguments, **options)
+
+    Node.start_raylet = start_raylet
+    try:
+        yield
+    finally:
+        Node.start_raylet = original
+
+
+def _free_ports() -> Iterator[int]:
+    for port in random.SystemRandom().sample(QUIET_PORTS, 100):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+def patient_serve_command() -> None:
+    """Ray's `serve` command, which by itself gives its HTTP proxy one minute to start, and has no setting for that."""
+    from ray.serve import scripts
+    from ray.serve._private import api, client
+
+    for module in (api, client):
+        module.HTTP_PROXY_TIMEOUT = max(module.HTTP_PROXY_TIMEOUT, START_SECONDS)
+    scripts.cli()

@@ -119,7 +119,7 @@ def site(environment=None, **head):
     root = str(Path(__file__).parent.parent)
     path = os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 200 << 20} | head
-    with mock.patch.dict(os.environ, {"PYTHONPATH": path} | (environment or {})):
+    with mock.patch.dict(os.environ, {"PYTHONPATH": path} | (environment or {})), own_cluster.patient_raylets():
         with own_cluster.without_api_server():
             cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
