@@ -1,41 +1,49 @@
 """Turns a request's tokens into text as they come, and watches for stop strings."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from router.vocabulary import Vocabulary
 
 
 class StopScanner:
-    """Holds back only text that could still become a stop string."""
+    """Holds back only text that could still become a stop string. Its cost follows the text, not the stops."""
 
     def __init__(self, stops: Sequence[str], keep_match: bool) -> None:
-        self.stops, self.keep_match = stops, keep_match
+        self.keep_match = keep_match
         self.held = ""
+        self._sorted = sorted(stops)
+        self._by_ending: dict[str, list[str]] = {}  # by last character, longest first
+        for stop in sorted(stops, key=len, reverse=True):
+            self._by_ending.setdefault(stop[-1], []).append(stop)
 
     def feed(self, new: str, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to show, and the stop string that ends it, if any."""
-        text, old = self.held + new, len(self.held)
-        found = [
-            (at, len(stop), stop) for stop in self.stops if (at := text.find(stop, max(0, old + 1 - len(stop)))) >= 0
-        ]
-        if found and may_stop:
+        text = self.held + new
+        if may_stop and (found := self._matches(text, len(self.held))):
             at, length, stop = min(found)
             self.held = ""
             return text[: at + length * self.keep_match], stop
-        safe = min(_open_match(text, stop) for stop in self.stops)
+        # A place that is passed is never tried again, so this is linear over the whole answer.
+        safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self.held = text[safe:]
         return text[:safe], None
 
+    def _matches(self, text: str, old: int) -> list[tuple[int, int, str]]:
+        """The start, length and text of the longest stop that ends at each new character."""
+        found = []
+        for end in range(old + 1, len(text) + 1):
+            stops = self._by_ending.get(text[end - 1])
+            if stops and text.endswith(tuple(stops), 0, end):
+                stop = next(stop for stop in stops if text.endswith(stop, 0, end))
+                found.append((end - len(stop), len(stop), stop))
+        return found
 
-def _open_match(text: str, stop: str) -> int:
-    """Where the longest ending of the text that begins `stop` starts."""
-    at = max(0, len(text) + 1 - len(stop))
-    while (at := text.find(stop[0], at)) >= 0:
-        if stop.startswith(text[at:]):
-            return at
-        at += 1
-    return len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        """By bisection: the stops that start with `text` come right after it in order."""
+        at = bisect_left(self._sorted, text + "\0")  # passes a stop that is `text` itself, and so is complete
+        return at < len(self._sorted) and self._sorted[at].startswith(text)
 
 
 class Transcript:
