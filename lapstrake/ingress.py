@@ -40,7 +40,7 @@ class Router:
         fleet = Fleet(self.engine, serve.get_replica_context().app_name, settings.recipe, card.max_model_len)
         gauges = Gauges(fleet, settings.max_expert_series)
         metrics.registry.register(gauges)
-        service = Service(card, tokenizer, self.engine, settings.speculation)
+        service = Service(card, tokenizer, self.engine, settings.speculation, settings.max_answer_mib << 20)
         controls = Controls(Updater(fleet, settings.weight_folders, settings.weights_archive))
         api_key, admin_key = (os.environ.get(f"LAPSTRAKE_{role}_KEY", "").strip() for role in ("API", "ADMIN"))
         self.routes = make_app(

@@ -1,10 +1,12 @@
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 
+from router.agents import constraint as constraints
 from router.agents.grammar import Grammars
 from router.agents.replies import ReplyFormat
 from router.errors import RequestError
@@ -192,6 +194,44 @@ def test_a_forbidden_token_fails_for_good():
         with pytest.raises(RequestError) as caught:
             step()
         assert caught.value.param == "response_format"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Every mask and every token takes `clock.cost` seconds of CPU time."""
+    clock = SimpleNamespace(cost=0.0, spent=0.0, now=0.0)
+
+    def thread_time():
+        clock.spent += clock.cost
+        return clock.spent
+
+    monkeypatch.setattr(constraints, "time", SimpleNamespace(thread_time=thread_time, monotonic=lambda: clock.now))
+    return clock
+
+
+def test_one_slow_mask_passes_and_a_grammar_that_is_always_slow_fails(clock):
+    constraint = build(grammars(None), {"type": "string"})
+    for clock.cost in ([0.2] + [0.001] * 40) * 3:
+        constraint.mask()
+    clock.cost = 0.2
+    constraint.mask()
+    with pytest.raises(RequestError, match="too long for each token") as caught:
+        constraint.mask()
+    assert (caught.value.param, caught.value.status) == ("response_format", 400)
+
+
+def test_the_choices_of_a_call_share_one_allowance_for_a_step(clock):
+    first = build(grammars(None), {"type": "integer"})
+    second, of_another_call = first.copy(), build(grammars(None), {"type": "integer"})
+    clock.cost = 0.05
+    first.mask()
+    assert not second.ready() and of_another_call.ready()
+    first.advance(*model(None)[0].encode("4"))
+    assert second.ready()
+    second.mask()
+    assert not first.ready()
+    clock.now += 1  # its step was lost, and no token came
+    assert first.ready()
 
 
 @pytest.mark.parametrize("tools, choice", [(None, "auto"), (TOOLS, "auto"), (TOOLS, "none")])

@@ -1,54 +1,39 @@
 """Enforces `response_format` and `tool_choice` while decoding, with llguidance."""
 
 import re
-import threading
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from router.agents.constraint import Constraint, Effort
 from router.agents.families import NAME
 from router.agents.lark import LarkWriter, json_rule
 from router.agents.replies import ReplyFormat
 from router.errors import RequestError
 
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+ANY_OBJECT = {"type": "object"}
+# A pattern is unfolded only when the reply reaches it, which is on the router's loop.
+MAX_PATTERN_LENGTH = 4096
 
 
-class Constraint:
-    """One reply's place in its grammar."""
+class Schema(NamedTuple):
+    """One that a client wrote."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, eos_ids: list[int], param: str) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-        self._eos_ids = eos_ids
-        self._param = param
+    rule: str
+    subject: str  # as a refusal names it
+    param: str
 
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._vocab_size, self._eos_ids, self._param)
 
-    def mask(self) -> np.ndarray:
-        """The tokens that may come next: token t is bit t % 32 of word t // 32."""
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: (self._vocab_size + 31) // 32].copy()
-        may_end = self._matcher.is_accepting()
-        for token in self._eos_ids:  # llguidance would allow one that is also ordinary text
-            bit = np.uint32(1 << token % 32)
-            words[token // 32] = words[token // 32] | bit if may_end else words[token // 32] & ~bit
-        if self._matcher.is_error() or not words.any():
-            raise self._failure()
-        return words.view(np.int32)
+class Grammar(NamedTuple):
+    """Text only, so it is cheap to write and to send. Compiling it may take any time, or crash."""
 
-    def advance(self, token: int) -> None:
-        if token in self._eos_ids and self._matcher.is_accepting():
-            return
-        if not self._matcher.consume_token(token):
-            raise self._failure()
-
-    def _failure(self) -> RequestError:
-        # llguidance's own message quotes the text so far.
-        reason = self._matcher.stop_reason()
-        return RequestError(f"The grammar of {self._param} could not be followed further ({reason}).", self._param)
+    lark: str
+    param: str
+    schemas: tuple[Schema, ...]
 
 
 class Grammars:
@@ -59,10 +44,8 @@ class Grammars:
         self._vocab_size = vocab_size
         self._eos_ids = [token for token in eos_ids if token < vocab_size]
         self._format = format
-        self._lock = threading.Lock()
-        self._loaded: tuple[LLTokenizer, LarkWriter] | None = None
 
-    def compile(
+    def write(
         self,
         *,
         schema: dict | None,
@@ -70,7 +53,7 @@ class Grammars:
         tool_choice: str | dict,
         parallel: bool,
         prompt_tail: str,
-    ) -> Constraint | None:
+    ) -> Grammar | None:
         """None where nothing has to be enforced. A required or named call outranks the schema."""
         forced = tool_choice not in ("auto", "none")
         if not forced and schema is None:
@@ -80,19 +63,41 @@ class Grammars:
             message = "This model cannot choose between a tool call and response_format. Use another tool_choice."
             raise RequestError(message, "tool_choice")
         schema, param = (None, "tools") if forced else (schema, "response_format")
-        if schema is not None:
-            _check(schema, "The schema of response_format", "response_format")
-        for name, parameters in functions.items():
-            _check(parameters, f"The parameters of tool {name}", "tools")
-        vocabulary, writer = self._load(param)
+        schemas = [_schema(each, f"The parameters of tool {name}", "tools") for name, each in functions.items()]
+        if schema is not None and schema != ANY_OBJECT:
+            schemas.insert(0, _schema(schema, "The schema of response_format", "response_format"))
+        _, writer = self._demand_loaded(param)
         # A named choice asks for exactly one call.
         lark = self._write(writer, schema, functions, parallel and isinstance(tool_choice, str), prompt_tail)
-        matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
-        if matcher.is_error():
-            raise RequestError(f"{param} cannot be enforced: {_reason(matcher.get_error())}", param)
-        constraint = Constraint(matcher, self._vocab_size, self._eos_ids, param)
-        constraint.mask()  # some limits show only now, while the request can still be refused
-        return constraint
+        return Grammar(lark, param, tuple(schemas))
+
+    def check(self, grammar: Grammar) -> None:
+        """Each schema alone, so that the refusal names its field. A warning means an approximation: it refuses too."""
+        for rule, subject, param in grammar.schemas:
+            alone = LLMatcher.grammar_from_lark(f"start: {rule}")
+            if complaints := LLMatcher.validate_grammar_with_warnings(alone)[1]:
+                raise RequestError(f"{subject} cannot be enforced: {_reason(complaints[0])}", param)
+
+    def build(self, counts: Mapping[Grammar, int]) -> dict[Grammar, list[Constraint]]:
+        """The constraints of one call: so many of each grammar."""
+        effort = Effort()
+        built = {}
+        for grammar, count in counts.items():
+            vocabulary, _ = self._demand_loaded(grammar.param)
+            matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
+            if matcher.is_error():
+                raise RequestError(f"{grammar.param} cannot be enforced: {_reason(matcher.get_error())}", grammar.param)
+            first = Constraint(matcher, self._vocab_size, self._eos_ids, grammar.param, effort)
+            first.unwatched_mask()  # some limits show only now, while the request can still be refused
+            built[grammar] = [first, *(first.copy() for _ in range(count - 1))]
+        return built
+
+    def compile(self, **request: Any) -> Constraint | None:
+        """`write`, `check` and `build` at once, in this process and without limits: only for trusted schemas."""
+        if (grammar := self.write(**request)) is None:
+            return None
+        self.check(grammar)
+        return self.build({grammar: 1})[grammar][0]
 
     def _write(self, writer: LarkWriter, schema: dict | None, functions: dict, parallel: bool, tail: str) -> str:
         thought, stage = self._format.thought, self._format.stage(tail)
@@ -112,22 +117,31 @@ class Grammars:
             lead = "thought" if stage == "thinking" else f"({gap} {writer.literal(thought.open)} thought)?"
         return "\n".join([f"start: {lead} ({' | '.join(bodies)})", *rules])
 
-    def _load(self, param: str) -> tuple[LLTokenizer, LarkWriter]:
-        with self._lock:
-            if self._loaded is None:
-                try:
-                    # Not llguidance.hf, which imports torch. The copy keeps the shared tokenizer's settings.
-                    backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-                    backend.no_padding()
-                    backend.no_truncation()
-                    size = max(self._vocab_size, backend.get_vocab_size())
-                    vocabulary = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_ids or None)
-                except (AttributeError, ValueError) as error:
-                    raise RequestError(f"{param} cannot be enforced with this model's tokenizer.", param) from error
-                added = backend.get_added_tokens_decoder()
-                special = {token.content: i for i, token in added.items() if vocabulary.is_special_token(i)}
-                self._loaded = vocabulary, LarkWriter(special)
-            return self._loaded
+    def load(self) -> None:
+        """Reads the vocabulary now. That holds the GIL for up to seconds, so it is best done before any stream."""
+        _ = self._loaded
+
+    def _demand_loaded(self, param: str) -> tuple[LLTokenizer, LarkWriter]:
+        if self._loaded is None:
+            raise RequestError(f"{param} cannot be enforced with this model's tokenizer.", param)
+        return self._loaded
+
+    @cached_property
+    def _loaded(self) -> tuple[LLTokenizer, LarkWriter] | None:
+        try:
+            # Not llguidance.hf, which imports torch.
+            backend = self._tokenizer.backend_tokenizer
+            if backend.padding or backend.truncation:
+                backend = Tokenizer.from_str(backend.to_str())  # a copy: the shared one keeps its settings
+                backend.no_padding()
+                backend.no_truncation()
+            size = max(self._vocab_size, backend.get_vocab_size())
+            vocabulary = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_ids or None)
+        except (AttributeError, ValueError):
+            return None
+        added = backend.get_added_tokens_decoder()
+        special = {token.content: i for i, token in added.items() if vocabulary.is_special_token(i)}
+        return vocabulary, LarkWriter(special)
 
 
 def _functions(tools: list[dict], choice: str | dict) -> dict[str, dict]:
@@ -157,11 +171,24 @@ def _functions(tools: list[dict], choice: str | dict) -> dict[str, dict]:
     return {name: parameters | {"type": "object"} for name, parameters in functions.items()}
 
 
-def _check(schema: dict, subject: str, param: str) -> None:
-    """Alone, so that the refusal names its field. A warning means an approximation, so it refuses too."""
-    grammar = LLMatcher.grammar_from_lark(f"start: {json_rule(schema)}")
-    if complaints := LLMatcher.validate_grammar_with_warnings(grammar)[1]:
-        raise RequestError(f"{subject} cannot be enforced: {_reason(complaints[0])}", param)
+def _schema(schema: dict, subject: str, param: str) -> Schema:
+    nodes: list[Any] = [schema]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, dict):
+            if any(len(pattern) > MAX_PATTERN_LENGTH for pattern in _patterns(node)):
+                cause = f"a pattern has more than {MAX_PATTERN_LENGTH} characters"
+                raise RequestError(f"{subject} cannot be enforced: {cause}.", param)
+            nodes += node.values()
+        elif isinstance(node, list):
+            nodes += node
+    return Schema(json_rule(schema), subject, param)
+
+
+def _patterns(schema: dict) -> list[str]:
+    by_name = schema.get("patternProperties")
+    patterns = [schema.get("pattern"), *(by_name if isinstance(by_name, dict) else ())]
+    return [pattern for pattern in patterns if isinstance(pattern, str)]
 
 
 def _reason(complaint: str) -> str:

@@ -19,8 +19,9 @@ from router.api.generate import Generation
 from router.api.info import Info
 from router.api.origin import from_another_origin
 from router.api.page import page
+from router.api.preparer import prepare
 from router.api.service import Service
-from router.api.transport import error_response, read, unexpected
+from router.api.transport import error_response, unexpected
 from router.errors import RequestError
 
 Handler = Callable[[Http], Awaitable[Response]]
@@ -58,7 +59,10 @@ def _presents(http: Http, *keys: str | None) -> bool:
 def make_app(service: Service, info: Info, controls: Controls, access: Access) -> Starlette:
     def generating(answer: Any, body: Any) -> Handler:
         async def handler(http: Http) -> Response:
-            return await answer(service, await read(http, body)).respond()
+            async with service.uploads.receive(http) as upload:
+                service.engine.scheduler.demand_room(1)  # before any work is spent on it
+                prepared = await service.preparer.run(upload, prepare, answer, body)
+            return await prepared.respond(service)
 
         return handler
 

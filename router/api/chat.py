@@ -7,53 +7,75 @@ from router.agents.replies import Delta, ReplyParser, ToolCall
 from router.api import meta
 from router.api.conversation import encode_conversation, tools_of
 from router.api.fields import ChatBody
+from router.api.long_json import array
 from router.api.openai import Answer, Json, text_at
-from router.api.service import Choice, Order, Service
+from router.api.orders import Intake
+from router.api.service import Choice
 from router.errors import RequestError
 from shards.messages import Token
+
+MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser
 
 
 class Chat(Answer):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, intake: Intake, body: ChatBody) -> None:
+        super().__init__(intake, body)
         self.experts_in_sglext = body.return_routed_experts and not body.return_meta_info
         self.tools = None if body.tool_choice == "none" else tools_of(body)
         self.forced = body.tool_choice not in ("none", "auto")
         self.parsers: dict[int, ReplyParser] = {}  # by choice, once its stream has begun
         self.calls: Counter[int] = Counter()
         self.earlier_calls = sum(len(message.tool_calls or ()) for message in body.messages)
+        self._check(intake)
+        if body.input_ids is None:
+            param = "messages"
+            given = encode_conversation(body, intake.vocabulary, intake.card.max_model_len)
+        else:
+            param = "input_ids"
+            given = body.input_ids
+        (self.prompt,) = intake.encode([given], [body], False, param)
+        self.tail = intake.tail(self.prompt)
+        choice = body.tool_choice
+        grammar = intake.grammars.write(
+            schema=body.json_schema,
+            tools=self.tools,
+            tool_choice=choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
+            parallel=body.parallel_tool_calls,
+            prompt_tail=self.tail,
+        )
+        order = self.order(
+            intake,
+            self.prompt,
+            param,
+            grammar=grammar,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            scale_logprobs=body.return_meta_info,
+            markers=intake.replies.markers,
+            starts_text=not body.continue_final_message,
+            echo=_echo(body),
+            returns_prompt=body.return_prompt_token_ids,
+        )
+        self.orders = [order]
+        body.drop("messages", "tools", "tool_choice", "input_ids", "chat_template_kwargs", "response_format")
 
-    def orders(self) -> list[Order]:
-        body, service = self.body, self.service
+    def _check(self, intake: Intake) -> None:
+        body = self.body
         if body.top_logprobs and not body.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if body.stream and body.return_meta_info:
             raise RequestError("`return_meta_info` cannot go with `stream`.", "return_meta_info")
         if self.forced and not self.tools:
             raise RequestError("`tool_choice` asks for a call, but there are no `tools`.", "tool_choice")
-        if self.tools and not self.forced and not service.replies.calls_tools:
+        if self.tools and not self.forced and not intake.replies.calls_tools:
             raise RequestError("The model has no known tool-call format: use a required `tool_choice`.", "tool_choice")
-        if body.input_ids is None:
-            self.prompt, param = encode_conversation(body, service.vocabulary), "messages"
-        else:
-            self.prompt, param = service.vocabulary.check(body.input_ids, "input_ids"), "input_ids"
-        self.tail, choice = service.tail(self.prompt), body.tool_choice
-        constraint = service.grammars.compile(
-            schema=body.json_schema, tools=self.tools, parallel=body.parallel_tool_calls, prompt_tail=self.tail,
-            tool_choice=choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
-        )  # fmt: skip
-        order = self.order(
-            self.prompt, param, logprobs=body.top_logprobs if body.logprobs else None, constraint=constraint,
-            scale_logprobs=body.return_meta_info, markers=service.replies.markers,
-            starts_text=not body.continue_final_message,
-        )  # fmt: skip
-        return [order]
+        if _count_values(self.tools) > MAX_TOOL_VALUES:
+            raise RequestError(f"`tools` holds more than {MAX_TOOL_VALUES} JSON values.", "tools")
 
     def extras(self) -> Json:
-        return {"prompt_token_ids": self.prompt} if self.body.return_token_ids else {}
+        return {"prompt_token_ids": array(self.prompt)} if self.body.return_token_ids else {}
 
     def finish_reason(self, index: int, choice: Choice) -> str:
         reason = super().finish_reason(index, choice)
@@ -75,8 +97,8 @@ class Chat(Answer):
                 piece["meta_info"] |= self.sglang_experts(choice)
         return {"message": message, **piece}
 
-    def pieces(self, index: int, choice: Choice, at: int, last: bool) -> list[Json]:
-        return [self._piece(index, text_at(choice, at, last), choice.request.made[at : at + 1], last)]
+    def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
+        return self._piece(index, text_at(choice, at, last), choice.request.made[at : at + 1], last)
 
     def _piece(self, index: int, text: str, tokens: list[Token], last: bool) -> Json:
         body, deltas = self.body, []
@@ -85,11 +107,9 @@ class Chat(Answer):
         if index not in self.parsers:
             self.parsers[index] = self.service.replies.parser(self.tail, self.tools, self.forced)
             delta["role"] = "assistant"
-            if body.echo and body.messages and body.messages[-1].role == "assistant":
-                parts = body.messages[-1].content or ""
-                deltas.append(Delta(parts if isinstance(parts, str) else "\n".join(p.get("text", "") for p in parts)))
+            deltas.append(Delta(self.orders[0].echo))
             if body.return_prompt_token_ids:
-                piece["prompt_token_ids"] = self.prompt
+                piece["prompt_token_ids"] = array(self.prompt)
         deltas += self.parsers[index].feed(text) + (self.parsers[index].finish() if last else [])
         delta["content"] = "".join(each.content for each in deltas)
         if reasoning := "".join(each.reasoning for each in deltas):
@@ -99,7 +119,7 @@ class Chat(Answer):
                 delta.setdefault("tool_calls", []).append(self._tool_call(call, self.calls[index]))
                 self.calls[index] += 1
         if body.logprobs:
-            piece["logprobs"] = {"content": [self._logprob(token) for token in tokens]}
+            piece["logprobs"] = {"content": array(tokens, self._logprob, 4 + 4 * body.top_logprobs)}
         if body.return_token_ids:
             piece["token_ids"] = [token.id for token in tokens]
         return piece
@@ -119,3 +139,16 @@ class Chat(Answer):
             "type": "function",
             "function": {"name": call.name, "arguments": call.arguments},
         }
+
+
+def _echo(body: ChatBody) -> str:
+    if not (body.echo and body.messages and body.messages[-1].role == "assistant"):
+        return ""
+    parts = body.messages[-1].content or ""
+    return parts if isinstance(parts, str) else "\n".join(str(part.get("text", "")) for part in parts)
+
+
+def _count_values(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + sum(map(_count_values, value)) if isinstance(value, list) else 1

@@ -4,8 +4,10 @@ import codecs
 from typing import Any
 
 from router.api.fields import CompletionBody
+from router.api.long_json import array
 from router.api.openai import Answer, Json, text_at
-from router.api.service import Choice, Order, Service
+from router.api.orders import Intake
+from router.api.service import Choice
 from shards.messages import Token
 
 DEFAULT_MAX_TOKENS = 16
@@ -27,53 +29,66 @@ class Completion(Answer):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
-        super().__init__(service, body)
-        single = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
-        self.prompts: list[Any] = [body.prompt] if single else list(body.prompt)
+    def __init__(self, intake: Intake, body: CompletionBody) -> None:
+        super().__init__(intake, body)
         self.offsets: dict[int, _Offsets] = {}  # by choice, once its stream has begun
-
-    def orders(self) -> list[Order]:
-        body, service = self.body, self.service
-        return [
-            self.order(
-                tokens, "prompt", default_max_tokens=DEFAULT_MAX_TOKENS, logprobs=body.logprobs,
+        single = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
+        given: list[Any] = [body.prompt] if single else list(body.prompt)
+        prompts = intake.encode(given, [body] * len(given), body.add_special_tokens, "prompt")
+        for prompt, tokens, grammar in zip(given, prompts, intake.grammars_for(body.json_schema, prompts)):
+            echo = ""
+            if body.echo:
+                echo = prompt if isinstance(prompt, str) else intake.vocabulary.decode(prompt)
+            order = self.order(
+                intake,
+                tokens,
+                "prompt",
+                grammar=grammar,
+                logprobs=body.logprobs,
+                default_max_tokens=DEFAULT_MAX_TOKENS,
                 score_from=1 if body.echo and body.logprobs is not None else None,
-                constraint=service.constraint(tokens, body.json_schema),
+                echo=echo,
+                returns_prompt=body.return_token_ids or body.return_prompt_token_ids,
             )
-            for tokens in service.encode(self.prompts, len(self.prompts) * body.n, body.add_special_tokens, "prompt")
-        ]  # fmt: skip
+            self.orders.append(order)
+        body.drop("prompt", "response_format")
 
     def whole(self, index: int, choice: Choice) -> Json:
         return self._piece(index, choice, choice.text, choice.request.made)
 
-    def pieces(self, index: int, choice: Choice, at: int, last: bool) -> list[Json]:
-        return [self._piece(index, choice, text_at(choice, at, last), choice.request.made[at : at + 1])]
+    def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
+        return self._piece(index, choice, text_at(choice, at, last), choice.request.made[at : at + 1])
 
     def _piece(self, index: int, choice: Choice, text: str, tokens: list[Token]) -> Json:
-        body, request, vocabulary = self.body, choice.request, self.service.vocabulary
+        body = self.body
         piece: Json = {"text": text, "logprobs": None}
         if body.return_token_ids:
             piece["token_ids"] = [token.id for token in tokens]
         if index not in self.offsets:
-            self.offsets[index], prompt = _Offsets(), request.tokens[: request.prompt_len]
-            if body.return_token_ids or body.return_prompt_token_ids:
-                piece["prompt_token_ids"] = prompt
+            self.offsets[index] = _Offsets()
+            order = self.orders[index // body.n]
+            if order.returns_prompt:
+                piece["prompt_token_ids"] = array(order.tokens)
             if body.echo:
-                given = self.prompts[index // body.n]
-                piece["text"] = (given if isinstance(given, str) else vocabulary.decode(prompt)) + text
-                tokens = [Token(prompt[0]), *request.scored, *tokens]
+                piece["text"] = order.echo + text
+                tokens = [Token(order.tokens[0]), *choice.request.scored, *tokens]
         if body.logprobs is not None:
-            shown = (
-                b"" if token.id in choice.transcript.skipped else vocabulary.bytes_of(token.id) for token in tokens
-            )
-            piece["logprobs"] = {
-                "tokens": [vocabulary.text_of(token.id) for token in tokens],
-                "token_logprobs": [token.logprob for token in tokens],
-                "top_logprobs": [self._alternatives(token) for token in tokens],
-                "text_offset": [self.offsets[index].next(data) for data in shown],
-            }
+            piece["logprobs"] = self._logprobs(index, choice, tokens, body.logprobs)
         return piece
+
+    def _logprobs(self, index: int, choice: Choice, tokens: list[Token], alternatives: int) -> Json:
+        vocabulary = self.service.vocabulary
+
+        def offset(token: Token) -> int:
+            shown = b"" if token.id in choice.transcript.skipped else vocabulary.bytes_of(token.id)
+            return self.offsets[index].next(shown)
+
+        return {
+            "tokens": array(tokens, lambda token: vocabulary.text_of(token.id)),
+            "token_logprobs": array(tokens, lambda token: token.logprob),
+            "top_logprobs": array(tokens, self._alternatives, 1 + alternatives),
+            "text_offset": array(tokens, offset),
+        }
 
     def _alternatives(self, token: Token) -> dict[str, float] | None:
         """The chosen token is always among them. Where two tokens read alike, the likelier stands."""

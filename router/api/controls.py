@@ -6,7 +6,8 @@ from starlette.requests import Request as Http
 from starlette.responses import PlainTextResponse, Response
 
 from router.api.fields import Fields, Name
-from router.api.transport import json_response, read
+from router.api.transport import Body, json_response, parse
+from router.api.uploads import SMALL_BODY_BYTES, Uploads
 from router.errors import RequestError
 from router.updates import Updater
 
@@ -37,16 +38,21 @@ class VersionBody(Fields):
 class Controls:
     def __init__(self, updater: Updater) -> None:
         self.updater, self.engine = updater, updater.engine
+        self._uploads = Uploads()
+
+    async def _read(self, http: Http, kind: type[Body]) -> Body:
+        async with self._uploads.receive(http, SMALL_BODY_BYTES) as upload:
+            return parse(upload.file.read(), kind)
 
     async def abort_request(self, http: Http) -> Response:
-        body = await read(http, AbortBody)
+        body = await self._read(http, AbortBody)
         if not (body.rid or body.abort_all):
             raise RequestError("Send a `rid`, or `abort_all`.", "rid")
         self.engine.abort([each for each in self.engine.scheduler.requests if body.abort_all or each.id == body.rid])
         return Response()
 
     async def pause_generation(self, http: Http) -> Response:
-        await self.engine.shielded(self.updater.pause((await read(http, PauseBody)).mode))
+        await self.engine.shielded(self.updater.pause((await self._read(http, PauseBody)).mode))
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
     async def continue_generation(self, http: Http) -> Response:
@@ -58,7 +64,7 @@ class Controls:
         return PlainTextResponse("The prefix cache is empty.\n")
 
     async def update_weights_from_disk(self, http: Http) -> Response:
-        body = await read(http, UpdateBody)
+        body = await self._read(http, UpdateBody)
         version = None if body.weight_version is None else str(body.weight_version)
         try:
             paused = await self.engine.shielded(
@@ -69,7 +75,7 @@ class Controls:
         return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
 
     async def update_weight_version(self, http: Http) -> Response:
-        body = await read(http, VersionBody)
+        body = await self._read(http, VersionBody)
         if body.abort_all_requests:
             self.engine.abort(self.engine.scheduler.requests)
         version = str(body.new_version)

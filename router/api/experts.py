@@ -1,57 +1,79 @@
 """Routed experts on the wire: positions [start, P + C - 1), as SGLang's int32 bytes or vLLM's .npy file."""
 
-import base64
 import io
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from router.api.long_json import Long, in_base64
 from router.card import ModelCard
 from router.errors import RequestError
 from router.metrics import Metrics
 from router.request import Request
 
+SGLANG_START = "routed_experts_start_len"
+SGLANG_DTYPE = np.dtype("<i4")
+RUN_BYTES = 96 << 10  # read and encoded at a time
+
+
+def resolve_start(card: ModelCard, offset: int, prompt_len: int, param: str) -> int:
+    """Checks and resolves an offset."""
+    if not card.num_experts:
+        param = "return_routed_experts" if param == SGLANG_START else param
+        raise RequestError(f"`{param}` cannot be served: {card.name} is a dense model.", param)
+    lowest = -1 if param == SGLANG_START else 0
+    if not lowest <= offset <= prompt_len:
+        raise RequestError(f"`{param}` must be from {lowest} to the prompt's length, {prompt_len}.", param)
+    return prompt_len - 1 if offset < 0 else offset
+
+
+def vllm_dtype(card: ModelCard) -> np.dtype:
+    return np.dtype("u1" if card.num_experts <= 256 else "<u2")
+
+
+def wire_bytes(card: ModelCard, dtype: np.dtype) -> int:
+    """Of one row, in base64."""
+    return card.num_layers * card.top_k * dtype.itemsize * 4 // 3
+
 
 class ExpertWriter:
     def __init__(self, card: ModelCard, metrics: Metrics) -> None:
-        self.card, self.metrics = card, metrics
-
-    def start(self, offset: int, prompt_len: int, param: str) -> int:
-        """Checks and resolves an offset."""
-        if not self.card.num_experts:
-            param = "return_routed_experts" if param == "routed_experts_start_len" else param
-            raise RequestError(f"`{param}` cannot be served: {self.card.name} is a dense model.", param)
-        lowest = -1 if param == "routed_experts_start_len" else 0
-        if not lowest <= offset <= prompt_len:
-            raise RequestError(f"`{param}` must be from {lowest} to the prompt's length, {prompt_len}.", param)
-        return prompt_len - 1 if offset < 0 else offset
+        self.card = card
+        self.metrics = metrics
 
     def sglang(self, request: Request, start: int) -> dict[str, Any]:
-        if (rows := self._rows(request, start, "<i4")) is None:
+        if (shape := self._shape(request, start)) is None:
             return {}
         return {
-            "routed_experts": encode(rows.tobytes()),
-            "routed_experts_shape": list(rows.shape),
+            "routed_experts": in_base64(self._runs(request, start, shape, SGLANG_DTYPE)),
+            "routed_experts_shape": list(shape),
             "routed_experts_start_len": start,
         }
 
-    def vllm(self, request: Request, start: int) -> str | None:
-        if (rows := self._rows(request, start, "u1" if self.card.num_experts <= 256 else "<u2")) is None:
+    def vllm(self, request: Request, start: int) -> Long | None:
+        if (shape := self._shape(request, start)) is None:
             return None
-        file = io.BytesIO()
-        np.save(file, rows)
-        return encode(file.getvalue())
+        dtype = vllm_dtype(self.card)
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+        return in_base64(chain([header.getvalue()], self._runs(request, start, shape, dtype)))
 
-    def _rows(self, request: Request, start: int, dtype: str) -> np.ndarray | None:
+    def _shape(self, request: Request, start: int) -> tuple[int, int, int] | None:
         """None for a request that was aborted before its prompt was computed."""
-        end, shape = len(request.tokens) - 1, (self.card.num_layers, self.card.top_k)
+        end = len(request.tokens) - 1
         if not request.made and request.rows.length < end:
             return None
-        rows = request.rows.read(start, end).astype(dtype) if start < end else np.empty((0, *shape), dtype)
-        self.metrics.expert_bytes_sent.inc(rows.nbytes)
-        self.metrics.expert_bytes_saved.inc(min(start, end) * shape[0] * shape[1] * rows.itemsize)
-        return rows
+        if start < end:
+            request.rows.read(end - 1, end)  # a missing row raises now, before any of these is sent
+        return max(0, end - start), self.card.num_layers, self.card.top_k
 
-
-def encode(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    def _runs(self, request: Request, start: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[bytes]:
+        count, layers, top_k = shape
+        row_bytes = layers * top_k * dtype.itemsize
+        self.metrics.expert_bytes_sent.inc(count * row_bytes)
+        self.metrics.expert_bytes_saved.inc(min(start, len(request.tokens) - 1) * row_bytes)
+        step = max(1, RUN_BYTES // row_bytes)
+        for first in range(start, start + count, step):
+            yield request.rows.read(first, min(first + step, start + count)).astype(dtype).tobytes()

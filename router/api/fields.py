@@ -1,6 +1,6 @@
 """The request bodies. A field is honoured, known to change nothing, or refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -9,6 +9,7 @@ from router.errors import RequestError
 MAX_N, MAX_CHOICES = 128, 1024  # per prompt, and per call
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_LOGPROBS = 128
+MAX_BIASES = 1 << 18  # of `logit_bias`, in all choices of a call: each is applied at every step
 HARMLESS = {
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
     "prediction", "priority", "session_id", "include_obfuscation", "log_metrics", "stream_reasoning", "routing_key",
@@ -42,7 +43,11 @@ NEVER_BLANK = {
     "thinking",
 }
 
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Item = TypeVar("Item")
+# These stop at the first wrong entry. Plain ones would make an error object for each of millions.
+List = Annotated[list[Item], Field(fail_fast=True)]
+Dict = Annotated[dict[str, Item], Field(fail_fast=True)]
+TokenIds = List[int]
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Name = Annotated[str, Field(max_length=1024)]
@@ -76,6 +81,11 @@ class Fields(BaseModel):
                 raise RequestError(f"`{key[:64]}` is not offered by this server: leave it out.", key[:64])
         return fields
 
+    def drop(self, *names: str) -> None:
+        """Removes fields that have been used, so that they are not kept or sent on."""
+        for name in names:
+            delattr(self, name)
+
 
 class Sampled(Fields):
     """None takes the route's default."""
@@ -87,9 +97,9 @@ class Sampled(Fields):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Dict[Annotated[float, Field(ge=-100, le=100)]] = {}
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
-    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[List[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -151,7 +161,7 @@ class OpenAi(Sampled, Routed):
 
 
 class CompletionBody(OpenAi):
-    prompt: str | TokenIds | Annotated[list[str], Field(fail_fast=True)] | list[TokenIds]
+    prompt: str | TokenIds | List[str] | List[TokenIds]
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
@@ -162,8 +172,8 @@ class Message(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | List[dict[str, Any]] | None = None
+    tool_calls: List[dict[str, Any]] | None = None
 
 
 class Function(BaseModel):
@@ -178,8 +188,8 @@ class NamedTool(BaseModel):
 
 
 class Conversation(Fields):
-    messages: Annotated[list[Message], Field(fail_fast=True)] = []
-    tools: Annotated[list[NamedTool], Field(max_length=1024)] = []
+    messages: List[Message] = []
+    tools: Annotated[List[NamedTool], Field(max_length=1024)] = []
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Name | None = None
     add_generation_prompt: bool | None = None
@@ -210,15 +220,15 @@ class SamplingParams(Sampled):
 
 
 class GenerateBody(Routed):
-    text: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    input_ids: TokenIds | list[TokenIds] | None = None
-    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    text: str | List[str] | None = None
+    input_ids: TokenIds | List[TokenIds] | None = None
+    sampling_params: SamplingParams | Annotated[List[SamplingParams], Field(max_length=MAX_CHOICES)] = SamplingParams()
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
     stream: bool = False
-    rid: Name | list[Name] | None = None
+    rid: Name | List[Name] | None = None
     extra_key: Name = ""
     model: Name | None = None
 

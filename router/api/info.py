@@ -2,20 +2,20 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
-from router.api.conversation import encode_conversation
-from router.api.fields import DetokenizeBody, TokenizeBody
 from router.api.service import Service
-from router.api.transport import json_response, read
+from router.api.tokens import detokenize, tokenize
+from router.api.transport import json_response
 from router.errors import RequestError
 from router.fleet import Member
 from router.gauges import Gauges
-from router.routes import Route, spell
+from router.routes import Route
 from shards.messages import BLOCK
 
 
@@ -26,15 +26,15 @@ class Info:
         self.started = int(time.time())
 
     def _demand_route(self) -> None:
-        if missing := self.seating.missing():
-            raise RequestError(f"No shard is ready with layers {spell(missing)}.", status=503)
+        if obstacle := self.seating.obstacle():
+            raise RequestError(f"{obstacle}.", status=503)
 
     async def health(self, http: Http) -> Response:
         self._demand_route()
         return json_response({"status": "ok"})
 
     async def models(self, http: Http) -> Response:
-        self.service.check_model(http.path_params.get("name"))
+        self.service.intake.check_model(http.path_params.get("name"))
         card = self.card
         entry = {
             "id": card.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": card.source,
@@ -79,28 +79,14 @@ class Info:
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def tokenize(self, http: Http) -> Response:
-        body, vocabulary = await read(http, TokenizeBody), self.service.vocabulary
-        self.service.check_model(body.model)
-        if (body.prompt is None) == (not body.messages):
-            raise RequestError("Send either `prompt` or `messages`.", "prompt")
-
-        def answer() -> Response:
-            if body.prompt is None:
-                tokens = encode_conversation(body, vocabulary)
-            else:
-                tokens = vocabulary.encode(body.prompt, body.add_special_tokens)
-            fields = {"tokens": tokens, "count": len(tokens), "max_model_len": self.card.max_model_len}
-            texts = {"token_strs": list(map(vocabulary.text_of, tokens))} if body.return_token_strs else {}
-            return json_response(fields | texts)
-
-        return await self.service.in_thread(answer)
+        return await self._prepared(http, tokenize)
 
     async def detokenize(self, http: Http) -> Response:
-        body, vocabulary = await read(http, DetokenizeBody), self.service.vocabulary
-        self.service.check_model(body.model)
-        tokens = vocabulary.check(body.tokens, "tokens")
-        text = await self.service.in_thread(vocabulary.decode, tokens, body.skip_special_tokens)
-        return json_response({"prompt": text, "text": text})  # vLLM's name and SGLang's
+        return await self._prepared(http, detokenize)
+
+    async def _prepared(self, http: Http, work: Callable[..., bytes]) -> Response:
+        async with self.service.uploads.receive(http) as upload:
+            return Response(await self.service.preparer.run(upload, work), media_type="application/json")
 
     async def tokenizer_info(self, http: Http) -> Response:
         tokenizer = self.service.vocabulary.tokenizer

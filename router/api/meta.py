@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from router.api.experts import encode
+from router.api.long_json import Long, array, in_base64
 from router.request import Request
 from router.vocabulary import Vocabulary
 from shards.messages import Token
@@ -47,21 +47,24 @@ def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None)
     def entry(token: int, logprob: float | None) -> list[Any]:
         return [logprob, token, texts.text_of(token) if texts else None]
 
+    def top(token: Token) -> list[Any] | None:
+        return [entry(*pair) for pair in token.top] or None
+
     sides = {"input": [], "output": request.made}
     if input_from is not None and input_from < request.prompt_len:
         sides["input"] = [Token(request.tokens[input_from]), *request.scored]
     fields: dict[str, Any] = {"output_token_logprobs_length": len(request.made)}
     for side, tokens in sides.items():
-        fields[f"{side}_token_logprobs"] = [entry(token.id, token.logprob) for token in tokens]
-        if request.sampling.logprobs:
-            fields[f"{side}_top_logprobs"] = [[entry(*pair) for pair in token.top] or None for token in tokens]
+        fields[f"{side}_token_logprobs"] = array(tokens, lambda token: entry(token.id, token.logprob))
+        if alternatives := request.sampling.logprobs:
+            fields[f"{side}_top_logprobs"] = array(tokens, top, alternatives)
     return fields
 
 
-def kept_tokens(request: Request) -> dict[str, str]:
+def kept_tokens(request: Request) -> dict[str, Long]:
     """The ids that survived top_p at each step, as slime reads them: joined, with offsets."""
-    kept = [np.empty(0, np.int32), *(token.kept for token in request.made if token.kept is not None)]
+    kept = [token.kept for token in request.made if token.kept is not None]
     return {
-        "top_p_token_ids": encode(np.concatenate(kept).astype("<i4").tobytes()),
-        "top_p_token_offsets": encode(np.cumsum([len(ids) for ids in kept], dtype="<i4").tobytes()),
+        "top_p_token_ids": in_base64(ids.astype("<i4").tobytes() for ids in kept),
+        "top_p_token_offsets": in_base64([np.cumsum([0, *map(len, kept)], dtype="<i4").tobytes()]),
     }

@@ -2,39 +2,47 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from array import array
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 from starlette.responses import Response
 
+from router.agents.grammar import Grammar
+from router.api import experts
 from router.api.fields import OpenAi
+from router.api.long_json import one_by_one
 from router.api.meta import weight_versions
-from router.api.service import Call, Choice, Order, Service
-from router.api.transport import EventStream, json_response
+from router.api.orders import Intake, Order
+from router.api.service import Call, Choice, Service
+from router.api.transport import EventStream, answer_response
 from router.errors import RequestError
 
 Json = dict[str, Any]
 
 
 class Answer:
-    """One call's answer. A subclass says how a choice looks."""
+    """One call's answer. A subclass says how a choice looks.
+
+    It may be made in a helper process. So its constructor fills `orders`, and drops from the body all that is large.
+    """
 
     prefix, kind, chunk_kind = "", "", ""
+    service: Service  # from `respond` on
+    call: Call
 
-    def __init__(self, service: Service, body: OpenAi) -> None:
-        self.service, self.body = service, body
+    def __init__(self, intake: Intake, body: OpenAi) -> None:
+        intake.check_model(body.model)
+        self.body = body
         self.id = body.rid or body.request_id or f"{self.prefix}-{uuid.uuid4().hex}"
         self.created = int(time.time())
         self.experts_in_sglext = body.return_routed_experts
-
-    def orders(self) -> list[Order]:
-        """Runs in a thread."""
-        raise NotImplementedError
+        self.orders: list[Order] = []
 
     def whole(self, index: int, choice: Choice) -> Json:
         raise NotImplementedError
 
-    def pieces(self, index: int, choice: Choice, at: int, last: bool) -> list[Json]:
+    def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
         """What a stream sends for the token at `at`. Past the tokens, there is only text that was held back."""
         raise NotImplementedError
 
@@ -46,48 +54,93 @@ class Answer:
         """Top-level fields of the answer, or of a stream's first chunk."""
         return {}
 
-    def order(self, tokens: list[int], prompt_param: str, **wishes: Any) -> Order:
+    def order(
+        self,
+        intake: Intake,
+        tokens: "array[int]",
+        param: str,
+        *,
+        grammar: Grammar | None,
+        logprobs: int | None,
+        scale_logprobs: bool = False,
+        default_max_tokens: int | None = None,
+        **wishes: Any,
+    ) -> Order:
         body = self.body
+        defaults = intake.card.defaults
         if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
             raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        if body.return_routed_experts:
-            self._sglang_start(len(tokens))
-        if body.routed_experts_prompt_start is not None:
-            self.service.experts.start(body.routed_experts_prompt_start, len(tokens), "routed_experts_prompt_start")
+        row_bytes, rows_from = self._rows_wanted(intake, len(tokens))
+        max_tokens = intake.max_tokens(
+            len(tokens),
+            getattr(body, limit),
+            default=defaults.get("max_tokens") or default_max_tokens,
+            min_tokens=body.min_tokens,
+            params=(param, limit),
+        )
+        sampling = intake.sampling(
+            body,
+            defaults,
+            seed=body.seed,
+            constrained=grammar is not None,
+            min_tokens=body.min_tokens,
+            logprobs=logprobs,
+            scale_logprobs=scale_logprobs,
+        )
         return Order(
-            tokens, body, self.id, (prompt_param, limit), getattr(body, limit), min_tokens=body.min_tokens,
-            seed=body.seed, salt=body.cache_salt, keep_stop=body.include_stop_str_in_output,
-            defaults=self.service.card.defaults, **wishes,
-        )  # fmt: skip
+            tokens,
+            param,
+            body,
+            sampling,
+            max_tokens,
+            self.id,
+            salt=body.cache_salt,
+            keep_stop=body.include_stop_str_in_output,
+            grammar=grammar,
+            row_bytes=row_bytes,
+            rows_from=rows_from,
+            **wishes,
+        )
 
-    def _sglang_start(self, prompt_len: int) -> int:
-        return self.service.experts.start(self.body.routed_experts_start_len, prompt_len, "routed_experts_start_len")
+    def _rows_wanted(self, intake: Intake, prompt_len: int) -> tuple[int, int]:
+        """The bytes of a row in the forms that are asked for, and the first row of any."""
+        body = self.body
+        card = intake.card
+        row_bytes = 0
+        starts = [prompt_len]
+        if body.return_routed_experts:
+            row_bytes += experts.wire_bytes(card, experts.SGLANG_DTYPE)
+            starts.append(experts.resolve_start(card, body.routed_experts_start_len, prompt_len, experts.SGLANG_START))
+        if (offset := body.routed_experts_prompt_start) is not None:
+            row_bytes += experts.wire_bytes(card, experts.vllm_dtype(card))
+            starts.append(experts.resolve_start(card, offset, prompt_len, "routed_experts_prompt_start"))
+        return row_bytes, min(starts)
 
     def sglang_experts(self, choice: Choice) -> Json:
-        return self.service.experts.sglang(choice.request, self._sglang_start(choice.request.prompt_len))
+        request = choice.request
+        offset = self.body.routed_experts_start_len
+        start = experts.resolve_start(self.service.card, offset, request.prompt_len, experts.SGLANG_START)
+        return self.service.experts.sglang(request, start)
 
-    async def respond(self) -> Response:
-        self.service.check_model(self.body.model)
-        self.call: Call = await self.service.open(self.orders)
-        await self.call.start()
+    async def respond(self, service: Service) -> Response:
+        self.service = service
+        self.call = await service.open(self.orders)
         if self.body.stream:
-            return EventStream(self._stream(), self.call.close)
+            return EventStream(self._stream(), service.writer, self.call.close)
         await self.call.wait()
-        large = sum(len(choice.request.tokens) for choice in self.call.choices) > 2048
-        return await self.service.in_thread(self._blocking) if large else self._blocking()
+        return await answer_response(self._blocking(), service.writer, self.call.is_small)
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: Any) -> Json:
         name = self.service.card.name
         return {"id": self.id, "object": kind, "created": self.created, "model": name, "choices": choices}
 
-    def _blocking(self) -> Response:
-        choices = [
+    def _blocking(self) -> Json:
+        choices = one_by_one(
             {"index": index, **self.whole(index, choice), **self._ending(index, choice)}
             for index, choice in enumerate(self.call.choices)
-        ]
-        answer = self._envelope(self.kind, choices) | {"usage": self._usage(False)} | self.extras()
-        return json_response(answer | self._sglext(choices))
+        )
+        return self._envelope(self.kind, choices) | {"usage": self._usage(False)} | self.extras() | self._sglext()
 
     def _ending(self, index: int, choice: Choice) -> Json:
         request, body = choice.request, self.body
@@ -106,11 +159,8 @@ class Answer:
             ending["weight_versions"] = weight_versions(request)
         return ending
 
-    def _sglext(self, endings: list[Json]) -> Json:
-        if not self.experts_in_sglext:
-            return {}
-        first = next((each["sglext"] for each in endings if each["index"] == 0 and "sglext" in each), None)
-        return {"sglext": first or self.sglang_experts(self.call.choices[0])}
+    def _sglext(self) -> Json:
+        return {"sglext": self.sglang_experts(self.call.choices[0])} if self.experts_in_sglext else {}
 
     def _usage(self, so_far: bool) -> Json:
         choices = self.call.choices
@@ -124,28 +174,32 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens or 0 for request in firsts)},
         }
 
-    async def _stream(self) -> AsyncGenerator[list[Json], None]:
-        options, extras, first_ending = self.body.stream_options, self.extras(), []
+    async def _stream(self) -> AsyncGenerator[Iterable[Json], None]:
+        extras = self.extras()
         async for changed in self.call.changes():
-            events = []
-            for index in changed:
-                choice = self.call.choices[index]
-                finish, made = choice.request.finish, len(choice.request.made)
-                ends = finish is not None and finish.error is None
-                for at in range(choice.shown, max(made, choice.shown + ends)):
-                    last = ends and at >= made - 1
-                    pieces = [{"index": index, "finish_reason": None} | p for p in self.pieces(index, choice, at, last)]
-                    choice.shown = min(at + 1, made)
-                    if last:
-                        pieces[-1] |= self._ending(index, choice)
-                        first_ending += pieces[-1:] if index == 0 else []
-                    for piece in pieces:
-                        usage = {"usage": self._usage(True)} if options.continuous_usage_stats else {}
-                        events.append(self._envelope(self.chunk_kind, [piece]) | usage | extras)
-                        extras = {}
-            yield events
-        closing = [self._sglext(first_ending), {"usage": self._usage(False)} if options.include_usage else {}]
-        yield [self._envelope(self.chunk_kind, []) | fields for fields in closing if fields]
+            # Generation goes on while a long batch is written, so the batch covers only what is there now.
+            requests = [self.call.choices[index].request for index in changed]
+            news = [
+                (index, len(request.made), request.finish is not None and request.finish.error is None)
+                for index, request in zip(changed, requests)
+            ]
+            yield self._chunks(news, extras)
+        usage = {"usage": self._usage(False)} if self.body.stream_options.include_usage else {}
+        yield [self._envelope(self.chunk_kind, []) | fields for fields in (self._sglext(), usage) if fields]
+
+    def _chunks(self, news: list[tuple[int, int, bool]], extras: Json) -> Iterator[Json]:
+        """`news` holds (choice, its tokens so far, whether it has ended). The stream's first chunk takes `extras`."""
+        for index, made, ends in news:
+            choice = self.call.choices[index]
+            for at in range(choice.shown, max(made, choice.shown + ends)):
+                last = ends and at >= made - 1
+                piece = {"index": index, "finish_reason": None} | self.piece(index, choice, at, last)
+                choice.shown = min(at + 1, made)
+                if last:
+                    piece |= self._ending(index, choice)
+                usage = {"usage": self._usage(True)} if self.body.stream_options.continuous_usage_stats else {}
+                yield self._envelope(self.chunk_kind, [piece]) | usage | extras
+                extras.clear()
 
 
 def text_at(choice: Choice, at: int, last: bool) -> str:

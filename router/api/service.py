@@ -1,51 +1,31 @@
-"""What all the generating routes share: turning checked fields into requests, and following them."""
+"""What all the generating routes share: turning orders into requests, and following them."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from router.agents.grammar import Constraint, Grammars
-from router.agents.replies import ReplyFormat
+import numpy as np
+
+from router.agents.constraint import Constraint
+from router.agents.grammar import Grammar
+from router.api.answer_size import AnswerSize
 from router.api.experts import ExpertWriter
-from router.api.fields import MAX_CHOICES, Sampled
+from router.api.orders import Intake, Order
+from router.api.preparer import Preparer
+from router.api.uploads import Uploads
 from router.card import ModelCard
 from router.drafts import Drafter
-from router.engine import Engine
-from router.errors import RequestError, context_exceeded
+from router.errors import context_exceeded
 from router.request import Request
 from router.transcript import Transcript
-from router.vocabulary import Vocabulary
-from shards.messages import Sampling
 
-Result = TypeVar("Result")
-PROMPT_TAIL = 64  # tokens that tell a reply parser or a grammar where the prompt left off
+if TYPE_CHECKING:  # helper processes import this module, and have no use for Ray
+    from router.engine import Engine
 
-
-@dataclass
-class Order:
-    """One prompt's wishes, in the same words for every route."""
-
-    tokens: list[int]
-    sampled: Sampled
-    id: str
-    params: tuple[str, str]  # what the route calls its prompt and its token limit
-    max_tokens: int | None = None
-    default_max_tokens: int | None = None  # None: as many as fit
-    defaults: dict[str, Any] = field(default_factory=dict)  # for the sampling fields that the client left out
-    min_tokens: int = 0
-    seed: int | None = None
-    salt: str = ""
-    logprobs: int | None = None
-    scale_logprobs: bool = False
-    report_kept: bool = False
-    score_from: int | None = None
-    keep_stop: bool = False
-    starts_text: bool = False
-    markers: frozenset[int] = frozenset()
-    constraint: Constraint | None = None
+SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
+CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
 
 
 @dataclass
@@ -63,8 +43,9 @@ class Choice:
 class Call:
     """The choices of one HTTP request, prompt by prompt."""
 
-    engine: Engine
+    engine: "Engine"
     choices: list[Choice]
+    size: AnswerSize
     _changed: dict[int, None] = field(default_factory=dict)
     _news: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -98,8 +79,15 @@ class Call:
             changed, self._changed = [index for index in self._changed if index in running], {}
             ended = [index for index in changed if self.choices[index].request.finish]
             running.difference_update(ended)
+            for index in changed:
+                self.size.count(index, self.choices[index].request)
             yield changed
             self._raise_failure(ended)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its whole answer can be made on the loop."""
+        return self.size.bytes < 1 << 20 and sum(len(choice.request.tokens) for choice in self.choices) <= 2048
 
     async def wait(self) -> None:
         try:
@@ -115,102 +103,72 @@ class Call:
 
 
 class Service:
-    def __init__(self, card: ModelCard, tokenizer: Any, engine: Engine, speculate: bool) -> None:
-        self.card, self.engine, self.speculate = card, engine, speculate
-        self.vocabulary = Vocabulary(tokenizer, card.vocab_size, card.allow_control_tokens)
-        self.replies = ReplyFormat.of(tokenizer, card.model_type)
-        self.grammars = Grammars(tokenizer, card.vocab_size, sorted(card.eos_ids), self.replies)
+    def __init__(
+        self, card: ModelCard, tokenizer: Any, engine: "Engine", speculate: bool, max_answer_bytes: int
+    ) -> None:
+        self.card = card
+        self.engine = engine
+        self.speculate = speculate
+        self.max_answer_bytes = max_answer_bytes
+        self.intake = Intake(card, tokenizer)
+        self.vocabulary = self.intake.vocabulary
+        self.replies = self.intake.replies
+        self.uploads = Uploads()
+        self.preparer = Preparer(self.intake)
         self.experts = ExpertWriter(card, engine.scheduler.metrics)
-        self._threads = ThreadPoolExecutor(4, "prepare")
+        self.writer = ThreadPoolExecutor(1, "answers")
+        self._large_calls = ThreadPoolExecutor(1, "choices")
+        # One object for each id, which all prompts share: a token then takes 8 bytes in a list, not 40.
+        self._ids = np.arange(card.vocab_size).astype(object)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.card.name):
-            raise RequestError(f"`model` names no model that is served here: use {self.card.name!r}.", "model", 404)
+    async def open(self, orders: list[Order]) -> Call:
+        """Returns at the call's first token."""
+        self.engine.scheduler.demand_room(sum(order.sampled.n for order in orders))
+        self._check_capacity(orders)
+        size = AnswerSize(orders, self.card, self.max_answer_bytes)
+        constraints = await self.preparer.constraints(orders)
+        making = (choice for order in orders for choice in self._choices(order, constraints))
+        if sum(order.sampled.n * (len(order.tokens) + CHOICE_TOKENS) for order in orders) <= SMALL_CALL_TOKENS:
+            choices = list(making)
+        else:
+            choices = await asyncio.get_running_loop().run_in_executor(self._large_calls, lambda: list(making))
+        call = Call(self.engine, choices, size)
+        await call.start()
+        return call
 
-    async def in_thread(self, work: Callable[..., Result], *args: Any) -> Result:
-        """For tokenising, templates and grammars, whose time depends on the input."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
-
-    async def open(self, orders: Callable[[], list[Order]]) -> Call:
-        self.engine.scheduler.demand_room(1)
+    def _check_capacity(self, orders: list[Order]) -> None:
+        """Only the prompt must fit the cache. The capacity is 0 while it is not known: the request then waits."""
         capacity = self.engine.scheduler.capacity()
-        choices = await self.in_thread(lambda: [each for order in orders() for each in self._choices(order, capacity)])
-        return Call(self.engine, choices)
+        for order in orders:
+            if 0 < capacity < len(order.tokens):
+                detail = f"`{order.param}` has {len(order.tokens)} tokens: no route has more cache"
+                raise context_exceeded(detail, capacity, order.param)
 
-    def encode(self, prompts: list[Any], choices: int, add_special_tokens: bool, param: str) -> list[list[int]]:
-        if not 0 < choices <= MAX_CHOICES:
-            raise RequestError(f"`{param}` must hold at least one prompt, and with `n` at most {MAX_CHOICES}.", param)
-        vocabulary = self.vocabulary
-        return [
-            vocabulary.encode(each, add_special_tokens, param)
-            if isinstance(each, str)
-            else vocabulary.check(each, param)
-            for each in prompts
-        ]
-
-    def tail(self, tokens: list[int]) -> str:
-        return self.vocabulary.decode(tokens[-PROMPT_TAIL:])
-
-    def constraint(self, tokens: list[int], schema: dict[str, Any] | None) -> Constraint | None:
-        if schema is None:
-            return None
-        return self.grammars.compile(
-            schema=schema, tools=None, tool_choice="none", parallel=False, prompt_tail=self.tail(tokens)
-        )
-
-    def _choices(self, order: Order, capacity: int) -> list[Choice]:
-        sampled, max_tokens, sampling = order.sampled, self._max_tokens(order, capacity), self._sampling(order)
-        stops, choices = [stop for stop in sampled.stop if stop], []
+    def _choices(self, order: Order, constraints: dict[Grammar, list[Constraint]]) -> Iterator[Choice]:
+        sampled = order.sampled
+        stops = [stop for stop in sampled.stop if stop]
+        prompt = self._ids[np.frombuffer(order.tokens, np.int32)].tolist()
+        request = None
         for index in range(sampled.n):
-            tokens, keep_stop = list(order.tokens), order.keep_stop or sampled.no_stop_trim
+            tokens = list(prompt)
             transcript = Transcript(
-                self.vocabulary, stops, keep_stop, sampled.skip_special_tokens, order.markers, order.starts_text
+                self.vocabulary,
+                stops,
+                keep_stop=order.keep_stop or sampled.no_stop_trim,
+                skip_special=sampled.skip_special_tokens,
+                markers=order.markers,
+                starts_text=order.starts_text,
             )
             request = Request(
-                tokens, replace(sampling, seed=sampling.seed + (index << 65)), max_tokens, order.id, order.salt,
-                order.score_from, transcript, order.constraint.copy() if order.constraint else None,
-                Drafter(tokens) if self.speculate else None,
-            )  # fmt: skip
-            choices.append(Choice(request, transcript))
-        return choices
-
-    def _max_tokens(self, order: Order, capacity: int) -> int:
-        """Only the prompt must fit the cache. `capacity` is 0 while that is not known: the request then waits."""
-        prompt, limit = order.params
-        length, context = len(order.tokens), self.card.max_model_len
-        if not length:
-            raise RequestError(f"`{prompt}` is empty.", prompt)
-        if length + (order.max_tokens != 0) > context:
-            raise context_exceeded(f"`{prompt}` has {length} tokens, which leaves none for an answer", context, prompt)
-        if capacity and length > capacity:
-            raise context_exceeded(f"`{prompt}` has {length} tokens: no route has more cache", capacity, prompt)
-        max_tokens = order.max_tokens
-        if max_tokens is None:
-            default = order.defaults.get("max_tokens") or order.default_max_tokens or context
-            max_tokens = min(max(default, order.min_tokens), context - length)
-        if length + max_tokens > context:
-            raise context_exceeded(f"{length} prompt tokens and `{limit}` of {max_tokens} exceed it", context, limit)
-        if order.min_tokens > max_tokens:
-            raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", "min_tokens")
-        return max_tokens
-
-    def _sampling(self, order: Order) -> Sampling:
-        sampled, vocabulary = order.sampled, self.vocabulary
-        chosen = {
-            name: value
-            for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-            if (value := getattr(sampled, name)) is not None or (value := order.defaults.get(name)) is not None
-        }
-        if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in sampled.logit_bias):
-            raise RequestError("The keys of `logit_bias` must be token ids.", "logit_bias")
-        bias = {int(key): float(value) for key, value in sampled.logit_bias.items()}
-        vocabulary.check(list(bias), "logit_bias")
-        if order.constraint and sampled.ignore_eos:
-            raise RequestError("`ignore_eos` cannot go with a format that must end.", "ignore_eos")
-        stop_ids = frozenset(vocabulary.check(sampled.stop_token_ids, "stop_token_ids"))
-        return Sampling(
-            **chosen, seed=secrets.randbits(64) if order.seed is None else order.seed, logit_bias=bias,
-            frequency_penalty=sampled.frequency_penalty, presence_penalty=sampled.presence_penalty,
-            min_tokens=order.min_tokens, stop_ids=stop_ids if sampled.ignore_eos else stop_ids | self.card.eos_ids,
-            logprobs=order.logprobs, scale_logprobs=order.scale_logprobs, report_kept=order.report_kept,
-        )  # fmt: skip
+                tokens,
+                replace(order.sampling, seed=order.sampling.seed + (index << 65)),
+                order.max_tokens,
+                id=order.id,
+                salt=order.salt,
+                score_from=order.score_from,
+                reader=transcript,
+                constraint=constraints[order.grammar].pop() if order.grammar else None,
+                drafter=Drafter(tokens) if self.speculate else None,
+                twin=request,
+            )
+            yield Choice(request, transcript)

@@ -3,65 +3,56 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from starlette.requests import Request as Http
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from router.api.long_json import dumps, fragments, take_slice
 from router.errors import RequestError
 
 log = logging.getLogger("lapstrake")
 Body = TypeVar("Body", bound=BaseModel)
-MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
-DISCARD_SECONDS = 1.0
-INLINE_BYTES = 16 << 10  # a larger body is handled in a thread, so that it stalls no stream
+MAX_COMMAS = 1 << 22
+MAX_BRACKETS = 1 << 20
+WHOLE_ANSWER_BYTES = 1 << 20  # a longer answer is sent in chunks, without a Content-Length
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
-async def read_bytes(http: Http) -> bytes:
-    declared, data, pieces = http.headers.get("content-length", ""), bytearray(), http.stream()
-    if not (declared.isdecimal() and int(declared) > MAX_BODY_BYTES):
-        async for piece in pieces:
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                break
-        else:
-            return bytes(data)
-    with suppress(TimeoutError):  # most clients read no answer until they have sent everything
-        async with asyncio.timeout(DISCARD_SECONDS):
-            async for _ in pieces:
-                pass
-    raise RequestError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-
-
-async def read(http: Http, kind: type[Body]) -> Body:
-    data = await read_bytes(http)
-    return parse(data, kind) if len(data) < INLINE_BYTES else await asyncio.to_thread(parse, data, kind)
-
-
 def parse(data: bytes, kind: type[Body]) -> Body:
-    too_deep = RequestError(f"The body is nested more than {MAX_NESTING} deep.")
+    # A value takes up to 30 times its bytes in memory, so they are counted before they are built.
+    if data.count(b",") > MAX_COMMAS or data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise RequestError(f"The body has more than {MAX_COMMAS} commas or {MAX_BRACKETS} opening brackets: split it.")
     try:
         fields = json.loads(data or b"{}")
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep() from None
     except ValueError as error:
         where = f" at character {error.pos}" if isinstance(error, json.JSONDecodeError) else ""
         raise RequestError(f"The body is not valid JSON{where}.") from None
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
+    if is_too_deep(fields):
+        raise _too_deep()
+    return validate(fields, kind)
+
+
+def is_too_deep(fields: dict[str, Any]) -> bool:
     level: list[Any] = [fields]
     for _ in range(MAX_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for values in inner for value in values if type(value) in (dict, list)]
-    if level:
-        raise too_deep
-    return validate(fields, kind)
+        if not level:
+            return False
+    return True
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The body is nested more than {MAX_NESTING} deep.")
 
 
 def validate(fields: dict[str, Any], kind: type[Body]) -> Body:
@@ -77,10 +68,6 @@ def validate(fields: dict[str, Any], kind: type[Body]) -> Body:
 
 
 _UNION_TAGS = {"str", "int", "float", "bool", "NamedTool", "SamplingParams"}
-
-
-def dumps(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -107,22 +94,61 @@ def unexpected(error: Exception) -> RequestError:
     return RequestError(f"The server failed with {type(error).__name__}: see its log.", status=500)
 
 
-class EventStream(StreamingResponse):
-    """Each list of events is one write. `close` runs however the stream ends."""
+async def _slices(text: Iterator[str], writer: Executor, start_here: bool) -> AsyncGenerator[str, None]:
+    """All long answers take turns in the one thread of `writer`, so together they hold the GIL no more than one."""
+    done = False
+    if start_here:
+        piece, done = take_slice(text)
+        yield piece
+    while not done:
+        piece, done = await asyncio.get_running_loop().run_in_executor(writer, take_slice, text)
+        yield piece
 
-    def __init__(self, batches: AsyncGenerator[list[Any], None], close: Callable[[], None]) -> None:
+
+async def answer_response(answer: Any, writer: Executor, small: bool) -> Response:
+    """`answer` may hold `Long` values. A `small` one is begun on the loop, where it nearly always ends."""
+    slices = _slices(fragments(answer), writer, small)
+    head = ""
+    async for piece in slices:
+        head += piece
+        if len(head) > WHOLE_ANSWER_BYTES:
+            return StreamingResponse(_after(head, slices), media_type="application/json")
+    return Response(head, media_type="application/json")
+
+
+async def _after(head: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
+    yield head
+    async for piece in rest:
+        yield piece
+
+
+def _event_text(events: Iterable[Any]) -> Iterator[str]:
+    for event in events:
+        yield "data: "
+        yield from fragments(event)
+        yield "\n\n"
+
+
+class EventStream(StreamingResponse):
+    """A batch of short events is one write. `close` runs however the stream ends."""
+
+    def __init__(self, batches: AsyncIterator[Iterable[Any]], writer: Executor, close: Callable[[], None]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._encode(batches), headers=headers, media_type="text/event-stream")
         self.close = close
+        super().__init__(self._encode(batches, writer), headers=headers, media_type="text/event-stream")
 
     @staticmethod
-    async def _encode(batches: AsyncGenerator[list[Any], None]) -> AsyncGenerator[str, None]:
+    async def _encode(batches: AsyncIterator[Iterable[Any]], writer: Executor) -> AsyncGenerator[str, None]:
+        inside_event = False
         try:
             async for events in batches:
-                if events:
-                    yield "".join(f"data: {dumps(event)}\n\n" for event in events)
+                async for piece in _slices(_event_text(events), writer, start_here=True):
+                    if piece:
+                        inside_event = not piece.endswith("\n\n")
+                        yield piece
         except Exception as error:
-            yield f"data: {dumps(error_body(error if isinstance(error, RequestError) else unexpected(error)))}\n\n"
+            body = error_body(error if isinstance(error, RequestError) else unexpected(error))
+            yield "\n\n" * inside_event + f"data: {dumps(body)}\n\n"
         yield "data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

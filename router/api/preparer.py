@@ -1,0 +1,129 @@
+"""Decides where a request is prepared: a small one in a thread, a large one and every new schema in a helper."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from router.agents.constraint import Constraint
+from router.agents.grammar import Grammar
+from router.api.orders import Intake, Order
+from router.api.transport import parse
+from router.api.uploads import SMALL_BODY_BYTES, Upload
+from router.helpers.pool import ForkServer, Lane
+from router.helpers.server import Job
+
+Result = TypeVar("Result")
+JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.generate", "router.api.tokens")
+SMALL_BODY_OBJECTS = 512  # some templates take time in the square of the messages
+MEDIUM_BODY_BYTES = 1 << 20
+BODY_SECONDS = 10.0
+BODY_SECONDS_PER_MIB = 4.0
+BODY_MEMORY = 352 << 20
+BODY_MEMORY_PER_TOKEN = 1024  # of the context, where that is more
+GRAMMAR_SECONDS = 10.0
+GRAMMAR_MEMORY = 192 << 20
+# llguidance recurses along a schema's references. What fits a helper's stack fits the router's with room to spare.
+HELPER_STACK = 4 << 20
+ROUTER_STACK = 16 << 20
+REMEMBERED_GRAMMARS = 4096
+
+
+def prepare(intake: Intake, answer: Callable[..., Result], body: Any, data: bytes) -> Result:
+    return answer(intake, parse(data, body))
+
+
+class Preparer:
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        intake.warm_up()
+        self.fork_server = ForkServer(intake, preload=JOB_MODULES)
+        cores = os.cpu_count() or 1
+        self._small = ThreadPoolExecutor(2, "prepare")
+        self._medium = Lane(self.fork_server, width=min(8, max(2, cores // 2)))
+        self._large = Lane(self.fork_server, width=min(4, max(1, cores // 4)))
+        self._trials = Lane(self.fork_server, width=2)
+        self._builders = ThreadPoolExecutor(4, "grammar")
+        self._passed: dict[bytes, None] = {}  # digests of calls' grammars, least recently used first
+        self._on_trial: dict[bytes, asyncio.Task[None]] = {}
+
+    async def run(self, upload: Upload, work: Callable[..., Result], *args: Any) -> Result:
+        """Returns `work(intake, *args, the body's bytes)`."""
+        if upload.size <= SMALL_BODY_BYTES:
+            data = upload.file.read()
+            if data.count(b"{") <= SMALL_BODY_OBJECTS:
+                return await asyncio.wrap_future(self._small.submit(work, self._intake, *args, data))
+            upload.file.seek(0)
+        job = Job(
+            work,
+            args,
+            cpu_seconds=BODY_SECONDS + BODY_SECONDS_PER_MIB * upload.size / 2**20,
+            memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._intake.card.max_model_len),
+        )
+        lane = self._medium if upload.size <= MEDIUM_BODY_BYTES else self._large
+        return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
+
+    async def constraints(self, orders: list[Order]) -> dict[Grammar, list[Constraint]]:
+        """One for each choice. A matcher cannot leave its process, so the router repeats what a helper survived."""
+        counts: Counter[Grammar] = Counter()
+        for order in orders:
+            if order.grammar:
+                counts[order.grammar] += order.sampled.n
+        if not counts:
+            return {}
+        if any(grammar.schemas for grammar in counts):
+            await self._demand_passed(counts)
+        with _new_threads_have(ROUTER_STACK):
+            building = self._builders.submit(self._intake.grammars.build, counts)
+        return await asyncio.wrap_future(building)
+
+    async def _demand_passed(self, counts: Mapping[Grammar, int]) -> None:
+        """Calls with the same grammars share one trial, and later ones need none."""
+        digest = _digest(counts)
+        if digest not in self._passed:
+            if digest not in self._on_trial:
+                self._on_trial[digest] = asyncio.create_task(self._try(counts))
+                self._on_trial[digest].add_done_callback(lambda _: self._on_trial.pop(digest))
+            await asyncio.shield(self._on_trial[digest])
+        self._passed.pop(digest, None)
+        self._passed[digest] = None
+        if len(self._passed) > REMEMBERED_GRAMMARS:
+            del self._passed[next(iter(self._passed))]
+
+    async def _try(self, counts: Mapping[Grammar, int]) -> None:
+        param = next(iter(counts)).param
+        job = Job(_trial, (counts,), GRAMMAR_SECONDS, GRAMMAR_MEMORY)
+        await self._trials.run(job, f"{param} cannot be enforced: its grammar", param)
+
+
+def _trial(intake: Intake, counts: Mapping[Grammar, int], data: bytes) -> None:
+    """In a helper."""
+
+    def compile_all() -> None:
+        for grammar in counts:
+            intake.grammars.check(grammar)
+        intake.grammars.build(counts)
+
+    with _new_threads_have(HELPER_STACK), ThreadPoolExecutor(1) as thread:
+        thread.submit(compile_all).result()
+
+
+def _digest(counts: Mapping[Grammar, int]) -> bytes:
+    digest = hashlib.sha256()
+    for grammar, count in counts.items():
+        digest.update(f"{count} {len(grammar.lark)} {grammar.lark}".encode(errors="surrogatepass"))
+    return digest.digest()
+
+
+@contextmanager
+def _new_threads_have(stack_bytes: int) -> Iterator[None]:
+    before = threading.stack_size(stack_bytes)
+    try:
+        yield
+    finally:
+        threading.stack_size(before)

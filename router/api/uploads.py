@@ -1,0 +1,123 @@
+"""Takes in bodies, within limits on their size, their time and their sum.
+
+Serve reads from a client whether or not we ask, so a body cannot be made to wait. A large one goes to a file instead.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+from starlette.requests import Request as Http
+
+from router.errors import RequestError
+
+SMALL_BODY_BYTES = 64 << 10  # stays in memory
+MAX_BODY_BYTES = 32 << 20
+MAX_SPOOLED_BYTES = 2 << 30  # of all larger bodies together
+LEAST_CHARGE = 1 << 20  # for each of them, which bounds the open files
+SILENT_SECONDS = 60.0
+UPLOAD_SECONDS = 600.0
+DISCARD_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Upload:
+    file: IO[bytes]
+    size: int = 0
+    charge: int = 0  # against MAX_SPOOLED_BYTES
+    evicted: bool = False
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._charged = 0
+        self._arriving: dict[Upload, asyncio.Timeout] = {}  # oldest first
+
+    @asynccontextmanager
+    async def receive(self, http: Http, limit: int = MAX_BODY_BYTES) -> AsyncIterator[Upload]:
+        """The whole body, which is gone when the block ends."""
+        with SpooledTemporaryFile(SMALL_BODY_BYTES) as file:
+            upload = Upload(file)
+            try:
+                await self._fill(upload, http, limit)
+                file.seek(0)
+                yield upload
+            finally:
+                self._charged -= upload.charge
+
+    async def _fill(self, upload: Upload, http: Http, limit: int) -> None:
+        pieces = http.stream()
+        declared = http.headers.get("content-length", "")
+        try:
+            if declared.isdecimal() and int(declared) > limit:
+                raise _too_large(limit)
+            await self._copy(pieces, upload, limit)
+        except RequestError:
+            await _discard(pieces)
+            raise
+        except TimeoutError:
+            if upload.evicted:
+                raise _no_room() from None
+            rule = f"within {UPLOAD_SECONDS:g} s, with no pause of {SILENT_SECONDS:g} s"
+            raise RequestError(f"The body did not arrive {rule}.", status=408) from None
+
+    async def _copy(self, pieces: AsyncIterator[bytes], upload: Upload, limit: int) -> None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + UPLOAD_SECONDS
+        async with asyncio.timeout(SILENT_SECONDS) as timeout:
+            self._arriving[upload] = timeout
+            try:
+                async for piece in pieces:
+                    upload.size += len(piece)
+                    if upload.size > limit:
+                        raise _too_large(limit)
+                    if upload.size > SMALL_BODY_BYTES:
+                        self._charge(upload)
+                    _write(upload.file, piece)
+                    timeout.reschedule(min(deadline, now() + SILENT_SECONDS))
+            finally:
+                del self._arriving[upload]
+
+    def _charge(self, upload: Upload) -> None:
+        """Where room runs out, the oldest unfinished upload gives way, so that slow senders cannot keep others out."""
+        if upload.evicted:
+            raise _no_room()
+        charge = max(upload.size, LEAST_CHARGE)
+        self._charged += charge - upload.charge
+        upload.charge = charge
+        while self._charged > MAX_SPOOLED_BYTES:
+            oldest = next(each for each in self._arriving if each.charge)
+            if oldest is upload:
+                raise _no_room()
+            self._charged -= oldest.charge
+            oldest.charge = 0
+            oldest.evicted = True
+            if not self._arriving[oldest].expired():
+                self._arriving[oldest].reschedule(0)
+
+
+def _write(file: IO[bytes], piece: bytes) -> None:
+    try:
+        file.write(piece)
+    except OSError as error:
+        raise RequestError(f"The server cannot store the body: {error.strerror}.", status=503) from None
+
+
+async def _discard(pieces: AsyncIterator[bytes]) -> None:
+    """Most clients read no answer until they have sent everything."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(DISCARD_SECONDS):
+            async for _ in pieces:
+                pass
+
+
+def _too_large(limit: int) -> RequestError:
+    size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+    return RequestError(f"The body is larger than {size}.", status=413)
+
+
+def _no_room() -> RequestError:
+    return RequestError("Too many large bodies are on their way: try again shortly.", status=429)

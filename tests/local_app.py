@@ -1,0 +1,113 @@
+"""The router's HTTP application in this process: the real scheduler and helpers, over a shard that computes nothing."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import httpx2
+import numpy as np
+from transformers import AutoTokenizer
+
+from router.api.app import Access, make_app
+from router.api.controls import Controls
+from router.api.info import Info
+from router.api.service import Service
+from router.card import ModelCard
+from router.request import Finish
+from shards.messages import HopReport, Output, ShardInfo, Span, Token
+from tests.checkpoints import VOCAB, write_tokenizer
+from tests.driver import Driver
+
+LAYERS, TOP_K, CONTEXT, EOS = 8, 2, 1 << 17, 258
+KEPT = 200  # ids for each token, where they are asked for
+
+
+def rows_at(positions):
+    """The routed experts that the shard reports."""
+    return ((np.asarray(positions)[:, None] + np.arange(LAYERS * TOP_K)) % 7).reshape(-1, LAYERS, TOP_K)
+
+
+class BlankShard:
+    """Draws the lowest id that is allowed. Its logprobs, kept ids and experts follow from the position alone."""
+
+    info = ShardInfo("blank", Span(0, 7), "cpu", "float32", "toy", 0, 0, 1 << 15, 0, 256, 4096, CONTEXT, True, {}, {})
+
+    def __init__(self):
+        self.samplings = {}  # by seat
+
+    def __call__(self, step, previous):
+        positions, drawn, scored = [], [], []
+        for chunk in step.chunks:
+            if chunk.opening:
+                self.samplings[chunk.seat] = chunk.opening.sampling
+            sampling = self.samplings[chunk.seat]
+            positions += range(chunk.position, chunk.position + len(chunk.tokens))
+            choice = 64 if chunk.allowed is None else self._lowest(chunk.allowed)
+            drawn.append([self._token(choice, sampling)] * chunk.draws)
+            scored.append([self._token(each, sampling) for each in chunk.targets[1]] if chunk.targets else [])
+        return Output(None, [HopReport(step.span, rows_at(positions).astype(np.uint8), 0.001, 0.0, 0)], drawn, scored)
+
+    def _lowest(self, mask):
+        return int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax())
+
+    def _token(self, id, sampling):
+        top = tuple((other, -1.0 - other) for other in range(sampling.logprobs or 0))
+        return Token(id, -0.5, top, np.arange(KEPT, dtype=np.int32) if sampling.report_kept else None)
+
+
+class LocalEngine:
+    """Turns the driver on the event loop, where `Engine` would call Ray."""
+
+    def __init__(self):
+        self.driver = Driver(LAYERS, 8)
+        self.driver.join(BlankShard.info, BlankShard())
+        self.scheduler = self.driver.scheduler
+        self.added = []
+
+    def add(self, requests):
+        self.scheduler.add(requests)
+        self.added = requests
+        asyncio.get_running_loop().call_soon(self._turn)
+
+    def abort(self, requests):
+        for request in requests:
+            self.scheduler.end(request, Finish("abort"))
+
+    def _turn(self):
+        if self.driver.turn() or self.scheduler.requests:
+            self.driver.sent.clear()
+            asyncio.get_running_loop().call_soon(self._turn)
+
+
+class LocalApp:
+    def __init__(self, folder, defaults):
+        write_tokenizer(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        card = ModelCard("m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults)
+        self.engine = LocalEngine()
+        self.service = Service(card, self.tokenizer, self.engine, speculate=False, max_answer_bytes=384 << 20)
+        info = Info(self.service, SimpleNamespace(fleet=None, seating=self.engine.driver.seating))
+        app = make_app(self.service, info, Controls(SimpleNamespace(engine=self.engine)), Access(open_controls=True))
+        self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://router:8000")
+        self.runner = asyncio.Runner()
+
+    def post(self, path, body):
+        """A coroutine. A dict is sent as JSON, and anything else as it is."""
+        return self.client.post(path, content=json.dumps(body) if isinstance(body, dict) else body)
+
+    def call(self, path, body, status=200):
+        response = self.runner.run(self.post(path, body))
+        assert response.status_code == status, response.text[:500]
+        return response.json()
+
+    def refusal(self, path, body, status=400):
+        return self.call(path, body, status)["error"]
+
+    def events(self, path, body):
+        *events, done, _ = self.runner.run(self.post(path, body | {"stream": True})).text.split("\n\n")
+        assert done == "data: [DONE]"
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def close(self):
+        self.runner.close()
+        self.service.preparer.fork_server.close()
