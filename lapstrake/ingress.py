@@ -1,5 +1,6 @@
 """The router's Serve deployment: a shell that wires the parts together."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ class Router:
         from router.scheduler import Scheduler
         from router.seating import Seating
         from router.updates import Updater
+        from router.watchdog import watch
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
@@ -48,6 +50,7 @@ class Router:
         )
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
         gc.enable()
+        watch(asyncio.get_running_loop())
 
     def __serve_build_asgi_app__(self) -> Any:
         return self.routes
