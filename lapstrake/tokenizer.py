@@ -1,5 +1,7 @@
 """Loads a checkpoint's tokenizer, with the chat template that is in force."""
 
+import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ def load_tokenizer(source: Source, config: Any, trust_remote_code: bool, chat_te
         source.json(name)  # fetches it, and names it if it is broken
     own_template = None if chat_template else _checkpoints_template(source)
     tokenizer = _load(source, config, trust_remote_code)
+    tokenizer.model_max_length = sys.maxsize  # the context is the model's, whatever the tokenizer's files say
     if chat_template:
         tokenizer.chat_template = _template_of_setting(chat_template)
         _try_template(tokenizer)
@@ -51,6 +54,8 @@ def _load(source: Source, config: Any, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error) and not trust_remote_code:
             cause = "it has code of its own"
             advice = "set `trust_remote_code: true` if you trust that code"
+        elif isinstance(error, UnicodeDecodeError) or (isinstance(error, json.JSONDecodeError) and "BOM" in cause):
+            advice = "save tokenizer_config.json and its other files as UTF-8, without a byte order mark"
         elif isinstance(error, ImportError) or "install" in cause:
             advice = "install what it needs where the router runs"
         else:

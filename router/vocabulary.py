@@ -8,11 +8,8 @@ from router.errors import RequestError, context_exceeded
 from router.prompts.chat import ChatFormat, ChatOptions
 from router.prompts.control import MARK, ControlTokens, LiteralEncoder
 from router.prompts.messages import Json
+from router.prompts.pieces import encode_in_pieces, refuse_if_far_over
 
-# A tokenizer needs about 170 bytes of memory for each byte of text, so long text is first counted in pieces.
-PIECE_CHARACTERS = 1 << 16
-# A cut changes the tokens next to it. This is far more than it adds to their number.
-TOKENS_PER_CUT = 64
 # Messages longer than this are counted before they are rendered too, since rendering copies them many times.
 LONG_CONVERSATION_CHARACTERS = 1 << 20
 
@@ -25,7 +22,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int, allow_control_tokens: bool = False) -> None:
-        self.tokenizer, self.size = tokenizer, size
+        self.tokenizer = tokenizer
+        self.size = size
         self.allow_control_tokens = allow_control_tokens
         added = tokenizer.added_tokens_decoder
         self.special = frozenset(tokenizer.all_special_ids) | {index for index, each in added.items() if each.special}
@@ -38,8 +36,8 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt", limit: int | None = None) -> list[int]:
         """Raw text, in which a control token's spelling is that token. Text of more than `limit` tokens is refused."""
-        self._screen(text, param, limit)
-        return _within(limit, self._tokenize(text, add_special_tokens), param)
+        ids = encode_in_pieces(self._tokenize, text, param, limit)
+        return _within(limit, self._with_special_tokens(ids) if add_special_tokens else ids, param)
 
     def encode_chat(
         self,
@@ -51,11 +49,10 @@ class Vocabulary:
         """`messages` are as `router.prompts.messages.normalise` leaves them."""
         # Templates trim text, and cut reasoning out of the assistant's. The rest all reaches the prompt.
         said = "".join(message["content"].strip() for message in messages if message["role"] != "assistant")
-        if len(said) > LONG_CONVERSATION_CHARACTERS:
-            self._screen(said, "messages", limit)
+        if limit is not None and len(said) > LONG_CONVERSATION_CHARACTERS:
+            refuse_if_far_over(self._tokenize, said, "messages", limit)
         prompt = self._chat.prompt(messages, tools, options or ChatOptions())
-        self._screen(prompt.replace(MARK, ""), "messages", limit)
-        ids = self._tokenize_marked(prompt)
+        ids = encode_in_pieces(self._tokenize_marked, prompt, "messages", limit)
         if not self.tokenizer.chat_template:  # a template writes the special tokens itself
             ids = self._with_special_tokens(ids)
         return _within(limit, ids, "messages")
@@ -85,23 +82,16 @@ class Vocabulary:
         return self._literal.encode(prompt)
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
-        """Those that the tokenizer puts around any text."""
+        before, after = self._frame
+        return before + ids + after
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after any text."""
         bare = self._tokenize("a")
         framed = self._tokenize("a", add_special_tokens=True)
         start = framed.index(bare[0])
-        return framed[:start] + ids + framed[start + len(bare) :]
-
-    def _screen(self, text: str, param: str, limit: int | None) -> None:
-        """Refuses what is not text, and what is surely over the limit, at a cost that follows the limit."""
-        if re.search("[\ud800-\udfff]", text):
-            raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param)
-        if limit is None:
-            return
-        at_least = 0
-        for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
-            at_least += len(self._tokenize(text[end - PIECE_CHARACTERS : end])) - TOKENS_PER_CUT
-            if at_least > limit:
-                raise context_exceeded(f"`{param}` has at least {at_least} tokens", limit, param)
+        return framed[:start], framed[start + len(bare) :]
 
     def check(self, ids: list[int], param: str) -> list[int]:
         if ids and not (min(ids) >= 0 and max(ids) < self.size):

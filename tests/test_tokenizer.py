@@ -8,11 +8,13 @@ from functools import cache
 
 import pytest
 from tokenizers import AddedToken, normalizers
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lapstrake.tokenizer import load_tokenizer
 from router.errors import RequestError
-from router.vocabulary import PIECE_CHARACTERS, Vocabulary
+from router.prompts.control import LiteralEncoder
+from router.prompts.pieces import PIECE_CHARACTERS
+from router.vocabulary import Vocabulary
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
 from tests import templates
@@ -156,7 +158,7 @@ LONG = {
 @pytest.mark.parametrize("kind", LONG)
 def test_the_limit_is_exact(kind):
     vocabulary = real(GRANITE)
-    text = LONG[kind] * (2 * PIECE_CHARACTERS // len(LONG[kind]) + 9)
+    text = LONG[kind] * (5 * PIECE_CHARACTERS // 2 // len(LONG[kind]) + 9)
     ids = vocabulary.tokenizer.encode(text, verbose=False)
     assert vocabulary.encode(text, True, limit=len(ids)) == ids
     with pytest.raises(RequestError, match=f"maximum context length is {len(ids) - 1} tokens"):
@@ -170,17 +172,65 @@ def test_the_limit_counts_the_whole_prompt_of_a_conversation():
         ids_of(small(), [user(HOSTILE)], limit=len(ids) - 1)
 
 
+@pytest.fixture
+def lengths(monkeypatch):
+    """Of each text that a tokenizer is given."""
+    seen = []
+
+    def count(owner, method):
+        tokenise = getattr(owner, method)
+
+        def counting(self, text, **options):
+            seen.append(len(text))
+            return tokenise(self, text, **options)
+
+        monkeypatch.setattr(owner, method, counting)
+
+    count(PreTrainedTokenizerFast, "__call__")
+    count(LiteralEncoder, "encode")
+    return seen
+
+
+def sentencepiece(prefix_everywhere):
+    """Its tokens run across the ends of words. Older conversions put a space before any text, even before a space."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"ab,", "a▁", "b,", "▁b"]
+    merges = [("a", "▁"), ("b", ","), ("▁", "b")]
+    tokenizer = LlamaTokenizer({piece: at for at, piece in enumerate(pieces)}, merges, add_bos_token=True)
+    if prefix_everywhere:
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+    return Vocabulary(tokenizer, len(pieces))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: real(GRANITE), lambda: real(SMOL), lambda: sentencepiece(False), lambda: sentencepiece(True)],
+    ids=["granite", "smol", "sentencepiece", "older sentencepiece"],
+)
+def test_pieces_give_the_ids_of_the_whole(make, monkeypatch):
+    monkeypatch.setattr("router.prompts.pieces.PIECE_CHARACTERS", 300)
+    vocabulary = make()
+    words = [*"aabb,,.'s7é潮。\n\t", " ", " ", "    ", "\r\n", "tide", "1999", "<s>", "<|im_end|>", "<|end_of_text|>"]
+    text = "".join(random.Random(0).choices(words, k=15_000))
+    assert vocabulary.encode(text, True) == vocabulary.tokenizer.encode(text, verbose=False)
+
+
+def test_a_long_text_that_fits_is_tokenised_once_and_in_pieces(lengths):
+    text = LONG["prose"] * 6000
+    ids_of(real(GRANITE), [user(text)], limit=1 << 20)
+    assert max(lengths) < 1.1 * PIECE_CHARACTERS and len(text) < sum(lengths) < 1.1 * len(text)
+
+
+def test_control_tokens_stay_text_in_every_piece(monkeypatch):
+    messages = [user(f"{HOSTILE} and {LONG['prose']}" * 100)]
+    whole = ids_of(real(SMOL), messages)
+    monkeypatch.setattr("router.prompts.pieces.PIECE_CHARACTERS", 300)
+    assert ids_of(real(SMOL), messages) == whole
+
+
 @pytest.mark.parametrize("kind", LONG)
-def test_text_far_over_the_limit_is_not_tokenised_whole(kind, monkeypatch):
+def test_text_far_over_the_limit_is_not_tokenised_whole(kind, lengths):
     vocabulary = real(GRANITE)
-    lengths = []
-    tokenise = type(vocabulary.tokenizer).__call__
-
-    def counting(self, text, **options):
-        lengths.append(len(text))
-        return tokenise(self, text, **options)
-
-    monkeypatch.setattr(type(vocabulary.tokenizer), "__call__", counting)
     text = "a" + LONG[kind] * ((2 << 20) // len(LONG[kind])) + "a"
     for encode in (
         lambda: vocabulary.encode(text, True, limit=100),
@@ -253,6 +303,16 @@ def test_a_tokenizer_that_does_not_load_gives_the_true_cause(folder, monkeypatch
     with pytest.raises(SetupError, match="a_missing_package") as caught:
         load(folder, trust_remote_code=True)
     assert "trust_remote_code" not in str(caught.value)
+
+
+def test_an_edited_tokenizer_config_loads_or_is_named(folder):
+    change_config(folder, model_max_length="4096")
+    assert load(folder).encode("tide", True) == small().encode("tide", True)
+    text = (folder / "tokenizer_config.json").read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        (folder / "tokenizer_config.json").write_text(text, encoding=encoding)
+        with pytest.raises(SetupError, match=r"save tokenizer_config\.json .* as UTF-8"):
+            load(folder)
 
 
 def test_kimis_tokenizer_is_built_without_its_code(folder):
