@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 import shutil
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -33,15 +34,24 @@ def published(name):
     return vocabulary_for(source, ordinary=sorted(set(MARKUP.findall(source))))
 
 
+@pytest.fixture(scope="module")
+def outcomes():
+    """`pytest -s` shows the counts."""
+    counts = Counter()
+    yield counts
+    print(f"\n{len(NAMES)} templates, {len(CASES)} conversations: {dict(counts)}")
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", NAMES)
-def test_every_text_reaches_the_prompt(name, case):
+def test_every_text_reaches_the_prompt(name, case, outcomes):
     answers = [message for message in CASES[case]["messages"] if message["role"] == "assistant"]
     if name == ABRIDGED and said_in(answers):
         with pytest.raises(RequestError, match="no place for the text of one of the assistant messages"):
             prompt_of(published(name), **CASES[case])
+        outcomes["refused"] += 1
     else:
-        check_case(published(name), CASES[case])
+        outcomes[check_case(published(name), CASES[case])] += 1
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != ABRIDGED])
@@ -156,6 +166,7 @@ def test_kimis_ids_are_tiktokens(kimi, tiktoken_kimi):
     draw = random.Random(0)
     for _ in range(2000):  # the vocabulary's own words, of every script, in any order
         texts.append(tiktoken_kimi.decode([draw.randrange(163584) for _ in range(20)]))
+    texts.append("".join(texts))  # long enough to be tokenised in pieces
     for text in texts:
         ids = tiktoken_kimi.encode(text, allowed_special="all")
         assert kimi.encode(text, True) == ids

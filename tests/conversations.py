@@ -16,6 +16,17 @@ from router.vocabulary import Vocabulary
 SAID = re.compile(r"said\d\d")
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}, "required": ["port"]}
 DEPTH = {"type": "object", "properties": {"metres": {"type": "integer", "enum": [5, 10], "default": 5}}}
+# As pydantic writes them. Some names are Jinja's attributes, or the names of tags.
+STAY = {
+    "$defs": {"Berth": PORT},
+    "type": "object",
+    "properties": {
+        "berth": {"$ref": "#/$defs/Berth"},
+        "think": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "nights": {"type": ["integer", "null"], "description": "How many."},
+        "items": {"type": "array"},
+    },
+}
 
 
 def tool(name, **fields):
@@ -90,6 +101,11 @@ AGENTS = {
     "own reply": [ASK, OWN_REPLY, result(13, 12)],
     "own replies": [ASK, OWN_REPLY, result(13, 12), SECOND_REPLY, result(16, 15)],
     "own reply, finished": [ASK, OWN_REPLY, result(13, 12), say("assistant", 14, **THOUGHT), say("user", 15)],
+    "quoted tag beside a call": [
+        *(ASK, calling(call(13), content="said11: <think>, said12"), result(14, 13)),
+        *(say("assistant", 15), say("user", 16)),
+    ],
+    "unanswered call": [ASK, calling(call(11)), say("user", 12)],
     "two calls": [ASK, calling(call(11), call(12, "moor")), result(13, 11), result(14, 12)],
     "two calls, answered backwards": [ASK, calling(call(11), call(12, "moor")), result(13, 12), result(14, 11)],
     "null result": [ASK, calling(call(11)), result(12, 11) | {"content": None}],
@@ -108,6 +124,7 @@ CASES = (
     | {
         "bare tool": {"messages": [ASK], "tools": [tool("high_tide")]},
         "enum with a default": {"messages": [ASK], "tools": [tool("sound", description="Sounds.", parameters=DEPTH)]},
+        "nested schema": {"messages": [ASK], "tools": [tool("think", description="Plans, said90.", parameters=STAY)]},
         "calls without tools": {"messages": AGENTS["finished turn"]},
     }
 )
@@ -163,11 +180,14 @@ def is_in_order(prompt, messages):
 
 
 def check_case(vocabulary, case):
-    """Every text reaches the prompt in order, and the prompt is transformers' own wherever that loses nothing."""
+    """Every text reaches the prompt in order, and the prompt is transformers' own wherever that loses nothing.
+
+    Returns which of these held.
+    """
     tokenizer = vocabulary.tokenizer
     prompt = prompt_of(vocabulary, **case)
     assert is_whole(prompt, case), prompt
-    assert "None" not in prompt, prompt
+    assert "None" not in prompt or "null" in json.dumps(case.get("tools", [])), prompt
 
     if "<|im_middle|>" in tokenizer.chat_template:
         case = _with_kimis_ids(case, by_message="loop.index0|string" in tokenizer.chat_template)
@@ -175,9 +195,15 @@ def check_case(vocabulary, case):
     theirs = [transformers_prompt(tokenizer, case, role) for role in ("developer", "system")]
     if any(theirs):
         assert prompt in theirs
-    if prompt not in theirs:  # its own order is the template's right: some gather all system messages at the top
-        moved = ("system", "developer") if _gathers_system_messages(tokenizer) else ()
-        assert is_in_order(prompt, [each for each in case["messages"] if each["role"] not in moved]), prompt
+    outcome = "equal to transformers" if prompt in theirs else "adapted"
+    if is_in_order(prompt, case["messages"]):
+        return outcome
+    # A model was trained on its template's order. DeepSeek's gathers system messages at the top, and Gemma 4's puts
+    # the text beside a call after the result.
+    if prompt not in theirs:
+        assert _gathers_system_messages(tokenizer), prompt
+        assert is_in_order(prompt, [each for each in case["messages"] if each["role"] not in ("system", "developer")])
+    return f"{outcome}, in the template's own order"
 
 
 def _gathers_system_messages(tokenizer):

@@ -126,6 +126,18 @@ def test_ids_suit_the_template():
     assert mistral.startswith(prompt_of(vocabulary(templates.ALTERNATING), shorter, tools=TOOLS))
 
 
+def test_a_result_finds_its_call_in_an_earlier_message_or_by_its_place():
+    def credited(*messages):
+        return re.findall(r"From functions\.(\S+):", prompt_of(vocabulary(templates.NAMED_BY_ID), [ASK, *messages]))
+
+    first = call(11)
+    second = call(12, "moor")
+    assert credited(calling(first), calling(second), result(13, 11), result(14, 12)) == ["high_tide:0", "moor:1"]
+    same_id = second | {"id": first["id"]}
+    assert credited(calling(first, same_id), result(13, 11), result(14, 11)) == ["high_tide:0", "moor:1"]
+    assert credited(calling(first), result(13, 11), calling(same_id), result(14, 11)) == ["high_tide:0", "moor:1"]
+
+
 def test_a_final_message_is_continued():
     for template in (templates.LENIENT, templates.TAGGED):
         messages = [say("system", 1), say("system", 2), ASK, {"role": "assistant", "content": "High tide is at"}]
@@ -144,7 +156,7 @@ TWO_LEVELS = ECHO + (
 )
 OWN_NAMES = ECHO + (
     "{% set effort = reasoning_effort or 'no_think' %}"
-    "{{ effort if effort in ['no_think', 'low', 'high'] else raise_exception('Unknown.') }}"
+    "{{ effort if effort in ['no_think', 'low', 'high', 'deep'] else raise_exception('Unknown.') }}"
 )
 LOW_IS_OFF = ECHO + "{{ '<|think|><|end|>' if reasoning_effort == 'low' else 'thinking' }}"
 CUTS_THOUGHTS = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}|"
@@ -172,6 +184,8 @@ DEFAULT_SYSTEM_ONLY = ECHO + "{{ 'Think.' if thinking and messages[0].role != 's
         (LOW_IS_OFF, "none", r"<\|end\|>$"),
         (LOW_IS_OFF, "medium", "thinking$"),
         (DEFAULT_SYSTEM_ONLY, "high", "Think.$"),
+        (OWN_NAMES, "deep", "deep$"),
+        (OWN_NAMES, "default", "no_think$"),
     ],
     ids=lambda value: value[:12],
 )
@@ -189,7 +203,7 @@ def test_reasoning_effort_is_honoured(template, effort, sign):
         (templates.ALTERNATING, "high", {}, "does not reason"),
         (None, "high", {}, "no chat template"),
         (templates.LENIENT, "hard", {}, "must be one of"),
-        (templates.LENIENT, "high", {"chat_template_kwargs": {"enable_thinking": False}}, "contradicts"),
+        (TWO_LEVELS, "off", {}, "must be one of"),
         (DEFAULT_SYSTEM_ONLY, "high", {"messages": [say("system", 1), ASK]}, "beside a system message"),
     ],
     ids=lambda value: str(value)[:12],
@@ -197,3 +211,8 @@ def test_reasoning_effort_is_honoured(template, effort, sign):
 def test_reasoning_effort_is_never_ignored(template, effort, fields, cause):
     error = refusal(template, **{"messages": [ASK]} | fields, reasoning_effort=effort)
     assert error.param == "reasoning_effort" and cause in error.message
+
+
+def test_the_templates_own_switch_outranks_reasoning_effort():
+    fields = {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}
+    assert prompt_of(vocabulary(templates.LENIENT), [ASK], **fields).endswith("<think></think>")

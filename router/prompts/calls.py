@@ -17,6 +17,7 @@ def fit_calls(messages: list[Json], template: Template) -> list[Json]:
     """Gives each call the id and the form of arguments that the template expects, and each result its call's id."""
     fitted = []
     count = 0
+    ids: dict[str, str] = {}  # ours, by the client's
     unanswered: list[tuple[object, str]] = []  # the client's id and ours, for the latest calls
     for message in messages:
         if "tool_calls" in message:
@@ -28,14 +29,24 @@ def fit_calls(messages: list[Json], template: Template) -> list[Json]:
                 others = {key: value for key, value in call.items() if key != "arguments_text"}
                 calls.append(others | {"id": id, "function": function})
                 unanswered.append((call.get("id"), id))
+                if isinstance(call.get("id"), str):
+                    ids[call["id"]] = id
                 count += 1
             message = message | {"tool_calls": calls}
-        elif message["role"] == "tool" and unanswered:
-            given = message.get("tool_call_id")
-            at = next((at for at, (id, _) in enumerate(unanswered) if id == given), 0)
-            message = message | {"tool_call_id": unanswered.pop(at)[1]}
+        elif message["role"] == "tool" and (answered := _answered(message.get("tool_call_id"), unanswered, ids)):
+            message = message | {"tool_call_id": answered}
         fitted.append(message)
     return fitted
+
+
+def _answered(given: object, unanswered: list[tuple[object, str]], ids: dict[str, str]) -> str | None:
+    """Our id of the call that a result answers. Some clients repeat ids or send none: then the order decides."""
+    for at, (theirs, _) in enumerate(unanswered):
+        if theirs == given:
+            return unanswered.pop(at)[1]
+    if isinstance(given, str) and given in ids:  # a call of an earlier message
+        return ids[given]
+    return unanswered.pop(0)[1] if unanswered else None
 
 
 def _fit_id(call: Json, template: Template, in_message: int, in_conversation: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from router.errors import RequestError
 from router.prompts.calls import write_calls_as_text
 from router.prompts.control import ControlTokens
-from router.prompts.effort import Efforts
+from router.prompts.effort import Efforts, read_effort
 from router.prompts.messages import Json
 from router.prompts.rendering import render
 from router.prompts.template import Template
@@ -30,6 +30,7 @@ class ChatFormat:
     def prompt(self, messages: list[Json], tools: list[Json] | None, options: ChatOptions) -> str:
         """The result holds a mark inside each control token that is to stay text."""
         variables = options.variables
+        effort = read_effort(options.reasoning_effort)
         if self._control:
             try:
                 messages = [self._control.mark_message(message) for message in messages]
@@ -38,12 +39,12 @@ class ChatFormat:
             except RecursionError:
                 raise RequestError("`messages` or `tools` are nested too deeply.", "messages") from None
         if not self._tokenizer.chat_template:
-            return _without_template(messages, tools, options.reasoning_effort)
+            return _without_template(messages, tools, effort)
 
         template, efforts = self._template(tools)
-        if options.reasoning_effort:
+        if effort:
             has_system = messages[0]["role"] in ("system", "developer")
-            variables = efforts.variables(options.reasoning_effort, variables, has_system, has_tools=bool(tools))
+            variables = efforts.variables(effort, variables, has_system, has_tools=bool(tools))
         ending = {
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,
@@ -65,7 +66,7 @@ class ChatFormat:
 def _without_template(messages: list[Json], tools: list[Json] | None, effort: str | None) -> str:
     if tools:
         raise RequestError("The model has no chat template, so it cannot be told of `tools`.", "tools")
-    if effort not in (None, "", "none"):
+    if effort not in (None, "none"):
         raise RequestError(
             "The model has no chat template, so it has no use for `reasoning_effort`.", "reasoning_effort"
         )

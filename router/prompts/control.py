@@ -2,6 +2,9 @@
 
 Before rendering, `ControlTokens` puts a mark inside each such spelling, so that the template's own control tokens are
 the only whole ones in the prompt. `LiteralEncoder` then takes the marks out, and encodes what they were in as text.
+
+transformers' `sanitize_control_tokens` would not do: it leaves out the keys of tool schemas and arguments, takes the
+assistant's own <think> for text, and tokenises a prompt whole.
 """
 
 import re
@@ -82,8 +85,10 @@ class ControlTokens:
             return value
         text = _mark(self._start, value)
         # Templates make tags of names and keys, as in `<{{ key }}>`, which could complete a control token.
+        if text and self.whole.search(f"<{text} </{text}"):
+            text = MARK + text
         if text and self.whole.search(f"<{text}> </{text}>"):
-            return MARK + text + MARK
+            text += MARK  # at the end, so that keys sort as before
         return text
 
 
@@ -123,10 +128,8 @@ def _is_markup(text: str, templates: str) -> bool:
 
 
 def _mark_quoted_thought(content: str, has_reasoning: bool) -> str:
-    """Templates cut an answer at </think>. That is right only for the tag that ends a thought at its start."""
+    """Templates cut an answer at these tags. That is right only for those of a thought at its start."""
     thought, closing, answer = content.partition("</think>")
-    if not closing:
-        return content
     opened_by_prompt = "<think>" not in thought and not has_reasoning
     if opened_by_prompt or thought.lstrip().startswith("<think>"):
         return thought + closing + _mark(THINK_TAG_START, answer)

@@ -9,10 +9,17 @@ from router.prompts.template import Template, probe_tool, say
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 OFF = ("none", "no_think")
+MODELS_CHOICE = ("", "auto", "default")
 SWITCHES = ("enable_thinking", "thinking")
 QUESTION = [say("user", 1)]
 THOUGHT = re.compile(r"[<\[◁][^<\[\s]*think", re.I)
 EMPTY_THOUGHT = re.compile(r"think[^<>]*>\s*<[^<>]*(?:think|end)")
+
+
+def read_effort(given: str | None) -> str | None:
+    """None leaves the effort to the model."""
+    effort = (given or "").strip().lower()
+    return None if effort in MODELS_CHOICE else effort
 
 
 class Efforts:
@@ -23,16 +30,27 @@ class Efforts:
         self._switches: dict[tuple[bool, bool], list[str]] = {}
 
     def variables(self, effort: str, given: Json, has_system: bool, has_tools: bool) -> Json:
-        """`given` are the request's own variables, which may repeat the effort but not contradict it."""
-        asked = effort.strip().lower()
-        if asked not in LEVELS + OFF:
-            raise _refusal(f"`reasoning_effort` must be one of none, {', '.join(LEVELS)}.")
-        switches = self._working_switches(has_system, has_tools)
-        wanted = self._off(switches) if asked in OFF else self._on(asked, switches)
-        for name, value in wanted.items():
-            if given.get(name, value) not in (value, effort):
-                raise _refusal(f"`reasoning_effort` contradicts `{name}` in `chat_template_kwargs`: send only one.")
-        return given | wanted
+        """`given` are the request's own variables. They name the template's switch itself, so they win."""
+        if effort in OFF + LEVELS:
+            switches = self._working_switches(has_system, has_tools)
+            wanted = self._off(switches) if effort in OFF else self._on(effort, switches)
+            return wanted | given
+        if self._is_templates_own(effort):
+            return {"reasoning_effort": effort} | given
+        raise _refusal(f"`reasoning_effort` must be one of none, {', '.join(LEVELS)}.")
+
+    def _is_templates_own(self, effort: str) -> bool:
+        """A level outside the usual scale, which the template names and acts on."""
+        if not self._names(effort):
+            return False
+        prompt = self._prompt_at(effort)
+        return bool(prompt) and prompt != self._prompt_at("probe2")
+
+    def _names(self, value: str) -> bool:
+        return f"'{value}'" in self._template.source or f'"{value}"' in self._template.source
+
+    def _prompt_at(self, value: str) -> str:
+        return self._template.probe(QUESTION, None, reasoning_effort=value, **dict.fromkeys(SWITCHES, True))
 
     def _off(self, switches: list[str]) -> Json:
         if switches:
@@ -76,15 +94,11 @@ class Efforts:
     @cached_property
     def _values(self) -> dict[str, str]:
         """The values of the template's own `reasoning_effort`, lowest first, each with the prompt that it gives."""
-
-        def prompt_at(value: str) -> str:
-            return self._template.probe(QUESTION, reasoning_effort=value, **dict.fromkeys(SWITCHES, True))
-
-        prompts = {value: prompt_at(value) for value in OFF + LEVELS}
+        prompts = {value: self._prompt_at(value) for value in OFF + LEVELS}
         if len(set(prompts.values())) == 1:
             return {}
-        known = {value for value in prompts if re.search(f"""['"]{value}['"]""", self._template.source)}
-        unknown = prompt_at("probe2")
+        known = set(filter(self._names, prompts))
+        unknown = self._prompt_at("probe2")
         if "probe2" in unknown.lower():  # it prints any value, but the model knows OpenAI's three
             known |= {"low", "medium", "high"}
         elif unknown and unknown not in [prompts[value] for value in known]:  # its default has no name

@@ -40,6 +40,8 @@ class Template:
             )
         except (TemplateError, TypeError) as error:
             cause = str(error).replace(MARK, "")[:200]
+        except MemoryError:  # says nothing of the template
+            raise
         except Exception as error:  # transformers' own messages may quote the conversation
             cause = type(error).__name__
             if str(error).startswith("continue_final_message"):
