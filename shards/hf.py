@@ -31,6 +31,12 @@ def empty_model(text_config: Any, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
+    """The `state_dict` keys that `from_pretrained` would load in float32, when it is asked for `dtype`."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    return [key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)]
+
+
 class Target(NamedTuple):
     """Where an on-disk tensor goes: a whole `state_dict` entry, or one part of one expert in it."""
 

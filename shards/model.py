@@ -50,9 +50,26 @@ class LayerRange:
             body.embed_tokens = None
         if span.last < config.num_layers - 1:
             body.norm = self.module.lm_head = None
+        self._keep_precision()
+        self.scanned_files: set[tuple] = set()  # the latest update's, whose values were found finite
         self.tied = False  # whether the head and the embeddings are one tensor
         self.embedding_scale: float = getattr(config.text, "embedding_multiplier", 1.0)
         self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0)
+
+    def _keep_precision(self) -> None:
+        """Routers are float32 in every family: experts' scores differ by less than half precision's rounding.
+
+        That holds whatever a checkpoint or a later update stores, and costs little, since routers are small.
+        """
+        wide = hf.kept_in_float32(self.module, self.dtype)
+        tensors = self.module.state_dict(keep_vars=True)
+        for key in wide:
+            tensors[key].data = tensors[key].data.float()
+        for block in map(feed_forward_of, self.layers.values()):
+            if router := router_of(block):
+                router.float().register_forward_pre_hook(_widen_input)
+                if hasattr(block, "e_score_correction_bias"):
+                    block.e_score_correction_bias.data = block.e_score_correction_bias.data.float()
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint must fill, by `state_dict` key."""
@@ -86,6 +103,10 @@ class LayerRange:
             tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
         self.module.load_state_dict(tensors, assign=True)
         self.module.model.rotary_emb.to(device)
+
+
+def _widen_input(router: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0].float(), *inputs[1:]
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -21,6 +21,10 @@ from shards.routing import Routing
 MOST_SCORES = 1 << 26  # in one call of torch's attention, which may hold them all
 
 
+class _Routed(Exception):
+    """Leaves a layer with its router's logits and choices."""
+
+
 class ReferenceBackend:
     name = "transformers"
 
@@ -62,6 +66,20 @@ class ReferenceBackend:
         """Likewise its experts or dense MLP."""
         with self._routed(index, ids):
             return _first(feed_forward_of(self.model.layers[index])(x.to(self.model.dtype)[None]))[0]
+
+    def route(self, index: int, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A layer's router logits [T, experts] and choices [T, top_k]. Its experts, the slow part, do not run."""
+
+        def stop(router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
+            raise _Routed(output[0], output[2])
+
+        unset = np.full((1, len(hidden), self.model.config.top_k), -1)
+        try:
+            with router_of(feed_forward_of(self.model.layers[index])).register_forward_hook(stop):
+                self.run(range(index, index + 1), hidden, batch, unset, lambda: None)
+        except _Routed as routed:
+            return routed.args[0], routed.args[1]
+        raise RuntimeError(f"Layer {index} did not call its router")
 
     def _rope(self, hidden: Tensor, batch: Batch) -> Any:
         return self.body.rotary_emb(hidden, torch.from_numpy(batch.positions).to(hidden.device)[None])

@@ -30,6 +30,11 @@ class Routing(NamedTuple):
             correction=getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None)),
         )
 
+    def merits(self, logits: Tensor) -> Tensor:
+        """What experts are ranked by, within the groups that are kept."""
+        scores = logits.sigmoid() if self.sigmoid else logits
+        return scores if self.correction is None else scores + self.correction
+
     def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
         """The weights that these experts get, whether or not the router would choose them."""
         logits = logits.float()

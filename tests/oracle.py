@@ -26,7 +26,7 @@ def load(folder, dtype=torch.float32):
     else:
         config = AutoConfig.from_pretrained(folder)
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, config=config.get_text_config(), dtype=dtype, output_loading_info=True
+        folder, config=config.get_text_config(), dtype=dtype, output_loading_info=True, use_kernels=False
     )
     assert not report["missing_keys"]
     return model.eval()

@@ -15,7 +15,7 @@ from shards.errors import SetupError
 from shards.families import FAMILIES
 from shards.messages import Weights
 from shards.packed import Packed
-from tests import checkpoints, gpu, hops, oracle, quantised
+from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
 
 PROMPTS = [oracle.prompt(length) for length in (19, 1)]
 KINDS = ["qwen3_5_moe", "deepseek_v3", "gpt_oss"]  # between them, every kernel
@@ -34,12 +34,7 @@ def short(tmp_path_factory):
 
     @cache
     def write(family, **changes):
-        if "full_attention_interval" in checkpoints.FAMILIES[family]:
-            changes["full_attention_interval"] = 2
-        if "layer_types" in checkpoints.FAMILIES[family]:
-            changes["layer_types"] = sorted(set(checkpoints.FAMILIES[family]["layer_types"]))
-        built = checkpoints.build(family, num_hidden_layers=2, **changes)
-        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(family), *built)
+        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(family), *checkpoints.shortened(family, **changes))
 
     return write
 
@@ -118,6 +113,20 @@ def test_half_precision_stays_near_transformers(short, family, dtype):
     assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=tolerance)
 
 
+@pytest.mark.parametrize("family", ["minimax_m2", "glm4_moe", "gpt_oss", "qwen3_moe"])
+def test_bfloat16_chooses_the_experts_that_float32_does(tmp_path, family):
+    first, second = (routers.write_probe(tmp_path / str(seed), family, seed) for seed in (0, 1))
+    shard = gpu.load(first, dtype="bfloat16")
+    routers.assert_routes_like_float32(first, shard, tokens=16)
+    shard.load_weights(Weights(1, "new", str(second)))
+    routers.assert_routes_like_float32(second, shard, tokens=16)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_a_row_that_is_not_finite_reaches_no_other_request(short, family):
+    poison.assert_contained(short(family), gpu.load(short(family)), torch.nan)
+
+
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
 def test_some_rows_are_imposed_and_the_rest_routed(short, family):
     folder = short(family)
@@ -176,7 +185,7 @@ def test_the_start_up_check_notices_wrong_experts_with_right_weights(short, monk
     monkeypatch.setattr(routing, "route", misroute)
     shard = gpu.load(short("qwen3_moe"))
     with pytest.raises(ArithmeticError, match="of the reference's experts"):
-        selfcheck.check(shard.runner.backend, shard.reference, selfcheck.JUDGED_FROM)
+        selfcheck.check_routing(shard.runner.backend, shard.reference)
 
 
 @pytest.mark.parametrize("fault", [lambda q, *_: q, lambda *_: 1 / 0], ids=["differs", "raises"])

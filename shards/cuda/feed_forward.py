@@ -35,7 +35,7 @@ class Experts:
         self.shared, self.shared_gate = shared and Dense(shared), gate and Linear(gate)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Update:
-        logits = self.router(x.to(self.router.weight.dtype))  # some families keep their router in float32
+        logits = self.router(x.float())
         weights = routing.route(logits, ids, self.rule)
         chosen = routing.sort_by_expert(ids, logits.shape[1])
         outputs = grouped.multiply(grouped.multiply(x, self.gate_up, chosen, self.gating), self.down, chosen)

@@ -1,0 +1,88 @@
+"""Half precision: what stays in float32, and every family in bfloat16 against transformers."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.source import Source
+from shards.families import FAMILIES
+from shards.messages import Weights
+from shards.options import ShardOptions
+from shards.shard import plan_range
+from tests import checkpoints, hops, oracle, routers
+from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
+from tests.test_families import BACKENDS
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Two layers, with routers of the published size and dtype: float32 biases, and MiniMax's float32 gates."""
+
+    @cache
+    def write(family):
+        config, tensors = shortened(family)
+        for key, tensor in with_float32_routers(tensors).items():
+            if family == "minimax_m2" or key.endswith(checkpoints.ROUTER_BIASES):
+                tensors[key] = tensor
+        return write_checkpoint(tmp_path_factory.mktemp(family), config, tensors)
+
+    return write
+
+
+def planned(folder, **options):
+    return plan_range(ModelConfig.read(Source(str(folder))), ShardOptions(str(folder), **options))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published, family, dtype):
+    theirs = oracle.load(str(published(family)), getattr(torch, dtype)).state_dict()
+    expected = {key: tensor.dtype for key, tensor in theirs.items()}
+    expected |= dict.fromkeys(filter(checkpoints.is_router, expected), torch.float32)
+    shard = hops.load(published(family), dtype=dtype, backend="transformers")
+    assert {key: tensor.dtype for key, tensor in shard.model.module.state_dict().items()} == expected
+    assert planned(published(family), dtype=dtype).model.weight_bytes == shard.info.weight_bytes
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_stays_near_transformers(published, family, backend):
+    folder = published(family)
+    prompt = oracle.prompt(64)
+    logprobs, experts = oracle.forward(oracle.load(str(folder)), prompt)
+    route = [(hops.load(folder, dtype="bfloat16", backend=backend), (0, 1))]
+    (run,) = hops.generate(route, [prompt], 1, forced=experts)  # rounded activations may flip near-ties
+    assert run.logprobs[0] == pytest.approx(logprobs[-1, run.made[0]], abs=0.1)
+    assert run.logprobs[0] == pytest.approx(logprobs[-1].max(), abs=0.2)
+    if experts is not None:
+        (free,) = hops.generate(route, [prompt], 1)
+        assert (np.sort(free.experts) == experts).all(-1).mean() > 0.9
+
+
+@pytest.mark.parametrize("family", routers.ROUTED)
+def test_a_float32_router_chooses_the_same_experts_in_bfloat16(tmp_path, family):
+    folder = routers.write_probe(tmp_path, family)
+    for backend in BACKENDS:
+        routers.assert_routes_like_float32(folder, hops.load(folder, dtype="bfloat16", backend=backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("minimax_m2", dict(dtype="bfloat16")),
+        ("minimax_m2", dict(dtype="bfloat16", quantization="int4")),
+        ("mixtral", dict(dtype="bfloat16", quantization="int8")),
+        ("gpt_oss", dict(dtype="float16")),
+    ],
+)
+def test_routers_keep_their_precision_through_quantization_and_updates(tmp_path, family, options, backend):
+    sizes = dict(hidden_size=128, intermediate_size=128)
+    first, second = (routers.write_probe(tmp_path / str(seed), family, seed, **sizes) for seed in (0, 1))
+    shard = hops.load(first, backend=backend, **options)
+    routers.assert_routes_like_float32(first, shard)
+    shard.load_weights(Weights(1, "new", str(second)))
+    routers.assert_routes_like_float32(second, shard)

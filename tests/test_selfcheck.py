@@ -1,0 +1,48 @@
+"""The start-up check of routing: it catches wrong experts, and lets rounding and ties pass."""
+
+import numpy as np
+import pytest
+import torch
+
+from shards import selfcheck
+from shards.cpu.feed_forward import Experts
+from tests import hops
+from tests.checkpoints import is_router, shortened, write_checkpoint
+
+
+def choose_with(monkeypatch, choose):
+    """Makes the CPU backend take these experts, and weigh them as the reference would."""
+
+    def call(self, x, ids, call=Experts.__call__):
+        if (ids < 0).all():
+            call(self, x.copy(), ids)
+            ids[:] = choose(ids)
+        call(self, x, ids)
+
+    monkeypatch.setattr(Experts, "__call__", call)
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [lambda ids: [0, 1], lambda ids: ids[:, :1], lambda ids: ids[:1], lambda ids: np.roll(ids, 1, 0)],
+    ids=["always 0 and 1", "the best one twice", "the first token's", "the previous token's"],
+)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("granitemoe", dict(dtype="bfloat16")),
+        ("qwen3_5_moe", {}),
+        ("deepseek_v3", dict(max_model_len=16, max_num_seqs=1)),  # a cache of one block
+    ],
+)
+def test_wrong_experts_fall_back_loudly(checkpoint, monkeypatch, caplog, family, options, choose):
+    reference = hops.load(checkpoint(family), (2, 3), **options).reference
+    choose_with(monkeypatch, choose)
+    assert selfcheck.choose_backend(reference, "auto", 2) is reference
+    assert "of the reference's experts" in caplog.text
+
+
+def test_ties_may_go_either_way(tmp_path):
+    config, tensors = shortened("mixtral")
+    tensors = {key: torch.zeros_like(tensor) if is_router(key) else tensor for key, tensor in tensors.items()}
+    assert hops.load(write_checkpoint(tmp_path, config, tensors)).info.backend == "cpu"
