@@ -67,6 +67,51 @@ def test_a_new_style_config_gives_the_same_output(checkpoint, tmp_path, family):
     hops.assert_like_transformers(checkpoint(family), [(hops.load(folder), (0, 7))], PROMPTS[:1])
 
 
+@pytest.mark.parametrize("number", [float, int])
+@pytest.mark.parametrize("name", [*FAMILIES, "deepseek_v3-fp8", "glm4_moe-fp8-channel"])
+def test_a_whole_number_may_be_written_with_or_without_a_point(checkpoint, tmp_path, name, number):
+    def respell(text):
+        return number(float(text)) if float(text).is_integer() else float(text)
+
+    fields = json.loads((checkpoint(name) / "config.json").read_text(), parse_int=respell, parse_float=respell)
+    found, clean = read(tmp_path, fields), ModelConfig.read(Source(str(checkpoint(name))))
+    assert repr(sorted(found.options.items())) == repr(sorted(clean.options.items()))
+    assert repr((found.quantization, count_layers(found.source))) == repr((clean.quantization, 8))
+
+
+def test_a_config_of_floats_gives_the_same_output(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_5_moe"), tmp_path / "floats")
+    read(folder, json.loads((folder / "config.json").read_text(), parse_int=float))
+    hops.assert_like_transformers(checkpoint("qwen3_5_moe"), [(hops.load(folder), (0, 7))], PROMPTS[:1], 2)
+
+
+def write_modelopt(folder, algorithm):
+    fields = dict(producer=dict(name="modelopt"), quantization=dict(quant_algo=algorithm, kv_cache_quant_algo="FP8"))
+    (folder / "hf_quant_config.json").write_text(json.dumps(fields))
+
+
+def test_nvidias_own_file_names_the_format(checkpoint, tmp_path):
+    config, tensors = quantised.build("mixtral-fp8-tensor")
+    del config["quantization_config"]
+    write_checkpoint(tmp_path, config, tensors | {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(0.5)})
+    write_modelopt(tmp_path, "FP8")
+    shard = hops.load(tmp_path)
+    assert shard.info.quantization == "fp8"
+    hops.assert_like_transformers(checkpoint("mixtral-fp8-tensor-plain"), [(shard, (0, 7))], PROMPTS[:1], 2)
+    for algorithm, cause in [("NVFP4", "'NVFP4' is not served"), (4, "hf_quant_config.json names no format")]:
+        write_modelopt(tmp_path, algorithm)
+        with pytest.raises(SetupError, match=cause):
+            hops.load(tmp_path)
+
+
+def test_nvidias_file_is_ignored_where_the_weights_are_not_quantised(checkpoint, tmp_path):
+    write_modelopt(tmp_path, None)
+    assert read(tmp_path, MIXTRAL).quantization is None
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "converted")
+    write_modelopt(folder, "NVFP4")
+    assert ModelConfig.read(Source(str(folder))).quantization is None
+
+
 def test_the_digest_follows_only_what_changes_the_output(tmp_path):
     digest = read(tmp_path, MIXTRAL).digest
     trained = dict(use_cache=False, pad_token_id=0, output_router_logits=True, rope_theta=10000, run_name="a")
@@ -91,11 +136,14 @@ def compressed(**weights):
         (dict(rope_theta=float("inf")), "`rope_theta` in config.json is inf"),
         (dict(rope_theta="N/A"), "`rope_theta` in config.json is 'N/A'"),
         (dict(hidden_size="64"), "not valid .*hidden_size"),
+        (dict(hidden_size=64.5), "not valid .*hidden_size"),
         (dict(hidden_act="slu"), "config.json .*slu"),
         (dict(num_hidden_layers=0), "`num_hidden_layers`"),
         (dict(num_key_value_heads=3), "`num_key_value_heads`"),
         (dict(num_experts_per_tok=9), "`num_experts_per_tok` .* 1 to 8"),
         (dict(quantization_config=dict(quant_method="awq", bits=4)), "'awq' is not served"),
+        (dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "^The quantisation 'NVFP4'"),
+        (dict(quantization_config=dict(quant_method="fp8", quant_algo="MIXED_PRECISION")), "'MIXED_PRECISION' is not"),
         (dict(quantization_config=dict(load_in_4bit=True)), "'bitsandbytes' is not served"),
         (dict(quantization_config=dict(bits=4, group_size=64)), "'4-bit' is not served"),
         (dict(quantization_config=compressed(type="int", num_bits=4, strategy="group")), "tensors int4 per group"),

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shards.checkpoint import tensors
+from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.source import Source
-from shards.checkpoint.tensors import INDEX, SINGLE, Checkpoint
+from shards.checkpoint.tensors import Checkpoint
 from shards.errors import SetupError
 from tests import hops
 from tests.checkpoints import build
@@ -68,7 +69,47 @@ def test_one_file_needs_no_index(folder, assert_serves, stale_index):
     assert_serves(folder)
 
 
-def test_stray_files_and_the_checkpoints_own_code_are_left_alone(folder, assert_serves):
+def split_anew(folder):
+    """Saves the weights again in two files, and leaves the old index."""
+    items, names = list(build(FAMILY)[1].items()), [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for name in FILES:
+        (folder / name).unlink()
+    for first, name in enumerate(names):
+        save_file(dict(items[first::2]), folder / name)
+    return names
+
+
+def test_files_that_were_split_anew_are_read_with_a_stale_index_or_none(folder, assert_serves, caplog):
+    names = split_anew(folder)
+    assert_serves(folder)
+    assert f"is stale, since its files are gone: {names[0]!r} with 1 more is read" in caplog.text
+    (folder / INDEX).unlink()
+    assert_serves(folder)
+
+
+def test_a_stale_index_is_blamed_where_the_meaning_is_unclear(folder, tmp_path):
+    names = split_anew(folder)
+    (folder / names[1]).unlink()
+    with pytest.raises(SetupError, match=f"index does not name {names[0]!r}: if the index is stale"):
+        hops.load(folder)
+    shutil.copy(folder / names[0], folder / names[1])
+    with pytest.raises(SetupError, match=f"Both {names[0]!r} and {names[1]!r} hold"):
+        hops.load(folder)
+    (folder / names[1]).unlink()
+    (folder / names[0]).rename(tmp_path / "out")
+    for name in names:
+        (folder / name).symlink_to(tmp_path / "out")
+    with pytest.raises(SetupError, match="outside the checkpoint's folder"):
+        hops.load(folder)
+
+
+def test_an_index_that_lacks_a_tensor_of_its_files_is_blamed(folder):
+    edit_index(folder, lambda files: {key: name for key, name in files.items() if key != "lm_head.weight"})
+    with pytest.raises(SetupError, match=r"index is stale, since its files also hold lm_head\.weight"):
+        hops.load(folder)
+
+
+def test_stray_files_and_the_checkpoints_own_code_are_left_alone(folder, assert_serves, caplog):
     save_file({key: torch.zeros_like(value) for key, value in build(FAMILY)[1].items()}, folder / SINGLE)
     for name in ("model-00001-of-00002.safetensors", "adapter_model.safetensors", "pytorch_model.bin"):
         (folder / name).write_bytes(b"not weights")
@@ -79,6 +120,7 @@ def test_stray_files_and_the_checkpoints_own_code_are_left_alone(folder, assert_
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert_serves(folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert "is not read, since the index names other files" in caplog.text
 
 
 def test_a_family_skips_files_by_its_own_patterns(folder, assert_serves):
@@ -156,7 +198,8 @@ def test_pickles_are_refused(folder):
     rename_in_index(folder, dict.fromkeys(FILES, "pytorch_model.bin"))
     with pytest.raises(SetupError, match=r"pytorch_model\.bin.* not whole safetensors"):
         hops.load(folder)
-    (folder / INDEX).unlink()
+    for name in (INDEX, *FILES):
+        (folder / name).unlink()
     with pytest.raises(SetupError, match="pickles are not read"):
         hops.load(folder)
 

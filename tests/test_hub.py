@@ -13,8 +13,8 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.source import Source
-from shards.checkpoint.tensors import INDEX, SINGLE
 from shards.errors import SetupError
 from shards.messages import Weights
 from shards.options import ShardOptions
@@ -121,6 +121,23 @@ def test_planning_downloads_no_weights_even_from_a_single_file(hub, checkpoint):
 def test_an_unknown_model_is_named(hub, model, revision):
     with pytest.raises(SetupError, match=f"'{model}' is neither a folder nor readable on the hub.*{revision or ''}"):
         Source(model, revision)
+
+
+def test_a_stale_index_on_the_hub_gives_way_to_the_one_file(hub, checkpoint):
+    save_file(build("mixtral")[1], hub.folder / SINGLE)
+    for name in FILES:
+        (hub.folder / name).unlink()
+    for _ in range(2):
+        hops.assert_like_transformers(checkpoint("mixtral"), [(hops.load(MODEL), (0, 7))], PROMPTS[:1], 2)
+
+
+def test_an_unquantised_model_that_is_cached_needs_no_word_on_nvidias_file(hub):
+    for name in (INDEX, *FILES):
+        Source(MODEL).path(name)
+    hub.refusal = BAD_TOKEN
+    hub.asked.clear()
+    hops.load(MODEL)
+    assert hub.asked == ["config.json"]
 
 
 def test_a_file_that_the_hub_lacks_is_named(hub):

@@ -6,9 +6,16 @@ import hashlib
 import json
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
-from shards.checkpoint.quantization import SCALE_SUFFIXES, Quantization, quantization_of
+from shards.checkpoint.index import INDEX, SINGLE
+from shards.checkpoint.quantization import (
+    MODELOPT_FILE,
+    SCALE_SUFFIXES,
+    Quantization,
+    modelopt_quantization_of,
+    quantization_of,
+)
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
 from shards.families import Family, family_of
@@ -49,9 +56,7 @@ class ModelConfig:
         labels = [str(part.pop(key, None)).lower() for part in parts for key in ("dtype", "torch_dtype")]
         names = [DTYPE_ALIASES.get(name := label.removeprefix("torch."), name) for label in labels]
         schemes = [part.pop(key, None) for part in parts for key in ("quantization_config", "compression_config")]
-        quantization = quantization_of(next(filter(None, schemes), None))
-        if quantization and _lacks_scales(source, family):
-            quantization = None
+        quantization = _quantization(source, family, next(filter(None, schemes), None))
         for key in ("rope_scaling", "rope_parameters"):
             rope = parts[0].get(key)
             if isinstance(rope, dict) and "factor" in rope and not {"rope_type", "type"} & set(rope):
@@ -150,11 +155,13 @@ def count_layers(source: Source) -> int:
 
 
 def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> Any:
-    from transformers import AutoConfig  # takes seconds, and `count_layers` does without
+    from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds, and `count_layers` does without
 
     fields = copy.deepcopy(fields) | {"model_type": family.config_type or fields["model_type"]}
     fields.pop("auto_map", None)  # the family's own code runs, never the checkpoint's
+    fields.pop("vision_config", None)
     try:
+        _restore_floats(CONFIG_MAPPING[fields["model_type"]], fields)
         whole = AutoConfig.for_model(**fields)
         text = whole.get_text_config()
     except Exception as error:
@@ -167,6 +174,15 @@ def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> Any:
     return text
 
 
+def _restore_floats(kind: Any, fields: dict[str, Any]) -> None:
+    """JSON has one kind of number, but transformers takes no int for an option that is a float."""
+    for field in dataclasses.fields(kind):
+        if type(fields.get(field.name)) is int and float in (field.type, *get_args(field.type)):
+            fields[field.name] = float(fields[field.name])
+    if "text_config" in kind.sub_configs and isinstance(fields.get("text_config"), dict):
+        _restore_floats(kind.sub_configs["text_config"], fields["text_config"])
+
+
 def _declared(text: Any) -> set[str]:
     """The options that the family has, without those that every transformers config has."""
     from transformers import PreTrainedConfig
@@ -175,8 +191,18 @@ def _declared(text: Any) -> set[str]:
     return own - common
 
 
+def _quantization(source: Source, family: Family, scheme: Any) -> Quantization | None:
+    """Checkpoints that were converted back to bfloat16 often keep the description of their quantisation."""
+    if quantization := quantization_of(scheme):
+        return None if _lacks_scales(source, family) else quantization
+    if source.on_hub and (source.local(INDEX) or source.local(SINGLE)) and _lacks_scales(source, family):
+        return None  # so a cached model starts while the hub is down
+    if not source.find(MODELOPT_FILE) or _lacks_scales(source, family):
+        return None
+    return modelopt_quantization_of(source.json(MODELOPT_FILE))
+
+
 def _lacks_scales(source: Source, family: Family) -> bool:
-    """Checkpoints that were converted back to bfloat16 often keep their `quantization_config`."""
     from shards.checkpoint.tensors import Checkpoint  # imports torch
 
     with suppress(SetupError):  # loading tells what is wrong with the files

@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 
 from shards.errors import SetupError
@@ -46,6 +46,15 @@ def download(model: str, name: str, revision: str | None) -> Path | None:
                     "check the network and the free disk space, or set `model` to a folder."
                 ) from error
             time.sleep(pauses.pop(0))
+
+
+def exists(model: str, name: str, revision: str | None) -> bool | None:
+    """Without a download. None where the hub does not say: a download then tells why."""
+    try:
+        get_hf_file_metadata(hf_hub_url(model, name, revision=revision))
+    except Exception as error:
+        return False if _means_absent(_answer_behind(error), name) else None
+    return True
 
 
 def _fetch(model: str, name: str, revision: str | None) -> Path | None:

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from shards import hf
 from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.finite import EXPONENTS, demand_finite
 from shards.checkpoint.quantization import FP8_SCALES, SCALE_SUFFIXES
 from shards.checkpoint.tensors import Checkpoint
 from shards.errors import SetupError
@@ -20,7 +22,6 @@ from shards.quantization import convert
 
 log = logging.getLogger("lapstrake")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # scales stored as a byte s, which means 2^(s-127)
 
 
 class Piece(NamedTuple):
@@ -30,7 +31,7 @@ class Piece(NamedTuple):
 
 
 class LoadPlan:
-    """Made from key names alone. `validate` then reads headers, and only `fill` changes a weight."""
+    """Made from key names alone. `validate` then reads the files, and only `fill` changes a weight."""
 
     def __init__(self, model: LayerRange, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
@@ -41,9 +42,14 @@ class LoadPlan:
         if model.device.type == "meta":
             self._shape_model(pieces)
         self.pieces = {name: pieces.get(name, []) for name in self._destinations()}
-        for name, destination in self._destinations().items():
-            if 0 not in destination.shape:  # as with no shared experts, whose empty tensors may be left out
-                _demand_once(name, destination.shape[0], self.pieces[name])
+        try:
+            for name, destination in self._destinations().items():
+                if 0 not in destination.shape:  # as with no shared experts, whose empty tensors may be left out
+                    _demand_once(name, destination.shape[0], self.pieces[name])
+        except SetupError as error:
+            if key := checkpoint.unlisted_key():
+                raise SetupError(f"{error} The index is stale, since its files also hold {key}: replace it.") from None
+            raise
         self._refuse_leftovers(pieces)
         self._second_head = pieces[HEAD] if model.tied and pieces[HEAD] is not pieces[EMBEDDING] else []
 
@@ -98,7 +104,10 @@ class LoadPlan:
                 raise SetupError(f"The tensor {found[0].key} has no place in the model: correct config.json.")
 
     def validate(self) -> None:
-        """Fetches the range's files, and checks every shape and type against their headers."""
+        """Fetches the range's files, and checks every shape and type against their headers.
+
+        For an update it also checks the values, since `fill` would find a NaN only after overwriting old weights.
+        """
         for name, destination in self._destinations().items():
             for piece in self.pieces[name]:
                 format = destination.format if isinstance(destination, Packed) else None
@@ -109,8 +118,21 @@ class LoadPlan:
                 _demand_shape(piece.key, self.checkpoint.locate(piece.key).shape, stored)
                 if piece.scale:
                     self._check_scales(piece.scale, shape, mxfp4)
+        if self.model.device.type != "meta":
+            self._scan()
         for head in self._second_head:
             self._demand_equal(head.key, self.pieces[EMBEDDING][0].key)
+
+    def _scan(self) -> None:
+        """Reads every value. An update is validated several times, so the model remembers which files passed."""
+        work = self._work()
+        paths = {self.checkpoint.locate(key).path for piece, _ in work for key in (piece.key, piece.scale) if key}
+        files = {(path, (stat := path.stat()).st_ino, stat.st_size, stat.st_ctime_ns) for path in paths}
+        if files != self.model.scanned_files:
+            for piece, destination in work:
+                for _ in self._slices(piece, destination):
+                    pass
+            self.model.scanned_files = files
 
     def _check_type(self, piece: Piece, packed: bool, mxfp4: bool) -> None:
         dtype = self.checkpoint.locate(piece.key).dtype
@@ -145,10 +167,14 @@ class LoadPlan:
     def _block(self) -> tuple[int, int] | None:
         return self.quantization.block if self.quantization else None
 
-    def fill(self) -> None:
+    def _work(self) -> list[tuple[Piece, Tensor | Packed]]:
+        """In the order that reads each file once, front to back."""
         destinations = self._destinations()
         work = [(piece, destinations[name]) for name, pieces in self.pieces.items() for piece in pieces]
-        work.sort(key=lambda item: self.checkpoint.locate(item[0].key)[:2])  # each file once, front to back
+        return sorted(work, key=lambda item: self.checkpoint.locate(item[0].key)[:2])
+
+    def fill(self) -> None:
+        work = self._work()
         told = time.monotonic()
         for done, (piece, destination) in enumerate(work):
             self._fill(piece, destination)
@@ -157,29 +183,37 @@ class LoadPlan:
                 log.info("Loading layers %s: %d%%", self.model.span, 100 * done // len(work))
 
     def _fill(self, piece: Piece, destination: Tensor | Packed) -> None:
-        if isinstance(destination, Packed):
-            codes, steps = _part(destination.codes, piece.target), _part(destination.scales, piece.target)
-            if piece.scale:
-                steps.copy_(self._row_scales(piece, destination.format))
-            for rows, data in self.checkpoint.slices(piece.key):
-                if piece.scale:
-                    codes[rows].copy_(data.view(codes[rows].shape))
-                else:
-                    convert(destination.format, data, codes[rows], steps[rows])
+        if not isinstance(destination, Packed):
+            for rows, data, _ in self._slices(piece, destination):
+                _part(destination, piece.target)[rows].copy_(data)
             return
-        weight = _part(destination, piece.target)
-        scales = self._row_scales(piece, "fp8") if piece.scale else None
+        codes, steps = _part(destination.codes, piece.target), _part(destination.scales, piece.target)
+        for rows, data, scales in self._slices(piece, destination):
+            if scales is None:
+                convert(destination.format, data, codes[rows], steps[rows])
+            else:
+                codes[rows].copy_(data.view(codes[rows].shape))
+                steps[rows].copy_(scales)
+
+    def _slices(self, piece: Piece, destination: Tensor | Packed) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Rows that are finite: their values, or their codes and scales where they stay compressed."""
+        format = destination.format if isinstance(destination, Packed) else None
+        held_as = torch.float32 if isinstance(destination, Packed) else destination.dtype
+        scales = self._row_scales(piece, format or "fp8") if piece.scale else None
         for rows, data in self.checkpoint.slices(piece.key):
-            if scales is not None:
+            if scales is not None and not format:
                 columns = data.shape[-1]
                 group = self._block[1] if self._block else columns
                 data = data.float() * scales[rows].repeat_interleave(group, -1)[..., :columns]
-            weight[rows].copy_(data)
+            if format != "mxfp4":  # all of its codes are numbers
+                demand_finite(piece.key, data, held_as)
+            yield rows, data, scales[rows] if format and scales is not None else None
 
     def _row_scales(self, piece: Piece, format: str) -> Tensor:
         """[..., rows, groups]. Blocks come from the config: a grid cannot tell how large its ragged last one is."""
         assert piece.scale is not None
         scales, shape = self.checkpoint.read(piece.scale), self.checkpoint.locate(piece.key).shape
+        demand_finite(piece.scale, scales)
         if format == "mxfp4":
             return scales.view(torch.uint8)
         scales = torch.exp2(scales.view(torch.uint8).float() - 127) if scales.dtype in EXPONENTS else scales.float()

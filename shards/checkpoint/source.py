@@ -59,11 +59,11 @@ class Source:
         return path
 
     def json(self, name: str) -> dict[str, Any]:
-        """The file's object; empty where there is no such file."""
+        """The file's object; empty where there is no such file. Whole numbers are ints, also if written as `8.0`."""
         if (path := self.find(name)) is None:
             return {}
         try:
-            content = json.loads(path.read_bytes())  # from bytes, json detects a BOM and UTF-16
+            content = json.loads(path.read_bytes(), parse_float=_number)  # from bytes, json detects a BOM and UTF-16
         except OSError as error:
             raise SetupError(f"The file {name!r} cannot be read ({error.strerror}): check its permissions.") from None
         except (ValueError, RecursionError) as error:
@@ -79,6 +79,11 @@ class Source:
         if path is None:
             self._absent.add(name)
         return path
+
+
+def _number(text: str) -> int | float:
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
 def lies_inside(folder: Path, name: str) -> bool:

@@ -6,20 +6,18 @@ import logging
 import math
 import mmap
 import os
-import posixpath
 from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from huggingface_hub import HfApi, constants
 
+from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, spell, weight_files
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
 
 log = logging.getLogger("lapstrake")
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 SLICE_BYTES = 16 << 20
 ALIGN = max(4096, mmap.ALLOCATIONGRANULARITY)
 DTYPES = {
@@ -72,47 +70,62 @@ def read_header(path: Path, name: str) -> dict[str, Stored]:
 
 
 class Checkpoint:
-    """Only the index, or else model.safetensors, says what belongs: other files beside them are never opened."""
+    """The index says what belongs: other files beside it are never opened, unless it is stale."""
 
     def __init__(self, source: Source, strategy: str = "read", skip_files: tuple[str, ...] = ()) -> None:
         self.source, self.strategy = source, strategy
         self._headers: dict[str, dict[str, Stored]] = {}
-        self.files = {  # tensor key -> file name
-            key: name for key, name in self._list().items() if not any(fnmatch(name, skip) for skip in skip_files)
-        }
+        indexed = read_index(source, skip_files)
+        self._indexed = indexed is not None
+        self.files = self._list_by_headers() if indexed is None else indexed  # tensor key -> file name
 
-    def _list(self) -> dict[str, str]:
+    def _list_by_headers(self) -> dict[str, str]:
         source = self.source
-        if source.local(INDEX) or (not source.local(SINGLE) and source.find(INDEX)):
-            files = source.json(INDEX).get("weight_map")
-            if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-                raise SetupError(f"The file {INDEX!r} needs a `weight_map` from tensor names to files: repair it.")
-            files = {key: posixpath.normpath(name.replace("\\", "/")) for key, name in files.items()}
-            # Saving a model as one file over an older, split one removes the old files but leaves their index.
-            if source.on_hub or not source.local(SINGLE) or any(map(source.local, set(files.values()))):
-                return files
-        if source.on_hub and not source.local(SINGLE) and not constants.HF_HUB_OFFLINE:
+        names = saved_files(source)
+        if not names and source.on_hub and not constants.HF_HUB_OFFLINE:
             try:  # a range request; a mirror that lacks them gets asked for the whole file below
                 remote = HfApi().parse_safetensors_file_metadata(source.model, SINGLE, revision=source.revision)
                 return dict.fromkeys(remote.tensors, SINGLE)
             except Exception as error:
                 log.debug("No remote header for %s: %r", source.model, error)
-        if source.find(SINGLE) is None:
-            raise SetupError(
-                f"{source.model!r} has neither {SINGLE} nor {INDEX}: save it as safetensors (pickles are not read)."
-            )
-        return dict.fromkeys(self._header(SINGLE), SINGLE)
+        if not names and source.find(SINGLE) is None:
+            cure = "save it as safetensors (pickles are not read)"
+            if found := weight_files(source):
+                cure = f"restore the index of {spell(found)}"
+            raise SetupError(f"{source.model!r} has neither {SINGLE} nor {INDEX}: {cure}.")
+        files: dict[str, str] = {}
+        for name in names or [SINGLE]:
+            for key in self._header(name):
+                if files.setdefault(key, name) != name:
+                    raise SetupError(f"Both {files[key]!r} and {name!r} hold {key}: save the checkpoint again.")
+        return files
 
     def _header(self, name: str) -> dict[str, Stored]:
         if name not in self._headers:
+            if self._indexed and not self.source.find(name):
+                self._refuse_other_files(name)
             self._headers[name] = read_header(self.source.path(name), name)
         return self._headers[name]
+
+    def _refuse_other_files(self, missing: str) -> None:
+        if others := sorted(set(weight_files(self.source)) - set(self.files.values())):
+            raise SetupError(
+                f"The file {missing!r} is missing from {self.source.model!r}, whose index does not name "
+                f"{spell(others)}: if the index is stale, replace it and remove the old files; else restore the file."
+            )
+
+    def unlisted_key(self) -> str | None:
+        """A tensor that the index lacks, though one of its files on this machine holds it."""
+        names = filter(self.source.local, sorted(set(self.files.values())))
+        return next((key for name in names for key in self._header(name) if key not in self.files), None)
 
     def locate(self, key: str) -> Stored:
         """Downloads the tensor's file if need be."""
         name = self.files[key]
         if key not in self._header(name):
-            raise SetupError(f"The index puts {key} in {name!r}, which does not hold it: restore the file or index.")
+            raise SetupError(
+                f"The index puts {key} in {name!r}, which does not hold it: restore the file, or replace a stale index."
+            )
         return self._header(name)[key]
 
     def read(self, key: str) -> torch.Tensor:

@@ -1,0 +1,77 @@
+"""Published config files, and the tensor names of published checkpoints. Third-party data, so it lies outside."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from shards.checkpoint.config import ModelConfig, count_layers
+from shards.checkpoint.index import INDEX
+from shards.checkpoint.source import Source
+from shards.errors import SetupError
+from shards.families import FAMILIES
+from shards.messages import Span
+from shards.model import LayerRange
+from shards.options import ShardOptions
+from shards.shard import plan_range
+
+PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "published"
+CONFIGS, SHAPES = (sorted(PUBLISHED.glob(f"{kind}/*.json")) for kind in ("configs", "shapes"))
+pytestmark = pytest.mark.skipif(not CONFIGS, reason=f"no published configs in {PUBLISHED}")
+
+
+def read(config, folder):
+    shutil.copy(config, folder / "config.json")
+    if config.with_suffix(".hf_quant").exists():
+        shutil.copy(config.with_suffix(".hf_quant"), folder / "hf_quant_config.json")
+    return ModelConfig.read(Source(str(folder)))
+
+
+def true_cause(config):
+    """Why the model cannot be served, from its repository's name and its own fields. None where it can."""
+    fields = json.loads(config.read_text())
+    if fields["model_type"] not in FAMILIES:
+        return f"family '{fields['model_type']}' is not served"
+    if "NVFP4" in config.stem:
+        return "quantisation '(NVFP4|MIXED_PRECISION)' is not served"
+    if "GPTQ" in config.stem:
+        return "quantisation 'gptq' is not served"
+    if fields.get("topk_method") == "group_limited_greedy":
+        return "`topk_method` 'group_limited_greedy' is not served"
+    return None
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
+    if cause := true_cause(config):
+        with pytest.raises(SetupError, match=cause):
+            read(config, tmp_path)
+        return
+    fields, found = json.loads(config.read_text()), read(config, tmp_path)
+    layers = fields.get("text_config", fields)["num_hidden_layers"]
+    assert found.num_layers == count_layers(found.source) == layers
+    assert (found.quantization is not None) == ("quantization_config" in fields or "FP8" in config.stem)
+    assert LayerRange(found, Span(layers - 1, layers - 1), found.dtype("auto")).weight_bytes > 0
+
+
+def keys_of(entry):
+    for layer in entry["layers"] or [None]:
+        for expert in range(entry["experts"] or 1):
+            yield entry["name"].format(L=layer, E=expert)
+
+
+@pytest.mark.parametrize("listing", SHAPES, ids=lambda path: path.stem)
+def test_published_tensors_fill_a_layer_and_none_in_float32_is_rounded(listing, tmp_path):
+    published = json.loads(listing.read_text())
+    dtypes = {key: entry["dtype"] for entry in published["tensors"] for key in keys_of(entry)}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(dtypes, "absent.safetensors")}))
+    config = read(PUBLISHED / "configs" / f"{published['config']}.json", tmp_path)
+    last = config.num_layers - 1
+    plan = plan_range(config, ShardOptions(str(tmp_path), Span(last, last), dtype="bfloat16"))
+    held = plan.model.tensors()
+    for name, pieces in plan.pieces.items():
+        if dtypes[pieces[0].key] == "F32" or re.search(r"\.(gate|router)\.", name):
+            assert held[name].dtype == torch.float32, name
