@@ -63,6 +63,8 @@ def pack(
     for tenancy in (*decoding, *prefilling):
         if flight.tokens == budget:
             break
+        if (constraint := tenancy.request.constraint) and not constraint.ready():
+            continue
         end = tenancy.next_end(budget - flight.tokens)
         if tenancy.closed or not make_room(tenancy, end):
             continue

@@ -31,6 +31,9 @@ class Reader(Protocol):
 
 
 class Constraint(Protocol):
+    def ready(self) -> bool:
+        """False while its call has used up its share of the router's time."""
+
     def mask(self) -> np.ndarray: ...
 
     def advance(self, token: int) -> None: ...

@@ -172,3 +172,26 @@ def test_a_twin_shares_the_digests_of_the_prompt_only():
     twin, stranger = request([1] * 40, 20, twin=first), request([1] * 40 + [3] * 20, 1)
     twin.tokens += [3] * 20
     assert [twin.digest(block) for block in range(3)] == [stranger.digest(block) for block in range(3)]
+
+
+def test_a_grammar_that_has_had_its_share_of_the_router_sits_out_steps():
+    class Resting:
+        is_ready = False
+
+        def ready(self):
+            return self.is_ready
+
+        def mask(self):
+            return None
+
+        def advance(self, token):
+            pass
+
+    driver = Driver()
+    join(driver, 0, 7)
+    costly, plain = driver.run([request([1], 5, constraint=Resting()), request([2], 5)])
+    assert_complete(plain)
+    assert not costly.made
+    costly.constraint.is_ready = True
+    driver.run()
+    assert_complete(costly)
