@@ -133,9 +133,9 @@ def granite():
     pytest.skip(f"the hub cannot supply Granite's tokenizer: {reason}")
 
 
-def parse(parser, pieces):
+def parse(parser, pieces, cut_off=False):
     """(reasoning, content, calls)"""
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(cut_off)
     calls = [(delta.call.name, json.loads(delta.call.arguments)) for delta in deltas if delta.call]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
 

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.agents.families import HARMONY
 from router.agents.regions import LOOK_BEHIND, Piece, Splitter, template_of
 from router.agents.replies import Delta, ReplyFormat
 from tests.dialects import CALLS, DIALECTS, FIRST, TOOLS, byte_tokenizer, detokenise, granite, model, parse
@@ -58,7 +57,7 @@ def test_a_call_cut_off_before_its_last_argument_is_content(name):
         ("qwen", '<tool_call>{"name": "moor", "berth": "a"}</tool_call>'),
         ("qwen", '<tool_call>{"name": "moor", "arguments": {"nights": NaN}}</tool_call>'),
         ("qwen", '<tool_call>{"name": "moor", "arguments": {"berth": "\\ud800"}}</tool_call>'),
-        ("qwen-xml", "<tool_call><function=moor><parameter=berth>7</function></tool_call>"),
+        ("qwen-xml", "<tool_call><function=moor><parameter=berth></function></tool_call>"),
         ("glm", "<tool_call>moor<arg_key>berth</arg_key></tool_call>"),
         ("granite", "<|tool_call|>[]"),
         ("granite", f"<|tool_call|>[{FIRST}, 5]"),
@@ -204,7 +203,7 @@ def test_the_private_hooks_of_transformers_still_report_every_character():
 
 
 def test_a_long_reply_leaves_nothing_behind_to_copy():
-    splitter = Splitter(template_of(HARMONY.fields))
+    splitter = Splitter(template_of({"final": {"open": "<|channel|>final<|message|>", "close": "<|end|>"}}))
     for piece in ["<|channel|>final<|message|>"] + ["ebb "] * 2000:
         splitter.split(piece)
     assert sum(len(value) for value in vars(splitter).values() if isinstance(value, str)) < 2 * LOOK_BEHIND

@@ -1,13 +1,14 @@
-"""Reads tool calls out of one finished region of a reply. An empty list means that the region is malformed."""
+"""Makes tool calls of the finished text of a call. An empty list means that the text is malformed."""
 
-import json
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import regex
-from transformers.utils.chat_parsing import parse_response
 
-from router.agents.families import NAME, Field, Spelling
-from router.agents.regions import Piece, template_of
+from router.agents.parameters import Parameters
+from router.agents.values import dumps, loads
+
+_PLAIN_NAME = regex.compile(r"[\w.:/-]{1,128}")
+_ENVELOPE_KEYS = {"name", "arguments", "parameters", "id", "type"}
 
 
 class ToolCall(NamedTuple):
@@ -15,77 +16,80 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object
 
 
-def read_region(field: Field, pieces: list[Piece], tools: list[dict]) -> list[ToolCall]:
-    """Calls as the model writes them unprompted."""
-    try:
-        if field.get("content") == "xml-inline" and not _all_tags(field, pieces):
-            return []
-        text = "".join(piece.text for piece in pieces)
-        template = template_of({"calls": field | {"repeats": True}})
-        found = parse_response(text, template, prefix="", tools=[_typed(tool) for tool in tools])["calls"]
-        return [_call(item) for value in found for item in (value if isinstance(value, list) else [value])]
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        return []  # the model chose the shape of the data, so any of these only says that it is no call
+class Part(NamedTuple):
+    """A stretch of a reply. In order, the parts hold each of its characters once."""
+
+    # The last three are markup: either edge of a thought, the start of an answer, and any other.
+    kind: Literal["content", "reasoning", "calls", "thought", "answer", "markup"]
+    text: str  # empty for the edge of a thought that only the end of the reply closed
+    calls: tuple[ToolCall, ...] = ()
+    otherwise: Literal["content", "reasoning"] | None = None  # what doubtful calls are, if more text follows them
 
 
-def read_spelled(spelling: Spelling, text: str) -> list[ToolCall]:
-    """Calls as a grammar forces them. JSON finds each one's end, so a marker inside a string does no harm."""
+class Tools:
+    """The tools that a request offers."""
 
-    def loose(literal: str) -> str:
-        return r"\s*" + regex.escape(literal.strip()) + r"\s*"
+    def __init__(self, tools: list[dict]) -> None:
+        functions = [tool.get("function", tool) for tool in tools]
+        self._schemas = {function.get("name"): function.get("parameters") for function in functions}
+        self._parameters: dict[str, Parameters] = {}
+        self.names = [name for name in self._schemas if isinstance(name, str) and name]
 
-    head = f"{loose(spelling.before_name)}({NAME}){loose(spelling.after_name)}"
-    following = regex.compile(loose(spelling.after_arguments) + loose(spelling.between or "") + head)
-    # One more tag may follow: the end-of-sequence token, where it is a marker.
-    ending = regex.compile(loose(spelling.after_arguments) + loose(spelling.end) + r"(?:<[^<>\s]+>)?")
-    calls, found = [], regex.match(loose(spelling.begin) + head, text)
-    while found:
+    def resolve(self, name: str) -> str:
+        """Several templates show tools in a namespace, which models then write before the name."""
+        bare = name.removeprefix("functions.")
+        return bare if name not in self._schemas and bare in self._schemas else name
+
+    def offers(self, name: str) -> bool:
+        return self.resolve(name) in self._schemas
+
+    def parameters(self, name: str) -> Parameters:
+        name = self.resolve(name)
+        if name not in self._parameters:
+            self._parameters[name] = Parameters(self._schemas.get(name))
+        return self._parameters[name]
+
+    def call(self, name: Any, arguments: Any, sure: bool = True) -> ToolCall:
+        """Raises ValueError. A sure call of a tool that was not offered stands, so that the client can answer it."""
+        if not isinstance(name, str) or not (self.offers(name) or (sure and _PLAIN_NAME.fullmatch(name))):
+            raise ValueError("not a tool's name")
+        if isinstance(arguments, str):
+            arguments = loads(arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("the arguments are not an object")
         try:
-            _, end = json.JSONDecoder().raw_decode(text, found.end())
-        except (ValueError, RecursionError):
-            break
-        calls.append(ToolCall(found[1], text[found.end() : end]))
-        if ending.fullmatch(text, end):
-            return calls
-        found = following.match(text, end)
-    return []
+            call = ToolCall(self.resolve(name), dumps(arguments))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        "".join(call).encode()  # half a surrogate pair could not be sent
+        return call
 
 
-def _all_tags(field: Field, pieces: list[Piece]) -> bool:
-    """transformers skips what its tag pattern misses, which would pass a cut-off call with an argument short."""
-    if not pieces[-1].text and ("close" in field or "close_pattern" in field):
-        return False
-    body = "".join(piece.text for piece in pieces if piece.kind == "text")
-    rest = regex.sub(field["content_args"]["tag_pattern"], "", body, flags=regex.DOTALL)
-    return not regex.sub(r"<[^<>]*>", "", rest).strip()
+def read_json(name: str | None, text: str, tools: Tools, sure: bool) -> list[ToolCall]:
+    """The arguments of the tool `name` or, with no name, one or more objects that hold both."""
+    try:
+        value = loads(text)
+        if name is not None:
+            return [tools.call(name, value, sure)]
+        items = value if isinstance(value, list) else [value]
+        return [tools.call(*unpack(item, tools, sure), sure) for item in items]
+    except ValueError:
+        return []
 
 
-def _typed(tool: dict) -> dict:
-    """Puts definitions in place of the references to them, as transformers casts arguments only by a visible type."""
-    function = tool.get("function", tool)
-    parameters = function.get("parameters") or {}
-
-    def resolved(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return schema
-        if str(schema.get("$ref")).startswith(("#/$defs/", "#/definitions/")):
-            _, group, name = schema["$ref"].split("/", 2)
-            return parameters.get(group, {}).get(name, schema)
-        return schema | {key: [resolved(one) for one in schema[key]] for key in ("anyOf", "oneOf") if key in schema}
-
-    properties = {key: resolved(schema) for key, schema in (parameters.get("properties") or {}).items()}
-    return {"name": function.get("name"), "parameters": {"properties": properties}}
-
-
-def _call(item: dict) -> ToolCall:
-    function = item.get("function", item)
-    name, arguments = function["name"], function.get("arguments", function.get("parameters"))
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    elif function.keys() == {"name"}:
-        arguments = {}
-    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
-        raise ValueError("not a call")
-    call = ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-    "".join(call).encode()  # half a surrogate pair could not be sent
-    return call
+def unpack(item: Any, tools: Tools, sure: bool = True) -> tuple[str, Any]:
+    """The name and the arguments in a call's object. Raises ValueError."""
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("no name")
+    name = function["name"]
+    # A brace that closes early leaves an argument beside the others.
+    strays = function.keys() - _ENVELOPE_KEYS
+    if strays and (not sure or strays & tools.parameters(name).declared):
+        raise ValueError("an argument stands outside the arguments")
+    given = [function[key] for key in ("arguments", "parameters") if key in function]
+    if len(given) == 1:
+        return name, given[0]
+    if sure and function.keys() == {"name"}:
+        return name, {}
+    raise ValueError("no arguments, or two sets of them")

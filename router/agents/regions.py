@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from router.agents.families import Field
+Field = dict[str, Any]
 
 LOOK_BEHIND = 64  # characters kept for patterns that look back
 NO_ANCHOR = "\0"  # templates need one, but the prompt is cut before it gets here

@@ -1,22 +1,21 @@
 """Splits a model's reply into content, reasoning and tool calls while it streams."""
 
-import logging
 import secrets
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import regex
-from transformers.utils.chat_parsing import ResponseParser
 
-from router.agents.calls import ToolCall, read_region, read_spelled
-from router.agents.families import KIMI, TURN_STARTS, Family, Field, Thought, recognise
-from router.agents.regions import Piece, Splitter, template_of
+from router.agents.calls import Part, ToolCall, Tools
+from router.agents.families import KIMI, SOLAR, TURN_STARTS, recognise
+from router.agents.markup import ID, Family
+from router.agents.reader import Markers, Reader
+from router.agents.response_template import ResponseTemplate, TemplateReader
 
 __all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
 
-REASONING = ("reasoning_content", "reasoning", "thinking")  # response templates use all three names
 Stage = Literal["fresh", "thinking", "answering"]
 
 
@@ -26,56 +25,61 @@ class Delta(NamedTuple):
     call: ToolCall | None = None
 
 
-def _holds_calls(field: str | None) -> bool:
-    return field is not None and field.startswith("tool_calls")
-
-
 class ReplyParser:
     """One reply. Whitespace that only sets markup apart is dropped; all other text comes out exactly once."""
 
-    def __init__(self, template: Any, begun: str, read: Callable[[list[Piece]], list[ToolCall]]) -> None:
-        self._splitter = Splitter(template)
-        self._read = read
+    def __init__(self, reader: Reader | TemplateReader, begun: str) -> None:
+        self._reader = reader
         self._old = len(begun)  # characters still to come that belong to the prompt
-        self._region: list[Piece] = []  # of the open call
-        self._unsent: list[str] = []  # its text, less the prompt's part
+        self._doubtful: list[Part] = []  # calls that count only if no text follows, and the markup since
         self._blank: list[str] = []  # whitespace, held until it is known whether content follows
         self._after: Literal["start", "text", "thought", "call"] = "start"
         self.feed(begun)
 
     def feed(self, text: str) -> list[Delta]:
-        return [delta for piece in self._splitter.split(text) for delta in self._take(piece)]
+        return [delta for part in self._reader.feed(text) for delta in self._weigh(part)]
 
-    def finish(self) -> list[Delta]:
-        deltas = [delta for piece in self._splitter.split("", last=True) for delta in self._take(piece)]
-        blank, self._blank = "".join(self._blank), []
+    def finish(self, cut_off: bool = False) -> list[Delta]:
+        """cut_off: a limit ended the reply, so its end says nothing about what the model meant."""
+        deltas = [delta for part in self._reader.finish(cut_off) for delta in self._weigh(part)]
+        deltas += self._settle(meant=not cut_off)
+        blank = "".join(self._blank)
+        self._blank = []
         return [*deltas, Delta(blank)] if blank and self._after == "start" else deltas
 
-    def _take(self, piece: Piece) -> Iterator[Delta]:
-        new = piece.text[self._old :]
-        self._old = max(self._old - len(piece.text), 0)
-        if _holds_calls(piece.field):
-            self._region.append(piece)
-            self._unsent.append(new)
-            if piece.kind == "close":
-                yield from self._end_call()
-        elif piece.kind == "text":
-            if text := self._trim(piece.text, new):
-                yield Delta(reasoning=text) if piece.field in REASONING else Delta(text)
-        elif piece.field in REASONING:
-            self._after, self._blank = "thought", []
-        elif piece.kind == "open":
-            self._after, self._blank = "text", []
+    def _weigh(self, part: Part) -> Iterator[Delta]:
+        """Holds a call in a thought, or one without its marker, until what follows shows whether it was meant."""
+        if self._doubtful:
+            otherwise = self._doubtful[0].otherwise
+            if part.kind == "calls" and part.otherwise != otherwise:
+                yield from self._settle(meant=otherwise == "content")  # in a thought, it was a draft
+            elif part.kind in ("content", "reasoning") and part.text.strip():
+                yield from self._settle(meant=False)
+        if self._doubtful or part.otherwise:
+            self._doubtful.append(part)
+        else:
+            yield from self._send(part)
 
-    def _end_call(self) -> Iterator[Delta]:
-        region, new = self._region, "".join(self._unsent)
-        self._region, self._unsent = [], []
-        if calls := self._read(region):
-            self._after, self._blank = "call", []
-            if new:
-                yield from (Delta(call=call) for call in calls)
-        elif text := self._trim("".join(piece.text for piece in region), new):
-            yield Delta(text)
+    def _settle(self, meant: bool) -> Iterator[Delta]:
+        parts = self._doubtful
+        self._doubtful = []
+        for part in parts:
+            yield from self._send(Part(part.otherwise, part.text) if part.otherwise and not meant else part)
+
+    def _send(self, part: Part) -> Iterator[Delta]:
+        new = part.text[self._old :]
+        self._old = max(self._old - len(part.text), 0)
+        if part.kind in ("content", "reasoning"):
+            if text := self._trim(part.text, new):
+                yield Delta(reasoning=text) if part.kind == "reasoning" else Delta(text)
+        elif part.kind != "markup":
+            self._blank = []
+            if part.kind == "calls":
+                self._after = "call"
+                if new:
+                    yield from (Delta(call=call) for call in part.calls)
+            else:
+                self._after = "thought" if part.kind == "thought" else "text"
 
     def _trim(self, text: str, new: str) -> str:
         """What to send of `new`, which is the end of `text`."""
@@ -95,21 +99,25 @@ class ReplyParser:
 class ReplyFormat:
     """How one model writes its replies."""
 
-    def __init__(self, family: Family, turn_start: str, thinks: bool, special: dict[str, int]) -> None:
-        self.name = family.name
-        self.spelling, self.thought = family.spelling, family.thought
-        self.thinks = thinks  # whether the model may open a thought by itself
-        self._fields = family.fields
+    def __init__(
+        self, family: Family, template: ResponseTemplate | None, chat_template: str, special: dict[str, int]
+    ) -> None:
+        self._family = family
+        self._template = template
+        self._with_tools = Markers(family, reads_calls=True)
+        self._without_tools = Markers(family, reads_calls=False)
+        self.spelling = family.spelling
+        self.name = "response_template" if template else family.name
+        self.thought = template.thought() if template else family.thought
+        self.calls_tools = template.calls_tools if template else bool(family.calls)
+        reasons = template.reasons if template else family.reasoning is not None
+        # Whether the model may open a thought by itself.
+        self.thinks = reasons and (self.thought.close in chat_template or bool(self.thought.answer))
+        turn_start = template.turn_start if template else "|".join(map(regex.escape, TURN_STARTS))
         self._turn_start = regex.compile(turn_start, regex.DOTALL)
-        prose = {name: field for name, field in family.fields.items() if not _holds_calls(name)}
-        self.calls_tools = len(prose) < len(family.fields)
-        self._with_tools, self._without_tools = template_of(family.fields), template_of(prose)
-        # Under a tool grammar, everything after the reasoning is calls.
-        self._forced = template_of(prose | {"tool_calls": {"open_pattern": r"\S"}})
-        patterns = [_delimiter(field, side) for field in family.fields.values() for side in ("open", "close")]
-        patterns += [field.get("content_args", {}).get("tag_pattern", "") for field in family.fields.values()]
-        markup = "\n".join([*patterns, *filter(None, family.spelling)]).replace("\\", "")
-        self.markers = frozenset(token for text, token in special.items() if text in markup)
+        markup = "\n".join([*(template or family).patterns(), *family.spelling.literals()]).replace("\\", "")
+        # The special tokens that the parser must see. GigaChat's end in new lines.
+        self.markers = frozenset(token for text, token in special.items() if text.strip() and text.strip() in markup)
 
     @classmethod
     def of(cls, tokenizer: Any, model_type: str) -> "ReplyFormat":
@@ -117,47 +125,45 @@ class ReplyFormat:
         chat = "\n".join(chat.values()) if isinstance(chat, dict) else chat
         added = tokenizer.added_tokens_decoder
         family = recognise(chat, {token.content for token in added.values()}, model_type)
-        anchors = {"start_anchor": TURN_STARTS}
-        if own := _own_template(tokenizer):
-            anchors = own
-            family = Family("response_template", own["fields"], family.spelling, _thought(own["fields"], family))
-        reasons = any(name in REASONING for name in family.fields)
-        thinks = reasons and (family.thought.close in chat or bool(family.thought.answer))
         special = {token.content: index for index, token in added.items() if token.special}
-        return cls(family, _delimiter(anchors, "start_anchor"), thinks, special)
+        return cls(family, ResponseTemplate.of(tokenizer, family), chat, special)
 
     def parser(self, prompt_tail: str, tools: list[dict] | None, forced: bool = False) -> ReplyParser:
         begun = self._begun(prompt_tail)
-        if forced:
-            return ReplyParser(self._forced, begun if self.stage(prompt_tail) == "thinking" else "", self._read_forced)
-        if not tools:
-            return ReplyParser(self._without_tools, begun, lambda _: [])
-        return ReplyParser(
-            self._with_tools, begun, lambda got: read_region(self._fields[got[0].field or ""], got, tools)
-        )
+        if forced and self.stage(prompt_tail) != "thinking":
+            begun = ""
+        return ReplyParser(self._reader(tools or [], forced), begun)
 
     def call_id(self, name: str, index: int) -> str:
         """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
-        if self.spelling == KIMI.spelling:
+        if self._family.name == KIMI.name:
             return f"functions.{name}:{index}"  # Kimi K2 reads a past call's name from its id
-        # Mistral's templates demand nine letters or digits.
-        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        if self._family.name == SOLAR.name:
+            return _random(string.ascii_lowercase + string.digits, 10)  # as its prompt describes them
+        return _random(string.ascii_letters + string.digits, 9)  # Mistral's templates refuse any other
 
     def stage(self, prompt_tail: str) -> Stage:
         """Where in its reply the prompt leaves the model."""
         begun = self._begun(prompt_tail)
         if not begun.strip():
             return "fresh"
-        last = Splitter(self._without_tools).split(begun, last=True)[-1]
-        return "thinking" if last.field in REASONING and not last.text else "answering"
+        reader = self._reader([])
+        last = (reader.feed(begun) + reader.finish())[-1]
+        return "thinking" if last == Part("thought", "") else "answering"
 
     @cached_property
     def reads_own_spelling(self) -> bool:
         """Whether a call that a grammar spelled is also found by a parser that is not `forced`."""
-        spelling, parser = self.spelling, self.parser("", [{"name": "f"}])
-        head = spelling.begin + spelling.before_name + "f" + spelling.after_name
+        spelling = self.spelling
+        parser = self.parser("", [{"name": "f"}])
+        head = (spelling.begin + spelling.before_name + "f" + spelling.after_name).replace(ID, "0")
         deltas = parser.feed(head + "{}" + spelling.after_arguments + spelling.end) + parser.finish()
         return deltas == [Delta(call=ToolCall("f", "{}"))]
+
+    def _reader(self, tools: list[dict], forced: bool = False) -> Reader | TemplateReader:
+        if self._template:
+            return self._template.reader(Tools(tools), forced)
+        return Reader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
 
     def _begun(self, prompt_tail: str) -> str:
         """The part of the reply that the prompt already holds."""
@@ -167,34 +173,6 @@ class ReplyFormat:
         opened = regex.search(regex.escape(self.thought.open.strip()) + r"\s*\Z", prompt_tail)
         return opened.group() if opened else ""
 
-    def _read_forced(self, region: list[Piece]) -> list[ToolCall]:
-        text = "".join(piece.text for piece in region)
-        return read_spelled(self.spelling, text.removeprefix(self.thought.resume))
 
-
-def _own_template(tokenizer: Any) -> dict | None:
-    own = getattr(tokenizer, "response_template", None)
-    try:
-        if own:
-            ResponseParser(own, prefix="")
-    except ValueError as error:  # written for a later transformers, say; the model can still be served
-        logging.getLogger(__name__).warning("Ignoring the tokenizer's response_template: %s", error)
-        return None
-    return own
-
-
-def _delimiter(field: Field, key: str) -> str:
-    """As a pattern; a template may give a literal, a list of them, or a pattern."""
-    literals = field.get(key, [])
-    literals = [literals] if isinstance(literals, str) else literals
-    return field.get(f"{key}_pattern") or "|".join(regex.escape(literal) for literal in literals)
-
-
-def _thought(fields: dict[str, Field], family: Family) -> Thought:
-    """From a tokenizer's own template, where that gives literals."""
-    for name in REASONING:
-        opening, closing = (fields.get(name, {}).get(side) for side in ("open", "close"))
-        if opening and closing:
-            first = [side if isinstance(side, str) else side[0] for side in (opening, closing)]
-            return family.thought._replace(open=first[0], close=first[1])
-    return family.thought
+def _random(alphabet: str, length: int) -> str:
+    return "".join(secrets.choice(alphabet) for _ in range(length))

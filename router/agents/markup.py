@@ -1,0 +1,98 @@
+"""The terms in which a reply format is described. Every pattern looks at no more than `scanner.REACH` characters."""
+
+from typing import NamedTuple
+
+NAME = r"""[^\s<>{}\[\]"\\]{1,128}"""
+NAMED = f"(?P<name>{NAME})"
+# Bounded, so that text which only looks like the start of a marker is not held back for long.
+GAP = r"\s{0,32}"
+REPLY_END = r"(?![\s\S])"  # unlike \Z, a partial match knows that more text could change it
+ID = "\0"  # in a Spelling, the place of the id that the model gives its call
+
+
+class TagSpelling(NamedTuple):
+    """The literal text around one argument that a grammar forces as text."""
+
+    before_key: str
+    after_key: str
+    close: str
+    after: str
+    python: bool = False  # a value may be spelled as Python prints it
+
+
+class Spelling(NamedTuple):
+    """The literal text around calls that a grammar forces."""
+
+    begin: str
+    before_name: str
+    after_name: str
+    after_arguments: str
+    between: str | None  # None: one call per reply
+    end: str
+    id_pattern: str = ""  # of what stands at ID
+    tags: TagSpelling | None = None  # otherwise the arguments are JSON
+
+    def literals(self) -> list[str]:
+        return [each for each in (*self, *(self.tags or ())) if isinstance(each, str)]
+
+
+class Thought(NamedTuple):
+    """The literal text around reasoning, for a grammar."""
+
+    open: str = "<think>"
+    close: str = "</think>"
+    resume: str = ""  # starts the message after it
+    answer: str = ""  # stands before an answer
+
+
+class Span(NamedTuple):
+    """The patterns around reasoning, or around an answer that has markup of its own."""
+
+    open: str
+    close: str
+    anywhere: bool = False  # otherwise it counts only before any text: later on, the model is talking about it
+
+
+class Tags(NamedTuple):
+    """The patterns of arguments that are written as text."""
+
+    open: str  # has the group `key`, and may have `string`, which is "true" or "false"
+    close: str
+    next_call: str  # anything that starts a call, even a malformed one
+    padded: bool = False  # a value has a new line on each side
+    python: bool = False  # a value may be spelled as Python prints it
+
+
+class CallSyntax(NamedTuple):
+    """One way to write a call: a head, then JSON or tags, then a foot.
+
+    The head's group `name` is the tool; without it, the JSON holds both name and arguments.
+    The head's group `sure` is the marker that makes it a call beyond doubt. Where that is missing, it is a call only
+    if it names an offered tool and nothing but calls follows. The group `hint` shows that name ahead of the JSON.
+    """
+
+    head: str
+    foot: str = ""
+    tags: Tags | None = None
+    anywhere: bool = True  # otherwise only before any text, or straight after a call
+    needs_foot: bool = False  # nothing else tells it from JSON in an answer
+
+
+class Family(NamedTuple):
+    name: str | None
+    calls: tuple[CallSyntax, ...]
+    spelling: Spelling
+    thought: Thought = Thought()
+    reasoning: Span | None = None
+    answer: Span | None = None
+    noise: str = ""  # the pattern of markup that means nothing to a client
+
+    def patterns(self) -> list[str]:
+        patterns = [self.noise]
+        for span in filter(None, (self.reasoning, self.answer)):
+            patterns += [span.open, span.close]
+        for syntax in self.calls:
+            patterns += [syntax.head, syntax.foot]
+            if syntax.tags:
+                patterns += [syntax.tags.open, syntax.tags.close]
+        return patterns
