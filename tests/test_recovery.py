@@ -1,7 +1,9 @@
 """Streams outlive shards, on a Ray cluster of several nodes."""
 
+import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +19,12 @@ import yaml
 from ray import serve
 
 import lapstrake
-from router.engine import LINKED_TOKENS
+from router.engine import LINKED_TOKENS, Engine
+from router.fleet import Fleet
+from router.metrics import Metrics
+from router.scheduler import Scheduler
+from router.seating import Seating
+from shards.fence import epoch_after
 from shards.messages import NAMESPACE
 from tests import oracle, workers
 from tests.checkpoints import build, write_checkpoint
@@ -155,9 +162,12 @@ class TestNoSpare:
     def pids(self, server):
         return [shard["pid"] for shard in server.shards().values()]
 
-    def test_on_one_node_a_prompt_takes_ray_and_the_answer_takes_the_links(self, server, folder):
+    def actors(self):
         named = ray.util.list_named_actors(all_namespaces=True)
-        actors = [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith("bare/")]
+        return [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith("bare/")]
+
+    def test_on_one_node_a_prompt_takes_ray_and_the_answer_takes_the_links(self, server, folder):
+        actors = self.actors()
         body = self.BODY | {"prompt": oracle.prompt(LINKED_TOKENS + 1), "max_tokens": 9}
         before, found = ray.get([actor.count.remote() for actor in actors]), stream(server, body, [])
         # The prompt is cut in two, since each shard has a core of its own.
@@ -187,12 +197,16 @@ class TestNoSpare:
         assert self.pids(server) == pids
 
     def test_a_requests_own_trouble_is_no_recovery(self, server, folder):
-        """An error, a step that takes longer than the hang timeout, and one that runs out of memory."""
+        """An error, NaN, a step that takes longer than the hang timeout, and one that runs out of memory."""
         events, before = [], (self.pids(server), server.metric("recoveries_total"))
+        step_tokens = server.metric("shard_max_step_tokens")
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(stream, server, self.BODY, events)
             until(lambda: events)
             assert "ValueError" in server.call("/v1/completions", {"prompt": [workers.RAISES]}, 500)["error"]["message"]
+            for length in (1, 600):
+                body = {"prompt": [workers.OVERFLOWS] * length, "logprobs": 1}
+                assert "not finite" in server.call("/v1/completions", body, 500)["error"]["message"]
             for mark in (workers.SLOW, workers.HUNGRY):
                 prompt = [mark, *oracle.prompt(12)]
                 body = {"prompt": prompt, "temperature": 0, "max_tokens": 3, "return_token_ids": True}
@@ -200,6 +214,7 @@ class TestNoSpare:
                 assert tokens == oracle.greedy(folder, prompt, 3).tokens
             assert_undisturbed(server, folder, self.BODY, answer.result())
         assert (self.pids(server), server.metric("recoveries_total")) == before
+        until(lambda: server.metric("shard_max_step_tokens") == step_tokens)
 
     def test_a_request_that_kills_shards_fails_alone(self, server, folder):
         events = []
@@ -209,6 +224,32 @@ class TestNoSpare:
             error = server.call("/v1/completions", {"prompt": [workers.KILLS]}, 500)["error"]
             assert "shards died" in error["message"]
             assert_undisturbed(server, folder, self.BODY, answer.result())
+
+    def test_a_second_router_waits_while_the_first_is_at_work(self, server, folder):
+        async def stand_by():
+            engine = Engine(Scheduler(Seating(8), Metrics("bare", 8, 8)), hang_timeout=2)
+            members = Fleet(engine, "bare", recipe="", max_model_len=1).members
+            found = await asyncio.to_thread(stream, server, self.BODY, [])
+            await asyncio.to_thread(until, lambda: members and all(each.waits_for for each in list(members.values())))
+            engine.close()
+            return found, [member.reason for member in members.values()]
+
+        found, reasons = asyncio.run(stand_by())
+        assert len(reasons) == 2 and all("Another router" in reason for reason in reasons)
+        assert_undisturbed(server, folder, self.BODY, found)
+
+    def test_a_superseded_router_blames_no_request_and_is_replaced(self, server, folder):
+        pids, actors = self.pids(server), self.actors()
+        events = server.events("/v1/completions", self.BODY | {"max_tokens": 4000})
+        next(events)
+        epoch = epoch_after(ray.get(actors[0].ping.remote()).epoch)
+        ray.get([actor.attach.remote(epoch) for actor in actors])
+        with ThreadPoolExecutor() as pool:
+            rest = pool.submit(list, events)
+            until(lambda: ray.get([actor.ping.remote(router=epoch) for actor in actors]) and rest.done())
+        assert "Another router has taken over" in rest.result()[-1]["error"]["message"]
+        until(lambda: self.pids(server) == pids and server.metric("generation_tokens_total") == 0)
+        assert_undisturbed(server, folder, self.BODY, stream(server, self.BODY, []))
 
     def test_a_new_router_finds_the_running_shards(self, server, folder):
         pids = self.pids(server)
@@ -281,6 +322,47 @@ def test_shards_join_and_leave_a_running_service(site, checkpoint, tmp_path):
     assert "layers 4-7" in list(events)[-1]["error"]["message"]
     assert "layers 4-7" in server.call("/v1/completions", bodies[0] | {"stream": True}, 503)["error"]["message"]
     site.stop("joins", wait=False)
+
+
+def test_no_state_is_a_dead_end(site, checkpoint, tmp_path):
+    """A shard never starts, a copy hangs in the first update while the checkpoint is gone, and hangs again."""
+    folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "first")
+    config, tensors = build("mixtral")
+    for layer in (1, 6):
+        tensors[f"model.layers.{layer}.input_layernorm.weight"] *= 2
+    trained = write_checkpoint(tmp_path / "trained", config, tensors)
+    shards = [
+        {"name": "head", "layers": "0-4"},
+        {"name": "wedged", "layers": "0-4"},
+        {"name": "tail", "layers": "5-7", "resources": {"on no node": 1}},
+    ]
+    settings = {"backend": "transformers", "hang_timeout_s": 3}
+    controls = {"open_controls": True, "weight_folders": [str(trained)]}
+    server = site.start("ends", folder, shards, workers.Wedged, wait=False, **settings, **controls)
+    spare = {"name": "spare", "layers": "3-7", "cache_gib": 0.02, "threads": 1}
+    args = {"service": "ends", "model": str(folder), "dtype": "float32", "shards": [spare]} | settings
+    serve.run(lapstrake.build_shard(args), name="spare", route_prefix=None)
+
+    def assert_serves(weights):
+        body = {"prompt": oracle.prompt(9), "temperature": 0, "max_tokens": 4, "ignore_eos": True} | WISHES
+        (choice,) = server.call("/v1/completions", body)["choices"]
+        truth = oracle.greedy(weights, body["prompt"], 4)
+        oracle.assert_matches(truth, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    server.wait_for(3)
+    assert_serves(folder)
+
+    folder.rename(tmp_path / "gone")
+    server.call("/update_weights_from_disk", {"model_path": str(trained), "weight_version": "1"})
+    assert server.shards().keys() == {"head", "spare"}
+    assert_serves(trained)
+    (tmp_path / "gone").rename(folder)
+
+    until(lambda: server.shards().keys() == {"head", "wedged", "spare"}, 240)
+    assert (tmp_path / "hung-at-start").exists()
+    os.kill(server.shards()["head"]["pid"], signal.SIGKILL)
+    assert_serves(trained)
+    site.stop("spare", "ends", wait=False)
 
 
 def test_num_replicas_in_a_config_applies_in_place(site, checkpoint, tmp_path):

@@ -1,11 +1,14 @@
 """Real workers with a fault added, which a token in a request sets off."""
 
 import os
+import threading
 import time
+from pathlib import Path
 
+import shards.worker
 from shards.worker import Worker
 
-KILLS, RAISES, SLOW, HUNGRY = range(259, 263)  # ids that no test prompt holds otherwise
+KILLS, RAISES, SLOW, HUNGRY, OVERFLOWS = range(259, 264)  # ids that no test prompt holds otherwise
 
 
 class Faulty(Worker):
@@ -23,6 +26,9 @@ class Faulty(Worker):
                 raise ValueError("a fault")
             if HUNGRY in self.marks and len(hidden) > 4:
                 raise RuntimeError("CUDA out of memory")
+            for mark, row in zip(self.marks, batch.starts):
+                if mark == OVERFLOWS:
+                    hidden[row] = float("nan")
             for _ in range(30 * (SLOW in self.marks)):
                 time.sleep(0.1)
                 progress()
@@ -32,7 +38,7 @@ class Faulty(Worker):
         return shard
 
     def run(self, step, previous):
-        self.marks = {chunk.tokens[0] for chunk in step.chunks if chunk.position == 0 and step.span.first == 0}
+        self.marks = [chunk.tokens[0] if chunk.position == step.span.first == 0 else None for chunk in step.chunks]
         return super().run(step, previous)
 
 
@@ -65,3 +71,24 @@ class Fragile(Worker):
 
         shard.load_weights = fragile
         return shard
+
+
+class Wedged(Worker):
+    """The shard named "wedged" hangs once in a weight update, and its next worker hangs once as it starts."""
+
+    def open(self, options):
+        shards.worker.LOAD_TIMEOUTS = 2
+        in_update, at_start = (Path(options.model).with_name(f"hung-{when}") for when in ("in-update", "at-start"))
+        if options.name == "wedged" and in_update.exists():
+            _hang_once(at_start)
+        shard = super().open(options)
+        if options.name == "wedged":
+            load = shard.load_weights
+            shard.load_weights = lambda weights: _hang_once(in_update) or load(weights)
+        return shard
+
+
+def _hang_once(mark):
+    if not mark.exists():
+        mark.touch()
+        threading.Event().wait()
