@@ -60,6 +60,7 @@ def patient_raylets() -> Iterator[None]:
     `ray.init` takes no such arguments, so this wraps a private method.
     """
     from ray._private.node import Node
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
     original = Node.start_raylet
 
@@ -67,6 +68,9 @@ def patient_raylets() -> Iterator[None]:
         for name, port in zip(AGENT_PORTS, _free_ports()):
             if not getattr(node._ray_params, name):
                 setattr(node._ray_params, name, port)
+        # Ray passes the other three on to the raylet. This one it reads only from the file that the agent writes.
+        folder = node.get_session_dir_path()
+        persist_port(folder, node.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, node.dashboard_agent_listen_port)
         original(node, *arguments, **options)
 
     Node.start_raylet = start_raylet
