@@ -1,6 +1,7 @@
 """The package as a user installs it: outside the checkout, and run from a folder with a router.py of their own."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -139,5 +140,6 @@ def test_a_failed_deployment_ends_with_one_sentence(installs, home):
     with serving(installs["wheel"], home, "--config", "own.yaml") as process:
         assert process.wait(500) == 1
         until(lambda: not session(process), 30)
-    said = [line for line in (home / "err").read_text().splitlines() if "runs on the CPU" not in line]
+    progress = re.compile("runs on the CPU|takes .* of a GPU|to be scheduled")
+    said = [line for line in (home / "err").read_text().splitlines() if not progress.search(line)]
     assert said == ["lapstrake: The shard layers-0-7 cannot be pinned to cores [9999]: change `cpu_affinity`."]

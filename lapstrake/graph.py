@@ -1,17 +1,18 @@
 """Builds the Serve applications. It runs as a Ray task on any node, so it imports no torch and reads no weights."""
 
 import logging
-import math
-from collections.abc import Sequence
 from typing import Any
 
-import ray
 from ray import serve
 
+from lapstrake.cluster import Cluster, Demand, read_cluster
 from lapstrake.ingress import Router
+from lapstrake.packing import why_unplaceable, why_unsure
+from lapstrake.placement import demand_of, most_replicas, place
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
 from shards.checkpoint.config import count_layers
 from shards.checkpoint.source import Source
+from shards.errors import SetupError
 from shards.replica import DRAIN_SECONDS, ShardReplica
 from shards.worker import Worker
 
@@ -22,25 +23,29 @@ ROUTER_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "TOKENI
 
 def build(args: dict[str, Any]) -> serve.Application:
     """A whole service: the router and its shards."""
-    return assemble(Settings.read(args))
+    return assemble(Settings.read(args), args=args)
 
 
 def build_shard(args: dict[str, Any]) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
     settings, shards = _resolve(JoinSettings.read(args))
-    return _bind_shards(settings, shards, settings.service, settings.recipe, Worker)[0]
+    return _bind_shards(settings, _place(settings, shards, args), settings.service, Worker)[0]
 
 
-def assemble(settings: Settings, worker_class: type[Worker] = Worker) -> serve.Application:
+def assemble(
+    settings: Settings, worker_class: type[Worker] = Worker, args: dict[str, Any] | None = None
+) -> serve.Application:
+    """`args` are the settings as the Serve config has them, by which this application is told from others."""
     settings, shards = _resolve(settings)
     router = serve.deployment(serve.ingress()(Router)).options(
         name="router",
         max_ongoing_requests=1_000_000,  # the router keeps its own queue
         ray_actor_options=settings.router.actor_options() | {"runtime_env": {"env_vars": ROUTER_ENVIRONMENT}},
         health_check_period_s=2,
+        health_check_timeout_s=300,  # the check waits behind all requests; router/watchdog.py ends a stuck router
         logging_config={"enable_access_log": False},
     )
-    return router.bind(settings, _bind_shards(settings, shards, None, settings.recipe, worker_class))
+    return router.bind(settings, _bind_shards(settings, _place(settings, shards, args), None, worker_class))
 
 
 def _resolve(settings: Any) -> tuple[Any, list[ShardSettings]]:
@@ -52,21 +57,61 @@ def _resolve(settings: Any) -> tuple[Any, list[ShardSettings]]:
     return settings.model_copy(update=pinned), settings.named_shards(count_layers(source))
 
 
-def gpu_shares(shards: Sequence[ShardSettings], gpus: float) -> list[float]:
-    """Each shard's part of a GPU; 0 is the CPU. Shards that outnumber the GPUs share them evenly."""
-    wanting = [shard for shard in shards if shard.device == "cuda" or (shard.device == "auto" and gpus)]
-    left = gpus - sum((shard.num_gpus or 0) * shard.least_replicas for shard in shards)
-    count = sum(shard.least_replicas for shard in wanting if not shard.num_gpus)
-    share = math.floor(1e4 / math.ceil(count / max(1, math.floor(left)))) / 1e4 if count and gpus else 1.0
-    return [shard.num_gpus or (share if shard in wanting else 0.0) for shard in shards]
+def _place(
+    settings: ModelSettings, shards: list[ShardSettings], args: dict[str, Any] | None
+) -> list[tuple[ShardSettings, float]]:
+    """Each shard with its part of a GPU. What cannot be placed is refused, unless more nodes may come."""
+    routers = []
+    if isinstance(settings, Settings):
+        routers.append(Demand.of_actor("router", settings.router.actor_options()))
+    cluster = read_cluster(args, [router.name for router in routers] + [str(shard.name) for shard in shards])
+    places = place(shards, cluster, quantized=bool(settings.quantization))
+    demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, places)] + routers
+    if cluster.nodes:  # none where it is built without Ray
+        _demand_room(demands * cluster.twins, cluster)
+
+    placed = []
+    for shard, demand, (gpus, why_cpu) in zip(shards, demands, places):
+        if gpus:
+            log.info("The shard %s takes %g of a GPU.", shard.name, gpus)
+        else:
+            log.info("The shard %s runs on the CPU%s.", shard.name, why_cpu and f", since {why_cpu}")
+        if cluster.nodes and isinstance(shard.replicas, Autoscaling):
+            others = [other for other in demands if other is not demand]
+            shard = _bound_growth(shard, most_replicas(demand, shard.replicas.max, others, cluster), cluster.can_grow)
+        placed.append((shard, gpus))
+    return placed
+
+
+def _demand_room(demands: list[Demand], cluster: Cluster) -> None:
+    if cause := why_unplaceable(demands, cluster.taken, cluster.nodes):
+        if not cluster.can_grow:
+            raise SetupError(cause)
+        log.warning("The service waits for more nodes. %s", cause)
+    elif doubt := why_unsure(demands, cluster.taken, cluster.nodes):
+        log.warning("%s", doubt)
+
+
+def _bound_growth(shard: ShardSettings, room: int, can_grow: bool) -> ShardSettings:
+    """Replicas that can never be placed would stay pending, and the application would never again be `RUNNING`."""
+    assert isinstance(shard.replicas, Autoscaling)
+    if room == shard.replicas.max:
+        return shard
+    log.warning(
+        "The shard %s has room for %d of its %d replicas%s: ask for less for each, as with a smaller `num_gpus`.",
+        shard.name,
+        room,
+        shard.replicas.max,
+        " until more nodes join" if can_grow else "",
+    )
+    return shard if can_grow else shard.model_copy(update={"replicas": shard.replicas.model_copy(update={"max": room})})
 
 
 def _bind_shards(
-    settings: ModelSettings, shards: list[ShardSettings], service: str | None, recipe: str, worker_class: type[Worker]
+    settings: ModelSettings, placed: list[tuple[ShardSettings, float]], service: str | None, worker_class: type[Worker]
 ) -> list[serve.Application]:
-    gpus, bound = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0, []
-    for shard, share in zip(shards, gpu_shares(shards, gpus)):
-        log.info("The shard %s runs on %s", shard.name, f"{share:g} of a GPU" if share else "the CPU")
+    bound = []
+    for shard, share in placed:
         actor = shard.actor_options() | {"num_gpus": share}
         if shard.accelerator_type:
             actor["accelerator_type"] = shard.accelerator_type
@@ -78,7 +123,7 @@ def _bind_shards(
             graceful_shutdown_timeout_s=DRAIN_SECONDS + 5, **options,
         )  # fmt: skip
         resolved = settings.options(shard, "cuda" if share else "cpu", share or 1.0)
-        bound.append(deployment.bind(resolved, service, recipe, worker_class))
+        bound.append(deployment.bind(resolved, service, settings.recipe, worker_class))
     return bound
 
 

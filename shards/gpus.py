@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shards.errors import SetupError
 
 PROBE_SECONDS = 300
+AMD = "torch is built for AMD GPUs, on which Lapstrake has not been run"
 
 
 class GpuUnfit(SetupError):
@@ -21,7 +22,6 @@ class GpuUnfit(SetupError):
 
 class Card(NamedTuple):
     name: str
-    total_bytes: int
     free_bytes: int
 
 
@@ -42,7 +42,7 @@ def why_unusable(index: int = 0, allow_amd: bool = False) -> str | None:
     if not (torch.version.cuda or torch.version.hip):
         return f"torch {torch.__version__} is built without CUDA"
     if torch.version.hip and not allow_amd:
-        return "torch is built for AMD GPUs, on which Lapstrake has not been run"
+        return AMD
     try:
         card = torch.cuda.get_device_properties(index)
     except (RuntimeError, AssertionError) as error:  # no driver, an old driver, or no card
@@ -57,7 +57,7 @@ def first_sentence(error: BaseException) -> str:
 
 
 def probe() -> tuple[list[Card], str]:
-    """This machine's usable cards, and the reason if there are none.
+    """This machine's cards that torch can use, and the reason if `device: auto` takes none.
 
     A subprocess looks, since reading a card's free memory makes a context that lasts as long as the process.
     """
@@ -83,12 +83,14 @@ def _look() -> tuple[list[Card], str]:
             reason = unusable
             continue
         try:
-            free, total = torch.cuda.mem_get_info(index)
+            free, _ = torch.cuda.mem_get_info(index)
         except RuntimeError as error:  # full, or another process has it in exclusive mode
             reason = f"the GPU takes no further process ({first_sentence(error)})"
         else:
-            cards.append(Card(torch.cuda.get_device_name(index), total, free))
-    return cards, "" if cards else reason
+            cards.append(Card(torch.cuda.get_device_name(index), free))
+    if not cards:
+        return [], reason
+    return cards, AMD if torch.version.hip else ""
 
 
 if __name__ == "__main__":

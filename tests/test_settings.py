@@ -11,7 +11,6 @@ import yaml
 
 from lapstrake.cli import main
 from lapstrake.config_file import applications, read_config
-from lapstrake.graph import gpu_shares
 from lapstrake.settings import Settings, ShardSettings
 from shards.errors import SetupError
 
@@ -50,6 +49,7 @@ def ranges(*spans, **fields):
         ({"dtype": "fp8"}, "'float16'"),
         ({"max_model_len": 5000}, "lower it"),
         ({"model": "/no/such/folder"}, "correct `model`"),
+        (ranges("0-7", device="cuda") | {"quantization": "int8"}, "runs on the CPU only"),
         ({"quantization": "awq"}, "'int8' or 'int4'"),
     ],
 )
@@ -183,21 +183,6 @@ def test_the_default_config_listens_on_loopback_and_overlaps():
 def test_the_manual_names_every_setting():
     manual = (ROOT / "docs" / "settings.md").read_text()
     assert not [name for name in (*Settings.model_fields, *ShardSettings.model_fields) if f"`{name}`" not in manual]
-
-
-@pytest.mark.parametrize(
-    ("devices", "gpus", "shares"),
-    [
-        (["auto", "auto"], 0, [0, 0]),
-        (["auto", "auto"], 1, [0.5, 0.5]),
-        (["auto", "auto"], 4, [1, 1]),
-        (["auto", "auto", "auto"], 1, [0.3333] * 3),
-        (["auto", "cpu", "auto", "auto"], 2, [0.5, 0, 0.5, 0.5]),
-        (["cuda", "auto"], 0, [1, 0]),
-    ],
-)
-def test_auto_takes_gpus_where_the_cluster_has_them(devices, gpus, shares):
-    assert gpu_shares([ShardSettings(layers="0", device=device) for device in devices], gpus) == shares
 
 
 def test_scheduling_loads_neither_torch_nor_ray_and_a_shard_needs_no_ray():

@@ -4,11 +4,10 @@ import argparse
 from typing import Any
 
 from lapstrake.config_file import applications, read_config
-from lapstrake.settings import Settings
+from lapstrake.settings import Settings, ShardSettings
 from router.routes import held_by_fewer, spell
 from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
 
 GIB = 2**30
 
@@ -30,39 +29,47 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
 
     import torch  # only now: the faults above are told without waiting for it
 
+    from lapstrake.machine import Machine
     from lapstrake.model import read_model
+    from shards.gpus import probe
     from shards.memory import free_bytes
-    from shards.shard import plan_range
+    from shards.shard import least_bytes, plan_range
 
-    lines, needs, gpus = [], {"cpu": 0.0, "cuda": 0.0}, torch.cuda.device_count()
-    for (settings, source), named in zip(apps, shards):
+    machine = None
+    if local:
+        wants_gpu = any(shard.device != "cpu" for named in shards for shard in named)
+        cards, why_no_gpu = probe() if wants_gpu else ([], "")
+        machine = Machine(cards, why_no_gpu, free_bytes(torch.device("cpu")))
+    lines = []
+    # In the builders' order: services take their GPUs before spares.
+    for (settings, source), named in sorted(zip(apps, shards), key=lambda app: not isinstance(app[0][0], Settings)):
         model = ModelConfig.read(source)
         model.max_model_len(settings.max_model_len)
         lines.append(f"{settings.model}: {model.num_layers} layers in {model.dtype(settings.dtype)}")
+        needs = []
         for shard in named:
-            on_gpu = shard.device == "cuda" or shard.num_gpus or (shard.device == "auto" and local and gpus)
-            plan = plan_range(model, settings.options(shard, "cuda" if on_gpu else "cpu"))
+            options = settings.options(shard, "cuda" if shard.device == "cuda" else "cpu")
+            plan = plan_range(model, options)
             if local and not source.on_hub:
                 plan.validate()
-            if local and on_gpu and not gpus:
-                raise SetupError(
-                    f"The shard {shard.name} asks for a GPU, and this machine has none: set `device: auto`."
-                )
-            size = plan.model.weight_bytes
-            needs["cuda" if on_gpu else "cpu"] += shard.least_replicas * (size + (shard.cache_gib or 0) * GIB)
-            lines.append(f"  {shard.name}: layers {shard.layers}, {size / GIB:.2f} GiB of weights")
+            needs.append(least_bytes(plan.model, options))
+            lines.append(f"  {shard.name}: layers {shard.layers}, {plan.model.weight_bytes / GIB:.2f} GiB of weights")
+        if machine:
+            lines += _describe_cpu(named, [place.why_cpu for place in machine.admit(settings, named, needs)])
         if isinstance(settings, Settings):
             read_model(settings)
             ranges = [shard.layers for shard in named for _ in range(shard.least_replicas)]
             lines.append(describe_spares(spell(held_by_fewer(2, ranges, model.num_layers))))
-    for kind, need in needs.items():
-        devices = [torch.device("cuda", index) for index in range(gpus)] if kind == "cuda" else [torch.device("cpu")]
-        if local and need and need >= (free := sum(map(free_bytes, devices))):
-            raise SetupError(
-                f"The shards need {need / GIB:.1f} GiB of {'GPU ' * (kind == 'cuda')}memory and this machine has "
-                f"{free / GIB:.1f} GiB free: use less overlap, a smaller `cache_gib`, or more machines."
-            )
     return lines
+
+
+def _describe_cpu(shards: list[ShardSettings], reasons: list[str]) -> list[str]:
+    """A sentence for each reason."""
+    names: dict[str, list[str]] = {}
+    for shard, reason in zip(shards, reasons):
+        if reason:
+            names.setdefault(reason, []).append(str(shard.name))
+    return [f"{', '.join(each)} will run on the CPU, since {reason}." for reason, each in names.items()]
 
 
 def describe_spares(layers: str) -> str:

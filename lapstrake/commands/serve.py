@@ -32,7 +32,9 @@ from shards.messages import Span
 POLL_SECONDS = 1.0
 SERVING_POLL_SECONDS = 30  # a look at Serve's status takes the shards' cores for as long as a token
 HELD_LINES = 2000
-PROGRESS = re.compile(rb"\(Worker pid=|-- The shard \S+ runs on|to be scheduled")
+PROGRESS = re.compile(
+    rb"\(Worker pid=|-- The (shard \S+ (runs on|takes|has room)|service waits|GPU shares)|to be scheduled"
+)
 
 
 class _Log:
@@ -106,6 +108,8 @@ def _anchor_paths(config: dict[str, Any]) -> None:
             fields["served_model_name"] = settings.served_model_name or settings.model
             fields["weight_folders"] = [_absolute(folder) for folder in settings.weight_folders]
             fields["weights_archive"] = settings.weights_archive and _absolute(settings.weights_archive)
+            if settings.chat_template and os.path.isfile(settings.chat_template):
+                fields["chat_template"] = _absolute(settings.chat_template)
         if os.path.isdir(settings.model):
             fields["model"] = _absolute(settings.model)
 
@@ -126,7 +130,7 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
     import ray
 
     try:
-        with own_cluster.without_api_server():
+        with own_cluster.without_api_server(), own_cluster.patient_raylets():
             started = ray.init(
                 address or "local",
                 include_dashboard=None if address else False,
@@ -134,9 +138,12 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
                 log_to_driver=False,
             )
     except ConnectionError:
+        if address is None:
+            raise
         raise SetupError(f"No Ray cluster answers at {address!r}: start one, or leave out --address.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run", "serve_config.yaml"]
+    code = "from lapstrake.own_cluster import patient_serve_command; patient_serve_command()"
+    command = [sys.executable, "-c", code, "run", "serve_config.yaml"]
     child = subprocess.Popen(
         [*command, "--address", started.address_info["gcs_address"]],
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | {"PYTHONUNBUFFERED": "1"},
@@ -158,6 +165,9 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
     """Returns when `serve run` ends."""
     from ray import serve
 
+    from lapstrake.cluster import read_demands, read_nodes
+    from lapstrake.packing import why_unplaceable
+
     names, announced = [app.get("name", "default") for app in config["applications"]], False
     looked = 0.0
     while child.poll() is None:
@@ -170,11 +180,10 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
             messages = [app.message, *(deployment.message for deployment in app.deployments.values())]
             if app.status == "DEPLOY_FAILED":
                 raise SetupError(_cause("\n".join(messages), log))
-            for name, deployment in app.deployments.items():
-                if alone and not announced and "to be scheduled" in deployment.message:
-                    raise SetupError(
-                        f"This machine lacks the Ray resources or labels that {name} asks for: lower them."
-                    )
+            # Serve says this of any slow start. Only what this machine can never hold is a reason to stop.
+            slow = alone and not announced and any("to be scheduled" in message for message in messages)
+            if slow and (cause := why_unplaceable(read_demands(), (), read_nodes())):
+                raise SetupError(cause)
         if not announced and all(name in known and known[name].status == "RUNNING" for name in names):
             announced = _announce(config)
             log.starting = not announced
