@@ -1,13 +1,16 @@
 """Forced calls in the formats that write arguments as text in tags. jsonschema judges what is read back."""
 
+from functools import cache
+
 import jsonschema
 import pytest
 
+from router.agents.grammar import Grammars
 from tests.conversations import tool
-from tests.dialects import detokenise, parse
+from tests.dialects import detokenise, granite, parse
 from tests.reply_templates import TEMPLATES
 from tests.test_grammar import accepts, walk
-from tests.turns import model_of
+from tests.turns import model_of, write
 
 each_format = pytest.mark.parametrize("name", ["qwen-xml", "glm 4.5", "glm 4.7", "minimax", "hy3"])
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}
@@ -79,8 +82,30 @@ def test_a_forced_value_may_hold_markup_but_not_its_own_end():
         more = '<parameter=more>\n["</parameter>"]\n</parameter>\n'
         return f"<tool_call>\n<function=moor>\n<parameter=text>\n{text}\n</parameter>\n{more}</function>\n</tool_call>"
 
-    for text in ("", "\n<parameter=more>\n</function>\n</tool_call>\n"):
+    for text in ("", "a</parameter>", "\n<parameter=more>\n</function>\n</tool_call>\n"):
         assert accepts(constraint_for(model, tools), model.tokenizer, call(text))
         _, _, calls = parse(model.format.parser("", tools, forced=True), [call(text)])
         assert calls == [("moor", {"text": text, "more": ["</parameter>"]})]
-    assert not accepts(constraint_for(model, tools), model.tokenizer, call("a</parameter>"))
+    assert not accepts(constraint_for(model, tools), model.tokenizer, call("a\n</parameter>b"))
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "minimax"])
+@pytest.mark.parametrize("least, most", [(0, 255), (5, 100_000), (64, None)])
+def test_long_strings_with_a_real_vocabulary(name, least, most):
+    """Only with many tokens does llguidance reach its limits."""
+    source = TEMPLATES[name]
+    tokenizer, grammars = with_granites_vocabulary(source)
+    text = {"type": "string", "minLength": least} | ({"maxLength": most} if most else {})
+    tools = [tool("book_berth", parameters={"properties": {"port": text}})]
+    constraint = grammars.compile(schema=None, tools=tools, tool_choice="required", parallel=False, prompt_tail="")
+    value = "<p>a < b</p>\n</param </arg_valu \n</parameter and so on, to the length that is needed."
+    for token in tokenizer.encode(write(source, "call").reply.replace("Tromsø", value)):
+        assert constraint.mask()[token // 32] >> token % 32 & 1
+        constraint.advance(token)
+
+
+@cache
+def with_granites_vocabulary(source):
+    tokenizer = granite()[0]
+    format = model_of(source, False).format
+    return tokenizer, Grammars(tokenizer, len(tokenizer), [tokenizer.eos_token_id], format)

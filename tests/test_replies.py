@@ -174,6 +174,20 @@ def test_the_tokenizers_own_template_wins():
     assert reply == ("Hm.", "Go.", [("moor", {"nights": 2})])
 
 
+def test_a_response_template_of_a_known_format_keeps_its_slips_mended():
+    tokenizer = byte_tokenizer(chat_template="<tool_call>")
+    tokenizer.response_template = {
+        "start_anchor": TURN,
+        "fields": {
+            "thinking": {"open": "<think>", "close": "</think>"},
+            "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+            "content": {"close": "<|im_end|>"},
+        },
+    }
+    reply = ReplyFormat.of(tokenizer, "qwen3").parser(TURN, TOOLS)
+    assert parse(reply, f"{FIRST}</tool_call>") == ("", "", CALLS[:1])
+
+
 def test_a_template_that_transformers_refuses_gives_way_to_ours(caplog):
     tokenizer = byte_tokenizer(chat_template="<tool_call>")
     tokenizer.response_template = {"version": 99}

@@ -79,5 +79,17 @@ def test_a_limit_never_leaves_a_call_short_of_arguments(name, forced):
             assert calls == list(turn.calls[: len(calls)]), reply[:end]
 
 
+@each_template
+def test_one_tag_lost_or_doubled_gives_the_call_that_was_meant_or_none(name):
+    source = TEMPLATES[name]
+    format = model_of(source, True).format
+    prompt, reply, _, turn = write(source, "reasoning, text and two calls")
+    for tag in re.finditer(r"<[^<>\s][^<>\n]*>\n?|\[(?:TOOL_CALLS|ARGS)\]", reply):
+        for slip in ("", tag.group() * 2):
+            text = reply[: tag.start()] + slip + reply[tag.end() :]
+            _, _, calls = parse(format.parser(prompt, TOOLS), [text])
+            assert all(call in turn.calls for call in calls), text
+
+
 def test_solars_call_ids_are_what_its_prompt_describes():
     assert re.fullmatch("[a-z0-9]{10}", model_of(TEMPLATES["solar"], True).format.call_id("moor", 0))

@@ -43,7 +43,7 @@ class LarkWriter:
         ]
         for index, schema in enumerate(functions.values()):
             rules += self._arguments(index, schema, spelling.tags)
-        return list(dict.fromkeys(rules))  # tools share the terminals of free text
+        return list(dict.fromkeys(rules))  # tools share the rules for free text
 
     def _arguments(self, index: int, schema: dict, tags: TagSpelling | None) -> list[str]:
         as_json = json_rule(schema)
@@ -71,18 +71,22 @@ class LarkWriter:
         return [f"arguments_{index}: {' '.join(sequence)}", *rules]
 
     def _free_text(self, value: Value, tags: TagSpelling) -> tuple[str, list[str]]:
-        """Text up to its closing tag, and the terminal for it."""
+        """Text up to its closing tag, and the rule for it."""
         assert value.lengths
         least, most = value.lengths
-        name = f"TEXT_{least}_{'ANY' if most is None else most}"
-        text = f"/(?s:.{{{least},{'' if most is None else most}}})/ & {_without(tags.close.strip())}"
+        name = f"text_{least}_{'any' if most is None else most}"
+        text = f"/(?s:.{{{least},{'' if most is None else most}}})/"
         if value.admits("null") and value.lengths != (0, None):
-            name += "_OR_NULL"
-            text = f'({text}) | "null"' + (' | "None"' if tags.python else "")
-        # The lexer is greedy, so what is ordinary text in the closing tag must be in the same terminal.
+            name += "_or_null"
+            text = f'({text} | "null"' + (' | "None")' if tags.python else ")")
         ordinary = self._cut.split(tags.close)[0]
-        ending = json.dumps(ordinary) if ordinary else ""
-        return f"{name} {self.literal(tags.close.removeprefix(ordinary))}", [f"{name}: ({text}) {ending}"]
+        if ordinary != tags.close:  # a special token ends it
+            rule = f"{name.upper()}: ({text} & {_without(tags.close.strip())}) {self.literal(ordinary)}"
+            return f"{name.upper()} {self.literal(tags.close.removeprefix(ordinary))}", [rule]
+        # A lazy match, since llguidance gives up on a bounded text that is intersected and then followed by a literal.
+        close = json.dumps(tags.close)
+        too_soon = f" & ~(/(?s:.{{0,{least - 1}}})/ {close} /(?s:.*)/)" if least else ""
+        return name, [f"{name}[lazy]: ({text} {close}){too_soon}"]
 
     def _fixed(self, name: str, value: Value, parameters: Parameters, tags: TagSpelling) -> tuple[str, list[str]]:
         """One of an enum's strings or a JSON value, with its closing tag, and the rule for the JSON."""

@@ -15,7 +15,7 @@ from router.agents.scanner import Marker, Scanner, Wait, marker
 from router.agents.values import unique
 
 _LAST_CLOSING_TAG = regex.compile(r"</[^<>]{0,128}>?\s*\Z")
-_NEXT_WORD = regex.compile(r"\s*+(<(?!/)|[\w-]*)")
+_NEXT_WORD = regex.compile(r" *+([<\n]|[\w-]*)")
 
 
 class Extent(NamedTuple):
@@ -99,6 +99,8 @@ def read_arguments(body: str, syntax: CallSyntax, tags: Tags, parameters: Parame
             raise ValueError("a value may have swallowed an argument")
     pairs = []
     for tag, text in arguments:
+        if text.lstrip().startswith(tag.group()[tag.group().rindex("<") :].strip()):
+            raise ValueError("the opening tag is doubled")
         if tags.padded:
             text = text.removeprefix("\n").removesuffix("\n")  # further whitespace is the value's own
         is_string = {"true": True, "false": False}.get(tag.groupdict().get("string"))
@@ -162,9 +164,11 @@ def _value(text: str, key: str, tags: Tags, parameters: Parameters) -> str:
     closings = list(marker(tags.close).whole.finditer(text))
     if closings and not text[closings[-1].end() :].strip():
         for closing in closings[:-1]:
+            if tags.padded and text[closing.start() - 1] != "\n":
+                continue  # the format's own would start a line
             word = _NEXT_WORD.match(text, closing.end())[1]
-            if word == "<" or word in parameters.declared:
-                raise ValueError("an argument with a misspelt opening tag may follow")
+            if word in ("<", "\n") or word in parameters.declared:
+                raise ValueError("the tag may be doubled, or an argument without its opening tag may follow")
         return text[: closings[-1].start()]
     last = _LAST_CLOSING_TAG.search(text[-256:])
     misspelt = last and any(word in last.group() for word in ("param", "arg", key))
