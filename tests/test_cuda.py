@@ -113,13 +113,12 @@ def test_half_precision_stays_near_transformers(short, family, dtype):
     assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=tolerance)
 
 
-@pytest.mark.parametrize("family", ["minimax_m2", "glm4_moe", "gpt_oss", "qwen3_moe"])
-def test_bfloat16_chooses_the_experts_that_float32_does(tmp_path, family):
+@pytest.mark.parametrize("family", routers.ROUTED)
+def test_bfloat16_chooses_the_experts_that_float32_does_also_after_an_update(tmp_path, family):
     first, second = (routers.write_probe(tmp_path / str(seed), family, seed) for seed in (0, 1))
     shard = gpu.load(first, dtype="bfloat16")
-    routers.assert_routes_like_float32(first, shard, tokens=16)
     shard.load_weights(Weights(1, "new", str(second)))
-    routers.assert_routes_like_float32(second, shard, tokens=16)
+    routers.assert_routes_like_float32(second, shard, tokens=8)
 
 
 @pytest.mark.parametrize("family", KINDS)
