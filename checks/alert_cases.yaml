@@ -42,13 +42,13 @@ tests:
             exp_annotations: {summary: No shard serves 9 layers of m. GET /health names them.}
 
   - name: a link breaks for a moment, and then for good
-    interval: 30s
+    interval: 1m
     input_series:
-      - {series: 'lapstrake_links_broken{model_name="m"}', values: 0 1 1 0 2+0x4}
+      - {series: 'lapstrake_links_broken{model_name="m"}', values: 0 1 0 2+0x4}
     alert_rule_test:
-      - {alertname: LapstrakeLinkBroken, eval_time: 2m}
+      - {alertname: LapstrakeLinkBroken, eval_time: 3m}
       - alertname: LapstrakeLinkBroken
-        eval_time: 3m
+        eval_time: 4m
         exp_alerts:
           - exp_labels: {severity: warning, model_name: m}
             exp_annotations: {summary: 2 links between shards of m are broken. GET /v1/shards names them.}
