@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from shards.families import FAMILIES
 from shards.messages import Weights
 from shards.packed import Packed
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
+from tests.cases import sample
 
 PROMPTS = [oracle.prompt(length) for length in (19, 1)]
 KINDS = ["qwen3_5_moe", "deepseek_v3", "gpt_oss"]  # between them, every kernel
@@ -39,7 +41,8 @@ def short(tmp_path_factory):
     return write
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# The other tests of this file run the families of KINDS. These have what those lack.
+@pytest.mark.parametrize("family", sample(FAMILIES, ["granitemoe", "kimi_k2", "minimax_m2"]))
 def test_every_family_equals_transformers(short, family):
     shard = gpu.load(short(family))
     assert not shard.runner.backend.fallbacks
@@ -61,7 +64,7 @@ def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
     hops.assert_like_transformers(folder, route, PROMPTS[:1], count=2)
 
 
-@pytest.mark.parametrize("name", quantised.NAMES)
+@pytest.mark.parametrize("name", sample(quantised.NAMES, ["deepseek_v3-fp8", "glm4_moe-fp8-channel", "gpt_oss-mxfp4"]))
 def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
     head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
     assert not tail.runner.backend.fallbacks
@@ -103,8 +106,10 @@ def test_a_window_wraps_around_its_ring(short):
     hops.assert_like_transformers(short("gpt_oss"), [(shard, (0, 1))], [[7], oracle.prompt(55)], count=1, chunk=15)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    sample(product(KINDS, ["bfloat16", "float16"]), [*product(KINDS, ["bfloat16"]), ("gpt_oss", "float16")]),
+)
 def test_half_precision_stays_near_transformers(short, family, dtype):
     truth = oracle.greedy(short(family), PROMPTS[0], 1)
     (run,) = hops.generate([(gpu.load(short(family), dtype=dtype), (0, 1))], PROMPTS[:1], 1, 18, forced=truth.experts)

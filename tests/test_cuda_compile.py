@@ -23,7 +23,11 @@ from shards.cuda.backend import CudaBackend
 from shards.messages import BLOCK, Span
 from shards.reference import ReferenceBackend
 
-pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off"),
+]
 
 # Bytes that one block may take. sm_80 has 163 KiB, but sm_86 and sm_89 get the same kernels and have less.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}

@@ -24,6 +24,7 @@ from shards.messages import BLOCK
 from shards.model import zeros
 from shards.routing import Routing
 from tests import gpu
+from tests.cases import sample
 
 DEVICE = torch.device(gpu.DEVICE)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -136,7 +137,7 @@ def random_stack(format, shape, dtype):
     return grouped.Stack(format, shape, codes.to(DEVICE), scales.to(DEVICE), group, None), values
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", sample(TOLERANCE, [torch.bfloat16]))
 @pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
 @pytest.mark.parametrize("tokens", [2, 16, 19, 70], ids=["by choice", "by expert", "sorted", "crowded"])
 def test_experts_in_each_format(format, dtype, tokens):

@@ -1,10 +1,11 @@
-"""Every family, on both backends, cut at every layer, against transformers in float32."""
+"""Every family, on both backends, against transformers in float32."""
 
 import numpy as np
 import pytest
 
 from shards.families import FAMILIES
 from tests import checkpoints, hops, oracle
+from tests.cases import KINDS, sample
 
 PROMPTS = [oracle.prompt(length) for length in (37, 1, 18)]
 BACKENDS = ["auto", "transformers"]
@@ -15,8 +16,18 @@ def test_every_family_has_a_fixture():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_split_equals_whole_equals_transformers(checkpoint, family, backend):
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in KINDS])
+def test_one_cut_equals_transformers(checkpoint, family, backend):
+    shard = hops.load(checkpoint(family), backend=backend)
+    assert not getattr(shard.runner.backend, "fallbacks", None)
+    head = hops.load(checkpoint(family), (0, 2), backend=backend)
+    route = [(head, (0, 2)), (shard, (3, 7))]
+    hops.assert_like_transformers(checkpoint(family), route, PROMPTS[:2], count=3, chunk=20)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", sample(FAMILIES, KINDS))
+def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend):
     folder = checkpoint(family)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
     assert not getattr(whole.runner.backend, "fallbacks", None)
@@ -27,7 +38,7 @@ def test_split_equals_whole_equals_transformers(checkpoint, family, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral", "llama", "qwen2"])
+@pytest.mark.parametrize("family", sample(["granitemoe", "qwen3_moe", "mixtral", "llama", "qwen2"], ["granitemoe"]))
 def test_every_hand_over_chunked_or_not_alone_or_batched(checkpoint, family, backend):
     folder = checkpoint(family)
     head, tail = (hops.load(folder, layers, backend=backend) for layers in ((0, 6), (1, 7)))

@@ -8,9 +8,8 @@ from router.request import Request
 from shards.families import FAMILIES
 from shards.messages import Sampling
 from tests import hops, oracle, quantised
+from tests.cases import KINDS, sample
 from tests.driver import Driver
-
-KINDS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3"]  # full, recurrent, window and latent caches
 
 
 def greedy(prompt, count, **fields):
@@ -40,7 +39,10 @@ def split(driver, folder, backend="auto", **changes):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, "auto") for name in (*FAMILIES, *quantised.NAMES)] + [(k, "transformers") for k in KINDS],
+    sample(
+        [(name, "auto") for name in (*FAMILIES, *quantised.NAMES)] + [(kind, "transformers") for kind in KINDS],
+        always=[(kind, backend) for kind in KINDS for backend in ("auto", "transformers")],
+    ),
 )
 def test_a_warm_turn_equals_a_cold_one(checkpoint, driver, name, backend):
     split(driver, checkpoint(name), backend)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -15,6 +16,7 @@ from shards.cpu.jit import BFLOAT_PAIRS
 from shards.errors import SetupError
 from shards.packed import Packed
 from tests import hops, oracle
+from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -49,9 +51,15 @@ def test_no_request_waits_for_the_compiler(checkpoint):
     assert subprocess.check_output(command, cwd=ROOT, text=True).split() == ["0"] * len(KINDS)
 
 
-@pytest.mark.parametrize(("format", "error"), [("int8", 0.009), ("int4", 0.085)])
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_moe", "deepseek_v3", "llama"])
-def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, family, format, error):
+@pytest.mark.parametrize(
+    ("family", "format"),
+    sample(
+        product(["granitemoe", "qwen3_5_moe", "deepseek_v3", "llama"], ["int8", "int4"]),
+        always=[("granitemoe", "int4"), ("qwen3_5_moe", "int8"), ("deepseek_v3", "int4")],
+    ),
+)
+def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, family, format):
+    error = {"int8": 0.009, "int4": 0.085}[format]
     folder = write_checkpoint(tmp_path / "wide", *build(family, **WIDE))
     shard, plain = hops.load(folder, quantization=format), hops.load(folder, dtype="bfloat16", backend="transformers")
     assert shard.info.quantization == format and not shard.runner.backend.fallbacks
@@ -97,7 +105,12 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS)
+COLD_COMPILE = [pytest.mark.kernels, pytest.mark.exhaustive]
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(target, marks=() if target == "this CPU" else COLD_COMPILE) for target in TARGETS]
+)
 def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):

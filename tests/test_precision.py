@@ -1,6 +1,7 @@
 """Half precision: what stays in float32, and every family in bfloat16 against transformers."""
 
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,8 +14,12 @@ from shards.messages import Weights
 from shards.options import ShardOptions
 from shards.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
+from tests.cases import sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
 from tests.test_families import BACKENDS
+
+# One for each way in which transformers names or stores a router.
+ROUTERS = ["qwen3_moe", "deepseek_v3", "gpt_oss", "granitemoe", "minimax_m2", "hy_v3"]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +41,13 @@ def planned(folder, **options):
     return plan_range(ModelConfig.read(Source(str(folder))), ShardOptions(str(folder), **options))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    sample(
+        product(FAMILIES, ["bfloat16", "float16"]),
+        always=[*product([*ROUTERS, "qwen3_5_moe"], ["bfloat16"]), ("gpt_oss", "float16")],
+    ),
+)
 def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published, family, dtype):
     theirs = oracle.load(str(published(family)), getattr(torch, dtype)).state_dict()
     expected = {key: tensor.dtype for key, tensor in theirs.items()}
@@ -48,7 +58,7 @@ def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sample(FAMILIES, [*ROUTERS, "qwen3_5_moe"]))
 def test_bfloat16_stays_near_transformers(published, family, backend):
     folder = published(family)
     prompt = oracle.prompt(64)
@@ -62,7 +72,7 @@ def test_bfloat16_stays_near_transformers(published, family, backend):
         assert (np.sort(free.experts) == experts).all(-1).mean() > 0.9
 
 
-@pytest.mark.parametrize("family", routers.ROUTED)
+@pytest.mark.parametrize("family", sample(routers.ROUTED, ROUTERS))
 def test_a_float32_router_chooses_the_same_experts_in_bfloat16(tmp_path, family):
     folder = routers.write_probe(tmp_path, family)
     for backend in BACKENDS:

@@ -1,19 +1,27 @@
 """FP8 and MXFP4 checkpoints, against transformers on the values that their codes stand for."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from shards.errors import SetupError
 from shards.packed import Packed
 from tests import hops, oracle, quantised
+from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
 EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", quantised.NAMES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    sample(
+        product(quantised.NAMES, BACKENDS),
+        always=[*product(quantised.NAMES, ["auto"]), *product(["deepseek_v3-fp8", "gpt_oss-mxfp4"], ["transformers"])],
+    ),
+)
 def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     folder, plain = checkpoint(name), checkpoint(name + quantised.PLAIN)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
