@@ -12,6 +12,7 @@ from router.api.openai import Answer, Json, text_at
 from router.api.orders import Intake
 from router.api.service import Choice
 from router.errors import RequestError
+from router.request import Finish
 from shards.messages import Token
 
 MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser
@@ -83,7 +84,7 @@ class Chat(Answer):
 
     def whole(self, index: int, choice: Choice) -> Json:
         request, scheduler = choice.request, self.service.engine.scheduler
-        piece = self._piece(index, choice.text, request.made, True)
+        piece = self._piece(index, choice.text, request.made, request.finish)
         message = piece.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -98,9 +99,13 @@ class Chat(Answer):
         return {"message": message, **piece}
 
     def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
-        return self._piece(index, text_at(choice, at, last), choice.request.made[at : at + 1], last)
+        request = choice.request
+        return self._piece(
+            index, text_at(choice, at, last), request.made[at : at + 1], request.finish if last else None
+        )
 
-    def _piece(self, index: int, text: str, tokens: list[Token], last: bool) -> Json:
+    def _piece(self, index: int, text: str, tokens: list[Token], finish: Finish | None) -> Json:
+        """`finish` comes with the reply's last piece."""
         body, deltas = self.body, []
         delta: Json = {}
         piece: Json = {"delta": delta, "logprobs": None}
@@ -110,7 +115,10 @@ class Chat(Answer):
             deltas.append(Delta(self.orders[0].echo))
             if body.return_prompt_token_ids:
                 piece["prompt_token_ids"] = array(self.prompt)
-        deltas += self.parsers[index].feed(text) + (self.parsers[index].finish() if last else [])
+        deltas += self.parsers[index].feed(text)
+        if finish:
+            model_ended_it = finish.reason == "stop" and not isinstance(finish.matched, str)
+            deltas += self.parsers[index].finish(cut_off=not model_ended_it)
         delta["content"] = "".join(each.content for each in deltas)
         if reasoning := "".join(each.reasoning for each in deltas):
             delta["reasoning_content"] = delta["reasoning"] = reasoning
