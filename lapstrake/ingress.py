@@ -1,6 +1,7 @@
 """The router's Serve deployment: a shell that wires the parts together."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -9,6 +10,7 @@ from typing import Any
 from ray import serve
 
 from lapstrake.settings import Settings
+from shards.hardware import M_MMAP_THRESHOLD
 
 
 class Router:
@@ -30,6 +32,7 @@ class Router:
         from router.updates import Updater
         from router.watchdog import watch
 
+        _return_large_buffers()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
         card, tokenizer = read_model(settings)
@@ -62,3 +65,9 @@ class Router:
     def __del__(self) -> None:
         if engine := getattr(self, "engine", None):
             engine.close()
+
+
+def _return_large_buffers() -> None:
+    """Left to itself, glibc raises this threshold after each large body, and then keeps the memory of a burst."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 128 << 10)

@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 
+from router.agents.replies import ReplyParser
 from router.api import controls, fields, preparer, uploads
 from router.api.fields import Fields
 from router.helpers.pool import Lane
@@ -274,6 +275,24 @@ def test_unfinished_uploads_give_way_to_a_new_one(app, monkeypatch):
     app.call(COMPLETIONS, {"prompt": "a", "user": "u" * 3_000_000})  # all room is free again
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_few_heavy_bodies_arrive_at_once(app, declared):
+    async def scene():
+        hogs = []
+        for _ in range(5):
+            sent = asyncio.Event()
+            body = stalled(1 if declared else 3 << 20, sent)
+            headers = {"Content-Length": str(30 << 20)} if declared else {}
+            hogs.append(asyncio.create_task(app.client.post(COMPLETIONS, content=body, headers=headers)))
+            await sent.wait()
+        assert (await hogs[0]).status_code == 429
+        assert (await app.post(COMPLETIONS, {"prompt": "a", "user": "u" * (1 << 20)})).status_code == 200
+        assert all(hog.cancel() for hog in hogs[1:])
+        await asyncio.wait(hogs)
+
+    app.runner.run(scene())
+
+
 KEEP = {"custom_params": {"return_top_p_token_ids": True}}
 
 
@@ -333,6 +352,18 @@ def test_the_choices_of_a_request_are_one_call_and_hash_their_prompts_once(app):
     first, second, third, fourth = requests = app.engine.added
     assert len({each.call for each in requests}) == 1
     assert first.digest(1) is second.digest(1) != third.digest(1) is fourth.digest(1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cut_off"),
+    [({}, True), ({"stop": "a"}, True), ({"stop_token_ids": [64]}, False)],  # the shard draws 64, which is "a"
+)
+def test_the_reply_parser_learns_whether_a_limit_ended_the_reply(app, monkeypatch, fields, cut_off):
+    finish, told = ReplyParser.finish, []
+    monkeypatch.setattr(ReplyParser, "finish", lambda parser, cut_off: told.append(cut_off) or finish(parser, cut_off))
+    app.call(CHAT, HELLO | fields)
+    app.events(CHAT, HELLO | fields)
+    assert told == [cut_off] * 2
 
 
 def test_a_calls_id_counts_the_conversations_earlier_calls(app, monkeypatch):

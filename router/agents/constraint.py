@@ -87,4 +87,5 @@ class Constraint:
     def _failure(self) -> RequestError:
         # llguidance's own message quotes the text so far.
         reason = self._matcher.stop_reason()
-        return RequestError(f"The grammar of {self._param} could not be followed further ({reason}).", self._param)
+        message = f"The grammar of {self._param} could not be followed further ({reason}): simplify the schema."
+        return RequestError(message, self._param)

@@ -1,6 +1,8 @@
 """Takes in bodies, within limits on their size, their time and their sum.
 
 Serve reads from a client whether or not we ask, so a body cannot be made to wait. A large one goes to a file instead.
+Serve still buffers what we have not yet read, which for a fast sender is most of its body. So few heavy ones may arrive
+at once, and only an answer stops one.
 """
 
 import asyncio
@@ -18,6 +20,8 @@ SMALL_BODY_BYTES = 64 << 10  # stays in memory
 MAX_BODY_BYTES = 32 << 20
 MAX_SPOOLED_BYTES = 2 << 30  # of all larger bodies together
 LEAST_CHARGE = 1 << 20  # for each of them, which bounds the open files
+HEAVY_BODY_BYTES = 2 << 20
+MAX_ARRIVING_BYTES = 128 << 20  # of all heavier bodies that are still on their way
 SILENT_SECONDS = 60.0
 UPLOAD_SECONDS = 600.0
 DISCARD_SECONDS = 1.0
@@ -28,6 +32,7 @@ class Upload:
     file: IO[bytes]
     size: int = 0
     charge: int = 0  # against MAX_SPOOLED_BYTES
+    expected: int = 0  # against MAX_ARRIVING_BYTES
     evicted: bool = False
 
 
@@ -50,13 +55,15 @@ class Uploads:
 
     async def _fill(self, upload: Upload, http: Http, limit: int) -> None:
         pieces = http.stream()
-        declared = http.headers.get("content-length", "")
+        length = http.headers.get("content-length", "")
+        declared = int(length) if length.isdecimal() else None
         try:
-            if declared.isdecimal() and int(declared) > limit:
+            if declared and declared > limit:
                 raise _too_large(limit)
-            await self._copy(pieces, upload, limit)
-        except RequestError:
-            await _discard(pieces)
+            await self._copy(pieces, upload, declared, limit)
+        except RequestError as error:
+            if error.status == 413 and http.headers.get("connection", "").lower() == "close":
+                await _discard(pieces)
             raise
         except TimeoutError:
             if upload.evicted:
@@ -64,16 +71,22 @@ class Uploads:
             rule = f"within {UPLOAD_SECONDS:g} s, with no pause of {SILENT_SECONDS:g} s"
             raise RequestError(f"The body did not arrive {rule}.", status=408) from None
 
-    async def _copy(self, pieces: AsyncIterator[bytes], upload: Upload, limit: int) -> None:
+    async def _copy(self, pieces: AsyncIterator[bytes], upload: Upload, declared: int | None, limit: int) -> None:
         now = asyncio.get_running_loop().time
         deadline = now() + UPLOAD_SECONDS
         async with asyncio.timeout(SILENT_SECONDS) as timeout:
             self._arriving[upload] = timeout
             try:
+                if declared and declared > HEAVY_BODY_BYTES:
+                    self._expect(upload, declared)
                 async for piece in pieces:
+                    if upload.evicted:
+                        raise _no_room()
                     upload.size += len(piece)
                     if upload.size > limit:
                         raise _too_large(limit)
+                    if upload.size > HEAVY_BODY_BYTES and not upload.expected:
+                        self._expect(upload, limit)
                     if upload.size > SMALL_BODY_BYTES:
                         self._charge(upload)
                     _write(upload.file, piece)
@@ -81,10 +94,13 @@ class Uploads:
             finally:
                 del self._arriving[upload]
 
+    def _expect(self, upload: Upload, size: int) -> None:
+        others = [each for each in self._arriving if each.expected]
+        while size + sum(each.expected for each in others) > MAX_ARRIVING_BYTES:
+            self._evict(others.pop(0))
+        upload.expected = size
+
     def _charge(self, upload: Upload) -> None:
-        """Where room runs out, the oldest unfinished upload gives way, so that slow senders cannot keep others out."""
-        if upload.evicted:
-            raise _no_room()
         charge = max(upload.size, LEAST_CHARGE)
         self._charged += charge - upload.charge
         upload.charge = charge
@@ -92,11 +108,16 @@ class Uploads:
             oldest = next(each for each in self._arriving if each.charge)
             if oldest is upload:
                 raise _no_room()
-            self._charged -= oldest.charge
-            oldest.charge = 0
-            oldest.evicted = True
-            if not self._arriving[oldest].expired():
-                self._arriving[oldest].reschedule(0)
+            self._evict(oldest)
+
+    def _evict(self, upload: Upload) -> None:
+        """Where room runs out, the oldest unfinished upload gives way, so that slow senders cannot keep others out."""
+        self._charged -= upload.charge
+        upload.charge = 0
+        upload.expected = 0
+        upload.evicted = True
+        if not self._arriving[upload].expired():
+            self._arriving[upload].reschedule(0)
 
 
 def _write(file: IO[bytes], piece: bytes) -> None:
@@ -107,7 +128,7 @@ def _write(file: IO[bytes], piece: bytes) -> None:
 
 
 async def _discard(pieces: AsyncIterator[bytes]) -> None:
-    """Most clients read no answer until they have sent everything."""
+    """A client reads no answer until it has sent everything, and cannot if the answer has closed its connection."""
     with suppress(TimeoutError):
         async with asyncio.timeout(DISCARD_SECONDS):
             async for _ in pieces:
