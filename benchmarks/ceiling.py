@@ -12,12 +12,12 @@ from benchmarks.servers import MODEL
 from benchmarks.workers import Idle
 from lapstrake.measure import Target, decode_rate
 from router.api.experts import ExpertWriter
-from router.api.transport import dumps
-from router.card import ModelCard
-from router.metrics import Metrics
-from router.peer import Peer
-from router.request import Request
-from router.routes import Hop
+from router.api.http import dumps
+from router.model_info import ModelCard
+from router.scheduling.metrics import Metrics
+from router.scheduling.request import Request
+from router.scheduling.routes import Hop
+from router.scheduling.shard_state import Peer
 from shards.messages import HopReport, Sampling, ShardInfo, Span
 from tests import serving
 

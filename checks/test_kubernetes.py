@@ -12,7 +12,7 @@ import yaml
 from checks.manifests import container, groups, render, render_with_components
 from checks.programs import ROOT, program, run, running
 from lapstrake.config_file import applications
-from router.routes import held_by_fewer
+from router.scheduling.routes import held_by_fewer
 from tests.ports import free_port
 from tests.serving import until
 

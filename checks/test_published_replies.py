@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from router.agents.replies import ReplyFormat
+from router.text.replies.formats import ReplyFormat
 from tests.conversations import prompt_of, vocabulary_for
 from tests.dialects import byte_tokenizer, parse
 from tests.turns import ASK, FORCED_TURNS, TOOLS, TURNS, model_of, write

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from lapstrake.tokenizer import load_tokenizer
-from router.agents.grammar import Grammars
-from router.agents.replies import ReplyFormat
 from router.errors import RequestError
-from router.vocabulary import Vocabulary
+from router.text.replies.formats import ReplyFormat
+from router.text.replies.grammar import Grammars
+from router.text.vocabulary import Vocabulary
 from shards.checkpoint.source import Source
 from tests.conversations import ASK, CASES, TOOLS, check_case, ids_of, prompt_of, said_in, vocabulary_for
 

@@ -37,12 +37,14 @@ def assemble(
 ) -> serve.Application:
     """`args` are the settings as the Serve config has them, by which this application is told from others."""
     settings, shards = _resolve(settings)
-    router = serve.deployment(serve.ingress()(Router)).options(
+    router = serve.deployment(
+        serve.ingress()(Router)
+    ).options(
         name="router",
         max_ongoing_requests=1_000_000,  # the router keeps its own queue
         ray_actor_options=settings.router.actor_options() | {"runtime_env": {"env_vars": ROUTER_ENVIRONMENT}},
         health_check_period_s=2,
-        health_check_timeout_s=300,  # the check waits behind all requests; router/watchdog.py ends a stuck router
+        health_check_timeout_s=300,  # the check waits behind all requests; router/cluster/watchdog.py ends a stuck router
         logging_config={"enable_access_log": False},
     )
     return router.bind(settings, _bind_shards(settings, _place(settings, shards, args), None, worker_class))

@@ -21,16 +21,16 @@ class Router:
         from lapstrake.model import read_model
         from router.api.app import Access, make_app
         from router.api.controls import Controls
+        from router.api.generation import Service
         from router.api.info import Info
-        from router.api.service import Service
-        from router.engine import Engine
-        from router.fleet import Fleet
-        from router.gauges import Gauges
-        from router.metrics import Metrics
-        from router.scheduler import Scheduler
-        from router.seating import Seating
-        from router.updates import Updater
-        from router.watchdog import watch
+        from router.cluster.gauges import Gauges
+        from router.cluster.membership import Fleet
+        from router.cluster.step_loop import Engine
+        from router.cluster.watchdog import watch
+        from router.cluster.weight_updates import Updater
+        from router.scheduling.admission import Seating
+        from router.scheduling.metrics import Metrics
+        from router.scheduling.scheduler import Scheduler
 
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")

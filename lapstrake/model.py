@@ -5,9 +5,9 @@ from typing import Any
 from lapstrake.settings import Settings
 from lapstrake.tokenizer import load_tokenizer
 from router.api.fields import Sampled
-from router.api.transport import validate
-from router.card import ModelCard
+from router.api.http import validate
 from router.errors import RequestError
+from router.model_info import ModelCard
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.errors import SetupError

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from router.routes import held_by_fewer, spell
+from router.scheduling.routes import held_by_fewer, spell
 from shards.errors import SetupError
 from shards.messages import Span
 from shards.options import ShardOptions

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from router.api.conversation import encode_conversation
 from router.api.fields import Conversation
-from router.vocabulary import Vocabulary
+from router.text.vocabulary import Vocabulary
 
 SAID = re.compile(r"said\d\d")
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}, "required": ["port"]}

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from router.agents.replies import ReplyFormat
+from router.text.replies.formats import ReplyFormat
 
 MOOR = {
     "type": "object",

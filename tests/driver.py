@@ -4,12 +4,12 @@ import random
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from router.deadlines import Deadlines
-from router.metrics import Metrics
-from router.peer import Peer
-from router.routes import chain_of
-from router.scheduler import Scheduler
-from router.seating import Seating
+from router.scheduling.admission import Seating
+from router.scheduling.deadlines import Deadlines
+from router.scheduling.metrics import Metrics
+from router.scheduling.routes import chain_of
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.shard_state import Peer
 from shards.errors import StaleStep, StepError
 from shards.fence import Fence
 

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 
 from router.api.app import Access, make_app
 from router.api.controls import Controls
+from router.api.generation import Service
 from router.api.info import Info
-from router.api.service import Service
-from router.card import ModelCard
-from router.request import Finish
+from router.model_info import ModelCard
+from router.scheduling.request import Finish
 from shards.messages import HopReport, Output, ShardInfo, Span, Token
 from tests.checkpoints import VOCAB, write_tokenizer
 from tests.driver import Driver

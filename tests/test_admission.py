@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from router import seating
-from router.request import Finish
+from router.scheduling import admission as seating
+from router.scheduling.request import Finish
 from tests.driver import Driver
 from tests.toy_requests import assert_complete, assert_right, join, request
 

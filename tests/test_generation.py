@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from router.drafts import Drafter
-from router.request import Request
+from router.scheduling.ngram_drafter import Drafter
+from router.scheduling.request import Request
 from shards.families import FAMILIES
 from shards.messages import Sampling
 from tests import hops, oracle, quantised

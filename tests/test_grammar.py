@@ -6,10 +6,10 @@ import jsonschema
 import numpy as np
 import pytest
 
-from router.agents import constraint as constraints
-from router.agents.grammar import Grammars
-from router.agents.replies import ReplyFormat
 from router.errors import RequestError
+from router.text.replies import constraint as constraints
+from router.text.replies.formats import ReplyFormat
+from router.text.replies.grammar import Grammars
 from tests.dialects import DIALECTS, EOS, MOOR, TOOLS, byte_tokenizer, detokenise, granite, model, parse
 
 VOCAB = 300  # more than any of the tokenizers has, and no multiple of 32

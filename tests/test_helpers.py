@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from router.api.helpers.pool import ForkServer, Lane
+from router.api.helpers.server import Job
 from router.errors import RequestError
-from router.helpers.pool import ForkServer, Lane
-from router.helpers.server import Job
 from tests import helper_jobs as jobs
 
 
@@ -88,8 +88,8 @@ def test_a_dead_fork_server_is_started_again(server):
 
 ROUTER = """
 import asyncio
-from router.helpers.pool import ForkServer, Lane
-from router.helpers.server import Job
+from router.api.helpers.pool import ForkServer, Lane
+from router.api.helpers.server import Job
 from tests import helper_jobs as jobs
 asyncio.run(Lane(ForkServer(jobs.Bare()), 1).run(Job(jobs.sleep, (600,), 60, 1 << 20), "Sleeping"))
 """

@@ -12,8 +12,8 @@ import pytest
 from router.agents.replies import ReplyParser
 from router.api import controls, fields, preparer, uploads
 from router.api.fields import Fields
-from router.helpers.pool import Lane
-from router.helpers.server import Job
+from router.api.helpers.pool import Lane
+from router.api.helpers.server import Job
 from tests import helper_jobs
 from tests.local_app import CONTEXT, KEPT, LocalApp, rows_at
 

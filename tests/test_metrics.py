@@ -8,9 +8,9 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lapstrake.settings import Settings
-from router import metrics
-from router.gauges import Gauges
-from router.request import Request
+from router.cluster.gauges import Gauges
+from router.scheduling import metrics
+from router.scheduling.request import Request
 from shards.messages import Sampling, Span
 from tests.driver import Driver
 from tests.toy import ToyShard, answer

@@ -19,11 +19,11 @@ import yaml
 from ray import serve
 
 import lapstrake
-from router.engine import LINKED_TOKENS, Engine
-from router.fleet import Fleet
-from router.metrics import Metrics
-from router.scheduler import Scheduler
-from router.seating import Seating
+from router.cluster.membership import Fleet
+from router.cluster.step_loop import LINKED_TOKENS, Engine
+from router.scheduling.admission import Seating
+from router.scheduling.metrics import Metrics
+from router.scheduling.scheduler import Scheduler
 from shards.fence import epoch_after
 from shards.messages import NAMESPACE
 from tests import oracle, workers

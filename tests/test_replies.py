@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.agents.regions import LOOK_BEHIND, Piece, Splitter, template_of
-from router.agents.replies import Delta, ReplyFormat
+from router.text.replies.formats import Delta, ReplyFormat
+from router.text.replies.regions import LOOK_BEHIND, Piece, Splitter, template_of
 from tests.dialects import CALLS, DIALECTS, FIRST, TOOLS, byte_tokenizer, detokenise, granite, model, parse
 
 each_dialect = pytest.mark.parametrize("name", DIALECTS)
@@ -230,7 +230,7 @@ def test_text_that_only_starts_like_a_marker_is_released():
 
 
 def test_importing_loads_neither_torch_nor_ray():
-    code = "import sys, router.agents.grammar; print({'torch', 'ray'} & set(sys.modules))"
+    code = "import sys, router.text.replies.grammar; print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from router.agents.parameters import Parameters
-from router.agents.scanner import REACH, Scanner
-from router.agents.values import dumps
+from router.text.replies.parameters import Parameters
+from router.text.replies.scanner import REACH, Scanner
+from router.text.replies.values import dumps
 from tests.conversations import tool
 from tests.dialects import parse
 from tests.reply_templates import TEMPLATES

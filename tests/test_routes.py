@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.balance import TYPICAL_ANSWER, Balancer
-from router.peer import Peer
-from router.routes import held_by_fewer, spell, tiles
+from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
+from router.scheduling.routes import held_by_fewer, spell, tiles
+from router.scheduling.shard_state import Peer
 from shards.messages import Span
 from tests.toy import ToyShard
 

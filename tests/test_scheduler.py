@@ -3,7 +3,7 @@
 import pytest
 
 from router.errors import RequestError
-from router.request import Finish
+from router.scheduling.request import Finish
 from shards.messages import Span
 from tests import toy
 from tests.driver import Driver

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from router.drafts import Drafter
-from router.request import Finish
+from router.scheduling.ngram_drafter import Drafter
+from router.scheduling.request import Finish
 from shards.fence import epoch_after
 from shards.messages import BLOCK, Span
 from tests import toy

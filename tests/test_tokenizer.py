@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lapstrake.tokenizer import load_tokenizer
 from router.errors import RequestError
-from router.prompts.control import LiteralEncoder
-from router.prompts.pieces import PIECE_CHARACTERS
-from router.vocabulary import Vocabulary
+from router.text.prompts.control import LiteralEncoder
+from router.text.prompts.pieces import PIECE_CHARACTERS
+from router.text.vocabulary import Vocabulary
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
 from tests import templates
@@ -208,7 +208,7 @@ def sentencepiece(prefix_everywhere):
     ids=["granite", "smol", "sentencepiece", "older sentencepiece"],
 )
 def test_pieces_give_the_ids_of_the_whole(make, monkeypatch):
-    monkeypatch.setattr("router.prompts.pieces.PIECE_CHARACTERS", 300)
+    monkeypatch.setattr("router.text.prompts.pieces.PIECE_CHARACTERS", 300)
     vocabulary = make()
     words = [*"aabb,,.'s7é潮。\n\t", " ", " ", "    ", "\r\n", "tide", "1999", "<s>", "<|im_end|>", "<|end_of_text|>"]
     text = "".join(random.Random(0).choices(words, k=15_000))
@@ -224,7 +224,7 @@ def test_a_long_text_that_fits_is_tokenised_once_and_in_pieces(lengths):
 def test_control_tokens_stay_text_in_every_piece(monkeypatch):
     messages = [user(f"{HOSTILE} and {LONG['prose']}" * 100)]
     whole = ids_of(real(SMOL), messages)
-    monkeypatch.setattr("router.prompts.pieces.PIECE_CHARACTERS", 300)
+    monkeypatch.setattr("router.text.prompts.pieces.PIECE_CHARACTERS", 300)
     assert ids_of(real(SMOL), messages) == whole
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from router.transcript import StopScanner, Transcript
-from router.vocabulary import Vocabulary
+from router.text.detokenizer import StopScanner, Transcript
+from router.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")

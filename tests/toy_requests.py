@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from router.request import Finish, Request
+from router.scheduling.request import Finish, Request
 from shards.messages import Sampling, Span
 from tests import toy
 

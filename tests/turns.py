@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from jinja2.exceptions import SecurityError, TemplateError
 
-from router.agents.grammar import Grammars
-from router.agents.replies import ReplyFormat
+from router.text.replies.formats import ReplyFormat
+from router.text.replies.grammar import Grammars
 from tests.conversations import prompt_of, tool, vocabulary_for
 from tests.dialects import byte_tokenizer, detokenise, parse
 

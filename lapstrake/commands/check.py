@@ -5,7 +5,7 @@ from typing import Any
 
 from lapstrake.config_file import applications, read_config
 from lapstrake.settings import Settings, ShardSettings
-from router.routes import held_by_fewer, spell
+from router.scheduling.routes import held_by_fewer, spell
 from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.source import Source
 

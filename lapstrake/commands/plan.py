@@ -9,7 +9,7 @@ import yaml
 from lapstrake.commands.check import describe_spares
 from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
 from lapstrake.terminal import bar, harmless, table
-from router.routes import held_by_fewer, spell
+from router.scheduling.routes import held_by_fewer, spell
 from shards.checkpoint.config import DTYPES, ModelConfig
 from shards.checkpoint.source import Source
 from shards.errors import SetupError

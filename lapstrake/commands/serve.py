@@ -25,7 +25,7 @@ from lapstrake.commands.check import check, describe_spares
 from lapstrake.config_file import applications, read_config
 from lapstrake.remote import Remote
 from lapstrake.settings import Settings
-from router.routes import spell
+from router.scheduling.routes import spell
 from shards.errors import SetupError
 from shards.messages import Span
 

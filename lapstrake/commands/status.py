@@ -6,7 +6,7 @@ from typing import Any
 
 from lapstrake.remote import Remote, add_url
 from lapstrake.terminal import bar, harmless, table
-from router.routes import spell
+from router.scheduling.routes import spell
 from shards.messages import Span
 
 

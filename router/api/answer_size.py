@@ -5,10 +5,10 @@ Plain text and logprobs of generated tokens are not counted, since the model mak
 
 from collections.abc import Sequence
 
-from router.api.orders import Order
-from router.card import ModelCard
+from router.api.intake import Order
 from router.errors import RequestError
-from router.request import Request
+from router.model_info import ModelCard
+from router.scheduling.request import Request
 
 # Bytes, as Python objects and as JSON together.
 ALTERNATIVE_BYTES = 160

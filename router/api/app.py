@@ -15,13 +15,13 @@ from router.api.chat import Chat
 from router.api.completions import Completion
 from router.api.controls import Controls
 from router.api.fields import ChatBody, CompletionBody, GenerateBody
-from router.api.generate import Generation
+from router.api.generation import Service
+from router.api.http import error_response, unexpected
 from router.api.info import Info
 from router.api.origin import from_another_origin
 from router.api.page import page
 from router.api.preparer import prepare
-from router.api.service import Service
-from router.api.transport import error_response, unexpected
+from router.api.sglang import Generation
 from router.errors import RequestError
 
 Handler = Callable[[Http], Awaitable[Response]]

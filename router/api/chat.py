@@ -3,16 +3,16 @@
 from collections import Counter
 from typing import Any
 
-from router.agents.replies import Delta, ReplyParser, ToolCall
 from router.api import meta
 from router.api.conversation import encode_conversation, tools_of
 from router.api.fields import ChatBody
+from router.api.generation import Choice
+from router.api.intake import Intake
 from router.api.long_json import array
 from router.api.openai import Answer, Json, text_at
-from router.api.orders import Intake
-from router.api.service import Choice
 from router.errors import RequestError
-from router.request import Finish
+from router.scheduling.request import Finish
+from router.text.replies.formats import Delta, ReplyParser, ToolCall
 from shards.messages import Token
 
 MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser

@@ -4,10 +4,10 @@ import codecs
 from typing import Any
 
 from router.api.fields import CompletionBody
+from router.api.generation import Choice
+from router.api.intake import Intake
 from router.api.long_json import array
 from router.api.openai import Answer, Json, text_at
-from router.api.orders import Intake
-from router.api.service import Choice
 from shards.messages import Token
 
 DEFAULT_MAX_TOKENS = 16

@@ -6,10 +6,10 @@ from starlette.requests import Request as Http
 from starlette.responses import PlainTextResponse, Response
 
 from router.api.fields import Fields, Name
-from router.api.transport import Body, json_response, parse
+from router.api.http import Body, json_response, parse
 from router.api.uploads import SMALL_BODY_BYTES, Uploads
+from router.cluster.weight_updates import Updater
 from router.errors import RequestError
-from router.updates import Updater
 
 
 class AbortBody(Fields):

@@ -1,12 +1,12 @@
-"""From a request's conversation to its token ids. router/prompts has the steps."""
+"""From a request's conversation to its token ids. router/text/prompts has the steps."""
 
 from typing import Any
 
 from router.api.fields import Conversation
 from router.errors import RequestError, context_exceeded
-from router.prompts.chat import ChatOptions
-from router.prompts.messages import normalise
-from router.vocabulary import Vocabulary
+from router.text.prompts.chat import ChatOptions
+from router.text.prompts.messages import normalise
+from router.text.vocabulary import Vocabulary
 
 # Arguments of `apply_chat_template` itself, which a template's variables must not reach.
 RESERVED = {

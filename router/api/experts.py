@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from router.api.long_json import Long, in_base64
-from router.card import ModelCard
 from router.errors import RequestError
-from router.metrics import Metrics
-from router.request import Request
+from router.model_info import ModelCard
+from router.scheduling.metrics import Metrics
+from router.scheduling.request import Request
 
 SGLANG_START = "routed_experts_start_len"
 SGLANG_DTYPE = np.dtype("<i4")

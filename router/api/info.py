@@ -9,13 +9,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request as Http
 from starlette.responses import Response
 
-from router.api.service import Service
+from router.api.generation import Service
+from router.api.http import json_response
 from router.api.tokens import detokenize, tokenize
-from router.api.transport import json_response
+from router.cluster.gauges import Gauges
+from router.cluster.membership import Member
 from router.errors import RequestError
-from router.fleet import Member
-from router.gauges import Gauges
-from router.routes import Route
+from router.scheduling.routes import Route
 from shards.messages import BLOCK
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from router.api.long_json import Long, array, in_base64
-from router.request import Request
-from router.vocabulary import Vocabulary
+from router.scheduling.request import Request
+from router.text.vocabulary import Vocabulary
 from shards.messages import Token
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from starlette.responses import Response
 
-from router.agents.grammar import Grammar
 from router.api import experts
 from router.api.fields import OpenAi
+from router.api.generation import Call, Choice, Service
+from router.api.http import EventStream, answer_response
+from router.api.intake import Intake, Order
 from router.api.long_json import one_by_one
 from router.api.meta import weight_versions
-from router.api.orders import Intake, Order
-from router.api.service import Call, Choice, Service
-from router.api.transport import EventStream, answer_response
 from router.errors import RequestError
+from router.text.replies.grammar import Grammar
 
 Json = dict[str, Any]
 

@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from router.agents.constraint import Constraint
-from router.agents.grammar import Grammar
-from router.api.orders import Intake, Order
-from router.api.transport import parse
+from router.api.helpers.pool import ForkServer, Lane
+from router.api.helpers.server import Job
+from router.api.http import parse
+from router.api.intake import Intake, Order
 from router.api.uploads import SMALL_BODY_BYTES, Upload
-from router.helpers.pool import ForkServer, Lane
-from router.helpers.server import Job
+from router.text.replies.constraint import Constraint
+from router.text.replies.grammar import Grammar
 
 Result = TypeVar("Result")
-JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.generate", "router.api.tokens")
+JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.sglang", "router.api.tokens")
 SMALL_BODY_OBJECTS = 512  # some templates take time in the square of the messages
 MEDIUM_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10.0

@@ -2,9 +2,9 @@
 
 from router.api.conversation import encode_conversation
 from router.api.fields import DetokenizeBody, TokenizeBody
+from router.api.http import parse
+from router.api.intake import Intake
 from router.api.long_json import dumps
-from router.api.orders import Intake
-from router.api.transport import parse
 from router.errors import RequestError
 
 MAX_TOKENS = 1 << 21  # not the context: clients count a text's tokens to learn how much of it to cut

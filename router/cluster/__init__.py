@@ -1,0 +1,1 @@
+"""Finds the workers, sends them steps and weights, and notices when one fails."""

@@ -1,0 +1,271 @@
+"""Finds the service's workers, lets in those that hold the right weights, and notices when one is lost."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from router.cluster.step_loop import Engine, cause_of
+from router.scheduling.routes import held_by_fewer, spell
+from router.scheduling.shard_state import Peer
+from shards.fence import epoch_after
+from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
+from shards.patience import patiently
+
+log = logging.getLogger("lapstrake")
+POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
+LIST_SECONDS = 2.0  # a new worker takes longer than this to load
+FIRST_LOOK_SECONDS = 3.0
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0  # of a refused shard
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker, whether or not it serves."""
+
+    worker: Any
+    pulse: Pulse | None = None
+    info: ShardInfo | None = None  # once attached
+    peer: Peer | None = None  # while it serves
+    refusal: str | None = None
+    refused_at: int = 0  # the weights' serial then: newer ones get it another try
+    retry_at: float = 0.0
+    retry_seconds: float = FIRST_RETRY_SECONDS
+    waits_for: str | None = None  # what keeps it from joining, where that is no fault of its own
+    silent: bool = False
+
+    @property
+    def state(self) -> str:
+        if self.peer:
+            return "draining" if self.peer.draining else "ready"
+        return "lost" if self.silent else "refused" if self.refusal else "loading"
+
+    @property
+    def reason(self) -> str | None:
+        """Why it does not serve, or not on every route."""
+        if self.peer:
+            others = ", ".join(sorted(other.name for other in self.peer.unreachable))
+            return f"Its activations do not reach {others}: check the network between their nodes." if others else None
+        if self.silent:
+            return "It does not answer, or makes no progress."
+        if self.refusal:
+            return self.refusal
+        if self.pulse and not self.pulse.loaded:
+            return "It is loading its weights and compiling its kernels."
+        return self.waits_for or "It is about to join."
+
+    @property
+    def has_router(self) -> bool:
+        return bool(self.pulse and self.pulse.router_alive and not self.silent)
+
+
+class Fleet:
+    def __init__(self, engine: Engine, service: str, recipe: str, max_model_len: int) -> None:
+        self.engine, self.seating = engine, engine.scheduler.seating
+        self.service, self.recipe, self.max_model_len = service, recipe, max_model_len
+        self.node_id = ray.get_runtime_context().get_node_id()
+        self.members: dict[str, Member] = {}
+        self.weights = Weights()
+        self.identity: dict[str, str] = {}
+        self.digests: dict[int, str] = {}
+        self.ranges: dict[str, Span] = {}  # by shard name, for all that ever served and did not leave in order
+        self.has_experts: dict[int, bool] = {}
+        self.lock = asyncio.Lock()  # held while the weights change
+        self._looked = asyncio.Event()  # the first workers have said which weights they hold
+        engine.spawn(self._discover())
+
+    async def _discover(self) -> None:
+        watchers: dict[str, asyncio.Task] = {}
+        began = time.monotonic()
+        while True:
+            if (workers := await asyncio.to_thread(self._list)) is not None:
+                for name in workers.keys() - watchers.keys():
+                    self.members[name] = Member(workers[name])
+                    watchers[name] = self.engine.spawn(self._watch(self.members[name]))
+                for name in watchers.keys() - workers.keys():
+                    watchers.pop(name).cancel()
+                    self.dismiss(self.members.pop(name))
+                look_is_over = time.monotonic() - began > FIRST_LOOK_SECONDS
+                members = self.members.values()
+                if not self.engine.epoch:
+                    if (look_is_over or all(each.pulse for each in members)) and self._take_over():
+                        began = time.monotonic()
+                elif look_is_over or all(each.info or (each.pulse and not each.pulse.loaded) for each in members):
+                    self._looked.set()
+            await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
+
+    def _take_over(self) -> bool:
+        """Not while another router is at work, as in a rolling restart: its streams may finish first."""
+        members = self.members.values()
+        if any(each.has_router for each in members):
+            for member in members:
+                member.waits_for = "Another router is using the service's shards: this one takes over when it stops."
+            return False
+        self.engine.epoch = epoch_after(max((each.pulse.epoch for each in members if each.pulse), default=""))
+        return True
+
+    def _list(self) -> dict[str, Any] | None:
+        """None while Ray's control store is away, which is no reason to drop a worker."""
+        try:
+            actors = ray.util.list_named_actors(all_namespaces=True)
+            names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+            return {
+                name: self.members[name].worker if name in self.members else ray.get_actor(name, NAMESPACE)
+                for name in names
+                if name.rpartition("/")[0] == self.service
+            }
+        except (ValueError, RayError, TimeoutError):
+            return None
+
+    async def _watch(self, member: Member) -> None:
+        while not self.engine.scheduler.superseded:
+            try:
+                pulse = await self._ping(member)
+                if self.engine.epoch:
+                    await self._follow(member, pulse)
+            except (RayError, TimeoutError):
+                if member.peer:
+                    log.warning("Lost the shard %s", member.peer)
+                self.dismiss(member)
+                member.silent, member.info = True, None
+            await asyncio.sleep(POLL_SECONDS if self.engine.epoch else 0.2)
+
+    async def _follow(self, member: Member, pulse: Pulse) -> None:
+        if pulse.epoch > self.engine.epoch:
+            if pulse.router_alive:
+                return self.engine.resign()
+            self.engine.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
+            for other in self.members.values():
+                self.dismiss(other, blame=False)
+        if member.peer not in self.seating.peers or pulse.epoch != self.engine.epoch:
+            self.dismiss(member, blame=False)  # the engine found it gone first
+        if member.peer:
+            member.peer.draining = pulse.draining
+        elif pulse.draining:
+            member.waits_for = "It is stopping."
+        elif pulse.loaded:
+            await self._consider(member, pulse)
+
+    async def _ping(self, member: Member) -> Pulse:
+        peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()
+        if peer:
+            copies = sum(other.layers == peer.layers for other in self.seating.peers)
+            demand = peer.running + len(self.seating.waiting) / max(1, copies)
+            news = {"running": peer.running, "demand": demand, "recipe": self.recipe}  # type: ignore[dict-item]
+
+        def waiting(seconds: float) -> None:
+            if peer:  # new requests avoid it long before it counts as lost
+                peer.link_seconds = max(peer.link_seconds, seconds)
+
+        answer = member.worker.ping.remote(router=self.engine.epoch, **news)
+        pulse = await patiently(answer, self.engine.hang_timeout, waiting)
+        if pulse.stalled:
+            raise TimeoutError
+        if peer:  # queueing only ever adds, so the estimate falls at once and rises slowly
+            one_way = (time.monotonic() - began) / 2
+            peer.link_seconds = min(one_way, 1.1 * peer.link_seconds + 1e-4)
+        member.pulse, member.silent = pulse, False
+        return pulse
+
+    def dismiss(self, member: Member, blame: bool = True) -> None:
+        if member.peer:
+            self.engine.lose(member.peer, blame)
+            if member.peer.draining and all(peer.name != member.peer.name for peer in self.seating.peers):
+                self.ranges.pop(member.peer.name, None)
+            member.peer = None
+
+    def set_weights(self, weights: Weights) -> None:
+        self.weights, self.engine.scheduler.version = weights, weights.version
+        self.digests |= dict(weights.digests)
+
+    async def _consider(self, member: Member, pulse: Pulse) -> None:
+        member.waits_for = None
+        if self.lock.locked():
+            member.waits_for = "It joins once the weights have changed."
+            return
+        if member.refusal and member.refused_at == self.weights.serial and time.monotonic() < member.retry_at:
+            return
+        trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
+        epoch = self.engine.epoch
+        info = member.info = await patiently(member.worker.attach.remote(epoch), self.engine.hang_timeout)
+        linked = pulse.node_id == self.node_id and await self.engine.links.connect(info.address)
+        if trusted and not self.lock.locked():
+            self.identity = self.identity or info.identity
+            if info.weights.serial > self.weights.serial:
+                self._catch_up(info.weights)
+        await self._looked.wait()
+        weights, refusal = self.weights, self.mismatch(info)
+        if not (trusted or refusal):
+            member.waits_for = self._unverifiable(info)
+        if self.lock.locked() or member.waits_for:
+            return
+        if not refusal and (info.weights != weights or member.refusal):
+            try:
+                info = member.info = await member.worker.hold_weights.remote(weights, if_changed=bool(member.refusal))
+            except RayTaskError as error:
+                refusal = str(cause_of(error))
+        if self.lock.locked() or weights != self.weights or epoch != self.engine.epoch:
+            return  # they changed meanwhile: next time
+        if other := [index for index, digest in info.digests.items() if self.digests.get(index, digest) != digest]:
+            where = f"layer {max(other)}" if max(other) >= 0 else "the embeddings or the head"
+            refusal = refusal or f"Its weights differ from the service's in {where}: give it the same checkpoint."
+        if refusal:
+            return self._refuse(member, info.name, refusal)
+        member.refusal = None
+        member.retry_seconds = FIRST_RETRY_SECONDS
+        self.digests |= info.digests
+        info = replace(info, name=self._free_name(info.name))
+        self.ranges[info.name] = info.layers
+        self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
+        member.peer = Peer(info, member.worker)
+        member.peer.address = info.address if linked else ""
+        self.seating.join(member.peer)
+        self.engine.wake()
+        log.info("The shard %s has joined", member.peer)
+
+    def _unverifiable(self, info: ShardInfo) -> str | None:
+        """A shard with other model settings may hold another fine-tune, which only a comparison can rule out."""
+        known = (Span(layer, layer) for layer in self.digests if layer >= 0)
+        gaps = held_by_fewer(1, known, self.seating.num_layers)
+        unknown = [gap for gap in gaps if gap.first <= info.layers.last and info.layers.first <= gap.last]
+        if self.identity and self.digests.keys() >= info.digests.keys():
+            return None
+        return (
+            f"No shard of the service has loaded layers {spell(unknown or [info.layers])}, so its weights cannot be "
+            "compared: start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
+        )
+
+    def _refuse(self, member: Member, name: str, refusal: str) -> None:
+        """It is tried again, ever more rarely, since the cause may go: a folder comes back, or a file is replaced."""
+        if refusal != member.refusal:
+            log.error("Refused the shard %s. %s", name, refusal)
+            member.retry_seconds = FIRST_RETRY_SECONDS
+        member.refusal = refusal
+        member.refused_at = self.weights.serial
+        member.retry_at = time.monotonic() + member.retry_seconds
+        member.retry_seconds = min(2 * member.retry_seconds, LONGEST_RETRY_SECONDS)
+
+    def _free_name(self, name: str) -> str:
+        """Replicas share their deployment's name, and Serve's ranks change as they come and go."""
+        taken = {peer.name for peer in self.seating.peers}
+        return next(each for at in count() if (each := f"{name}.{at}" if at else name) not in taken)
+
+    def mismatch(self, info: ShardInfo) -> str | None:
+        for key, value in self.identity.items():
+            if info.identity.get(key) != value:
+                return f"Its {key} is {info.identity.get(key)}, but the service's is {value}: make them equal."
+        if info.max_model_len < self.max_model_len:
+            return f"Its `max_model_len` is {info.max_model_len}, but the service's is {self.max_model_len}: raise it."
+        return None
+
+    def _catch_up(self, weights: Weights) -> None:
+        """An earlier router updated the weights. Workers that missed it load them before they serve again."""
+        for member in self.members.values():
+            self.dismiss(member, blame=False)
+        self.digests = {}
+        self.set_weights(weights)

@@ -1,0 +1,50 @@
+"""Asks the shards of a route what became of a step, and tests the links between them."""
+
+import asyncio
+from itertools import pairwise
+from typing import NamedTuple
+
+import ray
+from ray.exceptions import RayError
+
+from router.scheduling.routes import Chain
+from router.scheduling.shard_state import Peer
+from shards.messages import Pulse
+from shards.patience import patiently
+
+
+class Findings(NamedTuple):
+    pulses: dict[Peer, Pulse]  # of the shards that answered
+    broken_links: list[tuple[Peer, Peer]]
+
+
+async def examine(chain: Chain, timeout: float, test_links: bool) -> Findings:
+    pulses = await _ping_all(chain, timeout)
+    if not test_links or len(pulses) < len(chain):
+        return Findings(pulses, [])
+    links = [link for link in pairwise(chain) if pulses[link[0]].node_id != pulses[link[1]].node_id]
+    working = await asyncio.gather(*(link_works(*link, timeout) for link in links))
+    # Again, since a link also fails when one of its ends has just died.
+    return Findings(await _ping_all(chain, timeout), [link for link, works in zip(links, working) if not works])
+
+
+async def link_works(sender: Peer, receiver: Peer, timeout: float) -> bool:
+    """Passes an object from node to node, as large activations go. A ping shows only the link to the router."""
+    received = receiver.worker.receive_probe.remote(sender.worker.send_probe.remote())
+    try:
+        await patiently(received, timeout)
+    except (RayError, TimeoutError):
+        ray.cancel(received, recursive=False)
+        return False
+    return True
+
+
+async def _ping_all(chain: Chain, timeout: float) -> dict[Peer, Pulse]:
+    async def ping(peer: Peer) -> Pulse | None:
+        try:
+            return await patiently(peer.worker.ping.remote(), timeout)
+        except (RayError, TimeoutError):
+            return None
+
+    pulses = await asyncio.gather(*map(ping, chain))
+    return {peer: pulse for peer, pulse in zip(chain, pulses) if pulse}

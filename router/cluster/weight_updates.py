@@ -1,0 +1,192 @@
+"""Pausing, and changing the weights on all shards or on none."""
+
+import asyncio
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import RayTaskError
+
+from router.cluster.membership import Fleet, Member
+from router.cluster.step_loop import cause_of
+from router.errors import RequestError
+from router.scheduling.routes import held_by_fewer, spell
+from shards.checkpoint.source import lies_inside
+from shards.messages import ShardInfo, Span, Weights
+
+log = logging.getLogger("lapstrake")
+
+
+class ShardLost(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("A shard was lost meanwhile: try again.")
+
+
+class Updater:
+    def __init__(self, fleet: Fleet, allowed: list[str], archive: str | None) -> None:
+        self.fleet, self.engine, self.scheduler = fleet, fleet.engine, fleet.engine.scheduler
+        self.allowed = [Path(folder).expanduser().resolve() for folder in allowed]
+        self.archive = Path(archive).expanduser() if archive else None
+        self.held = False  # by /pause_generation, as opposed to by an update
+
+    async def pause(self, mode: str) -> None:
+        async with self.fleet.lock:
+            self.held = True
+            await self._stop(mode)
+
+    async def resume(self) -> None:
+        async with self.fleet.lock:
+            self.held = self.scheduler.paused = False
+            self.engine.wake()
+
+    async def _stop(self, mode: str) -> None:
+        self.scheduler.paused = True
+        await self.engine.settled()
+        if mode == "abort":
+            self.engine.abort(self.scheduler.requests)
+        elif mode == "retract":
+            for request in list(self.fleet.seating.running):
+                self.fleet.seating.requeue(request)
+
+    async def rename(self, version: str) -> None:
+        async with self.fleet.lock:
+            await self._commit(self.fleet.weights._replace(serial=self.fleet.weights.serial + 1, version=version))
+
+    async def update(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
+        """Returns how many requests waited through it."""
+        folder = self._permitted(path)
+        async with self.fleet.lock:
+            old, members = self.fleet.weights, self._participants()
+            serial = old.serial + 1
+            new = Weights(serial, old.version if version is None else version, str(folder), None, serial)
+            members = await self._validate(members, new)
+            new = new._replace(archive=await asyncio.to_thread(self._copy, folder))
+            try:
+                await self._stop("abort" if abort else "in_place" if self.held else "retract")
+                await self._overwrite(members, old, new)
+                self.held |= keep_pause
+            finally:
+                self.scheduler.paused = self.held
+                self.engine.wake()
+                for archive in {old.archive, new.archive} - {None, self.fleet.weights.archive}:
+                    await asyncio.to_thread(shutil.rmtree, str(archive), True)
+            return len(self.scheduler.requests)
+
+    def _permitted(self, path: str) -> Path:
+        folder = Path(path).resolve() if "\0" not in path else None
+        if folder is None or not any(folder.is_relative_to(root) for root in self.allowed):
+            raise RequestError("`model_path` is not inside a folder that `weight_folders` names.", "model_path")
+        return folder
+
+    def _participants(self) -> list[Member]:
+        """Includes shards that were refused for lack of the current weights: the new ones bring them back."""
+        fleet = self.fleet
+        members = [
+            member
+            for member in fleet.members.values()
+            if member.peer or (member.refusal and member.info and not fleet.mismatch(member.info))
+        ]
+        if gaps := self._gaps(members):
+            raise RequestError(f"No shard holds layers {spell(gaps)}, so nothing can check them.", status=503)
+        return members
+
+    def _gaps(self, members: list[Member]) -> list[Span]:
+        ranges = [member.info.layers for member in members if member.info]
+        return held_by_fewer(1, ranges, self.fleet.seating.num_layers)
+
+    async def _validate(self, members: list[Member], weights: Weights) -> list[Member]:
+        """Returns the members that are still there."""
+        results = await self._each(members, "check_weights", weights)
+        survivors = [member for member, result in zip(members, results) if not isinstance(result, ShardLost)]
+        for result in results:
+            if isinstance(result, BaseException) and (self._gaps(survivors) or not isinstance(result, ShardLost)):
+                raise RequestError(f"The old weights still serve. {result}", "model_path")
+        return survivors
+
+    def _copy(self, folder: Path) -> str | None:
+        """Trainers delete their folders, and a shard that restarts must still find the current weights."""
+        if self.archive is None or not folder.is_dir():
+            return None
+        target = None
+        try:
+            self.archive.mkdir(parents=True, exist_ok=True)
+            target = Path(tempfile.mkdtemp(prefix="weights-", dir=self.archive))
+            for file in [*folder.glob("*.json"), *folder.rglob("*.safetensors")]:
+                if lies_inside(folder, file.relative_to(folder).as_posix()):
+                    (target / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, target / file.relative_to(folder))
+            return str(target)
+        except OSError as error:
+            if target:
+                shutil.rmtree(target, True)
+            raise RequestError(f"The old weights still serve: `weights_archive` took no copy ({error}).") from None
+
+    async def _overwrite(self, members: list[Member], old: Weights, new: Weights) -> None:
+        results = await self._each(members, "hold_weights", new)
+        errors = [result for result in results if isinstance(result, BaseException)]
+        infos = [result for result in results if isinstance(result, ShardInfo)]
+        digests = {index: digest for info in infos for index, digest in info.digests.items()}
+        updated = [member for member, result in zip(members, results) if isinstance(result, ShardInfo)]
+        agree = all(info.digests.items() <= digests.items() for info in infos)
+        if agree and await self._goes_ahead(updated, errors, old):
+            for member in members:
+                if member not in updated:  # it loads the new weights when it joins again
+                    self.fleet.dismiss(member)
+            self._outdate_caches()
+            self.fleet.digests = {}
+            await self._commit(new._replace(digests=tuple(digests.items())))
+            return
+        # A serial above the failed one, so that a restarted router also goes back.
+        restored = old._replace(serial=new.serial + 1)
+        self.fleet.set_weights(restored)
+        stopped = []
+        for member, result in zip(members, await self._each(members, "hold_weights", restored)):
+            if not (isinstance(result, ShardInfo) and result.digests.items() <= self.fleet.digests.items()):
+                stopped += [member.peer.name] if member.peer else []
+                self.fleet.dismiss(member)
+        cause = errors[0] if errors else "The shards read different weights from the folder."
+        then = f"The shards {', '.join(stopped)} have stopped serving" if stopped else "The old weights were restored"
+        log.error("A weight update failed. %s %s.", cause, then)
+        raise RequestError(f"{then}. {cause}", "model_path")
+
+    async def _goes_ahead(self, updated: list[Member], errors: list[BaseException], old: Weights) -> bool:
+        """A lost copy does not undo an update. Other failures do, unless there is no way back but one forward."""
+        covered = not self._gaps(updated)
+        only_lost = all(isinstance(error, ShardLost) for error in errors)
+        if covered and only_lost:
+            return True
+        if not (covered or only_lost):
+            return False
+        checks = await self._each(updated, "check_weights", old)
+        return any(isinstance(result, BaseException) for result in checks)
+
+    def _outdate_caches(self) -> None:
+        self.fleet.seating.flush()
+        for request in self.scheduler.requests:
+            request.private |= request.cached_tokens is not None
+
+    async def _commit(self, weights: Weights) -> None:
+        self.fleet.set_weights(weights)
+        serving = [member for member in self.fleet.members.values() if member.peer]
+        for member, result in zip(serving, await self._each(serving, "hold_weights", weights)):
+            if isinstance(result, BaseException):
+                self.fleet.dismiss(member)
+
+    async def _each(self, members: list[Member], method: str, weights: Weights) -> list[Any]:
+        """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
+
+        async def call(member: Member) -> Any:
+            answer = asyncio.ensure_future(getattr(member.worker, method).remote(weights))
+            while not answer.done() and not member.silent:
+                await asyncio.wait([answer], timeout=0.25)
+            if answer.done() and not answer.exception():
+                member.info = answer.result() or member.info
+                return answer.result()
+            if answer.done() and isinstance(error := answer.exception(), RayTaskError):
+                return cause_of(error)
+            answer.cancel()
+            return ShardLost()
+
+        return await asyncio.gather(*map(call, members))

@@ -1,0 +1,1 @@
+"""Decides what each step computes, and on which route. Plain Python: no Ray, torch or transformers."""

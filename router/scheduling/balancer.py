@@ -1,0 +1,163 @@
+"""Estimates what a route would cost, from measured times, and proposes the routes worth considering."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import geometric_mean
+
+from router.scheduling.routes import Chain, Hop, Route, chain_of, chains, cut, is_connected, prompt_step
+from router.scheduling.shard_state import Peer
+from shards.messages import BLOCK, HopReport, Span
+
+EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
+STICKY = 1.06  # a hand-over moves only for this gain: each one in use is a batch of its own
+HOP_SECONDS = 0.001  # the least that a hop costs
+PROMPT_TOKENS_PER_STEP = 16  # roughly how many prompt tokens cost as much as one decoded token
+TYPICAL_ANSWER = 128  # tokens, for weighing a route's speed against its cached prefix
+REMEMBERED_ROUTES = 16  # their prefixes may still be cached
+FORGET_SECONDS = 120.0  # an idle shard drifts back to average, so one bad spell does not shun it for good
+
+Load = Mapping[Route, int]  # running requests
+
+
+class Balancer:
+    def __init__(self, num_layers: int, move_hand_overs: bool = True) -> None:
+        self.num_layers, self.move_hand_overs = num_layers, move_hand_overs
+        self.usual: dict[int, float] = {}  # seconds a layer at slowness 1, by the bit length of the step's tokens
+        self.head_layers = 1.0  # the head and sampling, in layers
+        self.recent: dict[Route, None] = {}  # oldest first
+        self.crowds: dict[Chain, float] = {}  # the most requests that each has had lately
+
+    def measure(self, route: Route, tokens: int, draws: int, reports: Sequence[HopReport]) -> None:
+        """A step's time depends on its size too, so each hop is compared with what is usual for that size."""
+        seconds = [max(report.layer_seconds, 1e-7) / len(report.span.layers) for report in reports]
+        level = geometric_mean(each / hop.peer.slowness for each, hop in zip(seconds, route))
+        usual = self.usual[tokens.bit_length()] = _toward(self.usual.get(tokens.bit_length(), level), level, 0.25)
+        for each, hop in zip(seconds, route):
+            hop.peer.slowness = _toward(hop.peer.slowness, each / usual, 0.08)
+        if draws == tokens:
+            self.head_layers = _toward(self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08)
+
+    def age(self, peers: Sequence[Peer], seconds: float) -> None:
+        kept = math.exp(-seconds / FORGET_SECONDS)
+        for peer in peers:
+            if not peer.running:
+                peer.slowness **= kept
+        self.crowds = {chain: crowd * kept for chain, crowd in self.crowds.items() if crowd >= 1}
+
+    def count(self, chain: Chain, load: Load) -> None:
+        running = sum(count for route, count in load.items() if chain_of(route) == chain)
+        self.crowds[chain] = max(running, self.crowds.get(chain, 0))
+
+    def remember(self, route: Route) -> None:
+        self.recent.pop(route, None)
+        self.recent[route] = None
+        if len(self.recent) > REMEMBERED_ROUTES:
+            del self.recent[next(iter(self.recent))]
+
+    def forget(self, peer: Peer) -> None:
+        self.recent = {route: None for route in self.recent if peer not in chain_of(route)}
+        self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if peer not in chain}
+
+    def propose(self, peers: Sequence[Peer], load: Load, tokens: int, answer: int) -> tuple[list[Route], list[Route]]:
+        """The best routes for a cold request, and other recent ones, which only a cached prefix would justify."""
+        busy, blocks = self._busy(load), tokens // BLOCK + 1
+
+        def price(hop: Hop) -> float:
+            seconds = self._seconds(hop, hop.peer.slowness) + busy[hop.peer] + hop.peer.link_seconds + HOP_SECONDS
+            return seconds * (1 if blocks <= hop.peer.blocks.available else 8)
+
+        best = [self._hand_over(chain, load, tokens, answer) for chain in chains(peers, self.num_layers, price)]
+        usable = set(peers)
+        others = [route for route in self.recent if route not in best and usable.issuperset(chain_of(route))]
+        return best, [route for route in others if is_connected(route)]
+
+    def expected_seconds(self, route: Route, tokens: int) -> float:
+        """The computing time of a step, from the nearest size that was measured."""
+        if not self.usual:
+            return 0.0
+        size = tokens.bit_length()
+        nearest = min(self.usual, key=lambda measured: abs(measured - size))
+        layers = sum(len(span.layers) * peer.slowness for peer, span in route)
+        return layers * self.usual[nearest] * 2 ** max(0, size - nearest)
+
+    def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
+        """Roughly the seconds to an answer. Busier and fuller shards break ties."""
+        chain, busy = chain_of(route), self._busy(load)
+        step, prompt = self._step_seconds(route, *self._others(chain, load), uncached)
+        step += sum(busy[peer] for peer in chain) / 4
+        crowding = 1 + max(peer.cache_used for peer in chain) ** 2
+        return (step * new_tokens + prompt * uncached / PROMPT_TOKENS_PER_STEP) * crowding
+
+    def _seconds(self, hop: Hop, slowness: float) -> float:
+        layers = len(hop.span.layers) + self.head_layers * (hop.span.last == self.num_layers - 1)
+        return layers * self._layer_seconds(slowness)
+
+    def _layer_seconds(self, slowness: float) -> float:
+        return slowness * (self.usual[min(self.usual)] if self.usual else 0.001)
+
+    def _busy(self, load: Load) -> dict[Peer, float]:
+        busy: dict[Peer, float] = defaultdict(float)
+        for route, count in load.items():
+            for hop in route:
+                busy[hop.peer] += count * self._seconds(hop, hop.peer.slowness)
+        return busy
+
+    def _others(self, chain: Chain, load: Load) -> tuple[dict[str, float], int]:
+        """The work of other chains on each piece of hardware, and how many requests this chain would have."""
+        own = {route: count for route, count in load.items() if chain_of(route) == chain}
+        others: dict[str, float] = defaultdict(float)
+        for peer, seconds in self._busy({route: n for route, n in load.items() if route not in own}).items():
+            others[peer.info.hardware] += seconds
+        return others, sum(own.values()) + 1
+
+    def _step_seconds(self, route: Route, others: dict[str, float], count: int, uncached: int) -> tuple[float, float]:
+        """For a decoded token and for the prompt, if all `count` requests of the chain took this route.
+
+        A lone token waits for the whole trip; a full pipeline, or a prompt of many chunks, for the busiest stage.
+        """
+        paces = [hop.peer.slowness for hop in route]
+        if _equal(chain_of(route)):
+            paces = [geometric_mean(paces)] * len(paces)
+        own: dict[str, float] = defaultdict(float)
+        for hop, pace in zip(route, paces):
+            own[hop.peer.info.hardware] += self._seconds(hop, pace)
+        trip = sum(own.values()) + sum(hop.peer.link_seconds + HOP_SECONDS for hop in route)
+        # A smooth maximum, so that easing the second busiest stage counts too.
+        busiest = sum((others.get(name, 0) + count * seconds) ** 8 for name, seconds in own.items()) ** (1 / 8)
+        chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
+        own[route[-1].peer.info.hardware] -= self.head_layers * self._layer_seconds(paces[-1])  # a prompt skips it
+        return max(trip, busiest), (trip + (chunks - 1) * max(own.values())) / chunks
+
+    def _hand_over(self, chain: Chain, load: Load, tokens: int, answer: int) -> Route:
+        """Moves one hand-over at a time, from the ones in use or else from the ends of the ranges."""
+        if not self.move_hand_overs:
+            return cut(chain)
+        start = next((route for route in reversed(self.recent) if load.get(route) and chain_of(route) == chain), None)
+        start = start or cut(chain)
+        others, count = self._others(chain, load)
+        # Each hand-over is a batch of its own, so plan for the load that is coming and not for each stage of its rise.
+        count = max(count, 0 if _equal(chain) else int(self.crowds.get(chain, 0)))
+        count, answer = (max(count, 2 * len(chain)), TYPICAL_ANSWER) if count > 1 else (1, answer)
+
+        def cost(ends: list[int]) -> float:
+            step, prompt = self._step_seconds(cut(chain, ends), others, count, tokens)
+            return step * answer + prompt * tokens / PROMPT_TOKENS_PER_STEP
+
+        ends = [hop.span.last for hop in start]
+        first_cost = cost(ends)
+        for _ in range(min(len(chain) - 1, 3)):
+            for at in range(len(chain) - 1):
+                lowest = max(chain[at + 1].layers.first - 1, ends[at - 1] + 1 if at else 0)
+                choices = Span(lowest, min(chain[at].layers.last, ends[at + 1] - 1)).layers
+                ends = min(([*ends[:at], end, *ends[at + 1 :]] for end in reversed(choices)), key=cost)
+        return cut(chain, ends) if cost(ends) * STICKY < first_cost else start
+
+
+def _equal(chain: Chain) -> bool:
+    return max(peer.slowness for peer in chain) < EQUAL_WITHIN * min(peer.slowness for peer in chain)
+
+
+def _toward(old: float, new: float, rate: float) -> float:
+    """A running geometric mean, which one outlier cannot carry far."""
+    return old * min(max(new / old, 0.25), 4) ** rate

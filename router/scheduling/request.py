@@ -1,0 +1,133 @@
+"""One sequence being generated. It lives in the router alone, so it outlives any shard."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from router.errors import RequestError
+from router.scheduling.ngram_drafter import Drafter
+from router.scheduling.routed_experts import Rows
+from router.scheduling.shard_state import Peer
+from shards.messages import BLOCK, Sampling, Token
+
+
+class Finish(NamedTuple):
+    reason: str  # "stop", "length", "abort" or "error"
+    matched: int | str | None = None  # the stop token or string
+    error: RequestError | None = None
+
+
+class Reader(Protocol):
+    """Turns the drawn tokens into text."""
+
+    def push(self, token: int, is_stop: bool, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completed."""
+
+    def close(self) -> None: ...
+
+
+class Constraint(Protocol):
+    def ready(self) -> bool:
+        """False while its call has used up its share of the router's time."""
+
+    def mask(self) -> np.ndarray: ...
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Call:
+    """What the requests of one HTTP request have in common. Seats and prompt steps are shared between calls."""
+
+    size: int = 1
+    turn: int = 0  # its place among the calls that have prompts to compute
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then what was drawn
+    sampling: Sampling
+    max_tokens: int
+    id: str = ""
+    salt: str = ""
+    score_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
+    reader: Reader | None = None
+    constraint: Constraint | None = None
+    drafter: Drafter | None = None
+    notify: Callable[[], None] = lambda: None  # called when there are new tokens, and at the end
+    twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
+
+    made: list[Token] = field(default_factory=list)
+    scored: list[Token] = field(default_factory=list)
+    rows: Rows = field(default_factory=Rows)
+    versions: list[tuple[str, int]] = field(default_factory=list)  # each weight version, and its first token in `made`
+    finish: Finish | None = None
+    cached_tokens: int | None = None  # None until it first runs
+    restarts: int = 0  # times it lost its place, to preemption or to a lost shard
+
+    # The scheduler's notes.
+    call: Call = field(default_factory=Call)
+    order: int = 0  # its place in the queue; the latest is preempted first
+    wanted_positions: int = 0  # once it has outgrown a route, the cache to look for on the next
+    reached: int = 0  # the most positions that were ever computed
+    strikes: int = 0  # failed steps since `reached` last grew
+    setbacks: int = 0  # other failures since then
+    failed_on: set[Peer] = field(default_factory=set)  # shards to avoid: it has failed there since then, alone
+    regrouped: bool = False  # it has followed a hand-over that moved, which it does only once
+    private: bool = False  # it spans a weight update, so its cache is of no use to others
+    arrived_at: float = 0.0
+    token_at: float = 0.0
+    stranded_at: float | None = None  # since when no route could hold it
+    interrupted_at: float | None = None  # when its shard was lost, until its next token
+
+    def __post_init__(self, twin: "Request | None") -> None:
+        self.prompt_len = len(self.tokens)
+        self._digests = [hashlib.blake2b(self.salt.encode(errors="surrogatepass"), digest_size=16).digest()]
+        if twin:
+            self._digests = twin._digests[: self.prompt_len // BLOCK + 1]
+        elif self.prompt_len >= BLOCK:
+            self.digest(self.prompt_len // BLOCK - 1)
+
+    def digest(self, block: int) -> bytes:
+        """Names the salt and all tokens up to the end of a block."""
+        while len(self._digests) <= block + 1:
+            first = (len(self._digests) - 1) * BLOCK
+            data = self._digests[-1] + array("i", self.tokens[first : first + BLOCK]).tobytes()
+            self._digests.append(hashlib.blake2b(data, digest_size=16).digest())
+        return self._digests[block + 1]
+
+    @property
+    def most_positions(self) -> int:
+        """The cache it can come to need. The last token drawn is never computed."""
+        return self.prompt_len + max(0, self.max_tokens - 1)
+
+    @property
+    def next_scored(self) -> int | None:
+        """The next prompt token that needs a logprob."""
+        if self.score_from is None or self.score_from + len(self.scored) >= self.prompt_len:
+            return None
+        return self.score_from + len(self.scored)
+
+    @property
+    def reusable_blocks(self) -> int:
+        """A position whose logits are needed must be computed, cached or not."""
+        return 0 if self.private else ((self.next_scored or len(self.tokens)) - 1) // BLOCK
+
+    def append(self, token: Token, version: str) -> Finish | None:
+        if self.max_tokens == 0:
+            return Finish("length")
+        if not self.versions or self.versions[-1][0] != version:
+            self.versions.append((version, len(self.made)))
+        self.tokens.append(token.id)
+        self.made.append(token)
+        is_stop = token.id in self.sampling.stop_ids
+        matched = self.reader and self.reader.push(token.id, is_stop, len(self.made) >= self.sampling.min_tokens)
+        if is_stop or matched:
+            return Finish("stop", matched or token.id)
+        if self.constraint:
+            self.constraint.advance(token.id)
+        return Finish("length") if len(self.made) >= self.max_tokens else None

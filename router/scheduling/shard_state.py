@@ -1,0 +1,38 @@
+"""The router's books on one shard worker."""
+
+from typing import Any
+
+from router.scheduling.block_pool import Pool
+from router.scheduling.step_limit import StepLimit
+from shards.messages import BLOCK, ShardInfo
+
+
+class Peer:
+    """One incarnation: a worker that comes back gets a new Peer, with nothing cached."""
+
+    def __init__(self, info: ShardInfo, worker: Any = None) -> None:
+        self.info, self.worker = info, worker  # the scheduler never touches the worker
+        self.name, self.layers = info.name, info.layers
+        self.seats, self.blocks, self.states = Pool(info.seats), Pool(info.blocks), Pool(info.states)
+        self.step_limit = StepLimit(info.max_step_tokens)
+        self.unreachable: set[Peer] = set()  # the shards that its activations do not get to
+        self.address = ""  # of its links, where it shares the router's node
+        self.draining = False
+        self.slowness = 1.0  # its time for a layer, against the other shards'
+        self.link_seconds = 0.0
+
+    @property
+    def running(self) -> int:
+        return len(self.seats.holders)
+
+    @property
+    def positions(self) -> int:
+        return self.blocks.size * BLOCK
+
+    @property
+    def cache_used(self) -> float:
+        """The share that running requests hold. Cached prefixes do not count, since they give way."""
+        return max(len(pool.holders) / pool.size for pool in (self.blocks, self.states) if pool.size)
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.layers}]"

@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, detokenising, replies and grammars."""

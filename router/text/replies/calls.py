@@ -1,0 +1,95 @@
+"""Makes tool calls of the finished text of a call. An empty list means that the text is malformed."""
+
+from typing import Any, Literal, NamedTuple
+
+import regex
+
+from router.text.replies.parameters import Parameters
+from router.text.replies.values import dumps, loads
+
+_PLAIN_NAME = regex.compile(r"[\w.:/-]{1,128}")
+_ENVELOPE_KEYS = {"name", "arguments", "parameters", "id", "type"}
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+class Part(NamedTuple):
+    """A stretch of a reply. In order, the parts hold each of its characters once."""
+
+    # The last three are markup: either edge of a thought, the start of an answer, and any other.
+    kind: Literal["content", "reasoning", "calls", "thought", "answer", "markup"]
+    text: str  # empty for the edge of a thought that only the end of the reply closed
+    calls: tuple[ToolCall, ...] = ()
+    otherwise: Literal["content", "reasoning"] | None = None  # what doubtful calls are, if more text follows them
+
+
+class Tools:
+    """The tools that a request offers."""
+
+    def __init__(self, tools: list[dict]) -> None:
+        functions = [tool.get("function", tool) for tool in tools]
+        self._schemas = {function.get("name"): function.get("parameters") for function in functions}
+        self._parameters: dict[str, Parameters] = {}
+        self.names = [name for name in self._schemas if isinstance(name, str) and name]
+
+    def resolve(self, name: str) -> str:
+        """Several templates show tools in a namespace, which models then write before the name."""
+        bare = name.removeprefix("functions.")
+        return bare if name not in self._schemas and bare in self._schemas else name
+
+    def offers(self, name: str) -> bool:
+        return self.resolve(name) in self._schemas
+
+    def parameters(self, name: str) -> Parameters:
+        name = self.resolve(name)
+        if name not in self._parameters:
+            self._parameters[name] = Parameters(self._schemas.get(name))
+        return self._parameters[name]
+
+    def call(self, name: Any, arguments: Any, sure: bool = True) -> ToolCall:
+        """Raises ValueError. A sure call of a tool that was not offered stands, so that the client can answer it."""
+        if not isinstance(name, str) or not (self.offers(name) or (sure and _PLAIN_NAME.fullmatch(name))):
+            raise ValueError("not a tool's name")
+        if isinstance(arguments, str):
+            arguments = loads(arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("the arguments are not an object")
+        try:
+            call = ToolCall(self.resolve(name), dumps(arguments))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        "".join(call).encode()  # half a surrogate pair could not be sent
+        return call
+
+
+def read_json(name: str | None, text: str, tools: Tools, sure: bool) -> list[ToolCall]:
+    """The arguments of the tool `name` or, with no name, one or more objects that hold both."""
+    try:
+        value = loads(text)
+        if name is not None:
+            return [tools.call(name, value, sure)]
+        items = value if isinstance(value, list) else [value]
+        return [tools.call(*unpack(item, tools, sure), sure) for item in items]
+    except ValueError:
+        return []
+
+
+def unpack(item: Any, tools: Tools, sure: bool = True) -> tuple[str, Any]:
+    """The name and the arguments in a call's object. Raises ValueError."""
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("no name")
+    name = function["name"]
+    # A brace that closes early leaves an argument beside the others.
+    strays = function.keys() - _ENVELOPE_KEYS
+    if strays and (not sure or strays & tools.parameters(name).declared):
+        raise ValueError("an argument stands outside the arguments")
+    given = [function[key] for key in ("arguments", "parameters") if key in function]
+    if len(given) == 1:
+        return name, given[0]
+    if sure and function.keys() == {"name"}:
+        return name, {}
+    raise ValueError("no arguments, or two sets of them")

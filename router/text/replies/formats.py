@@ -1,0 +1,178 @@
+"""Splits a model's reply into content, reasoning and tool calls while it streams."""
+
+import secrets
+import string
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import regex
+
+from router.text.replies.calls import Part, ToolCall, Tools
+from router.text.replies.families import KIMI, SOLAR, TURN_STARTS, recognise
+from router.text.replies.markup import ID, Family
+from router.text.replies.reader import Markers, Reader
+from router.text.replies.response_template import ResponseTemplate, TemplateReader
+
+__all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
+
+Stage = Literal["fresh", "thinking", "answering"]
+
+
+class Delta(NamedTuple):
+    content: str = ""
+    reasoning: str = ""
+    call: ToolCall | None = None
+
+
+class ReplyParser:
+    """One reply. Whitespace that only sets markup apart is dropped; all other text comes out exactly once."""
+
+    def __init__(self, reader: Reader | TemplateReader, begun: str) -> None:
+        self._reader = reader
+        self._old = len(begun)  # characters still to come that belong to the prompt
+        self._doubtful: list[Part] = []  # calls that count only if no text follows, and the markup since
+        self._blank: list[str] = []  # whitespace, held until it is known whether content follows
+        self._after: Literal["start", "text", "thought", "call"] = "start"
+        self.feed(begun)
+
+    def feed(self, text: str) -> list[Delta]:
+        return [delta for part in self._reader.feed(text) for delta in self._weigh(part)]
+
+    def finish(self, cut_off: bool = False) -> list[Delta]:
+        """cut_off: a limit ended the reply, so its end says nothing about what the model meant."""
+        deltas = [delta for part in self._reader.finish(cut_off) for delta in self._weigh(part)]
+        deltas += self._settle(meant=not cut_off)
+        blank = "".join(self._blank)
+        self._blank = []
+        return [*deltas, Delta(blank)] if blank and self._after == "start" else deltas
+
+    def _weigh(self, part: Part) -> Iterator[Delta]:
+        """Holds a call in a thought, or one without its marker, until what follows shows whether it was meant."""
+        if self._doubtful:
+            otherwise = self._doubtful[0].otherwise
+            if part.kind == "calls" and part.otherwise != otherwise:
+                yield from self._settle(meant=otherwise == "content")  # in a thought, it was a draft
+            elif part.kind in ("content", "reasoning") and part.text.strip():
+                yield from self._settle(meant=False)
+        if self._doubtful or part.otherwise:
+            self._doubtful.append(part)
+        else:
+            yield from self._send(part)
+
+    def _settle(self, meant: bool) -> Iterator[Delta]:
+        parts = self._doubtful
+        self._doubtful = []
+        for part in parts:
+            yield from self._send(Part(part.otherwise, part.text) if part.otherwise and not meant else part)
+
+    def _send(self, part: Part) -> Iterator[Delta]:
+        new = part.text[self._old :]
+        self._old = max(self._old - len(part.text), 0)
+        if part.kind in ("content", "reasoning"):
+            if text := self._trim(part.text, new):
+                yield Delta(reasoning=text) if part.kind == "reasoning" else Delta(text)
+        elif part.kind != "markup":
+            self._blank = []
+            if part.kind == "calls":
+                self._after = "call"
+                if new:
+                    yield from (Delta(call=call) for call in part.calls)
+            else:
+                self._after = "thought" if part.kind == "thought" else "text"
+
+    def _trim(self, text: str, new: str) -> str:
+        """What to send of `new`, which is the end of `text`."""
+        if self._after == "text":
+            return new
+        if not text.strip():
+            self._blank.append(new)
+            return ""
+        if self._after != "thought":
+            new = "".join(self._blank) + new
+        elif len(new) > len(text.lstrip()):
+            new = text.lstrip()
+        self._after, self._blank = "text", []
+        return new
+
+
+class ReplyFormat:
+    """How one model writes its replies."""
+
+    def __init__(
+        self, family: Family, template: ResponseTemplate | None, chat_template: str, special: dict[str, int]
+    ) -> None:
+        self._family = family
+        self._template = template
+        self._with_tools = Markers(family, reads_calls=True)
+        self._without_tools = Markers(family, reads_calls=False)
+        self.spelling = family.spelling
+        self.name = "response_template" if template else family.name
+        self.thought = template.thought() if template else family.thought
+        self.calls_tools = template.calls_tools if template else bool(family.calls)
+        reasons = template.reasons if template else family.reasoning is not None
+        # Whether the model may open a thought by itself.
+        self.thinks = reasons and (self.thought.close in chat_template or bool(self.thought.answer))
+        turn_start = template.turn_start if template else "|".join(map(regex.escape, TURN_STARTS))
+        self._turn_start = regex.compile(turn_start, regex.DOTALL)
+        markup = "\n".join([*(template or family).patterns(), *family.spelling.literals()]).replace("\\", "")
+        # The special tokens that the parser must see. GigaChat's end in new lines.
+        self.markers = frozenset(token for text, token in special.items() if text.strip() and text.strip() in markup)
+
+    @classmethod
+    def of(cls, tokenizer: Any, model_type: str) -> "ReplyFormat":
+        chat = tokenizer.chat_template or ""
+        chat = "\n".join(chat.values()) if isinstance(chat, dict) else chat
+        added = tokenizer.added_tokens_decoder
+        family = recognise(chat, {token.content for token in added.values()}, model_type)
+        special = {token.content: index for index, token in added.items() if token.special}
+        return cls(family, ResponseTemplate.of(tokenizer, family), chat, special)
+
+    def parser(self, prompt_tail: str, tools: list[dict] | None, forced: bool = False) -> ReplyParser:
+        begun = self._begun(prompt_tail)
+        if forced and self.stage(prompt_tail) != "thinking":
+            begun = ""
+        return ReplyParser(self._reader(tools or [], forced), begun)
+
+    def call_id(self, name: str, index: int) -> str:
+        """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
+        if self._family.name == KIMI.name:
+            return f"functions.{name}:{index}"  # Kimi K2 reads a past call's name from its id
+        if self._family.name == SOLAR.name:
+            return _random(string.ascii_lowercase + string.digits, 10)  # as its prompt describes them
+        return _random(string.ascii_letters + string.digits, 9)  # Mistral's templates refuse any other
+
+    def stage(self, prompt_tail: str) -> Stage:
+        """Where in its reply the prompt leaves the model."""
+        begun = self._begun(prompt_tail)
+        if not begun.strip():
+            return "fresh"
+        reader = self._reader([])
+        last = (reader.feed(begun) + reader.finish())[-1]
+        return "thinking" if last == Part("thought", "") else "answering"
+
+    @cached_property
+    def reads_own_spelling(self) -> bool:
+        """Whether a call that a grammar spelled is also found by a parser that is not `forced`."""
+        spelling = self.spelling
+        parser = self.parser("", [{"name": "f"}])
+        head = (spelling.begin + spelling.before_name + "f" + spelling.after_name).replace(ID, "0")
+        deltas = parser.feed(head + "{}" + spelling.after_arguments + spelling.end) + parser.finish()
+        return deltas == [Delta(call=ToolCall("f", "{}"))]
+
+    def _reader(self, tools: list[dict], forced: bool = False) -> Reader | TemplateReader:
+        if self._template:
+            return self._template.reader(Tools(tools), forced)
+        return Reader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
+
+    def _begun(self, prompt_tail: str) -> str:
+        """The part of the reply that the prompt already holds."""
+        if starts := list(self._turn_start.finditer(prompt_tail)):
+            return prompt_tail[starts[-1].end() :]
+        # The rest may be the user's text, so only an opening at the very end counts.
+        opened = regex.search(regex.escape(self.thought.open.strip()) + r"\s*\Z", prompt_tail)
+        return opened.group() if opened else ""
+
+
+def _random(alphabet: str, length: int) -> str:
+    return "".join(secrets.choice(alphabet) for _ in range(length))

@@ -1,0 +1,197 @@
+"""Enforces `response_format` and `tool_choice` while decoding, with llguidance."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from router.errors import RequestError
+from router.text.replies.constraint import Constraint, Effort
+from router.text.replies.families import NAME
+from router.text.replies.formats import ReplyFormat
+from router.text.replies.lark import LarkWriter, json_rule
+
+NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+ANY_OBJECT = {"type": "object"}
+# A pattern is unfolded only when the reply reaches it, which is on the router's loop.
+MAX_PATTERN_LENGTH = 4096
+
+
+class Schema(NamedTuple):
+    """One that a client wrote."""
+
+    rule: str
+    subject: str  # as a refusal names it
+    param: str
+
+
+class Grammar(NamedTuple):
+    """Text only, so it is cheap to write and to send. Compiling it may take any time, or crash."""
+
+    lark: str
+    param: str
+    schemas: tuple[Schema, ...]
+
+
+class Grammars:
+    """Compiles the constraints of one model. Threads may share it."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: list[int], format: ReplyFormat) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = [token for token in eos_ids if token < vocab_size]
+        self._format = format
+
+    def write(
+        self,
+        *,
+        schema: dict | None,
+        tools: list[dict] | None,
+        tool_choice: str | dict,
+        parallel: bool,
+        prompt_tail: str,
+    ) -> Grammar | None:
+        """None where nothing has to be enforced. A required or named call outranks the schema."""
+        forced = tool_choice not in ("auto", "none")
+        if not forced and schema is None:
+            return None
+        functions = _functions(tools or [], tool_choice)
+        if functions and not forced and not self._format.reads_own_spelling:
+            message = "This model cannot choose between a tool call and response_format. Use another tool_choice."
+            raise RequestError(message, "tool_choice")
+        schema, param = (None, "tools") if forced else (schema, "response_format")
+        schemas = [_schema(each, f"The parameters of tool {name}", "tools") for name, each in functions.items()]
+        if schema is not None and schema != ANY_OBJECT:
+            schemas.insert(0, _schema(schema, "The schema of response_format", "response_format"))
+        _, writer = self._demand_loaded(param)
+        # A named choice asks for exactly one call.
+        lark = self._write(writer, schema, functions, parallel and isinstance(tool_choice, str), prompt_tail)
+        return Grammar(lark, param, tuple(schemas))
+
+    def check(self, grammar: Grammar) -> None:
+        """Each schema alone, so that the refusal names its field. A warning means an approximation: it refuses too."""
+        for rule, subject, param in grammar.schemas:
+            alone = LLMatcher.grammar_from_lark(f"start: {rule}")
+            if complaints := LLMatcher.validate_grammar_with_warnings(alone)[1]:
+                raise RequestError(f"{subject} cannot be enforced: {_reason(complaints[0])}", param)
+
+    def build(self, counts: Mapping[Grammar, int]) -> dict[Grammar, list[Constraint]]:
+        """The constraints of one call: so many of each grammar."""
+        effort = Effort()
+        built = {}
+        for grammar, count in counts.items():
+            vocabulary, _ = self._demand_loaded(grammar.param)
+            matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
+            if matcher.is_error():
+                raise RequestError(f"{grammar.param} cannot be enforced: {_reason(matcher.get_error())}", grammar.param)
+            first = Constraint(matcher, self._vocab_size, self._eos_ids, grammar.param, effort)
+            first.unwatched_mask()  # some limits show only now, while the request can still be refused
+            built[grammar] = [first, *(first.copy() for _ in range(count - 1))]
+        return built
+
+    def compile(self, **request: Any) -> Constraint | None:
+        """`write`, `check` and `build` at once, in this process and without limits: only for trusted schemas."""
+        if (grammar := self.write(**request)) is None:
+            return None
+        self.check(grammar)
+        return self.build({grammar: 1})[grammar][0]
+
+    def _write(self, writer: LarkWriter, schema: dict | None, functions: dict, parallel: bool, tail: str) -> str:
+        thought, stage = self._format.thought, self._format.stage(tail)
+        rules, bodies, lead = [], [], ""
+        if schema is not None:
+            rules += writer.answer("" if stage == "answering" else thought.answer, schema)
+            bodies.append("answer")
+        if functions:
+            if stage == "answering" and thought.answer:
+                raise RequestError("This model cannot call a tool inside a message that it continues.", "tool_choice")
+            rules += writer.calls(self._format.spelling, functions, parallel)
+            bodies.append("calls")
+        if stage == "thinking" or (stage == "fresh" and self._format.thinks):
+            rules += writer.thought(thought)
+            # GLM starts a new line before it thinks.
+            gap = "" if thought.answer else r'"\n"?'
+            lead = "thought" if stage == "thinking" else f"({gap} {writer.literal(thought.open)} thought)?"
+        return "\n".join([f"start: {lead} ({' | '.join(bodies)})", *rules])
+
+    def load(self) -> None:
+        """Reads the vocabulary now. That holds the GIL for up to seconds, so it is best done before any stream."""
+        _ = self._loaded
+
+    def _demand_loaded(self, param: str) -> tuple[LLTokenizer, LarkWriter]:
+        if self._loaded is None:
+            raise RequestError(f"{param} cannot be enforced with this model's tokenizer.", param)
+        return self._loaded
+
+    @cached_property
+    def _loaded(self) -> tuple[LLTokenizer, LarkWriter] | None:
+        try:
+            # Not llguidance.hf, which imports torch.
+            backend = self._tokenizer.backend_tokenizer
+            if backend.padding or backend.truncation:
+                backend = Tokenizer.from_str(backend.to_str())  # a copy: the shared one keeps its settings
+                backend.no_padding()
+                backend.no_truncation()
+            size = max(self._vocab_size, backend.get_vocab_size())
+            vocabulary = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos_ids or None)
+        except (AttributeError, ValueError):
+            return None
+        added = backend.get_added_tokens_decoder()
+        special = {token.content: i for i, token in added.items() if vocabulary.is_special_token(i)}
+        return vocabulary, LarkWriter(special)
+
+
+def _functions(tools: list[dict], choice: str | dict) -> dict[str, dict]:
+    """The schema of the arguments of each tool that may be called."""
+    if choice == "none" or (choice == "auto" and not tools):
+        return {}
+    offered = [tool.get("function") for tool in tools]
+    functions = {}
+    for function in offered:
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError("Every tool needs a function with a name.", "tools")
+        functions[function["name"]] = function.get("parameters") or NO_PARAMETERS
+    if choice not in ("auto", "required"):
+        named = choice.get("function") if isinstance(choice, dict) else None
+        if not isinstance(named, dict) or not isinstance(named.get("name"), str):
+            raise RequestError("tool_choice must be auto, none, required or a named function.", "tool_choice")
+        if named["name"] not in functions:
+            raise RequestError("tool_choice names a function that is not in tools.", "tool_choice")
+        functions = {named["name"]: functions[named["name"]]}
+    if not functions:
+        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
+    for name, parameters in functions.items():
+        if not re.fullmatch(NAME, name) or not name.isprintable():
+            raise RequestError("A tool's name has 1 to 128 characters, and no spaces, quotes or brackets.", "tools")
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise RequestError(f"The parameters of tool {name} must describe an object.", "tools")
+    return {name: parameters | {"type": "object"} for name, parameters in functions.items()}
+
+
+def _schema(schema: dict, subject: str, param: str) -> Schema:
+    nodes: list[Any] = [schema]
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, dict):
+            if any(len(pattern) > MAX_PATTERN_LENGTH for pattern in _patterns(node)):
+                cause = f"a pattern has more than {MAX_PATTERN_LENGTH} characters"
+                raise RequestError(f"{subject} cannot be enforced: {cause}.", param)
+            nodes += node.values()
+        elif isinstance(node, list):
+            nodes += node
+    return Schema(json_rule(schema), subject, param)
+
+
+def _patterns(schema: dict) -> list[str]:
+    by_name = schema.get("patternProperties")
+    patterns = [schema.get("pattern"), *(by_name if isinstance(by_name, dict) else ())]
+    return [pattern for pattern in patterns if isinstance(pattern, str)]
+
+
+def _reason(complaint: str) -> str:
+    """Without the grammar's source, its line numbers, and advice on options that clients cannot set."""
+    line = complaint.partition("\n")[0].partition(" Enable '")[0]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]

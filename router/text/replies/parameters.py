@@ -1,0 +1,185 @@
+"""Gives an argument that was written as text the type that its tool's schema asks for."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from router.text.replies.values import Number, loads, loads_python
+
+Kinds = frozenset[str]
+
+MAX_DEPTH = 64  # of references and unions, below which a schema admits anything
+MAX_PARTS = 256  # of one schema, in which properties and listed strings are looked for
+# An integer is a "number" but no "fraction". An enum's strings are "listed", and `type: string` admits both kinds.
+_KINDS_OF_TYPE = {
+    "string": {"string", "listed"},
+    "integer": {"number"},
+    "number": {"number", "fraction"},
+    "boolean": {"boolean"},
+    "null": {"null"},
+    "array": {"array"},
+    "object": {"object"},
+}
+ANY: Kinds = frozenset().union(*_KINDS_OF_TYPE.values())
+# Where a schema has no type, these keywords show the one that its author had in mind.
+_IMPLIED = {
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": ("properties", "additionalProperties", "required"),
+}
+_LOOSE_NUMBER = re.compile(r"(?:\+|(-))?([0-9]*)(?:\.([0-9]*))?([eE][-+]?[0-9]+)?")
+_LOOSE_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Parameters:
+    """One tool's schema. A client wrote it, so any part may have any shape and size: each is read only once."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+        # By the id of a part of `schema`.
+        self._kinds: dict[int, Kinds] = {}
+        self._strings: dict[int, set[str]] = {}
+        self._targets: dict[int, Any] = {}
+
+    @cached_property
+    def declared(self) -> frozenset[str]:
+        return frozenset(key for part in self._root_parts for key in _members(part, "properties"))
+
+    def cast(self, key: str, text: str, python: bool = False, is_string: bool | None = None) -> Any:
+        """python: the format may write True and None. is_string: what the model itself said, if it did."""
+        schemas = self._schemas_of(key)
+        kinds = self._kinds_of_any(schemas, depth=0)
+        if "listed" in kinds and self._is_listed(schemas, text):
+            return text
+        if "string" in kinds and is_string is not False:
+            # Templates write no other value with whitespace around it, and no string in quotes.
+            if is_string or kinds <= _KINDS_OF_TYPE["string"] or text != text.strip():
+                return text
+            return next((value for value in _readings(text, python) if _kind(value) in kinds - {"listed"}), text)
+        for value in _readings(text, python=True) + _loose_readings(text.strip()):
+            if isinstance(value, str):
+                if "string" in kinds or self._is_listed(schemas, value):
+                    return value
+            elif _kind(value) in kinds:
+                return value
+            elif isinstance(value, Number) and "number" in kinds:
+                return Number(re.sub(r"\.0+\Z", "", value.text))  # 3.0, where an integer is wanted
+        return text  # the client's validation can tell the model what is wrong with it
+
+    def target(self, schema: dict) -> Any:
+        """What the `$ref` of this part points at. None where it has none, or points outside the schema."""
+        if id(schema) not in self._targets:
+            self._targets[id(schema)] = _follow(self.schema, schema.get("$ref"))
+        return self._targets[id(schema)]
+
+    @cached_property
+    def _root_parts(self) -> list[dict]:
+        return self._parts([self.schema])
+
+    def _parts(self, schemas: list) -> list[dict]:
+        """The schemas, and those that they are put together from."""
+        parts: dict[int, dict] = {}
+        queue = schemas[:MAX_PARTS]
+        for schema in queue:
+            if isinstance(schema, dict) and id(schema) not in parts:
+                parts[id(schema)] = schema
+                for more in ([self.target(schema)], *(_list(schema, key) for key in ("allOf", "anyOf", "oneOf"))):
+                    queue += filter(None, more[: MAX_PARTS - len(queue)])
+        return list(parts.values())
+
+    def _schemas_of(self, key: str) -> list[dict]:
+        if key in self.declared:
+            found = [_members(part, "properties").get(key) for part in self._root_parts]
+        else:
+            found = [part.get("additionalProperties") for part in self._root_parts]
+        return [schema for schema in found if isinstance(schema, dict)]
+
+    def _is_listed(self, schemas: list[dict], text: str) -> bool:
+        for part in self._parts(schemas):
+            if id(part) not in self._strings:
+                self._strings[id(part)] = {option for option in _options(part) if isinstance(option, str)}
+            if text in self._strings[id(part)]:
+                return True
+        return False
+
+    def _kinds_of_any(self, schemas: list, depth: int) -> Kinds:
+        return frozenset().union(*(self._kinds_of(schema, depth) for schema in schemas)) or ANY
+
+    def _kinds_of(self, schema: Any, depth: int) -> Kinds:
+        if not isinstance(schema, dict) or depth > MAX_DEPTH:
+            return ANY
+        if id(schema) in self._kinds:
+            return self._kinds[id(schema)]
+        self._kinds[id(schema)] = ANY  # what a cycle of references finds
+        kinds = _of_types(_list(schema, "type") or [schema.get("type")])
+        kinds &= frozenset(map(_kind, _options(schema))) or ANY
+        for part in [self.target(schema), *_list(schema, "allOf")]:
+            kinds &= self._kinds_of(part, depth + 1)
+        for key in ("anyOf", "oneOf"):
+            kinds &= self._kinds_of_any(_list(schema, key), depth + 1)
+        if kinds == ANY:
+            kinds = _of_types([name for name, keywords in _IMPLIED.items() if any(key in schema for key in keywords)])
+        if schema.get("nullable") is True:
+            kinds |= {"null"}
+        self._kinds[id(schema)] = kinds
+        return kinds
+
+
+def _follow(root: Any, reference: Any) -> Any:
+    """A JSON pointer."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            step = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(step) if isinstance(target, list) else step]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
+
+
+def _of_types(types: list) -> Kinds:
+    names = {name.lower() for name in types if isinstance(name, str)}
+    return frozenset(kind for name in names for kind in _KINDS_OF_TYPE.get(name, ())) or ANY
+
+
+def _options(schema: dict) -> list:
+    return [schema["const"]] if "const" in schema else _list(schema, "enum")
+
+
+def _readings(text: str, python: bool) -> list[Any]:
+    for read in (loads, loads_python) if python else (loads,):
+        with suppress(ValueError):
+            return [read(text)]
+    return []
+
+
+def _loose_readings(text: str) -> list[Any]:
+    """Spellings that are taken only where the value cannot be any string: TRUE, 1 for true, +5, 007 and .5."""
+    values: list[Any] = [text]
+    if text.lower() in _LOOSE_BOOLEANS:
+        values.append(_LOOSE_BOOLEANS[text.lower()])
+    if (number := _LOOSE_NUMBER.fullmatch(text)) and (number[2] or number[3]):
+        sign, whole, fraction, exponent = number.groups("")
+        values.append(Number(sign + (whole.lstrip("0") or "0") + (fraction and "." + fraction) + exponent))
+    return values
+
+
+def _kind(value: Any) -> str:
+    """Of a value that a model wrote, or that an enum lists."""
+    if isinstance(value, Number):
+        return "number" if value.text.lstrip("-").isdigit() else "fraction"
+    kinds = {str: "listed", int: "number", float: "fraction", bool: "boolean", list: "array", dict: "object"}
+    return kinds.get(type(value), "null")
+
+
+def _list(schema: dict, key: str) -> list:
+    return schema[key] if isinstance(schema.get(key), list) else []
+
+
+def _members(schema: dict, key: str) -> dict:
+    return schema[key] if isinstance(schema.get(key), dict) else {}

@@ -1,0 +1,212 @@
+"""Cuts a reply into parts by its family's markup, while it streams."""
+
+from contextlib import suppress
+
+import regex
+
+from router.text.replies.calls import Part, ToolCall, Tools, read_json
+from router.text.replies.markup import GAP, NAMED, CallSyntax, Family, Span, Tags
+from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, marker
+from router.text.replies.spelled import read_spelled
+from router.text.replies.tagged import landmarks, read_arguments, scan_extent
+
+_MORE_JSON = ',}]"'  # after a value, these show that a bracket closed it too early
+
+
+class Markers:
+    """What a reader looks for between spans and calls, as one pattern with a named group for each."""
+
+    def __init__(self, family: Family, reads_calls: bool) -> None:
+        # A header that names a tool must not be taken for an answer's, so those are found even with no tools.
+        self.calls = family.calls if reads_calls or family.thought.resume else ()
+        patterns = {f"call{index}": syntax.head for index, syntax in enumerate(self.calls) if syntax.anywhere}
+        for name, span in (("reasoning", family.reasoning), ("answer", family.answer)):
+            if span and span.anywhere:
+                patterns[name] = span.open
+        if family.noise:
+            patterns["noise"] = family.noise
+        self.any = marker("|".join(f"(?P<{name}>{each})" for name, each in patterns.items())) if patterns else NOTHING
+        self._names = list(patterns)
+        for syntax in self.calls:  # compiled now, and not while a reply streams
+            marker(syntax.head)
+            _foot(syntax)
+            if syntax.tags:
+                landmarks(syntax, syntax.tags)
+
+    def name_of(self, found: regex.Match) -> str:
+        return next(name for name in self._names if found[name] is not None)
+
+
+def _foot(syntax: CallSyntax) -> Marker:
+    """After JSON. One brace too many before it changes nothing."""
+    return marker(rf"(?:\}}{GAP})?(?:{syntax.foot})") if syntax.foot else NOTHING
+
+
+class Reader:
+    """One reply or, with `in_thought`, the text of one thought, in which only calls are looked for."""
+
+    def __init__(
+        self, family: Family, markers: Markers, tools: Tools, forced: bool = False, in_thought: bool = False
+    ) -> None:
+        self._family = family
+        self._markers = markers
+        self._tools = tools
+        self._is_forced = forced
+        self._in_thought = in_thought
+        self._scanner = Scanner()
+        self._parts: list[Part] = []
+        self._after_sure_call = False  # with only whitespace since
+        self._steps = self._forced() if forced else self._free()
+
+    def feed(self, text: str) -> list[Part]:
+        self._scanner.add(text)
+        return self._advance()
+
+    def finish(self, cut_off: bool = False) -> list[Part]:
+        self._scanner.end(cut_off)
+        return self._advance()
+
+    def _advance(self) -> list[Part]:
+        next(self._steps, None)
+        parts = self._parts
+        self._parts = []
+        return parts
+
+    def _text(self, text: str) -> None:
+        if text:
+            self._parts.append(Part("reasoning" if self._in_thought else "content", text))
+        if text.strip():
+            self._after_sure_call = False
+
+    def _free(self) -> Wait[None]:
+        """A reply as the model writes it unprompted."""
+        if not self._in_thought:
+            yield from self._opening_spans()
+        at_start = True  # of the answer, or after a call
+        while True:
+            if at_start:
+                yield from self._scanner.until(NOT_BLANK, self._text)
+                if syntax := (yield from self._leading_call()):
+                    at_start = yield from self._call(syntax)
+                    continue
+            found = yield from self._scanner.until(self._markers.any, self._text)
+            if not found:
+                return
+            name = self._markers.name_of(found)
+            at_start = False
+            if name.startswith("call"):
+                at_start = yield from self._call(self._markers.calls[int(name.removeprefix("call"))])
+            elif self._in_thought:
+                self._text(self._scanner.take(len(found.group())))
+            elif name == "noise":
+                self._parts.append(Part("markup", self._scanner.take(len(found.group()))))
+            else:
+                yield from self._span(getattr(self._family, name))
+
+    def _forced(self) -> Wait[None]:
+        """Under a tool grammar, everything after the reasoning is calls."""
+        yield from self._opening_spans()
+        pieces: list[str] = []
+        yield from self._scanner.until(NOTHING, pieces.append)
+        text = "".join(pieces)
+        calls = read_spelled(self._family.spelling, text.removeprefix(self._family.thought.resume), self._tools)
+        self._emit(text, calls, sure=True)
+
+    def _opening_spans(self) -> Wait[None]:
+        for span in filter(None, (self._family.reasoning, self._family.answer)):
+            yield from self._scanner.until(NOT_BLANK, self._text)
+            yield from self._span(span)
+
+    def _span(self, span: Span) -> Wait[None]:
+        """Reads the span, if it starts at the cursor."""
+        opening = yield from self._scanner.accept(marker(span.open))
+        if opening is None:
+            return
+        is_thought = span is self._family.reasoning
+        self._parts.append(Part("thought" if is_thought else "answer", opening))
+        if is_thought:
+            yield from self._thought(span)
+        else:
+            yield from self._scanner.until(marker(span.close), self._text)
+        closing = yield from self._scanner.accept(marker(span.close))
+        self._parts.append(Part("thought" if is_thought else "markup", closing or ""))
+
+    def _thought(self, span: Span) -> Wait[None]:
+        """Has a reader of its own, so that a call that was begun and dropped cannot run past the thought's end."""
+        tools = Tools([]) if self._is_forced else self._tools  # no grammar checked a call in there
+        inner = Reader(self._family, self._markers, tools, in_thought=True)
+        closed = yield from self._scanner.until(marker(span.close), lambda text: self._parts.extend(inner.feed(text)))
+        self._parts.extend(inner.finish(cut_off=self._scanner.cut_off and not closed))
+
+    def _leading_call(self) -> Wait[CallSyntax | None]:
+        """The syntax of a call at the cursor that has too little markup to be looked for within text."""
+        for syntax in self._markers.calls:
+            if syntax.anywhere:
+                continue
+            # Or the first word of every answer would be held back.
+            if syntax.head.startswith(NAMED) and not (yield from self._scanner.begins_with(self._tools.names)):
+                continue
+            if (yield from self._scanner.peek(marker(syntax.head))):
+                return syntax
+        return None
+
+    def _call(self, syntax: CallSyntax) -> Wait[bool]:
+        """Reads what starts with the head at the cursor, as calls or as text. True for calls."""
+        head = yield from self._scanner.peek(marker(syntax.head))
+        assert head
+        groups = head.groupdict()
+        name = groups.get("name")
+        sure = groups.get("sure") is not None or (self._after_sure_call and name is not None)
+        offered = self._tools.offers(name or groups.get("hint") or "")
+        if not self._tools.names or not (sure or offered or syntax.tags):
+            self._text(self._scanner.take(len(head.group()) or 1))
+            return False
+        pieces = [self._scanner.take(len(head.group()))]
+        layout: list[str] = []
+        first = yield from self._scanner.until(NOT_BLANK, layout.append)
+        if syntax.tags and first and first.group() != "{":
+            return (yield from self._tagged_call(syntax, syntax.tags, name, pieces[0], "".join(layout), sure))
+        return (yield from self._json_call(syntax, name, pieces + layout, sure))
+
+    def _json_call(self, syntax: CallSyntax, name: str | None, pieces: list[str], sure: bool) -> Wait[bool]:
+        value = yield from self._scanner.json()
+        blank: list[str] = []
+        following = yield from self._scanner.until(NOT_BLANK, blank.append)
+        foot = yield from self._scanner.accept(_foot(syntax))
+        text = "".join([*pieces, value])
+        if foot is not None:
+            return self._emit("".join([text, *blank, foot]), read_json(name, value or "{}", self._tools, sure), sure)
+        if syntax.needs_foot:
+            ended = False
+        elif not following:
+            ended = True
+        elif syntax.foot:
+            ended = bool((yield from self._scanner.peek(self._markers.any)))
+        else:
+            ended = following.group() not in _MORE_JSON
+        is_call = self._emit(text, read_json(name, value, self._tools, sure) if ended else [], sure)
+        self._text("".join(blank))
+        return is_call
+
+    def _tagged_call(self, syntax: CallSyntax, tags: Tags, name: str, head: str, layout: str, sure: bool) -> Wait[bool]:
+        extent = yield from scan_extent(self._scanner, syntax, tags, eager=self._in_thought)
+        body = layout + extent.body
+        calls = []
+        if extent.foot:
+            with suppress(ValueError, RecursionError):
+                arguments = read_arguments(body, syntax, tags, self._tools.parameters(name))
+                calls = [self._tools.call(name, arguments, sure)]
+        self._emit(head + body + extent.foot, calls, sure)
+        self._text(extent.after)
+        return bool(calls) and not extent.after.strip()
+
+    def _emit(self, text: str, calls: list[ToolCall], sure: bool) -> bool:
+        if not calls:
+            self._text(text)
+            return False
+        if self._in_thought:
+            self._parts.append(Part("calls", text, tuple(calls), otherwise="reasoning"))
+        else:
+            self._parts.append(Part("calls", text, tuple(calls), otherwise=None if sure else "content"))
+        self._after_sure_call = sure
+        return True

@@ -1,0 +1,136 @@
+"""Restates a tool's schema for formats that write arguments as text in tags, so that a grammar can enforce it there.
+
+llguidance enforces schemas on JSON only, and in a tag a string has no quotes. So each value is split into the strings
+that it may be, and the rest, which is JSON. Where that cannot be done exactly, the call's arguments are forced as JSON.
+"""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from router.text.replies.markup import NAME
+from router.text.replies.parameters import Parameters
+
+MAX_PROPERTIES = 128
+MAX_BRANCHES = 32  # of one value, with the references and unions on the way to them
+MAX_WORDS = 1024  # of one enum
+MAX_MIN_LENGTH = 64
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
+_DEFINITIONS = ("$defs", "definitions")
+# These mean something else, or nothing, once a value's schema stands alone.
+_TIED_TO_ROOT = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)|"\$id":')
+
+
+class Inexact(Exception):
+    """Tags would admit more than the schema does, or less."""
+
+
+class Value(NamedTuple):
+    lengths: tuple[int, int | None] | None  # the least and the most of a free string; None: it is none
+    words: list[str]  # the strings of an enum
+    others: list[dict]  # the schemas of what is no string
+
+    def admits(self, type: str) -> bool:
+        """Whether any value of this type will do."""
+        return any(schema.get("type") == type and not schema.keys() & {"enum", "const"} for schema in self.others)
+
+
+def arguments_of(parameters: Parameters) -> dict[str, Value]:
+    """Raises Inexact."""
+    schema = parameters.schema
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if (
+        _keywords(schema) - {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+        or schema.get("additionalProperties", "properties" not in schema) is not False
+        or not isinstance(properties, dict)
+        or len(properties) > MAX_PROPERTIES
+        or not all(re.fullmatch(NAME, key) and key.isprintable() for key in properties)
+        or not isinstance(required, list)
+        or not all(isinstance(key, str) and key in properties for key in required)
+        or _TIED_TO_ROOT.search(json.dumps(schema))
+    ):
+        raise Inexact
+    return {key: value_of(parameters, key) for key in properties}
+
+
+def value_of(parameters: Parameters, key: str) -> Value:
+    """Raises Inexact."""
+    lengths = []
+    words: list[str] = []
+    others: list[dict] = []
+    for branch in _branches(parameters, parameters.schema["properties"][key]):
+        keywords = _keywords(branch)
+        type = branch.get("type")
+        if keywords - {"type"} in ({"enum"}, {"const"}):
+            options = branch.get("enum", [branch.get("const")])
+            if not isinstance(options, list) or len(options) > MAX_WORDS:
+                raise Inexact
+            if type in (None, "string"):
+                words += [option for option in options if isinstance(option, str)]
+            if type != "string" and (rest := [option for option in options if not isinstance(option, str)]):
+                others.append({"type": type, "enum": rest} if type else {"enum": rest})
+        elif type not in (None, "string"):
+            others.append(branch)
+        elif not keywords or (type and keywords <= {"type", "minLength", "maxLength"}):
+            lengths.append(_lengths(branch))
+        else:
+            raise Inexact
+    if not lengths:
+        if not (words or others):
+            raise Inexact
+        return Value(None, words, others)
+    # Free text may look like any other value, and is then read as one. So that value must need no check.
+    is_bounded = lengths != [(0, None)]
+    for other in others:
+        if (other.get("type") != "null" and (is_bounded or _keywords(other) != {"type"})) or "enum" in other:
+            raise Inexact
+    if len(lengths) > 1 or words:
+        raise Inexact
+    return Value(lengths[0], [], others)
+
+
+def standalone(parameters: Parameters, others: list[dict]) -> dict:
+    """One schema for `others`, with the definitions that they may refer to."""
+    schema: dict[str, Any] = {"anyOf": others}
+    if '"$ref"' in json.dumps(others):
+        schema |= {key: parameters.schema[key] for key in _DEFINITIONS if key in parameters.schema}
+    return schema
+
+
+def _branches(parameters: Parameters, schema: Any) -> list[dict]:
+    """Schemas of at most one type each, of which a value must fit one. A `oneOf` that may overlap is refused anyway."""
+    branches = []
+    queue = [schema]
+    for schema in queue:
+        if not isinstance(schema, dict) or len(queue) > MAX_BRANCHES:
+            raise Inexact
+        keywords = _keywords(schema)
+        if keywords == {"$ref"}:
+            queue.append(parameters.target(schema))
+        elif keywords in ({"anyOf"}, {"oneOf"}, {"allOf"}):
+            parts = schema[min(keywords)]
+            if not isinstance(parts, list) or (keywords == {"allOf"} and len(parts) != 1):
+                raise Inexact
+            queue += parts
+        elif isinstance(schema.get("type"), list):
+            branches += [schema | {"type": type} for type in schema["type"][:MAX_BRANCHES]]
+        else:
+            branches.append(schema)
+    return branches
+
+
+def _lengths(schema: dict) -> tuple[int, int | None]:
+    least = schema.get("minLength", 0)
+    most = schema.get("maxLength")
+    if type(least) is not int or not 0 <= least <= MAX_MIN_LENGTH:
+        raise Inexact
+    if most is not None and (type(most) is not int or not least <= most < 1 << 31):
+        raise Inexact
+    return least, most
+
+
+def _keywords(schema: dict) -> set[str]:
+    """Those that may constrain a value."""
+    return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
