@@ -13,11 +13,11 @@ from benchmarks.workers import Idle
 from lapstrake.measure import Target, decode_rate
 from router.api.experts import ExpertWriter
 from router.api.http import dumps
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from router.scheduling.metrics import Metrics
 from router.scheduling.request import Request
 from router.scheduling.routes import Hop
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 from shards.messages import HopReport, Sampling, ShardInfo, Span
 from tests import serving
 
@@ -67,9 +67,9 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
 
 def cost_of_experts(report: Report, context: int) -> None:
     """The router's whole work for them, alone: HTTP's noise is larger than it is."""
-    card = ModelCard("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
+    card = ModelInfo("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
     writer, request = ExpertWriter(card, Metrics("m", 24, 32)), Request([1] * (context + 110), Sampling(), 1)
-    request.rows.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
+    request.routed_experts.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
     seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
     report.add("us to read and encode a turn's experts", f"at {context}", 1e4 * seconds)
 
@@ -78,7 +78,10 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
     metrics, request = Metrics("m", 24, 32), Request([1], Sampling(), 1)
     spans, rows = (Span(0, 14), Span(15, 23)), RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
     infos = [ShardInfo(str(span), span, "", "", "", 0, 0, 1, 0, 1, 1, 1, True, {}, {}) for span in spans]
-    route, hops = tuple(Hop(Peer(info), info.layers) for info in infos), [HopReport(s, None, 0, 0, 0) for s in spans]
+    route, hops = (
+        tuple(Hop(ShardState(info), info.layers) for info in infos),
+        [HopReport(s, None, 0, 0, 0) for s in spans],
+    )
     began = time.perf_counter()
     for _ in range(1000):
         metrics.stepped(route, hops, rows, tokens, 0.01)

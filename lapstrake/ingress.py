@@ -24,29 +24,29 @@ class Router:
         from router.api.generation import Service
         from router.api.info import Info
         from router.cluster.gauges import Gauges
-        from router.cluster.membership import Fleet
-        from router.cluster.step_loop import Engine
+        from router.cluster.membership import Membership
+        from router.cluster.step_loop import StepLoop
         from router.cluster.watchdog import watch
         from router.cluster.weight_updates import Updater
-        from router.scheduling.admission import Seating
+        from router.scheduling.admission import Admission
         from router.scheduling.metrics import Metrics
         from router.scheduling.scheduler import Scheduler
 
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
-        card, tokenizer = read_model(settings)
-        metrics = Metrics(card.name, card.num_layers, card.num_experts)
-        seating = Seating(card.num_layers, settings.enable_prefix_caching, settings.move_hand_overs)
-        scheduler = Scheduler(seating, metrics, settings.max_queued_requests, settings.recovery_timeout_s)
-        self.engine = Engine(scheduler, settings.hang_timeout_s)
+        model, tokenizer = read_model(settings)
+        metrics = Metrics(model.name, model.num_layers, model.num_experts)
+        admission = Admission(model.num_layers, settings.enable_prefix_caching, settings.move_hand_overs)
+        scheduler = Scheduler(admission, metrics, settings.max_queued_requests, settings.recovery_timeout_s)
+        self.engine = StepLoop(scheduler, settings.hang_timeout_s)
         if settings.local_links:
             await self.engine.links.listen()
-        fleet = Fleet(self.engine, serve.get_replica_context().app_name, settings.recipe, card.max_model_len)
-        gauges = Gauges(fleet, settings.max_expert_series)
+        membership = Membership(self.engine, serve.get_replica_context().app_name, settings.recipe, model.max_model_len)
+        gauges = Gauges(membership, settings.max_expert_series)
         metrics.registry.register(gauges)
-        service = Service(card, tokenizer, self.engine, settings.speculation, settings.max_answer_mib << 20)
-        controls = Controls(Updater(fleet, settings.weight_folders, settings.weights_archive))
+        service = Service(model, tokenizer, self.engine, settings.speculation, settings.max_answer_mib << 20)
+        controls = Controls(Updater(membership, settings.weight_folders, settings.weights_archive))
         api_key, admin_key = (os.environ.get(f"LAPSTRAKE_{role}_KEY", "").strip() for role in ("API", "ADMIN"))
         self.routes = make_app(
             service, Info(service, gauges), controls, Access(api_key, admin_key, settings.open_controls)

@@ -7,7 +7,7 @@ from lapstrake.tokenizer import load_tokenizer
 from router.api.fields import Sampled
 from router.api.http import validate
 from router.errors import RequestError
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
@@ -15,7 +15,7 @@ from shards.errors import SetupError
 DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def read_model(settings: Settings) -> tuple[ModelCard, Any]:
+def read_model(settings: Settings) -> tuple[ModelInfo, Any]:
     source = Source(settings.model, settings.revision)
     config = ModelConfig.read(source)
     tokenizer = load_tokenizer(source, config.text, settings.trust_remote_code, settings.chat_template)
@@ -26,14 +26,14 @@ def read_model(settings: Settings) -> tuple[ModelCard, Any]:
     eos_ids = [id for end in ends if end is not None for id in (end if isinstance(end, list) else [end])]
     if not all(type(id) is int and 0 <= id < vocab_size for id in eos_ids):
         raise SetupError(f"`eos_token_id` of {source.model!r} is not made of token ids: repair generation_config.json.")
-    card = ModelCard(
+    model = ModelInfo(
         name=settings.served_model_name or settings.model, source=settings.model,
         model_type=source.json("config.json")["model_type"], dtype=config.dtype(settings.dtype),
         num_layers=config.num_layers, num_experts=config.num_experts, top_k=config.top_k, vocab_size=vocab_size,
         max_model_len=config.max_model_len(settings.max_model_len), eos_ids=frozenset(eos_ids),
         defaults=_defaults(generation), allow_control_tokens=settings.allow_control_tokens,
     )  # fmt: skip
-    return card, tokenizer
+    return model, tokenizer
 
 
 def _defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from lapstrake.terminal import harmless
+from lapstrake.terminal import escape_controls
 from shards.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -62,7 +62,7 @@ class Remote:
                     return
                 if line.startswith(b"data:"):
                     if "error" in (event := json.loads(line[5:])):
-                        raise SetupError(f"The answer failed: {harmless(event['error']['message'])}")
+                        raise SetupError(f"The answer failed: {escape_controls(event['error']['message'])}")
                     yield event
         raise SetupError(f"The answer from {self.url} broke off: see the server's log.")
 
@@ -78,7 +78,7 @@ class Remote:
             raise self._refusal(error) from None
         except (OSError, HTTPException) as error:
             reason = getattr(error, "reason", error)
-            cause = harmless(getattr(reason, "strerror", None) or reason)[:100]
+            cause = escape_controls(getattr(reason, "strerror", None) or reason)[:100]
             raise SetupError(f"No answer from {self.url} ({cause}): check the URL, and that the server runs.") from None
         except (ValueError, KeyError, TypeError):
             raise self._stranger() from None
@@ -94,7 +94,9 @@ class Remote:
             return SetupError(f"The server {fault}.")
         with error, suppress(OSError, HTTPException, ValueError, KeyError, TypeError):
             if error.code != 404:
-                return SetupError(f"The server answers {error.code}: {harmless(json.load(error)['error']['message'])}")
+                return SetupError(
+                    f"The server answers {error.code}: {escape_controls(json.load(error)['error']['message'])}"
+                )
         return self._stranger(f" (status {error.code})")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from router.scheduling.routes import held_by_fewer, spell
+from router.scheduling.routes import format_spans, held_by_fewer
 from shards.errors import SetupError
 from shards.messages import Span
 from shards.options import ShardOptions
@@ -221,7 +221,7 @@ class Settings(ModelSettings):
         shards = super().named_shards(num_layers)
         if gaps := held_by_fewer(1, (shard.layers for shard in shards), num_layers):
             cure = f"widen a range or add a shard{_yaml_hint([shard.layers for shard in shards])}"
-            raise SetupError(f"No shard holds layers {spell(gaps)} of 0-{num_layers - 1}: {cure}.")
+            raise SetupError(f"No shard holds layers {format_spans(gaps)} of 0-{num_layers - 1}: {cure}.")
         return shards
 
 

@@ -11,7 +11,7 @@ BAR_WIDTH = 48
 CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: object, keep: str = "") -> str:
+def escape_controls(text: object, keep: str = "") -> str:
     """Spells out every control character but those in `keep`, and whatever the terminal's encoding lacks."""
     shown = CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
     encoding = sys.stdout.encoding or "utf-8"
@@ -21,11 +21,11 @@ def harmless(text: object, keep: str = "") -> str:
 def bar(span: Span, num_layers: int) -> str:
     width = num_layers * (BAR_WIDTH // num_layers) or BAR_WIDTH
     first, end = span.first * width // num_layers, -(-(span.last + 1) * width // num_layers)
-    held, rest = "█·" if harmless("█·") == "█·" else "#."
+    held, rest = "█·" if escape_controls("█·") == "█·" else "#."
     return "".join(held if first <= column < end else rest for column in range(width))
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [[harmless(cell) for cell in row] for row in rows]
+    cells = [[escape_controls(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]

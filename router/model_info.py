@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelInfo:
     name: str  # as clients call it
     source: str  # hub id or folder
     model_type: str

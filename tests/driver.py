@@ -4,12 +4,12 @@ import random
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from router.scheduling.admission import Seating
+from router.scheduling.admission import Admission
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.metrics import Metrics
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 from shards.errors import StaleStep, StepError
 from shards.fence import Fence
 
@@ -22,7 +22,7 @@ class NeverReturns(Exception):
 
 @dataclass(eq=False)
 class HopCall:
-    peer: Peer
+    shard: ShardState
     step: object
     needs: list  # the previous hop first, if there is one
     first: bool
@@ -43,11 +43,11 @@ class Box:
 class Driver:
     def __init__(self, num_layers=8, num_experts=8, seed=0, caching=True, move_hand_overs=True, **options):
         self.now, self.random = 0.0, random.Random(seed)
-        self.seating = Seating(num_layers, caching, move_hand_overs)
+        self.admission = Admission(num_layers, caching, move_hand_overs)
         self.metrics = Metrics("test", num_layers, num_experts)
-        self.scheduler = Scheduler(self.seating, self.metrics, clock=lambda: self.now, **options)
+        self.scheduler = Scheduler(self.admission, self.metrics, clock=lambda: self.now, **options)
         self.deadlines = Deadlines(self.scheduler, HANG_TIMEOUT)
-        self.calls, self.flights, self.sent = [], [], []
+        self.calls, self.pending, self.sent = [], [], []
         self.epoch = ""
 
     def join(self, info, run, **changes):
@@ -56,52 +56,52 @@ class Driver:
 
     def attach(self, info, box):
         box.fence.attach(self.epoch)
-        peer = Peer(info, box)
-        self.seating.join(peer)
-        return peer
+        shard = ShardState(info, box)
+        self.admission.join(shard)
+        return shard
 
     def join_shard(self, shard, **changes):
         return self.join(shard.info, shard.runner.step, **changes)
 
-    def kill(self, peer):
-        peer.worker.dead = True
-        self.scheduler.lose(peer)
+    def kill(self, shard):
+        shard.worker.dead = True
+        self.scheduler.lose(shard)
 
     def turn(self):
         """Sends what can be sent, then lets one thing happen. False when nothing can."""
-        for flight in self.scheduler.schedule():
-            for index, ((peer, _), step) in enumerate(zip(flight.route, flight.steps(self.epoch))):
-                needs = flight.handles[-1:] + [earlier.handles[index] for earlier in flight.after]
-                flight.handles.append(HopCall(peer, step, needs, index == 0))
-            self.calls += flight.handles
-            self.flights.append(flight)
-            self.sent.append(flight)
+        for step in self.scheduler.schedule():
+            for index, ((shard, _), message) in enumerate(zip(step.route, step.messages(self.epoch))):
+                needs = step.handles[-1:] + [earlier.handles[index] for earlier in step.after]
+                step.handles.append(HopCall(shard, message, needs, index == 0))
+            self.calls += step.handles
+            self.pending.append(step)
+            self.sent.append(step)
         events = [call for call in self.calls if self._can_run(call)]
-        events += [flight for flight in self.flights if flight.handles[-1].result]
+        events += [step for step in self.pending if step.handles[-1].result]
         if not events:
             return False
         if isinstance(event := self.random.choice(events), HopCall):
             self.calls.remove(event)
             event.result = self._run(event)
         else:
-            self.flights.remove(event)
+            self.pending.remove(event)
             if isinstance(event.handles[-1].result, BaseException):
                 self._examine(event)
-            self.scheduler.land(event, event.handles[-1].result)
+            self.scheduler.on_result(event, event.handles[-1].result)
         return True
 
     def _can_run(self, call):
-        box = call.peer.worker
-        arrives = call.first or box not in call.needs[0].peer.worker.cut_off
+        box = call.shard.worker
+        arrives = call.first or box not in call.needs[0].shard.worker.cut_off
         return arrives and not box.hung and all(need.result for need in call.needs)
 
     def _run(self, call):
         errors = [need.result for need in call.needs if isinstance(need.result, BaseException)]
-        if errors or call.peer.worker.dead:
+        if errors or call.shard.worker.dead:
             return errors[0] if errors else ConnectionError("dead")
         try:
-            call.peer.worker.fence.admit(call.step)
-            return call.peer.worker.run(call.step, None if call.first else call.needs[0].result)
+            call.shard.worker.fence.admit(call.step)
+            return call.shard.worker.run(call.step, None if call.first else call.needs[0].result)
         except NeverReturns:
             return None
         except StaleStep as error:
@@ -109,30 +109,30 @@ class Driver:
         except (RuntimeError, MemoryError) as error:
             return StepError.of(error, call.step.span)
 
-    def _examine(self, flight):
+    def _examine(self, step):
         """What the engine's probes would find."""
-        chain = chain_of(flight.route)
-        for peer in chain:
-            if peer.worker.dead or peer.worker.fence.epoch != self.epoch:
-                self.scheduler.lose(peer, blame=peer.worker.dead)
+        chain = chain_of(step.route)
+        for shard in chain:
+            if shard.worker.dead or shard.worker.fence.epoch != self.epoch:
+                self.scheduler.lose(shard, blame=shard.worker.dead)
         for sender, receiver in pairwise(chain):
-            if receiver.worker in sender.worker.cut_off and {sender, receiver} <= set(self.seating.peers):
+            if receiver.worker in sender.worker.cut_off and {sender, receiver} <= set(self.admission.shards):
                 self.scheduler.cut_link(sender, receiver)
 
     def wait(self, seconds):
         """Time passes, and the engine's timers fire. A hop counts as working on any step that it could run."""
         self.now += seconds
         self.scheduler.tick()
-        for flight in self.deadlines.overdue():
-            self._examine(flight)
-            chain = chain_of(flight.route)
-            steps = [call.step.id for call in self.calls if call.peer in chain and self._can_run(call)]
-            steps += [flight.id] if flight.handles[-1].result else []
-            if not flight.dropped and not self.deadlines.extend(flight, steps):
-                self.scheduler.land(flight, TimeoutError())
-        for peer in self.seating.peers:
-            for other in [each for each in peer.unreachable if each.worker not in peer.worker.cut_off]:
-                self.scheduler.mend_link(peer, other)
+        for step in self.deadlines.overdue():
+            self._examine(step)
+            chain = chain_of(step.route)
+            step_ids = [call.step.id for call in self.calls if call.shard in chain and self._can_run(call)]
+            step_ids += [step.id] if step.handles[-1].result else []
+            if not step.dropped and not self.deadlines.extend(step, step_ids):
+                self.scheduler.on_result(step, TimeoutError())
+        for shard in self.admission.shards:
+            for other in [each for each in shard.unreachable if each.worker not in shard.worker.cut_off]:
+                self.scheduler.mend_link(shard, other)
 
     def run(self, requests=(), until=lambda: False):
         self.scheduler.add(list(requests)) if requests else None
@@ -144,7 +144,7 @@ class Driver:
         """As `run`, but time passes whenever nothing else can happen."""
         self.run(requests)
         for _ in range(1000):
-            if not (self.scheduler.requests or self.scheduler.flights):
+            if not (self.scheduler.requests or self.scheduler.pending):
                 return requests
             self.wait(seconds)
             self.run()
@@ -154,8 +154,14 @@ class Driver:
         return self.metrics.registry.get_sample_value(f"lapstrake_{name}_total", {"model_name": "test"})
 
     def assert_empty(self):
-        seating = self.seating
-        assert not (seating.waiting or seating.running or seating.lanes or seating.leaving or self.scheduler.flights)
-        for pool in (pool for peer in seating.peers for pool in (peer.seats, peer.blocks, peer.states)):
+        admission = self.admission
+        assert not (
+            admission.waiting
+            or admission.running
+            or admission.running_by_route
+            or admission.leaving
+            or self.scheduler.pending
+        )
+        for pool in (pool for shard in admission.shards for pool in (shard.seats, shard.blocks, shard.states)):
             pool.audit()
             assert pool.available == pool.size

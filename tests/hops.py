@@ -31,7 +31,7 @@ class Run:
     rows: list = field(default_factory=list)
 
     @property
-    def made(self):
+    def output_tokens(self):
         return self.tokens[self.prompt_len :]
 
     @property
@@ -42,7 +42,7 @@ class Run:
 def generate(hops, prompts, count, chunk=128, sampling=GREEDY, forced=None):
     """hops: [(shard, (first, last))]. All prompts share each step. `forced` holds experts for the first one."""
     runs = [Run(list(prompt), len(prompt)) for prompt in prompts]
-    while live := [(seat, run) for seat, run in enumerate(runs) if len(run.made) < count]:
+    while live := [(seat, run) for seat, run in enumerate(runs) if len(run.output_tokens) < count]:
         output = None
         for shard, (first, last) in hops:
             chunks = []
@@ -71,4 +71,4 @@ def assert_like_transformers(folder, hops, prompts, count=6, chunk=128):
     for prompt, run in zip(prompts, generate(hops, prompts, count, chunk)):
         truth = oracle.greedy(folder, prompt, count)
         assert (run.experts is None) == (truth.experts is None)
-        oracle.assert_matches(truth, run.made, run.logprobs, run.experts)
+        oracle.assert_matches(truth, run.output_tokens, run.logprobs, run.experts)

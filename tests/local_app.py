@@ -12,7 +12,7 @@ from router.api.app import Access, make_app
 from router.api.controls import Controls
 from router.api.generation import Service
 from router.api.info import Info
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from router.scheduling.request import Finish
 from shards.messages import HopReport, Output, ShardInfo, Span, Token
 from tests.checkpoints import VOCAB, write_tokenizer
@@ -56,7 +56,7 @@ class BlankShard:
 
 
 class LocalEngine:
-    """Turns the driver on the event loop, where `Engine` would call Ray."""
+    """Turns the driver on the event loop, where `StepLoop` would call Ray."""
 
     def __init__(self):
         self.driver = Driver(LAYERS, 8)
@@ -83,10 +83,10 @@ class LocalApp:
     def __init__(self, folder, defaults):
         write_tokenizer(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        card = ModelCard("m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults)
+        model = ModelInfo("m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults)
         self.engine = LocalEngine()
-        self.service = Service(card, self.tokenizer, self.engine, speculate=False, max_answer_bytes=384 << 20)
-        info = Info(self.service, SimpleNamespace(fleet=None, seating=self.engine.driver.seating))
+        self.service = Service(model, self.tokenizer, self.engine, speculate=False, max_answer_bytes=384 << 20)
+        info = Info(self.service, SimpleNamespace(membership=None, admission=self.engine.driver.admission))
         app = make_app(self.service, info, Controls(SimpleNamespace(engine=self.engine)), Access(open_controls=True))
         self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://router:8000")
         self.runner = asyncio.Runner()

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from router.scheduling import admission as seating
+from router.scheduling import admission as admission
 from router.scheduling.request import Finish
 from tests.driver import Driver
 from tests.toy_requests import assert_complete, assert_right, join, request
@@ -18,10 +18,10 @@ def assert_filled(each, blocks):
     assert_right(each)
 
 
-def restart(driver, peer, blocks):
-    driver.kill(peer)
-    new = join(driver, *peer.layers, blocks=blocks)
-    new.name = peer.name
+def restart(driver, shard, blocks):
+    driver.kill(shard)
+    new = join(driver, *shard.layers, blocks=blocks)
+    new.name = shard.name
     return new
 
 
@@ -85,7 +85,7 @@ def test_what_only_a_lost_shard_could_hold_waits_for_it(returns):
 
 
 def seats_by_call(driver, *calls):
-    held = Counter(each.call for each in driver.seating.running)
+    held = Counter(each.call for each in driver.admission.running)
     return [held[call[0].call] for call in calls]
 
 
@@ -102,7 +102,7 @@ def test_a_call_that_fills_the_service_lets_a_newcomer_in_at_once(limit):
     large = call_of(driver, 200, 1)
     driver.run(until=lambda: len(driver.sent) > 2)
     small, steps = call_of(driver, 1, 2), len(driver.sent)
-    driver.run(until=lambda: small[0].made)
+    driver.run(until=lambda: small[0].output_tokens)
     assert len(driver.sent) <= steps + 2
     driver.run()
     assert_complete(*large, *small)
@@ -153,9 +153,9 @@ def test_calls_take_turns_at_computing_prompts():
 
 
 def test_requests_that_follow_a_long_prompt_look_it_up_twice(monkeypatch):
-    lookups, cached_prefix = Counter(), seating.cached_prefix
+    lookups, cached_prefix = Counter(), admission.cached_prefix
     monkeypatch.setattr(
-        seating, "cached_prefix", lambda each, route: lookups.update([each]) or cached_prefix(each, route)
+        admission, "cached_prefix", lambda each, route: lookups.update([each]) or cached_prefix(each, route)
     )
     driver = Driver()
     join(driver, 0, 7, blocks=200)
@@ -191,7 +191,7 @@ def test_a_grammar_that_has_had_its_share_of_the_router_sits_out_steps():
     join(driver, 0, 7)
     costly, plain = driver.run([request([1], 5, constraint=Resting()), request([2], 5)])
     assert_complete(plain)
-    assert not costly.made
+    assert not costly.output_tokens
     costly.constraint.is_ready = True
     driver.run()
     assert_complete(costly)

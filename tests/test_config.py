@@ -223,5 +223,5 @@ def test_half_precision_stays_near_float32(checkpoint, name, dtype, backend):
     assert shard.model.module.lm_head.weight.dtype == getattr(torch, expected)
     truth = oracle.greedy(checkpoint(name + quantised.PLAIN if "-" in name else name), PROMPTS[0], 1)
     (run,) = hops.generate([(shard, (0, 7))], PROMPTS[:1], 1, forced=truth.experts)  # rounding may flip near-ties
-    assert run.logprobs[0] == pytest.approx(truth.logprobs[-1, run.made[0]], abs=0.1)
+    assert run.logprobs[0] == pytest.approx(truth.logprobs[-1, run.output_tokens[0]], abs=0.1)
     assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=0.2)

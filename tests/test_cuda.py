@@ -114,7 +114,7 @@ def test_half_precision_stays_near_transformers(short, family, dtype):
     truth = oracle.greedy(short(family), PROMPTS[0], 1)
     (run,) = hops.generate([(gpu.load(short(family), dtype=dtype), (0, 1))], PROMPTS[:1], 1, 18, forced=truth.experts)
     tolerance = 0.1 if dtype == "bfloat16" else 0.01
-    assert run.logprobs[0] == pytest.approx(truth.logprobs[-1, run.made[0]], abs=tolerance)
+    assert run.logprobs[0] == pytest.approx(truth.logprobs[-1, run.output_tokens[0]], abs=tolerance)
     assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=tolerance)
 
 

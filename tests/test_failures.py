@@ -21,17 +21,17 @@ def test_a_request_that_kills_shards_fails_alone(seed):
     driver, deaths = Driver(seed=seed), []
 
     def add_victim():
-        def wrap(shard):
+        def wrap(toy_shard):
             def run(step, previous):
                 if poisoned(step):
-                    peer.worker.dead = True
+                    shard.worker.dead = True
                     deaths.append(add_victim())
                     raise RuntimeError
-                return shard(step, previous)
+                return toy_shard(step, previous)
 
             return run
 
-        peer = join(driver, 4, 7, wrap)
+        shard = join(driver, 4, 7, wrap)
 
     join(driver, 0, 3), add_victim()
     before, killer, after = driver.run([request([1] * 9, 20), request([POISON] * 3, 5), request([2] * 9, 20)])
@@ -41,11 +41,11 @@ def test_a_request_that_kills_shards_fails_alone(seed):
 
 
 def test_a_step_that_raises_blames_one_request_and_no_shard():
-    def wrap(shard):
+    def wrap(toy_shard):
         def run(step, previous):
             if poisoned(step):
                 raise RuntimeError
-            return shard(step, previous)
+            return toy_shard(step, previous)
 
         return run
 
@@ -54,16 +54,16 @@ def test_a_step_that_raises_blames_one_request_and_no_shard():
     innocent, guilty = driver.run([request([1] * 9, 20), request([POISON] * 3, 5)])
     assert "RuntimeError" in guilty.finish.error.message
     assert_complete(innocent)
-    assert len(driver.seating.peers) == 2 and driver.count("recoveries") == 0
+    assert len(driver.admission.shards) == 2 and driver.count("recoveries") == 0
     driver.assert_empty()
 
 
 def test_a_step_that_runs_out_of_memory_shrinks():
-    def wrap(shard):
+    def wrap(toy_shard):
         def run(step, previous):
             if sum(len(chunk.tokens) for chunk in step.chunks) > 5:
                 raise MemoryError
-            return shard(step, previous)
+            return toy_shard(step, previous)
 
         return run
 
@@ -74,23 +74,23 @@ def test_a_step_that_runs_out_of_memory_shrinks():
 
 
 def test_spans_that_do_not_tile_the_model_are_refused():
-    def wrap(shard):
-        return lambda step, previous: shard(step._replace(span=Span(5, 7)), previous)
+    def wrap(toy_shard):
+        return lambda step, previous: toy_shard(step._replace(span=Span(5, 7)), previous)
 
     driver = Driver()
     join(driver, 0, 3), join(driver, 4, 7, wrap)
     (refused,) = driver.run([request([1], 3)])
-    assert refused.finish.error and not refused.made
+    assert refused.finish.error and not refused.output_tokens
 
 
 def failing(error, when):
     """Wraps a toy shard."""
 
-    def wrap(shard):
+    def wrap(toy_shard):
         def run(step, previous):
             if when(step):
                 raise error
-            return shard(step, previous)
+            return toy_shard(step, previous)
 
         return run
 
@@ -103,21 +103,21 @@ def size(step):
 
 def test_a_request_that_always_runs_out_of_memory_leaves_the_step_size_alone():
     driver = Driver()
-    peers = [join(driver, 0, 3), join(driver, 4, 7, failing(MemoryError, poisoned))]
+    shards = [join(driver, 0, 3), join(driver, 4, 7, failing(MemoryError, poisoned))]
     innocent, hungry = driver.run([request([1] * 40, 20), request([POISON] * 40, 5)])
     assert "MemoryError" in hungry.finish.error.message
     assert_complete(innocent)
-    assert [peer.step_limit.tokens for peer in peers] == [32, 32]
+    assert [shard.step_limit.tokens for shard in shards] == [32, 32]
 
 
 def test_only_the_shard_that_ran_out_of_memory_shrinks_and_it_grows_back():
     driver, faults = Driver(), [True]
-    peers = [join(driver, 0, 3), join(driver, 4, 7, failing(MemoryError, lambda step: faults and faults.pop()))]
+    shards = [join(driver, 0, 3), join(driver, 4, 7, failing(MemoryError, lambda step: faults and faults.pop()))]
     assert_complete(*driver.run([request([1] * 4, 3)]))
-    assert [peer.step_limit.tokens for peer in peers] == [32, 2]
+    assert [shard.step_limit.tokens for shard in shards] == [32, 2]
     for _ in range(4):
         driver.wait(1)
-    assert peers[1].step_limit.tokens == 32
+    assert shards[1].step_limit.tokens == 32
 
 
 def test_a_lasting_shortage_is_tried_ever_more_rarely():
@@ -148,9 +148,9 @@ def test_a_request_that_fails_on_every_copy_is_given_up():
 def kill_in_recomputation(driver, each, times):
     """Each death comes at the same place, after the same progress."""
     for _ in range(times):
-        peer, steps = join(driver, 0, 7), len(driver.sent)
+        shard, steps = join(driver, 0, 7), len(driver.sent)
         driver.run(until=lambda steps=steps: len(driver.sent) > steps + 2 or each.finish)
-        driver.kill(peer)
+        driver.kill(shard)
 
 
 def test_recomputation_counts_as_progress_but_not_for_ever():
@@ -158,7 +158,7 @@ def test_recomputation_counts_as_progress_but_not_for_ever():
     first = join(driver, 0, 7)
     survivor, doomed = request([1] * 300, 20), request([2] * 300, 20)
     for each, deaths in ((survivor, 8), (doomed, 12)):
-        driver.run([each], until=lambda each=each: len(each.made) > 5)
+        driver.run([each], until=lambda each=each: len(each.output_tokens) > 5)
         driver.kill(first)
         kill_in_recomputation(driver, each, deaths)
         first = join(driver, 0, 7)
@@ -172,7 +172,7 @@ def test_a_late_token_that_kills_shards_is_found_in_four_deaths():
 
     def dies(step):
         if poisoned(step):
-            deaths.append(driver.seating.peers[0])
+            deaths.append(driver.admission.shards[0])
             deaths[-1].worker.dead = True
             join(driver, 0, 7, failing(RuntimeError, dies))
         return poisoned(step)
@@ -190,10 +190,10 @@ def test_a_broken_link_moves_its_requests_and_is_used_again_once_mended():
     head.worker.cut_off.add(near.worker)
     driver.finish()
     assert_complete(each)
-    assert HANG_TIMEOUT <= driver.now < 2 * HANG_TIMEOUT and driver.seating.next_route()[1].peer is spare
+    assert HANG_TIMEOUT <= driver.now < 2 * HANG_TIMEOUT and driver.admission.next_route()[1].shard is spare
     head.worker.cut_off.clear()
     driver.wait(1)
-    assert driver.seating.next_route()[1].peer is near
+    assert driver.admission.next_route()[1].shard is near
     driver.assert_empty()
 
 
@@ -216,30 +216,30 @@ def test_a_deadline_follows_the_size_of_its_step():
         join(driver, 0, 7, step_tokens=512)
         driver.run([request([1], 1)])
         driver.scheduler.add([request([2] * tokens, 1)])
-        (flight,) = driver.scheduler.schedule()
+        (step,) = driver.scheduler.schedule()
         driver.now = overdue_after - 0.01
         assert driver.deadlines.overdue() == []
         driver.now = overdue_after + 0.01
-        assert driver.deadlines.overdue() == [flight] and driver.deadlines.overdue() == []
+        assert driver.deadlines.overdue() == [step] and driver.deadlines.overdue() == []
 
 
 def test_an_overdue_step_is_waited_for_only_while_it_can_be_on_its_way():
     driver = Driver()
     join(driver, 0, 7)
     driver.scheduler.add([request([1], 1)])
-    (flight,) = driver.scheduler.schedule()
+    (step,) = driver.scheduler.schedule()
     extend = driver.deadlines.extend
-    assert not extend(flight, [None, None])
+    assert not extend(step, [None, None])
     driver.scheduler.last_step_id = 5
-    assert extend(flight, [flight.id, None]) and extend(flight, [None, 5])  # it runs; then one that overtook it
+    assert extend(step, [step.id, None]) and extend(step, [None, 5])  # it runs; then one that overtook it
     driver.scheduler.last_step_id = 9
-    assert extend(flight, [5, 9]) and not extend(flight, [6, 9])  # the shards have gone on to later steps
+    assert extend(step, [5, 9]) and not extend(step, [6, 9])  # the shards have gone on to later steps
 
 
 def test_a_row_that_is_not_finite_fails_its_own_request_and_leaves_the_cache():
-    def wrap(shard):
+    def wrap(toy_shard):
         def run(step, previous):
-            output = shard(step, previous)
+            output = toy_shard(step, previous)
             broken = [[Token(NOT_FINITE)] if POISON in chunk.tokens else None for chunk in step.chunks]
             return output._replace(drawn=[bad or good for bad, good in zip(broken, output.drawn)])
 
@@ -248,7 +248,9 @@ def test_a_row_that_is_not_finite_fails_its_own_request_and_leaves_the_cache():
     driver = Driver()
     join(driver, 0, 7, wrap, step_tokens=40)
     broken, other = driver.run([request([1] * 49 + [POISON], 5), request([2] * 9, 5)])
-    assert broken.finish.error.status == 500 and "not finite" in broken.finish.error.message and not broken.made
+    assert (
+        broken.finish.error.status == 500 and "not finite" in broken.finish.error.message and not broken.output_tokens
+    )
     assert_complete(other)
     assert driver.run([request([1] * 49, 1)])[0].cached_tokens == 0
     driver.assert_empty()
@@ -265,9 +267,9 @@ def test_epochs_count_on_from_the_workers_and_an_earlier_one_cannot_attach():
 
 def test_a_superseded_router_blames_nobody_and_takes_no_more_requests():
     driver = Driver()
-    peer = join(driver, 0, 7)
+    shard = join(driver, 0, 7)
     (each,) = driver.run([request([1], 20)], until=lambda: driver.count("generation_tokens") > 5)
-    peer.worker.fence.attach(epoch_after(driver.epoch))
+    shard.worker.fence.attach(epoch_after(driver.epoch))
     driver.run()
     assert (each.finish, each.strikes) == (None, 0)
     driver.scheduler.resign()

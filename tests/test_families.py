@@ -76,7 +76,7 @@ def test_imposed_experts_are_used_and_reported(checkpoint, family):
     for backend in BACKENDS:
         route = [(hops.load(folder, backend=backend), (0, 7))]
         (same,) = hops.generate(route, [prompt], 1, forced=truth.experts)
-        oracle.assert_matches(truth, same.made, same.logprobs, same.experts)
+        oracle.assert_matches(truth, same.output_tokens, same.logprobs, same.experts)
         (changed,) = hops.generate(route, [prompt], 1, forced=other)
         np.testing.assert_array_equal(changed.experts, other)
         found.append(changed.logprobs[0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from router.scheduling.ngram_drafter import Drafter
+from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
 from shards.families import FAMILIES
 from shards.messages import Sampling
@@ -19,8 +19,8 @@ def greedy(prompt, count, **fields):
 def assert_true(folder, *requests):
     for request in requests:
         truth = oracle.greedy(folder, request.tokens[: request.prompt_len], request.max_tokens)
-        experts = None if truth.experts is None else request.rows.read(0, len(request.tokens) - 1)
-        made = request.made
+        experts = None if truth.experts is None else request.routed_experts.read(0, len(request.tokens) - 1)
+        made = request.output_tokens
         oracle.assert_matches(truth, [each.id for each in made], [each.logprob for each in made], experts)
 
 
@@ -77,18 +77,18 @@ def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     (calm,) = driver.run([Request(list(prompt), sampling, 12, salt="calm")])
     moved = Request(list(prompt), sampling, 12, score_from=1)
     driver.run([moved], until=lambda: moved.scored)
-    for layers, until in (((0, 2), lambda: len(moved.made) > 5), ((3, 7), lambda: False)):
-        driver.kill(next(peer for peer in driver.seating.peers if (peer.layers.first == 0) == (layers[0] == 0)))
+    for layers, until in (((0, 2), lambda: len(moved.output_tokens) > 5), ((3, 7), lambda: False)):
+        driver.kill(next(shard for shard in driver.admission.shards if (shard.layers.first == 0) == (layers[0] == 0)))
         driver.join_shard(hops.load(folder, layers))
         driver.run(until=until)
     assert moved.restarts == 2 and moved.tokens == calm.tokens
     logprobs, experts = oracle.forward(oracle.load(str(folder)), moved.tokens[:-1])
-    found = [token.logprob for token in moved.scored + moved.made]
+    found = [token.logprob for token in moved.scored + moved.output_tokens]
     np.testing.assert_allclose(found, logprobs[np.arange(len(logprobs)), moved.tokens[1:]], atol=1e-4)
-    np.testing.assert_array_equal(np.sort(moved.rows.read(0, len(experts))), experts)
+    np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
 
 
-class Hinted(Drafter):
+class Hinted(NgramDrafter):
     """Drafts a known answer, with every seventh token wrong."""
 
     def __init__(self, tokens, whole):
@@ -109,7 +109,7 @@ def test_speculation_changes_nothing(checkpoint, driver, family, sampling):
     driver.run([fast])
     assert len(driver.sent) - steps < steps / 2
     assert 0 < driver.count("spec_decode_num_accepted_tokens") < driver.count("spec_decode_num_draft_tokens")
-    assert fast.tokens == plain.tokens and fast.rows.length == 59
+    assert fast.tokens == plain.tokens and fast.routed_experts.length == 59
     (warm,) = driver.run([greedy(fast.tokens, 2)])
     assert warm.cached_tokens == 48
     assert_true(checkpoint(family), warm, *([fast] if sampling is hops.GREEDY else []))
@@ -126,7 +126,7 @@ def test_a_recurrent_state_cannot_rewind_so_nothing_is_drafted(checkpoint, drive
 def test_prompt_lookup_follows_a_copy_and_backs_off():
     source = list(range(100, 160))
     tokens = [*source, 7, *source[:4]]
-    drafter = Drafter(tokens)
+    drafter = NgramDrafter(tokens)
     assert drafter.propose(9) == []
     tokens += source[4:6]
     assert drafter.propose(9) == source[6:12] and drafter.propose(2) == source[6:8]

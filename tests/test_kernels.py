@@ -29,7 +29,7 @@ PROMPTS = [oracle.prompt(150), oracle.prompt(9)]
 def test_in_bfloat16_a_token_gets_the_same_bits_in_any_batch(checkpoint, family):
     route = [(hops.load(checkpoint(family), dtype="bfloat16"), (0, 7))]
     alone, batched = hops.generate(route, PROMPTS[:1], 8)[0], hops.generate(route, PROMPTS, 8, chunk=7)[0]
-    assert (alone.made, alone.logprobs) == (batched.made, batched.logprobs)
+    assert (alone.output_tokens, alone.logprobs) == (batched.output_tokens, batched.logprobs)
     np.testing.assert_array_equal(alone.experts, batched.experts)
 
 
@@ -75,7 +75,7 @@ def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, fa
     truth = oracle.greedy(folder, PROMPTS[1], 6)
     for each in (shard, hops.load(folder, quantization=format, backend="transformers")):
         (run,) = hops.generate([(each, (0, 7))], PROMPTS[1:], 6, forced=truth.experts)
-        assert run.made == truth.tokens
+        assert run.output_tokens == truth.tokens
         np.testing.assert_allclose(run.logprobs, truth.chosen(), atol=5e-3)  # tokens are rounded to 16 bits
 
 

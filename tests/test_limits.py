@@ -315,7 +315,7 @@ def test_an_answer_that_grows_too_large_is_stopped(app, monkeypatch):
     monkeypatch.setattr(app.service, "max_answer_bytes", 100_000)
     body = {"input_ids": [1], "sampling_params": KEEP | {"top_p": 0.9, "max_new_tokens": 20_000}}
     assert "max_answer_mib" in app.refusal(GENERATE, body)["message"]
-    assert len(app.engine.added[0].made) < 100
+    assert len(app.engine.added[0].output_tokens) < 100
     first, *_, last = app.events(CHAT, HELLO | {"max_tokens": 20_000, "logprobs": True, "top_logprobs": 20})
     assert first["choices"] and "max_answer_mib" in last["error"]["message"]
 

@@ -24,12 +24,12 @@ class Watched(Driver):
         super().__init__(num_layers, num_experts, move_hand_overs=False)
         self.ranges = {name: Span(*layers) for name, layers in ranges.items()}
         toys = {name: ToyShard(layers, name=name) for name, layers in self.ranges.items()}
-        self.peers = {name: self.join(toy.info, toy) for name, toy in toys.items()}
-        fleet = SimpleNamespace(
-            engine=self, seating=self.seating, ranges=self.ranges,
+        self.shards = {name: self.join(toy.info, toy) for name, toy in toys.items()}
+        membership = SimpleNamespace(
+            engine=self, admission=self.admission, ranges=self.ranges,
             has_experts={layer: layer >= dense for layer in range(num_layers)},
         )  # fmt: skip
-        self.metrics.registry.register(Gauges(fleet, limit))
+        self.metrics.registry.register(Gauges(membership, limit))
 
     def ask(self, count):
         request = Request(list(PROMPT), Sampling(), count)
@@ -85,16 +85,16 @@ def test_shards_show_their_ranges_and_hand_overs():
 def test_a_lost_shard_shows_and_so_does_the_recovery():
     watched = Watched({"a": (0, 7), "b": (0, 7)})
     request = watched.ask(10)
-    while len(request.made) < 3:
+    while len(request.output_tokens) < 3:
         watched.turn()
-    ((lost, _),) = watched.seating.running[request].route
+    ((lost, _),) = watched.admission.running[request].route
     watched.kill(lost)
     watched.finish()
     assert watched.read("shard_up", "shard") == {name: name != lost.name for name in "ab"}
     names = "recoveries_total", "recovery_pause_seconds_count", "layers_uncovered", "layers_without_spare"
     assert [watched.read(name) for name in names] == [1, 1, 0, 8]
     assert watched.read("prompt_tokens_total") == len(PROMPT)
-    watched.kill(*watched.seating.peers)
+    watched.kill(*watched.admission.shards)
     watched.ask(1)
     assert [watched.read("layers_uncovered"), watched.read("num_requests_waiting")] == [8, 1]
 
@@ -104,7 +104,7 @@ def test_a_shard_that_left_in_order_leaves_no_series():
     watched.ask(2)
     watched.finish()
     assert any("shard" in sample.labels for sample in watched.samples())
-    watched.kill(watched.peers["a"])
+    watched.kill(watched.shards["a"])
     del watched.ranges["a"]
     assert not any("shard" in sample.labels for sample in watched.samples())
 

@@ -65,7 +65,7 @@ def test_bfloat16_stays_near_transformers(published, family, backend):
     logprobs, experts = oracle.forward(oracle.load(str(folder)), prompt)
     route = [(hops.load(folder, dtype="bfloat16", backend=backend), (0, 1))]
     (run,) = hops.generate(route, [prompt], 1, forced=experts)  # rounded activations may flip near-ties
-    assert run.logprobs[0] == pytest.approx(logprobs[-1, run.made[0]], abs=0.1)
+    assert run.logprobs[0] == pytest.approx(logprobs[-1, run.output_tokens[0]], abs=0.1)
     assert run.logprobs[0] == pytest.approx(logprobs[-1].max(), abs=0.2)
     if experts is not None:
         (free,) = hops.generate(route, [prompt], 1)

@@ -19,9 +19,9 @@ import yaml
 from ray import serve
 
 import lapstrake
-from router.cluster.membership import Fleet
-from router.cluster.step_loop import LINKED_TOKENS, Engine
-from router.scheduling.admission import Seating
+from router.cluster.membership import Membership
+from router.cluster.step_loop import LINKED_TOKENS, StepLoop
+from router.scheduling.admission import Admission
 from router.scheduling.metrics import Metrics
 from router.scheduling.scheduler import Scheduler
 from shards.fence import epoch_after
@@ -227,8 +227,8 @@ class TestNoSpare:
 
     def test_a_second_router_waits_while_the_first_is_at_work(self, server, folder):
         async def stand_by():
-            engine = Engine(Scheduler(Seating(8), Metrics("bare", 8, 8)), hang_timeout=2)
-            members = Fleet(engine, "bare", recipe="", max_model_len=1).members
+            engine = StepLoop(Scheduler(Admission(8), Metrics("bare", 8, 8)), hang_timeout=2)
+            members = Membership(engine, "bare", recipe="", max_model_len=1).members
             found = await asyncio.to_thread(stream, server, self.BODY, [])
             await asyncio.to_thread(until, lambda: members and all(each.waits_for for each in list(members.values())))
             engine.close()

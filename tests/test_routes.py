@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
-from router.scheduling.routes import held_by_fewer, spell, tiles
-from router.scheduling.shard_state import Peer
+from router.scheduling.routes import format_spans, held_by_fewer, tiles
+from router.scheduling.shard_state import ShardState
 from shards.messages import Span
 from tests.toy import ToyShard
 
@@ -12,10 +12,10 @@ spans = st.tuples(st.integers(0, LAYERS - 1), st.integers(0, LAYERS - 1)).map(la
 
 
 def routes(ranges, num_layers, slownesses=()):
-    peers = [Peer(ToyShard(span).info) for span in ranges]
-    for peer, slowness in zip(peers, slownesses):
-        peer.slowness = slowness
-    return Balancer(num_layers).propose(peers, {}, 1, TYPICAL_ANSWER)[0]
+    shards = [ShardState(ToyShard(span).info) for span in ranges]
+    for shard, slowness in zip(shards, slownesses):
+        shard.slowness = slowness
+    return Balancer(num_layers).propose(shards, {}, 1, TYPICAL_ANSWER)[0]
 
 
 @given(st.lists(spans, max_size=7), st.lists(st.floats(0.1, 10), min_size=7), st.booleans())
@@ -27,7 +27,7 @@ def test_any_covering_set_of_ranges_runs_each_layer_once(ranges, slownesses, fil
     assert bool(found) == (fill or not missing)
     for route in found:
         assert [layer for hop in route for layer in range(hop.span.first, hop.span.last + 1)] == list(range(LAYERS))
-        assert all(peer.layers.first <= span.first <= span.last <= peer.layers.last for peer, span in route)
+        assert all(shard.layers.first <= span.first <= span.last <= shard.layers.last for shard, span in route)
 
 
 def test_equal_shards_hand_over_at_the_end_of_a_range():
@@ -41,4 +41,4 @@ def test_tiling_allows_no_gap_and_no_repeat():
 
 
 def test_layers_without_a_spare():
-    assert spell(held_by_fewer(2, [Span(0, 14), Span(10, 22), Span(23, 23)], 24)) == "0-9, 15-23"
+    assert format_spans(held_by_fewer(2, [Span(0, 14), Span(10, 22), Span(23, 23)], 24)) == "0-9, 15-23"

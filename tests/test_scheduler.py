@@ -37,7 +37,7 @@ def test_a_prompt_that_fits_one_step_is_cut_only_where_a_pipeline_gains(hardware
         shard = toy.ToyShard(layers, step_tokens=512)
         driver.join(shard.info, shard, hardware=name, step_overhead=overhead)
     assert_complete(*driver.run([request([1] * 400, 1)]))
-    assert [flight.tokens for flight in driver.sent] == steps
+    assert [step.tokens for step in driver.sent] == steps
     assert driver.sent[0].route[0].span == Span(0, 3 if len(steps) > 1 else 6)
 
 
@@ -47,7 +47,7 @@ def test_the_steps_of_a_burst_do_not_dwindle_as_its_prompts_finish():
         shard = toy.ToyShard(layers, step_tokens=512)
         driver.join(shard.info, shard, hardware=name, step_overhead=16)
     assert_complete(*driver.run([request([seed] * 100, 1) for seed in range(1, 5)]))
-    assert [flight.tokens for flight in driver.sent] == [80] * 5  # as for one prompt of 400
+    assert [step.tokens for step in driver.sent] == [80] * 5  # as for one prompt of 400
 
 
 def test_a_hung_shard_delays_only_its_own_routes():
@@ -55,7 +55,7 @@ def test_a_hung_shard_delays_only_its_own_routes():
     slow, _, _ = join(driver, 0, 3), join(driver, 0, 3), join(driver, 4, 7)
     slow.worker.hung = True
     first, second = driver.run([request([1] * 5, 9), request([2] * 5, 9)])
-    assert (first.made, second.finish) == ([], Finish("length"))
+    assert (first.output_tokens, second.finish) == ([], Finish("length"))
     driver.scheduler.lose(slow)
     driver.run()
     assert_complete(first, second)
@@ -88,7 +88,7 @@ def test_recovery_starts_from_what_the_new_route_has_cached():
     driver.sent.clear()
     driver.run()
     chunk = driver.sent[0].chunks[0][0]
-    assert chunk.position == 48 and (chunk.experts == moved.rows.read(48, 48 + len(chunk.experts))).all()
+    assert chunk.position == 48 and (chunk.experts == moved.routed_experts.read(48, 48 + len(chunk.experts))).all()
     assert_complete(moved)
 
 
@@ -142,14 +142,14 @@ def test_the_hand_over_moves_toward_the_faster_shard():
         driver = Driver()
         join(driver, 0, 5, seconds=seconds[0] / 1000), join(driver, 2, 7, seconds=seconds[1] / 1000)
         driver.run([request([1], 60)])
-        assert driver.seating.next_route()[1].span == Span(start_layer, 7)
+        assert driver.admission.next_route()[1].span == Span(start_layer, 7)
 
 
 def test_under_load_equal_shards_share_the_layers_evenly():
     driver = Driver()
     join(driver, 0, 6), join(driver, 1, 7)
     driver.scheduler.add([request([index], 9) for index in range(6)])
-    assert driver.seating.next_route()[1].span.first in (4, 5)
+    assert driver.admission.next_route()[1].span.first in (4, 5)
 
 
 def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotten():
@@ -158,13 +158,13 @@ def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotte
     driver.run([request([index], 60) for index in range(8)])
     for index in range(8):
         driver.scheduler.add([request([index], 9)])
-    assert [route[0].span for route in driver.seating.lanes] == [Span(0, 1)]  # the stages take 4 and 6 ms
+    assert [route[0].span for route in driver.admission.running_by_route] == [Span(0, 1)]  # the stages take 4 and 6 ms
     driver.run()
     measured, driver.now = slow.slowness, 1000
     for _ in range(2):
         driver.scheduler.tick()
     slow.slowness = 2 * measured
-    assert driver.seating.next_route()[0].span == Span(0, 0)
+    assert driver.admission.next_route()[0].span == Span(0, 0)
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -176,8 +176,8 @@ def test_the_first_request_of_a_burst_follows_the_hand_over(together):
         driver.run([first], until=lambda: driver.sent)
         assert driver.sent[0].route[0].span == Span(0, 6)
     driver.scheduler.add(burst if together else others)
-    ((route, lane),) = driver.seating.lanes.items()
-    assert route[1].span.first in (4, 5) and len(lane) == 12
+    ((route, on_route),) = driver.admission.running_by_route.items()
+    assert route[1].span.first in (4, 5) and len(on_route) == 12
     driver.run()
     assert_complete(*burst)
     assert (first.restarts, driver.count("prompt_tokens")) == (0, 12 * 20)
@@ -189,7 +189,7 @@ def test_a_request_with_more_to_compute_again_than_to_gain_keeps_its_hand_over()
     join(driver, 0, 6), join(driver, 1, 7)
     (first,) = driver.run([request([1] * 20, 2)], until=lambda: driver.sent)
     driver.scheduler.add([request([index], 9) for index in range(4)])
-    assert driver.seating.running[first].route == driver.sent[0].route and len(driver.seating.lanes) == 2
+    assert driver.admission.running[first].route == driver.sent[0].route and len(driver.admission.running_by_route) == 2
 
 
 def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
@@ -197,9 +197,9 @@ def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
     join(driver, 0, 6, seats=12), join(driver, 1, 7, seats=12)
     driver.run([request([0], 12)], until=lambda: driver.count("generation_tokens"))
     driver.scheduler.add([request([index], 9) for index in range(11)])
-    assert [len(lane) for lane in driver.seating.lanes.values()] == [1, 11]
+    assert [len(on_route) for on_route in driver.admission.running_by_route.values()] == [1, 11]
     driver.run()
-    assert max(flight.tokens for flight in driver.sent) == 6
+    assert max(step.tokens for step in driver.sent) == 6
 
 
 def test_copies_share_the_load_by_their_speed():
@@ -215,13 +215,13 @@ def test_a_far_shard_is_avoided():
     driver = Driver()
     far, near = join(driver, 0, 7), join(driver, 0, 7)
     far.link_seconds = 0.05
-    assert driver.seating.next_route()[0].peer is near
+    assert driver.admission.next_route()[0].shard is near
 
 
 def test_a_later_turn_returns_to_its_cached_prefix():
     driver = Driver()
-    peers = [join(driver, 0, 7, blocks=200) for _ in range(2)]
+    shards = [join(driver, 0, 7, blocks=200) for _ in range(2)]
     firsts = driver.run([request([index] * 1000, 2) for index in range(2)])
-    assert all(peer.blocks.cached for peer in peers)
+    assert all(shard.blocks.cached for shard in shards)
     for first in reversed(firsts):
         assert driver.run([request([*first.tokens, 1], 2)])[0].cached_tokens == 992

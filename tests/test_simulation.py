@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from router.scheduling.ngram_drafter import Drafter
+from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish
 from shards.fence import epoch_after
 from shards.messages import BLOCK, Span
@@ -19,7 +19,7 @@ OPEN_ENDED = 4000
 HUNGRY = 99  # a token that always runs out of memory
 
 
-class Guesser(Drafter):
+class Guesser(NgramDrafter):
     """Drafts the truth up to a random point, since the toy model never repeats itself."""
 
     def propose(self, most):
@@ -70,7 +70,7 @@ class World:
         """Faults are unrelated to the requests. Several in a row under one would rightly be taken for its own."""
         if any(self.faults[each] > most or HUNGRY in each.tokens for each in requests):
             return False
-        self.faults.update(each for each in requests if each in self.driver.seating.running)
+        self.faults.update(each for each in requests if each in self.driver.admission.running)
         return True
 
     def submit(self):
@@ -91,16 +91,16 @@ class World:
             self.driver.scheduler.end(self.choose.choice(unfinished), Finish("abort"))
 
     def lose_shard(self):
-        peer = self.choose.choice(self.driver.seating.ready)
-        if not self.strike([tenancy.request for tenancy in self.driver.seating.on(peer)], most=0):
+        shard = self.choose.choice(self.driver.admission.ready)
+        if not self.strike([allocation.request for allocation in self.driver.admission.on(shard)], most=0):
             return
         if self.choose.random() < 0.5:
-            self.driver.kill(peer)
+            self.driver.kill(shard)
         else:  # it wakes up later, and its old steps then go on down their routes
-            peer.worker.hung = True
-            self.hung.append(peer)
-            self.driver.scheduler.lose(peer)
-        self.add_shard(peer.layers)
+            shard.worker.hung = True
+            self.hung.append(shard)
+            self.driver.scheduler.lose(shard)
+        self.add_shard(shard.layers)
 
     def wake_shard(self):
         if self.hung:
@@ -110,48 +110,48 @@ class World:
         self.armed = self.choose.choice([RuntimeError, MemoryError, NeverReturns])
 
     def drain(self):
-        peer = self.choose.choice(self.driver.seating.ready)
-        peer.draining = True
-        self.add_shard(peer.layers)
+        shard = self.choose.choice(self.driver.admission.ready)
+        shard.draining = True
+        self.add_shard(shard.layers)
 
     def cut_link(self):
         self.mend_links()
-        sender, receiver = self.choose.sample(self.driver.seating.peers, 2)
+        sender, receiver = self.choose.sample(self.driver.admission.shards, 2)
         sender.worker.cut_off.add(receiver.worker)
 
     def mend_links(self):
-        for peer in self.driver.seating.peers:
-            peer.worker.cut_off.clear()
+        for shard in self.driver.admission.shards:
+            shard.worker.cut_off.clear()
 
     def pause(self):
         """As a trainer does: the steps in flight settle, and the requests are retracted or stay in place."""
         driver = self.driver
         driver.scheduler.paused = True
-        while driver.run() or driver.scheduler.flights:
+        while driver.run() or driver.scheduler.pending:
             driver.wait(1)
-        for each in list(driver.seating.running) if self.choose.random() < 0.5 else ():
-            driver.seating.requeue(each)
+        for each in list(driver.admission.running) if self.choose.random() < 0.5 else ():
+            driver.admission.requeue(each)
         self.flush()
         driver.scheduler.paused = False
 
     def flush(self):
-        self.driver.seating.flush()
+        self.driver.admission.flush()
 
     def replace_router(self):
         """The first one goes on sending steps until it finds out."""
         old, new = self.driver, Driver(seed=self.choose.random())
         new.epoch = epoch_after(old.epoch)
-        for peer in old.seating.ready:
-            new.attach(peer.info, peer.worker)
+        for shard in old.admission.ready:
+            new.attach(shard.info, shard.worker)
         self.may_fail.update(old.scheduler.requests)
         self.superseded.append(old)
         self.driver = new
 
     def wait(self):
         self.driver.wait(0.25)
-        for peer in list(self.driver.seating.peers):
-            if peer.draining and not peer.running:
-                self.driver.kill(peer)
+        for shard in list(self.driver.admission.shards):
+            if shard.draining and not shard.running:
+                self.driver.kill(shard)
 
     def live(self, turns):
         rates = {
@@ -190,13 +190,13 @@ def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
         if error := each.finish.error:
             assert (error.status == 503 and each in world.may_fail) or (error.status == 500 and HUNGRY in each.tokens)
         elif each.finish.reason == "length":
-            assert len(each.made) == each.max_tokens or len(each.tokens) > BLOCK * min(CACHES)
+            assert len(each.output_tokens) == each.max_tokens or len(each.tokens) > BLOCK * min(CACHES)
     world.driver.assert_empty()
 
     # No fault leaves a mark: once time has passed, a request gets full steps and all the cache there is.
     for _ in range(20):
         world.driver.wait(3600)
-    assert all(peer.step_limit.tokens == peer.info.max_step_tokens for peer in world.driver.seating.peers)
+    assert all(shard.step_limit.tokens == shard.info.max_step_tokens for shard in world.driver.admission.shards)
     (last,) = world.driver.finish([request([1] * 100, OPEN_ENDED)])
-    holders = ([peer for peer in world.driver.seating.ready if layer in peer.layers.layers] for layer in range(8))
-    assert len(last.tokens) - 1 == min(max(peer.positions for peer in peers) for peers in holders)
+    holders = ([shard for shard in world.driver.admission.ready if layer in shard.layers.layers] for layer in range(8))
+    assert len(last.tokens) - 1 == min(max(shard.positions for shard in shards) for shards in holders)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from router.text.detokenizer import StopScanner, Transcript
+from router.text.detokenizer import Detokenizer, StopScanner
 from router.text.vocabulary import Vocabulary
 
 
@@ -22,12 +22,12 @@ def sentencepiece():
 
 
 def transcribe(vocabulary, tokens, **options):
-    transcript = Transcript(vocabulary, **options)
+    detokenizer = Detokenizer(vocabulary, **options)
     for token in tokens:
-        if transcript.push(token, False, True):
+        if detokenizer.push(token, False, True):
             break
-    transcript.close()
-    return transcript.pieces
+    detokenizer.close()
+    return detokenizer.pieces
 
 
 @given(tokens=st.lists(st.integers(0, 299), max_size=30), skip=st.booleans())
@@ -66,7 +66,7 @@ def test_held_text_comes_out_at_the_end_and_a_match_may_be_kept(byte_level):
     assert "".join(transcribe(byte_level, tokens, stops=["本yz"])) == "x日本y"
     assert "".join(transcribe(byte_level, tokens, stops=["日本"])) == "x"
     assert "".join(transcribe(byte_level, tokens, stops=["日本"], keep_stop=True)) == "x日本"
-    assert Transcript(byte_level).scanner is None
+    assert Detokenizer(byte_level).scanner is None
 
 
 def test_without_a_template_messages_are_joined(sentencepiece):

@@ -17,13 +17,13 @@ def join(driver, first, last, wrap=lambda shard: shard, hardware=None, **options
 
 
 def assert_right(each):
-    tokens, rows = toy.answer(each.tokens[: each.prompt_len], len(each.made))
+    tokens, rows = toy.answer(each.tokens[: each.prompt_len], len(each.output_tokens))
     assert each.tokens[each.prompt_len :] == tokens
-    if each.made:
-        np.testing.assert_array_equal(each.rows.read(0, len(rows)), rows)
+    if each.output_tokens:
+        np.testing.assert_array_equal(each.routed_experts.read(0, len(rows)), rows)
 
 
 def assert_complete(*requests):
     for each in requests:
-        assert each.finish == Finish("length") and len(each.made) == each.max_tokens
+        assert each.finish == Finish("length") and len(each.output_tokens) == each.max_tokens
         assert_right(each)

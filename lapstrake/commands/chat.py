@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from lapstrake.remote import Remote, add_url
-from lapstrake.terminal import harmless
+from lapstrake.terminal import escape_controls
 from shards.errors import SetupError
 
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     opening = [{"role": "system", "content": args.system}] if args.system else []
     messages = opening
     if live:
-        _note(f"{harmless(model)}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
+        _note(f"{escape_controls(model)}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
     for line in _lines(live):
         if line == "/new":
             messages = opening
@@ -62,8 +62,8 @@ def _answer(remote: Remote, body: dict[str, Any]) -> str:
                 thought, content = (choice["delta"].get(key) or "" for key in ("reasoning", "content"))
                 if thought or (thinking and content):
                     thinking = not content
-                    _note(harmless(thought, keep="\n\t"), end="" if thinking else "\n")
-                print(harmless(content, keep="\n\t"), end="", flush=True)
+                    _note(escape_controls(thought, keep="\n\t"), end="" if thinking else "\n")
+                print(escape_controls(content, keep="\n\t"), end="", flush=True)
                 text, reason = text + content, choice["finish_reason"]
     finally:
         if text or reason:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lapstrake.config_file import applications, read_config
 from lapstrake.settings import Settings, ShardSettings
-from router.scheduling.routes import held_by_fewer, spell
+from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.source import Source
 
@@ -59,7 +59,7 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
         if isinstance(settings, Settings):
             read_model(settings)
             ranges = [shard.layers for shard in named for _ in range(shard.least_replicas)]
-            lines.append(describe_spares(spell(held_by_fewer(2, ranges, model.num_layers))))
+            lines.append(describe_spares(format_spans(held_by_fewer(2, ranges, model.num_layers))))
     return lines
 
 

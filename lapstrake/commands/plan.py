@@ -8,8 +8,8 @@ import yaml
 
 from lapstrake.commands.check import describe_spares
 from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
-from lapstrake.terminal import bar, harmless, table
-from router.scheduling.routes import held_by_fewer, spell
+from lapstrake.terminal import bar, escape_controls, table
+from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import DTYPES, ModelConfig
 from shards.checkpoint.source import Source
 from shards.errors import SetupError
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     plan = Plan.make(Footprint.measure(config, options), devices, args.survive)
     precision = " and ".join(filter(None, [config.dtype(args.dtype), args.quantization]))
     print(
-        f"{harmless(args.model)}: {config.num_layers} layers in {precision}, "
+        f"{escape_controls(args.model)}: {config.num_layers} layers in {precision}, "
         f"for {args.concurrency} requests of {fields['max_model_len']} tokens\n"
     )
     print("\n".join(_describe(plan)))
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     named = any("@" in text for text in args.device)
     pinned = len({device.machine for device in devices}) > 1 and (named or not anywhere)
     _write(args.output, ray_service(plan, fields, args.image) if args.kuberay else plan.serve_config(fields, pinned))
-    print(f"\nWrote {harmless(args.output)}.")
+    print(f"\nWrote {escape_controls(args.output)}.")
     if pinned and not args.kuberay:
         print("Each shard waits for a Ray node with its machine's label:")
         print("\n".join(f"  ray start ... --labels {MACHINE_LABEL}={name}" for name in plan.machines))
@@ -108,7 +108,7 @@ def _describe(plan: "Plan") -> list[str]:
     if plan.survive:
         unit = failure_groups(plan.devices)[0] + "s" * (plan.survive > 1)
         return [*lines, f"Every layer outlives the loss of any {plan.survive} {unit}."]
-    return [*lines, describe_spares(spell(held_by_fewer(2, plan.ranges.values(), count)))]
+    return [*lines, describe_spares(format_spans(held_by_fewer(2, plan.ranges.values(), count)))]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -25,7 +25,7 @@ from lapstrake.commands.check import check, describe_spares
 from lapstrake.config_file import applications, read_config
 from lapstrake.remote import Remote
 from lapstrake.settings import Settings
-from router.scheduling.routes import spell
+from router.scheduling.routes import format_spans
 from shards.errors import SetupError
 from shards.messages import Span
 
@@ -220,7 +220,7 @@ def _announce(config: dict[str, Any]) -> bool:
         lines += [
             f"\nLapstrake is ready at {url}",
             f"  curl {shlex.quote(url + '/v1/chat/completions')}{auth} --json {shlex.quote(body)}",
-            describe_spares(spell(Span(*span) for span in status["layers_without_spare"])),
+            describe_spares(format_spans(Span(*span) for span in status["layers_without_spare"])),
         ]
     print("\n".join(lines), flush=True)
     return True

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from lapstrake.remote import Remote, add_url
-from lapstrake.terminal import bar, harmless, table
-from router.scheduling.routes import spell
+from lapstrake.terminal import bar, escape_controls, table
+from router.scheduling.routes import format_spans
 from shards.messages import Span
 
 
@@ -22,7 +22,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def describe(status: dict[str, Any]) -> list[str]:
-    missing, alone = (spell(Span(*span) for span in status[key]) for key in ("missing_layers", "layers_without_spare"))
+    missing, alone = (
+        format_spans(Span(*span) for span in status[key]) for key in ("missing_layers", "layers_without_spare")
+    )
     health = f"not serving, layers {missing} are missing" if missing else "paused" if status["paused"] else "serving"
     lines = [
         f"{status['model']}: {health}",
@@ -35,7 +37,7 @@ def describe(status: dict[str, Any]) -> list[str]:
     routes = [[f"{route['running']} running", _route(route["nodes"])] for route in status["routes"]]
     routes += [["next request", _route(status["next_route"])]] if status["next_route"] else []
     spares = f"Layers {alone} have no second copy." if alone else "Every layer has a second copy."
-    return [harmless(line) for line in (*lines, *table(routes), spares)]
+    return [escape_controls(line) for line in (*lines, *table(routes), spares)]
 
 
 def _shards(status: dict[str, Any]) -> list[list[object]]:

@@ -5,9 +5,9 @@ Plain text and logprobs of generated tokens are not counted, since the model mak
 
 from collections.abc import Sequence
 
-from router.api.intake import Order
+from router.api.intake import GenerationParams
 from router.errors import RequestError
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from router.scheduling.request import Request
 
 # Bytes, as Python objects and as JSON together.
@@ -20,28 +20,28 @@ ECHOED_ID_BYTES = 7
 class AnswerSize:
     """Refuses before the work what is certain to be too large, and counts the rest as it is generated."""
 
-    def __init__(self, orders: Sequence[Order], card: ModelCard, limit: int) -> None:
+    def __init__(self, per_prompt: Sequence[GenerationParams], model: ModelInfo, limit: int) -> None:
         self._limit = limit
         self.bytes = 0
         self._per_token: list[int] = []  # by choice
         certain = 0
-        for order in orders:
-            for _ in range(order.sampled.n):
+        for params in per_prompt:
+            for _ in range(params.sampled.n):
                 # The context bounds one choice's routed experts, and a trainer needs them all.
-                row_bytes = order.row_bytes if self._per_token else 0
-                per_token = (order.sampling.logprobs or 0) * ALTERNATIVE_BYTES + row_bytes
+                row_bytes = params.row_bytes if self._per_token else 0
+                per_token = (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES + row_bytes
                 self._per_token.append(per_token)
-                self.bytes += _prompt_bytes(order) + row_bytes * max(0, len(order.tokens) - order.rows_from)
-                certain += per_token * (order.max_tokens if order.sampled.ignore_eos else order.sampling.min_tokens)
-                if _keeps_every_id(order):
-                    certain += order.max_tokens * card.vocab_size * KEPT_ID_BYTES
+                self.bytes += _prompt_bytes(params) + row_bytes * max(0, len(params.tokens) - params.rows_from)
+                certain += per_token * (params.max_tokens if params.sampled.ignore_eos else params.sampling.min_tokens)
+                if _keeps_every_id(params):
+                    certain += params.max_tokens * model.vocab_size * KEPT_ID_BYTES
         self._counted = [0] * len(self._per_token)  # generated tokens, by choice
         self._check(self.bytes + certain)
 
     def count(self, index: int, request: Request) -> None:
         """Adds a choice's new tokens."""
         if self._per_token[index] or request.sampling.report_kept:
-            new = request.made[self._counted[index] :]
+            new = request.output_tokens[self._counted[index] :]
             self._counted[index] += len(new)
             self.bytes += len(new) * self._per_token[index]
             self.bytes += sum(len(token.kept) for token in new if token.kept is not None) * KEPT_ID_BYTES
@@ -55,15 +55,15 @@ class AnswerSize:
             )
 
 
-def _prompt_bytes(order: Order) -> int:
-    size = len(order.echo) + order.returns_prompt * len(order.tokens) * ECHOED_ID_BYTES
-    if order.score_from is not None:
-        scored = max(0, len(order.tokens) - order.score_from)
-        size += scored * (SCORED_TOKEN_BYTES + (order.sampling.logprobs or 0) * ALTERNATIVE_BYTES)
+def _prompt_bytes(params: GenerationParams) -> int:
+    size = len(params.echo) + params.returns_prompt * len(params.tokens) * ECHOED_ID_BYTES
+    if params.score_from is not None:
+        scored = max(0, len(params.tokens) - params.score_from)
+        size += scored * (SCORED_TOKEN_BYTES + (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES)
     return size
 
 
-def _keeps_every_id(order: Order) -> bool:
-    sampling = order.sampling
+def _keeps_every_id(params: GenerationParams) -> bool:
+    sampling = params.sampling
     cuts = sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or not sampling.temperature
-    return sampling.report_kept and not cuts and order.grammar is None
+    return sampling.report_kept and not cuts and params.grammar is None

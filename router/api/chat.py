@@ -33,7 +33,7 @@ class Chat(Answer):
         self._check(intake)
         if body.input_ids is None:
             param = "messages"
-            given = encode_conversation(body, intake.vocabulary, intake.card.max_model_len)
+            given = encode_conversation(body, intake.vocabulary, intake.model.max_model_len)
         else:
             param = "input_ids"
             given = body.input_ids
@@ -47,7 +47,7 @@ class Chat(Answer):
             parallel=body.parallel_tool_calls,
             prompt_tail=self.tail,
         )
-        order = self.order(
+        params = self.params(
             intake,
             self.prompt,
             param,
@@ -59,7 +59,7 @@ class Chat(Answer):
             echo=_echo(body),
             returns_prompt=body.return_prompt_token_ids,
         )
-        self.orders = [order]
+        self.per_prompt = [params]
         body.drop("messages", "tools", "tool_choice", "input_ids", "chat_template_kwargs", "response_format")
 
     def _check(self, intake: Intake) -> None:
@@ -84,7 +84,7 @@ class Chat(Answer):
 
     def whole(self, index: int, choice: Choice) -> Json:
         request, scheduler = choice.request, self.service.engine.scheduler
-        piece = self._piece(index, choice.text, request.made, request.finish)
+        piece = self._piece(index, choice.text, request.output_tokens, request.finish)
         message = piece.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -101,7 +101,7 @@ class Chat(Answer):
     def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
         request = choice.request
         return self._piece(
-            index, text_at(choice, at, last), request.made[at : at + 1], request.finish if last else None
+            index, text_at(choice, at, last), request.output_tokens[at : at + 1], request.finish if last else None
         )
 
     def _piece(self, index: int, text: str, tokens: list[Token], finish: Finish | None) -> Json:
@@ -112,7 +112,7 @@ class Chat(Answer):
         if index not in self.parsers:
             self.parsers[index] = self.service.replies.parser(self.tail, self.tools, self.forced)
             delta["role"] = "assistant"
-            deltas.append(Delta(self.orders[0].echo))
+            deltas.append(Delta(self.per_prompt[0].echo))
             if body.return_prompt_token_ids:
                 piece["prompt_token_ids"] = array(self.prompt)
         deltas += self.parsers[index].feed(text)

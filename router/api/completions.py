@@ -39,7 +39,7 @@ class Completion(Answer):
             echo = ""
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else intake.vocabulary.decode(prompt)
-            order = self.order(
+            params = self.params(
                 intake,
                 tokens,
                 "prompt",
@@ -50,14 +50,14 @@ class Completion(Answer):
                 echo=echo,
                 returns_prompt=body.return_token_ids or body.return_prompt_token_ids,
             )
-            self.orders.append(order)
+            self.per_prompt.append(params)
         body.drop("prompt", "response_format")
 
     def whole(self, index: int, choice: Choice) -> Json:
-        return self._piece(index, choice, choice.text, choice.request.made)
+        return self._piece(index, choice, choice.text, choice.request.output_tokens)
 
     def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
-        return self._piece(index, choice, text_at(choice, at, last), choice.request.made[at : at + 1])
+        return self._piece(index, choice, text_at(choice, at, last), choice.request.output_tokens[at : at + 1])
 
     def _piece(self, index: int, choice: Choice, text: str, tokens: list[Token]) -> Json:
         body = self.body
@@ -66,12 +66,12 @@ class Completion(Answer):
             piece["token_ids"] = [token.id for token in tokens]
         if index not in self.offsets:
             self.offsets[index] = _Offsets()
-            order = self.orders[index // body.n]
-            if order.returns_prompt:
-                piece["prompt_token_ids"] = array(order.tokens)
+            params = self.per_prompt[index // body.n]
+            if params.returns_prompt:
+                piece["prompt_token_ids"] = array(params.tokens)
             if body.echo:
-                piece["text"] = order.echo + text
-                tokens = [Token(order.tokens[0]), *choice.request.scored, *tokens]
+                piece["text"] = params.echo + text
+                tokens = [Token(params.tokens[0]), *choice.request.scored, *tokens]
         if body.logprobs is not None:
             piece["logprobs"] = self._logprobs(index, choice, tokens, body.logprobs)
         return piece
@@ -80,7 +80,7 @@ class Completion(Answer):
         vocabulary = self.service.vocabulary
 
         def offset(token: Token) -> int:
-            shown = b"" if token.id in choice.transcript.skipped else vocabulary.bytes_of(token.id)
+            shown = b"" if token.id in choice.detokenizer.skipped else vocabulary.bytes_of(token.id)
             return self.offsets[index].next(shown)
 
         return {

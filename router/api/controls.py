@@ -60,7 +60,7 @@ class Controls:
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
     async def flush_cache(self, http: Http) -> Response:
-        self.engine.scheduler.seating.flush()
+        self.engine.scheduler.admission.flush()
         return PlainTextResponse("The prefix cache is empty.\n")
 
     async def update_weights_from_disk(self, http: Http) -> Response:

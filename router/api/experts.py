@@ -9,7 +9,7 @@ import numpy as np
 
 from router.api.long_json import Long, in_base64
 from router.errors import RequestError
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from router.scheduling.metrics import Metrics
 from router.scheduling.request import Request
 
@@ -18,29 +18,29 @@ SGLANG_DTYPE = np.dtype("<i4")
 RUN_BYTES = 96 << 10  # read and encoded at a time
 
 
-def resolve_start(card: ModelCard, offset: int, prompt_len: int, param: str) -> int:
+def resolve_start(model: ModelInfo, offset: int, prompt_len: int, param: str) -> int:
     """Checks and resolves an offset."""
-    if not card.num_experts:
+    if not model.num_experts:
         param = "return_routed_experts" if param == SGLANG_START else param
-        raise RequestError(f"`{param}` cannot be served: {card.name} is a dense model.", param)
+        raise RequestError(f"`{param}` cannot be served: {model.name} is a dense model.", param)
     lowest = -1 if param == SGLANG_START else 0
     if not lowest <= offset <= prompt_len:
         raise RequestError(f"`{param}` must be from {lowest} to the prompt's length, {prompt_len}.", param)
     return prompt_len - 1 if offset < 0 else offset
 
 
-def vllm_dtype(card: ModelCard) -> np.dtype:
-    return np.dtype("u1" if card.num_experts <= 256 else "<u2")
+def vllm_dtype(model: ModelInfo) -> np.dtype:
+    return np.dtype("u1" if model.num_experts <= 256 else "<u2")
 
 
-def wire_bytes(card: ModelCard, dtype: np.dtype) -> int:
+def wire_bytes(model: ModelInfo, dtype: np.dtype) -> int:
     """Of one row, in base64."""
-    return card.num_layers * card.top_k * dtype.itemsize * 4 // 3
+    return model.num_layers * model.top_k * dtype.itemsize * 4 // 3
 
 
 class ExpertWriter:
-    def __init__(self, card: ModelCard, metrics: Metrics) -> None:
-        self.card = card
+    def __init__(self, model: ModelInfo, metrics: Metrics) -> None:
+        self.model = model
         self.metrics = metrics
 
     def sglang(self, request: Request, start: int) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class ExpertWriter:
     def vllm(self, request: Request, start: int) -> Long | None:
         if (shape := self._shape(request, start)) is None:
             return None
-        dtype = vllm_dtype(self.card)
+        dtype = vllm_dtype(self.model)
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         return in_base64(chain([header.getvalue()], self._runs(request, start, shape, dtype)))
@@ -63,11 +63,11 @@ class ExpertWriter:
     def _shape(self, request: Request, start: int) -> tuple[int, int, int] | None:
         """None for a request that was aborted before its prompt was computed."""
         end = len(request.tokens) - 1
-        if not request.made and request.rows.length < end:
+        if not request.output_tokens and request.routed_experts.length < end:
             return None
         if start < end:
-            request.rows.read(end - 1, end)  # a missing row raises now, before any of these is sent
-        return max(0, end - start), self.card.num_layers, self.card.top_k
+            request.routed_experts.read(end - 1, end)  # a missing row raises now, before any of these is sent
+        return max(0, end - start), self.model.num_layers, self.model.top_k
 
     def _runs(self, request: Request, start: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[bytes]:
         count, layers, top_k = shape
@@ -76,4 +76,4 @@ class ExpertWriter:
         self.metrics.expert_bytes_saved.inc(min(start, len(request.tokens) - 1) * row_bytes)
         step = max(1, RUN_BYTES // row_bytes)
         for first in range(start, start + count, step):
-            yield request.rows.read(first, min(first + step, start + count)).astype(dtype).tobytes()
+            yield request.routed_experts.read(first, min(first + step, start + count)).astype(dtype).tobytes()

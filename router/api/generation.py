@@ -10,14 +10,14 @@ import numpy as np
 
 from router.api.answer_size import AnswerSize
 from router.api.experts import ExpertWriter
-from router.api.intake import Intake, Order
+from router.api.intake import GenerationParams, Intake
 from router.api.preparer import Preparer
 from router.api.uploads import Uploads
 from router.errors import context_exceeded
-from router.model_info import ModelCard
-from router.scheduling.ngram_drafter import Drafter
+from router.model_info import ModelInfo
+from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
-from router.text.detokenizer import Transcript
+from router.text.detokenizer import Detokenizer
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
 
@@ -31,12 +31,12 @@ CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
 @dataclass
 class Choice:
     request: Request
-    transcript: Transcript
+    detokenizer: Detokenizer
     shown: int = 0  # tokens that a stream has sent
 
     @property
     def text(self) -> str:
-        return "".join(self.transcript.pieces)
+        return "".join(self.detokenizer.pieces)
 
 
 @dataclass
@@ -104,31 +104,31 @@ class Call:
 
 class Service:
     def __init__(
-        self, card: ModelCard, tokenizer: Any, engine: "Engine", speculate: bool, max_answer_bytes: int
+        self, model: ModelInfo, tokenizer: Any, engine: "Engine", speculate: bool, max_answer_bytes: int
     ) -> None:
-        self.card = card
+        self.model = model
         self.engine = engine
         self.speculate = speculate
         self.max_answer_bytes = max_answer_bytes
-        self.intake = Intake(card, tokenizer)
+        self.intake = Intake(model, tokenizer)
         self.vocabulary = self.intake.vocabulary
         self.replies = self.intake.replies
         self.uploads = Uploads()
         self.preparer = Preparer(self.intake)
-        self.experts = ExpertWriter(card, engine.scheduler.metrics)
+        self.experts = ExpertWriter(model, engine.scheduler.metrics)
         self.writer = ThreadPoolExecutor(1, "answers")
         self._large_calls = ThreadPoolExecutor(1, "choices")
         # One object for each id, which all prompts share: a token then takes 8 bytes in a list, not 40.
-        self._ids = np.arange(card.vocab_size).astype(object)
+        self._ids = np.arange(model.vocab_size).astype(object)
 
-    async def open(self, orders: list[Order]) -> Call:
+    async def open(self, per_prompt: list[GenerationParams]) -> Call:
         """Returns at the call's first token."""
-        self.engine.scheduler.demand_room(sum(order.sampled.n for order in orders))
-        self._check_capacity(orders)
-        size = AnswerSize(orders, self.card, self.max_answer_bytes)
-        constraints = await self.preparer.constraints(orders)
-        making = (choice for order in orders for choice in self._choices(order, constraints))
-        if sum(order.sampled.n * (len(order.tokens) + CHOICE_TOKENS) for order in orders) <= SMALL_CALL_TOKENS:
+        self.engine.scheduler.require_room(sum(params.sampled.n for params in per_prompt))
+        self._check_capacity(per_prompt)
+        size = AnswerSize(per_prompt, self.model, self.max_answer_bytes)
+        constraints = await self.preparer.constraints(per_prompt)
+        making = (choice for params in per_prompt for choice in self._choices(params, constraints))
+        if sum(params.sampled.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt) <= SMALL_CALL_TOKENS:
             choices = list(making)
         else:
             choices = await asyncio.get_running_loop().run_in_executor(self._large_calls, lambda: list(making))
@@ -136,39 +136,39 @@ class Service:
         await call.start()
         return call
 
-    def _check_capacity(self, orders: list[Order]) -> None:
+    def _check_capacity(self, per_prompt: list[GenerationParams]) -> None:
         """Only the prompt must fit the cache. The capacity is 0 while it is not known: the request then waits."""
         capacity = self.engine.scheduler.capacity()
-        for order in orders:
-            if 0 < capacity < len(order.tokens):
-                detail = f"`{order.param}` has {len(order.tokens)} tokens: no route has more cache"
-                raise context_exceeded(detail, capacity, order.param)
+        for params in per_prompt:
+            if 0 < capacity < len(params.tokens):
+                detail = f"`{params.param}` has {len(params.tokens)} tokens: no route has more cache"
+                raise context_exceeded(detail, capacity, params.param)
 
-    def _choices(self, order: Order, constraints: dict[Grammar, list[Constraint]]) -> Iterator[Choice]:
-        sampled = order.sampled
+    def _choices(self, params: GenerationParams, constraints: dict[Grammar, list[Constraint]]) -> Iterator[Choice]:
+        sampled = params.sampled
         stops = [stop for stop in sampled.stop if stop]
-        prompt = self._ids[np.frombuffer(order.tokens, np.int32)].tolist()
+        prompt = self._ids[np.frombuffer(params.tokens, np.int32)].tolist()
         request = None
         for index in range(sampled.n):
             tokens = list(prompt)
-            transcript = Transcript(
+            detokenizer = Detokenizer(
                 self.vocabulary,
                 stops,
-                keep_stop=order.keep_stop or sampled.no_stop_trim,
+                keep_stop=params.keep_stop or sampled.no_stop_trim,
                 skip_special=sampled.skip_special_tokens,
-                markers=order.markers,
-                starts_text=order.starts_text,
+                markers=params.markers,
+                starts_text=params.starts_text,
             )
             request = Request(
                 tokens,
-                replace(order.sampling, seed=order.sampling.seed + (index << 65)),
-                order.max_tokens,
-                id=order.id,
-                salt=order.salt,
-                score_from=order.score_from,
-                reader=transcript,
-                constraint=constraints[order.grammar].pop() if order.grammar else None,
-                drafter=Drafter(tokens) if self.speculate else None,
+                replace(params.sampling, seed=params.sampling.seed + (index << 65)),
+                params.max_tokens,
+                id=params.id,
+                salt=params.salt,
+                score_from=params.score_from,
+                reader=detokenizer,
+                constraint=constraints[params.grammar].pop() if params.grammar else None,
+                drafter=NgramDrafter(tokens) if self.speculate else None,
                 twin=request,
             )
-            yield Choice(request, transcript)
+            yield Choice(request, detokenizer)

@@ -21,34 +21,34 @@ from shards.messages import BLOCK
 
 class Info:
     def __init__(self, service: Service, gauges: Gauges) -> None:
-        self.service, self.card, self.gauges = service, service.card, gauges
-        self.fleet, self.seating = gauges.fleet, gauges.seating
+        self.service, self.model, self.gauges = service, service.model, gauges
+        self.membership, self.admission = gauges.membership, gauges.admission
         self.started = int(time.time())
 
-    def _demand_route(self) -> None:
-        if obstacle := self.seating.obstacle():
+    def _require_route(self) -> None:
+        if obstacle := self.admission.obstacle():
             raise RequestError(f"{obstacle}.", status=503)
 
     async def health(self, http: Http) -> Response:
-        self._demand_route()
+        self._require_route()
         return json_response({"status": "ok"})
 
     async def models(self, http: Http) -> Response:
         self.service.intake.check_model(http.path_params.get("name"))
-        card = self.card
+        model = self.model
         entry = {
-            "id": card.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": card.source,
-            "parent": None, "max_model_len": card.max_model_len,
+            "id": model.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": model.source,
+            "parent": None, "max_model_len": model.max_model_len,
         }  # fmt: skip
         return json_response(entry if http.path_params else {"object": "list", "data": [entry]})
 
     async def route(self, http: Http) -> Response:
-        self._demand_route()
-        nodes = _nodes(self.seating.next_route() or ())
-        return json_response({"model": self.card.name, "num_layers": self.card.num_layers, "nodes": nodes})
+        self._require_route()
+        nodes = _nodes(self.admission.next_route() or ())
+        return json_response({"model": self.model.name, "num_layers": self.model.num_layers, "nodes": nodes})
 
     def _shards(self) -> list[dict[str, Any]]:
-        entries = [_shard(member) for member in self.fleet.members.values() if member.pulse]
+        entries = [_shard(member) for member in self.membership.members.values() if member.pulse]
         return sorted(entries, key=lambda entry: (entry["layers"], entry["shard"]))
 
     async def shards(self, http: Http) -> Response:
@@ -56,19 +56,22 @@ class Info:
 
     async def status(self, http: Http) -> Response:
         """All that the status page and `lapstrake status` show."""
-        seating, metrics, layers = self.seating, self.gauges.metrics, self.gauges.expert_layers()
+        admission, metrics, layers = self.admission, self.gauges.metrics, self.gauges.expert_layers()
         status = {
-            "model": self.card.name,
-            "num_layers": self.card.num_layers,
-            "weight_version": self.fleet.weights.version,
+            "model": self.model.name,
+            "num_layers": self.model.num_layers,
+            "weight_version": self.membership.weights.version,
             "paused": self.gauges.scheduler.paused,
-            "running": len(seating.running),
-            "waiting": len(seating.waiting),
-            "missing_layers": seating.missing(),
-            "layers_without_spare": seating.missing(2),
+            "running": len(admission.running),
+            "waiting": len(admission.waiting),
+            "missing_layers": admission.missing(),
+            "layers_without_spare": admission.missing(2),
             "shards": self._shards(),
-            "next_route": _nodes(seating.next_route() or ()),
-            "routes": [{"nodes": _nodes(route), "running": len(lane)} for route, lane in seating.lanes.items()],
+            "next_route": _nodes(admission.next_route() or ()),
+            "routes": [
+                {"nodes": _nodes(route), "running": len(on_route)}
+                for route, on_route in admission.running_by_route.items()
+            ],
             "experts": {"layers": layers, "tokens": metrics.expert_tokens[layers].tolist()},
         }
         return json_response(status)
@@ -97,47 +100,47 @@ class Info:
         return json_response(self._model_info())
 
     def _model_info(self) -> dict[str, Any]:
-        card, weights = self.card, self.fleet.weights
+        model, weights = self.model, self.membership.weights
         return {
-            "model_path": weights.folder or card.source, "tokenizer_path": card.source, "is_generation": True,
-            "served_model_name": card.name, "weight_version": weights.version, "model_type": card.model_type,
-            "num_layers": card.num_layers, "num_experts": card.num_experts, "num_experts_per_tok": card.top_k,
+            "model_path": weights.folder or model.source, "tokenizer_path": model.source, "is_generation": True,
+            "served_model_name": model.name, "weight_version": weights.version, "model_type": model.model_type,
+            "num_layers": model.num_layers, "num_experts": model.num_experts, "num_experts_per_tok": model.top_k,
         }  # fmt: skip
 
     async def server_info(self, http: Http) -> Response:
         """To a trainer the service is one engine, however it is split."""
-        card = self.card
+        model = self.model
         topology = dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes", "gpu_id_step"), 1)
         settings = {
             "host": http.url.hostname, "port": http.url.port, "node_rank": 0, "base_gpu_id": 0,
-            "disaggregation_mode": "null", "dtype": card.dtype, "context_length": card.max_model_len,
-            "enable_return_routed_experts": card.num_experts > 0, "enable_memory_saver": False, "page_size": BLOCK,
-            "max_total_num_tokens": self.seating.capacity(),
+            "disaggregation_mode": "null", "dtype": model.dtype, "context_length": model.max_model_len,
+            "enable_return_routed_experts": model.num_experts > 0, "enable_memory_saver": False, "page_size": BLOCK,
+            "max_total_num_tokens": self.admission.capacity(),
         }  # fmt: skip
         return json_response(self._model_info() | topology | settings)
 
     async def loads(self, http: Http) -> Response:
-        running, waiting = len(self.seating.running), len(self.seating.waiting)
+        running, waiting = len(self.admission.running), len(self.admission.waiting)
         load = {"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_reqs": running + waiting}
         return json_response([load] if http.url.path.endswith("/get_load") else {"loads": [load]})
 
 
 def _nodes(route: Route) -> list[dict[str, Any]]:
     return [
-        {"shard": peer.name, "layers": peer.layers, "start_layer": span.first, "end_layer": span.last}
-        for peer, span in route
+        {"shard": shard.name, "layers": shard.layers, "start_layer": span.first, "end_layer": span.last}
+        for shard, span in route
     ]
 
 
 def _shard(member: Member) -> dict[str, Any]:
     """A worker that is still loading has told only who it is."""
-    pulse, info, peer = member.pulse, member.info, member.peer
+    pulse, info, shard = member.pulse, member.info, member.shard
     assert pulse
     told = ("device", "dtype", "quantization", "backend", "weight_bytes", "cache_bytes")
     return {
-        "shard": (peer or pulse).name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id,
+        "shard": (shard or pulse).name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id,
         "pid": pulse.pid,
         **{name: getattr(info, name, None) for name in told},
-        "cache_used": peer.cache_used if peer else 0.0, "running": peer.running if peer else 0,
-        "linked": bool(peer and peer.address), "reason": member.reason,
+        "cache_used": shard.cache_used if shard else 0.0, "running": shard.running if shard else 0,
+        "linked": bool(shard and shard.address), "reason": member.reason,
     }  # fmt: skip

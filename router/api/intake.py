@@ -10,7 +10,7 @@ from typing import Any
 from router.api.conversation import encode_conversation
 from router.api.fields import MAX_BIASES, MAX_CHOICES, Conversation, Message, Sampled
 from router.errors import RequestError, context_exceeded
-from router.model_info import ModelCard
+from router.model_info import ModelInfo
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.grammar import Grammar, Grammars
 from router.text.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ MAX_CALL_TOKENS = 1 << 24  # of prompts times `n`, since each choice has its own
 
 
 @dataclass
-class Order:
+class GenerationParams:
     """One prompt's wishes, in the same words for every route."""
 
     tokens: "array[int]"  # packed, so that it is cheap to send between processes
@@ -45,14 +45,14 @@ class Order:
 class Intake:
     """All that reading a request needs of the model."""
 
-    def __init__(self, card: ModelCard, tokenizer: Any) -> None:
-        self.card = card
-        self.vocabulary = Vocabulary(tokenizer, card.vocab_size, card.allow_control_tokens)
-        self.replies = ReplyFormat.of(tokenizer, card.model_type)
-        self.grammars = Grammars(tokenizer, card.vocab_size, sorted(card.eos_ids), self.replies)
+    def __init__(self, model: ModelInfo, tokenizer: Any) -> None:
+        self.model = model
+        self.vocabulary = Vocabulary(tokenizer, model.vocab_size, model.allow_control_tokens)
+        self.replies = ReplyFormat.of(tokenizer, model.model_type)
+        self.grammars = Grammars(tokenizer, model.vocab_size, sorted(model.eos_ids), self.replies)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Intake, (self.card, self.vocabulary.tokenizer)
+        return Intake, (self.model, self.vocabulary.tokenizer)
 
     def warm_up(self) -> None:
         """Builds what is otherwise built at first use, which would hold the GIL, or be repeated by every helper."""
@@ -62,8 +62,8 @@ class Intake:
             encode_conversation(Conversation(messages=[Message(role="user", content=text)]), self.vocabulary)
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.card.name):
-            raise RequestError(f"`model` names no model that is served here: use {self.card.name!r}.", "model", 404)
+        if name not in (None, self.model.name):
+            raise RequestError(f"`model` names no model that is served here: use {self.model.name!r}.", "model", 404)
 
     def encode(
         self, prompts: Sequence[Any], sampled: Sequence[Sampled], add_special_tokens: bool, param: str
@@ -77,7 +77,7 @@ class Intake:
         total = 0
         for prompt, fields in zip(prompts, sampled):
             if isinstance(prompt, str):
-                prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.card.max_model_len)
+                prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.model.max_model_len)
             self._check_length(len(prompt), param)
             total += fields.n * len(prompt)
             if total > MAX_CALL_TOKENS:
@@ -88,8 +88,8 @@ class Intake:
     def _check_length(self, length: int, param: str) -> None:
         if not length:
             raise RequestError(f"`{param}` is empty.", param)
-        if length > self.card.max_model_len:
-            raise context_exceeded(f"`{param}` has {length} tokens", self.card.max_model_len, param)
+        if length > self.model.max_model_len:
+            raise context_exceeded(f"`{param}` has {length} tokens", self.model.max_model_len, param)
 
     def tail(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(list(tokens[-PROMPT_TAIL:]))
@@ -107,11 +107,11 @@ class Intake:
         return [written[stage] for stage in stages]
 
     def max_tokens(
-        self, length: int, asked: int | None, *, default: int | None, min_tokens: int, params: tuple[str, str]
+        self, length: int, asked: int | None, *, default: int | None, min_tokens: int, field_names: tuple[str, str]
     ) -> int:
-        """`params` are the route's names for its prompt and its limit. Without a `default`, as many as fit."""
-        prompt, limit = params
-        context = self.card.max_model_len
+        """`field_names` are the route's names for its prompt and its limit. Without a `default`, as many as fit."""
+        prompt, limit = field_names
+        context = self.model.max_model_len
         if length + (asked != 0) > context:
             raise context_exceeded(f"`{prompt}` has {length} tokens, which leaves none for an answer", context, prompt)
         max_tokens = min(max(default or context, min_tokens), context - length) if asked is None else asked
@@ -122,9 +122,9 @@ class Intake:
         return max_tokens
 
     def sampling(
-        self, sampled: Sampled, defaults: dict[str, Any], *, seed: int | None, constrained: bool, **wishes: Any
+        self, sampled: Sampled, defaults: dict[str, Any], *, seed: int | None, constrained: bool, **sampling_fields: Any
     ) -> Sampling:
-        """`defaults` stand for the fields that the client left out. `wishes` are further fields of `Sampling`."""
+        """`defaults` stand for the fields that the client left out. `sampling_fields` are further fields of `Sampling`."""
         chosen = {
             name: value
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -142,7 +142,7 @@ class Intake:
             logit_bias=bias,
             frequency_penalty=sampled.frequency_penalty,
             presence_penalty=sampled.presence_penalty,
-            stop_ids=stop_ids if sampled.ignore_eos else stop_ids | self.card.eos_ids,
+            stop_ids=stop_ids if sampled.ignore_eos else stop_ids | self.model.eos_ids,
             **chosen,
-            **wishes,
+            **sampling_fields,
         )

@@ -12,7 +12,7 @@ from shards.messages import Token
 
 def weight_versions(request: Request) -> list[dict[str, Any]]:
     """Which weights drew which of the generated tokens; `end` is exclusive."""
-    ends = [start for _, start in request.versions[1:]] + [len(request.made)]
+    ends = [start for _, start in request.versions[1:]] + [len(request.output_tokens)]
     return [{"version": name, "start": start, "end": end} for (name, start), end in zip(request.versions, ends)]
 
 
@@ -21,7 +21,7 @@ def finish_reason(request: Request) -> dict[str, Any] | None:
         return None
     details: dict[str, Any] = {
         "stop": {"matched": request.finish.matched},
-        "length": {"length": len(request.made)},
+        "length": {"length": len(request.output_tokens)},
         "abort": {"message": "Aborted", "status_code": None, "err_type": None},
     }
     return {"type": request.finish.reason, **details[request.finish.reason]}
@@ -32,7 +32,7 @@ def meta_info(request: Request, version: str, now: float) -> dict[str, Any]:
         "id": request.id,
         "finish_reason": finish_reason(request),
         "prompt_tokens": request.prompt_len,
-        "completion_tokens": len(request.made),
+        "completion_tokens": len(request.output_tokens),
         "cached_tokens": request.cached_tokens or 0,
         "weight_version": request.versions[-1][0] if request.versions else version,
         "weight_versions": weight_versions(request),
@@ -50,10 +50,10 @@ def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None)
     def top(token: Token) -> list[Any] | None:
         return [entry(*pair) for pair in token.top] or None
 
-    sides = {"input": [], "output": request.made}
+    sides = {"input": [], "output": request.output_tokens}
     if input_from is not None and input_from < request.prompt_len:
         sides["input"] = [Token(request.tokens[input_from]), *request.scored]
-    fields: dict[str, Any] = {"output_token_logprobs_length": len(request.made)}
+    fields: dict[str, Any] = {"output_token_logprobs_length": len(request.output_tokens)}
     for side, tokens in sides.items():
         fields[f"{side}_token_logprobs"] = array(tokens, lambda token: entry(token.id, token.logprob))
         if alternatives := request.sampling.logprobs:
@@ -63,7 +63,7 @@ def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None)
 
 def kept_tokens(request: Request) -> dict[str, Long]:
     """The ids that survived top_p at each step, as slime reads them: joined, with offsets."""
-    kept = [token.kept for token in request.made if token.kept is not None]
+    kept = [token.kept for token in request.output_tokens if token.kept is not None]
     return {
         "top_p_token_ids": in_base64(ids.astype("<i4").tobytes() for ids in kept),
         "top_p_token_offsets": in_base64([np.cumsum([0, *map(len, kept)], dtype="<i4").tobytes()]),

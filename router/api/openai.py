@@ -12,7 +12,7 @@ from router.api import experts
 from router.api.fields import OpenAi
 from router.api.generation import Call, Choice, Service
 from router.api.http import EventStream, answer_response
-from router.api.intake import Intake, Order
+from router.api.intake import GenerationParams, Intake
 from router.api.long_json import one_by_one
 from router.api.meta import weight_versions
 from router.errors import RequestError
@@ -24,7 +24,7 @@ Json = dict[str, Any]
 class Answer:
     """One call's answer. A subclass says how a choice looks.
 
-    It may be made in a helper process. So its constructor fills `orders`, and drops from the body all that is large.
+    It may be made in a helper process. So its constructor fills `per_prompt`, and drops from the body all that is large.
     """
 
     prefix, kind, chunk_kind = "", "", ""
@@ -37,7 +37,7 @@ class Answer:
         self.id = body.rid or body.request_id or f"{self.prefix}-{uuid.uuid4().hex}"
         self.created = int(time.time())
         self.experts_in_sglext = body.return_routed_experts
-        self.orders: list[Order] = []
+        self.per_prompt: list[GenerationParams] = []
 
     def whole(self, index: int, choice: Choice) -> Json:
         raise NotImplementedError
@@ -54,7 +54,7 @@ class Answer:
         """Top-level fields of the answer, or of a stream's first chunk."""
         return {}
 
-    def order(
+    def params(
         self,
         intake: Intake,
         tokens: "array[int]",
@@ -64,10 +64,10 @@ class Answer:
         logprobs: int | None,
         scale_logprobs: bool = False,
         default_max_tokens: int | None = None,
-        **wishes: Any,
-    ) -> Order:
+        **sampling_fields: Any,
+    ) -> GenerationParams:
         body = self.body
-        defaults = intake.card.defaults
+        defaults = intake.model.defaults
         if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
             raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
@@ -77,7 +77,7 @@ class Answer:
             getattr(body, limit),
             default=defaults.get("max_tokens") or default_max_tokens,
             min_tokens=body.min_tokens,
-            params=(param, limit),
+            field_names=(param, limit),
         )
         sampling = intake.sampling(
             body,
@@ -88,7 +88,7 @@ class Answer:
             logprobs=logprobs,
             scale_logprobs=scale_logprobs,
         )
-        return Order(
+        return GenerationParams(
             tokens,
             param,
             body,
@@ -100,39 +100,39 @@ class Answer:
             grammar=grammar,
             row_bytes=row_bytes,
             rows_from=rows_from,
-            **wishes,
+            **sampling_fields,
         )
 
     def _rows_wanted(self, intake: Intake, prompt_len: int) -> tuple[int, int]:
         """The bytes of a row in the forms that are asked for, and the first row of any."""
         body = self.body
-        card = intake.card
+        model = intake.model
         row_bytes = 0
         starts = [prompt_len]
         if body.return_routed_experts:
-            row_bytes += experts.wire_bytes(card, experts.SGLANG_DTYPE)
-            starts.append(experts.resolve_start(card, body.routed_experts_start_len, prompt_len, experts.SGLANG_START))
+            row_bytes += experts.wire_bytes(model, experts.SGLANG_DTYPE)
+            starts.append(experts.resolve_start(model, body.routed_experts_start_len, prompt_len, experts.SGLANG_START))
         if (offset := body.routed_experts_prompt_start) is not None:
-            row_bytes += experts.wire_bytes(card, experts.vllm_dtype(card))
-            starts.append(experts.resolve_start(card, offset, prompt_len, "routed_experts_prompt_start"))
+            row_bytes += experts.wire_bytes(model, experts.vllm_dtype(model))
+            starts.append(experts.resolve_start(model, offset, prompt_len, "routed_experts_prompt_start"))
         return row_bytes, min(starts)
 
     def sglang_experts(self, choice: Choice) -> Json:
         request = choice.request
         offset = self.body.routed_experts_start_len
-        start = experts.resolve_start(self.service.card, offset, request.prompt_len, experts.SGLANG_START)
+        start = experts.resolve_start(self.service.model, offset, request.prompt_len, experts.SGLANG_START)
         return self.service.experts.sglang(request, start)
 
     async def respond(self, service: Service) -> Response:
         self.service = service
-        self.call = await service.open(self.orders)
+        self.call = await service.open(self.per_prompt)
         if self.body.stream:
             return EventStream(self._stream(), service.writer, self.call.close)
         await self.call.wait()
         return await answer_response(self._blocking(), service.writer, self.call.is_small)
 
     def _envelope(self, kind: str, choices: Any) -> Json:
-        name = self.service.card.name
+        name = self.service.model.name
         return {"id": self.id, "object": kind, "created": self.created, "model": name, "choices": choices}
 
     def _blocking(self) -> Json:
@@ -149,7 +149,7 @@ class Answer:
         ending: Json = {
             "finish_reason": self.finish_reason(index, choice),
             "matched_stop": matched,
-            "stop_reason": None if matched in self.service.card.eos_ids else matched,
+            "stop_reason": None if matched in self.service.model.eos_ids else matched,
         }
         if body.routed_experts_prompt_start is not None:
             ending["routed_experts"] = self.service.experts.vllm(request, body.routed_experts_prompt_start)
@@ -166,7 +166,7 @@ class Answer:
         choices = self.call.choices
         firsts = [choice.request for choice in choices[:: self.body.n]]
         prompt = sum(request.prompt_len for request in firsts)
-        made = sum(choice.shown if so_far else len(choice.request.made) for choice in choices)
+        made = sum(choice.shown if so_far else len(choice.request.output_tokens) for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": made,
@@ -180,7 +180,7 @@ class Answer:
             # Generation goes on while a long batch is written, so the batch covers only what is there now.
             requests = [self.call.choices[index].request for index in changed]
             news = [
-                (index, len(request.made), request.finish is not None and request.finish.error is None)
+                (index, len(request.output_tokens), request.finish is not None and request.finish.error is None)
                 for index, request in zip(changed, requests)
             ]
             yield self._chunks(news, extras)
@@ -203,5 +203,5 @@ class Answer:
 
 
 def text_at(choice: Choice, at: int, last: bool) -> str:
-    pieces = choice.transcript.pieces
+    pieces = choice.detokenizer.pieces
     return "".join(pieces[at:]) if last else pieces[at]

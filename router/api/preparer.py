@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from router.api.helpers.pool import ForkServer, Lane
 from router.api.helpers.server import Job
 from router.api.http import parse
-from router.api.intake import Intake, Order
+from router.api.intake import GenerationParams, Intake
 from router.api.uploads import SMALL_BODY_BYTES, Upload
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
@@ -63,26 +63,26 @@ class Preparer:
             work,
             args,
             cpu_seconds=BODY_SECONDS + BODY_SECONDS_PER_MIB * upload.size / 2**20,
-            memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._intake.card.max_model_len),
+            memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._intake.model.max_model_len),
         )
         lane = self._medium if upload.size <= MEDIUM_BODY_BYTES else self._large
         return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
 
-    async def constraints(self, orders: list[Order]) -> dict[Grammar, list[Constraint]]:
+    async def constraints(self, per_prompt: list[GenerationParams]) -> dict[Grammar, list[Constraint]]:
         """One for each choice. A matcher cannot leave its process, so the router repeats what a helper survived."""
         counts: Counter[Grammar] = Counter()
-        for order in orders:
-            if order.grammar:
-                counts[order.grammar] += order.sampled.n
+        for params in per_prompt:
+            if params.grammar:
+                counts[params.grammar] += params.sampled.n
         if not counts:
             return {}
         if any(grammar.schemas for grammar in counts):
-            await self._demand_passed(counts)
+            await self._require_passed(counts)
         with _new_threads_have(ROUTER_STACK):
             building = self._builders.submit(self._intake.grammars.build, counts)
         return await asyncio.wrap_future(building)
 
-    async def _demand_passed(self, counts: Mapping[Grammar, int]) -> None:
+    async def _require_passed(self, counts: Mapping[Grammar, int]) -> None:
         """Calls with the same grammars share one trial, and later ones need none."""
         digest = _digest(counts)
         if digest not in self._passed:

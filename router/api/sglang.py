@@ -12,7 +12,7 @@ from router.api import experts, long_json, meta
 from router.api.fields import GenerateBody, SamplingParams
 from router.api.generation import Call, Choice, Service
 from router.api.http import MAX_NESTING, EventStream, answer_response, is_too_deep
-from router.api.intake import Intake, Order
+from router.api.intake import GenerationParams, Intake
 from router.errors import RequestError
 from router.text.replies.grammar import Grammar
 
@@ -22,7 +22,7 @@ REPEATED_ENTRIES = 1 << 21  # once a stream has repeated so many tokens and alte
 
 
 class Generation:
-    """It may be made in a helper process. So its constructor fills `orders`, and drops the body's large fields."""
+    """It may be made in a helper process. So its constructor fills `per_prompt`, and drops the body's large fields."""
 
     service: Service  # from `respond` on
 
@@ -36,40 +36,40 @@ class Generation:
         self.batched = not isinstance(given, str) and not (given and isinstance(given[0], int))
         self.input_from = body.logprob_start_len if body.return_logprob and body.logprob_start_len >= 0 else None
         given = given if self.batched else [given]
-        params: list[SamplingParams] = _each(body.sampling_params, len(given), "sampling_params")
+        sampled: list[SamplingParams] = _each(body.sampling_params, len(given), "sampling_params")
         rids = _each(body.rid, len(given), "rid")
-        prompts = intake.encode(given, params, True, self.param)
-        grammars = _grammars(intake, params, prompts)
-        self.orders = [self._order(intake, *each) for each in zip(prompts, params, rids, grammars)]
+        prompts = intake.encode(given, sampled, True, self.param)
+        grammars = _grammars(intake, sampled, prompts)
+        self.per_prompt = [self._params(intake, *each) for each in zip(prompts, sampled, rids, grammars)]
         body.drop("text", "input_ids")
 
-    def _order(
-        self, intake: Intake, tokens: "array[int]", params: SamplingParams, rid: str | None, grammar: Grammar | None
-    ) -> Order:
+    def _params(
+        self, intake: Intake, tokens: "array[int]", sampled: SamplingParams, rid: str | None, grammar: Grammar | None
+    ) -> GenerationParams:
         body = self.body
         if (self.input_from or 0) > len(tokens):
             raise RequestError(f"`logprob_start_len` is past the prompt's {len(tokens)} tokens.", "logprob_start_len")
         max_tokens = intake.max_tokens(
             len(tokens),
-            params.max_new_tokens,
+            sampled.max_new_tokens,
             default=DEFAULT_MAX_TOKENS,
-            min_tokens=params.min_new_tokens,
-            params=(self.param, "max_new_tokens"),
+            min_tokens=sampled.min_new_tokens,
+            field_names=(self.param, "max_new_tokens"),
         )
         sampling = intake.sampling(
-            params,
+            sampled,
             defaults={},  # as in SGLang: the checkpoint's would put a trainer's rollouts off-policy
-            seed=params.sampling_seed,
+            seed=sampled.sampling_seed,
             constrained=grammar is not None,
-            min_tokens=params.min_new_tokens,
+            min_tokens=sampled.min_new_tokens,
             logprobs=body.top_logprobs_num if body.return_logprob else None,
             scale_logprobs=True,
-            report_kept=params.custom_params.return_top_p_token_ids,
+            report_kept=sampled.custom_params.return_top_p_token_ids,
         )
-        order = Order(
+        params = GenerationParams(
             tokens,
             self.param,
-            params,
+            sampled,
             sampling,
             max_tokens,
             rid or uuid.uuid4().hex,
@@ -78,16 +78,16 @@ class Generation:
             grammar=grammar,
         )
         if body.return_routed_experts:
-            order.rows_from = self._experts_start(intake, len(tokens))
-            order.row_bytes = experts.wire_bytes(intake.card, experts.SGLANG_DTYPE)
-        return order
+            params.rows_from = self._experts_start(intake, len(tokens))
+            params.row_bytes = experts.wire_bytes(intake.model, experts.SGLANG_DTYPE)
+        return params
 
     def _experts_start(self, intake: Intake, prompt_len: int) -> int:
-        return experts.resolve_start(intake.card, self.body.routed_experts_start_len, prompt_len, experts.SGLANG_START)
+        return experts.resolve_start(intake.model, self.body.routed_experts_start_len, prompt_len, experts.SGLANG_START)
 
     async def respond(self, service: Service) -> Response:
         self.service = service
-        call = await service.open(self.orders)
+        call = await service.open(self.per_prompt)
         if self.body.stream:
             return EventStream(self._chunks(call), service.writer, call.close)
         await call.wait()
@@ -107,9 +107,9 @@ class Generation:
                 request = choice.request
                 size = choice.shown + len(request.scored)
                 growth = GROWTH if repeated < REPEATED_ENTRIES else 1
-                if request.finish or len(request.made) - choice.shown >= size // growth:
+                if request.finish or len(request.output_tokens) - choice.shown >= size // growth:
                     repeated += size * entry_weight
-                    choice.shown = len(request.made)
+                    choice.shown = len(request.output_tokens)
                     events.append(self._answer(choice) | {"index": index})
             yield events
 
@@ -135,10 +135,10 @@ def _each(value: Any, count: int, param: str) -> list[Any]:
     return value if isinstance(value, list) else [value] * count
 
 
-def _grammars(intake: Intake, params: list[SamplingParams], prompts: list["array[int]"]) -> list[Grammar | None]:
+def _grammars(intake: Intake, sampled: list[SamplingParams], prompts: list["array[int]"]) -> list[Grammar | None]:
     """One for each prompt. A schema that several share is read once."""
     by_schema: dict[str | None, list[int]] = {}
-    for at, each in enumerate(params):
+    for at, each in enumerate(sampled):
         by_schema.setdefault(each.json_schema, []).append(at)
     grammars: dict[int, Grammar | None] = {}
     for text, places in by_schema.items():

@@ -20,7 +20,7 @@ def tokenize(intake: Intake, data: bytes) -> bytes:
         tokens = encode_conversation(body, vocabulary, MAX_TOKENS)
     else:
         tokens = vocabulary.encode(body.prompt, body.add_special_tokens, "prompt", MAX_TOKENS)
-    fields = {"tokens": tokens, "count": len(tokens), "max_model_len": intake.card.max_model_len}
+    fields = {"tokens": tokens, "count": len(tokens), "max_model_len": intake.model.max_model_len}
     if body.return_token_strs:
         fields["token_strs"] = list(map(vocabulary.text_of, tokens))
     return dumps(fields).encode()

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from router.cluster.step_loop import Engine, cause_of
-from router.scheduling.routes import held_by_fewer, spell
-from router.scheduling.shard_state import Peer
+from router.cluster.step_loop import StepLoop, cause_of
+from router.scheduling.routes import format_spans, held_by_fewer
+from router.scheduling.shard_state import ShardState
 from shards.fence import epoch_after
 from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
 from shards.patience import patiently
@@ -31,7 +31,7 @@ class Member:
     worker: Any
     pulse: Pulse | None = None
     info: ShardInfo | None = None  # once attached
-    peer: Peer | None = None  # while it serves
+    shard: ShardState | None = None  # while it serves
     refusal: str | None = None
     refused_at: int = 0  # the weights' serial then: newer ones get it another try
     retry_at: float = 0.0
@@ -41,15 +41,15 @@ class Member:
 
     @property
     def state(self) -> str:
-        if self.peer:
-            return "draining" if self.peer.draining else "ready"
+        if self.shard:
+            return "draining" if self.shard.draining else "ready"
         return "lost" if self.silent else "refused" if self.refusal else "loading"
 
     @property
     def reason(self) -> str | None:
         """Why it does not serve, or not on every route."""
-        if self.peer:
-            others = ", ".join(sorted(other.name for other in self.peer.unreachable))
+        if self.shard:
+            others = ", ".join(sorted(other.name for other in self.shard.unreachable))
             return f"Its activations do not reach {others}: check the network between their nodes." if others else None
         if self.silent:
             return "It does not answer, or makes no progress."
@@ -64,9 +64,9 @@ class Member:
         return bool(self.pulse and self.pulse.router_alive and not self.silent)
 
 
-class Fleet:
-    def __init__(self, engine: Engine, service: str, recipe: str, max_model_len: int) -> None:
-        self.engine, self.seating = engine, engine.scheduler.seating
+class Membership:
+    def __init__(self, engine: StepLoop, service: str, recipe: str, max_model_len: int) -> None:
+        self.engine, self.admission = engine, engine.scheduler.admission
         self.service, self.recipe, self.max_model_len = service, recipe, max_model_len
         self.node_id = ray.get_runtime_context().get_node_id()
         self.members: dict[str, Member] = {}
@@ -129,8 +129,8 @@ class Fleet:
                 if self.engine.epoch:
                     await self._follow(member, pulse)
             except (RayError, TimeoutError):
-                if member.peer:
-                    log.warning("Lost the shard %s", member.peer)
+                if member.shard:
+                    log.warning("Lost the shard %s", member.shard)
                 self.dismiss(member)
                 member.silent, member.info = True, None
             await asyncio.sleep(POLL_SECONDS if self.engine.epoch else 0.2)
@@ -142,42 +142,42 @@ class Fleet:
             self.engine.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
             for other in self.members.values():
                 self.dismiss(other, blame=False)
-        if member.peer not in self.seating.peers or pulse.epoch != self.engine.epoch:
+        if member.shard not in self.admission.shards or pulse.epoch != self.engine.epoch:
             self.dismiss(member, blame=False)  # the engine found it gone first
-        if member.peer:
-            member.peer.draining = pulse.draining
+        if member.shard:
+            member.shard.draining = pulse.draining
         elif pulse.draining:
             member.waits_for = "It is stopping."
         elif pulse.loaded:
             await self._consider(member, pulse)
 
     async def _ping(self, member: Member) -> Pulse:
-        peer, news, began = member.peer, {"running": 0, "demand": 0.0}, time.monotonic()
-        if peer:
-            copies = sum(other.layers == peer.layers for other in self.seating.peers)
-            demand = peer.running + len(self.seating.waiting) / max(1, copies)
-            news = {"running": peer.running, "demand": demand, "recipe": self.recipe}  # type: ignore[dict-item]
+        shard, news, began = member.shard, {"running": 0, "demand": 0.0}, time.monotonic()
+        if shard:
+            copies = sum(other.layers == shard.layers for other in self.admission.shards)
+            demand = shard.running + len(self.admission.waiting) / max(1, copies)
+            news = {"running": shard.running, "demand": demand, "recipe": self.recipe}  # type: ignore[dict-item]
 
         def waiting(seconds: float) -> None:
-            if peer:  # new requests avoid it long before it counts as lost
-                peer.link_seconds = max(peer.link_seconds, seconds)
+            if shard:  # new requests avoid it long before it counts as lost
+                shard.link_seconds = max(shard.link_seconds, seconds)
 
         answer = member.worker.ping.remote(router=self.engine.epoch, **news)
         pulse = await patiently(answer, self.engine.hang_timeout, waiting)
         if pulse.stalled:
             raise TimeoutError
-        if peer:  # queueing only ever adds, so the estimate falls at once and rises slowly
+        if shard:  # queueing only ever adds, so the estimate falls at once and rises slowly
             one_way = (time.monotonic() - began) / 2
-            peer.link_seconds = min(one_way, 1.1 * peer.link_seconds + 1e-4)
+            shard.link_seconds = min(one_way, 1.1 * shard.link_seconds + 1e-4)
         member.pulse, member.silent = pulse, False
         return pulse
 
     def dismiss(self, member: Member, blame: bool = True) -> None:
-        if member.peer:
-            self.engine.lose(member.peer, blame)
-            if member.peer.draining and all(peer.name != member.peer.name for peer in self.seating.peers):
-                self.ranges.pop(member.peer.name, None)
-            member.peer = None
+        if member.shard:
+            self.engine.lose(member.shard, blame)
+            if member.shard.draining and all(shard.name != member.shard.name for shard in self.admission.shards):
+                self.ranges.pop(member.shard.name, None)
+            member.shard = None
 
     def set_weights(self, weights: Weights) -> None:
         self.weights, self.engine.scheduler.version = weights, weights.version
@@ -222,21 +222,21 @@ class Fleet:
         info = replace(info, name=self._free_name(info.name))
         self.ranges[info.name] = info.layers
         self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
-        member.peer = Peer(info, member.worker)
-        member.peer.address = info.address if linked else ""
-        self.seating.join(member.peer)
+        member.shard = ShardState(info, member.worker)
+        member.shard.address = info.address if linked else ""
+        self.admission.join(member.shard)
         self.engine.wake()
-        log.info("The shard %s has joined", member.peer)
+        log.info("The shard %s has joined", member.shard)
 
     def _unverifiable(self, info: ShardInfo) -> str | None:
         """A shard with other model settings may hold another fine-tune, which only a comparison can rule out."""
         known = (Span(layer, layer) for layer in self.digests if layer >= 0)
-        gaps = held_by_fewer(1, known, self.seating.num_layers)
+        gaps = held_by_fewer(1, known, self.admission.num_layers)
         unknown = [gap for gap in gaps if gap.first <= info.layers.last and info.layers.first <= gap.last]
         if self.identity and self.digests.keys() >= info.digests.keys():
             return None
         return (
-            f"No shard of the service has loaded layers {spell(unknown or [info.layers])}, so its weights cannot be "
+            f"No shard of the service has loaded layers {format_spans(unknown or [info.layers])}, so its weights cannot be "
             "compared: start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
         )
 
@@ -252,7 +252,7 @@ class Fleet:
 
     def _free_name(self, name: str) -> str:
         """Replicas share their deployment's name, and Serve's ranks change as they come and go."""
-        taken = {peer.name for peer in self.seating.peers}
+        taken = {shard.name for shard in self.admission.shards}
         return next(each for at in count() if (each := f"{name}.{at}" if at else name) not in taken)
 
     def mismatch(self, info: ShardInfo) -> str | None:

@@ -8,14 +8,14 @@ import ray
 from ray.exceptions import RayError
 
 from router.scheduling.routes import Chain
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 from shards.messages import Pulse
 from shards.patience import patiently
 
 
 class Findings(NamedTuple):
-    pulses: dict[Peer, Pulse]  # of the shards that answered
-    broken_links: list[tuple[Peer, Peer]]
+    pulses: dict[ShardState, Pulse]  # of the shards that answered
+    broken_links: list[tuple[ShardState, ShardState]]
 
 
 async def examine(chain: Chain, timeout: float, test_links: bool) -> Findings:
@@ -28,7 +28,7 @@ async def examine(chain: Chain, timeout: float, test_links: bool) -> Findings:
     return Findings(await _ping_all(chain, timeout), [link for link, works in zip(links, working) if not works])
 
 
-async def link_works(sender: Peer, receiver: Peer, timeout: float) -> bool:
+async def link_works(sender: ShardState, receiver: ShardState, timeout: float) -> bool:
     """Passes an object from node to node, as large activations go. A ping shows only the link to the router."""
     received = receiver.worker.receive_probe.remote(sender.worker.send_probe.remote())
     try:
@@ -39,12 +39,12 @@ async def link_works(sender: Peer, receiver: Peer, timeout: float) -> bool:
     return True
 
 
-async def _ping_all(chain: Chain, timeout: float) -> dict[Peer, Pulse]:
-    async def ping(peer: Peer) -> Pulse | None:
+async def _ping_all(chain: Chain, timeout: float) -> dict[ShardState, Pulse]:
+    async def ping(shard: ShardState) -> Pulse | None:
         try:
-            return await patiently(peer.worker.ping.remote(), timeout)
+            return await patiently(shard.worker.ping.remote(), timeout)
         except (RayError, TimeoutError):
             return None
 
     pulses = await asyncio.gather(*map(ping, chain))
-    return {peer: pulse for peer, pulse in zip(chain, pulses) if pulse}
+    return {shard: pulse for shard, pulse in zip(chain, pulses) if pulse}

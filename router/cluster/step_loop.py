@@ -18,8 +18,8 @@ from router.scheduling.deadlines import Deadlines
 from router.scheduling.request import Finish, Request
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.shard_state import Peer
-from router.scheduling.steps import Flight
+from router.scheduling.shard_state import ShardState
+from router.scheduling.steps import PendingStep
 from shards.errors import StaleStep, StepError
 from shards.links import Links, Parcel
 
@@ -29,7 +29,7 @@ LINK_RETRY_SECONDS = 2.0
 LINKED_TOKENS = 32  # the most in a step that takes the links: its activations should fit in a socket's buffer
 
 
-class Engine:
+class StepLoop:
     def __init__(self, scheduler: Scheduler, hang_timeout: float) -> None:
         self.scheduler, self.hang_timeout = scheduler, hang_timeout
         self.deadlines = Deadlines(scheduler, hang_timeout)
@@ -37,7 +37,7 @@ class Engine:
         self.loop = asyncio.get_running_loop()
         self.failure: BaseException | None = None  # a fault of our own: Serve then restarts the router
         self.links = Links(self._arrived, self._broken)
-        self._linked: dict[int, Flight] = {}  # on their way over the links, by id
+        self._linked: dict[int, PendingStep] = {}  # on their way over the links, by id
         self._tasks: set[asyncio.Task] = set()
         self._woken = False
         self.spawn(self._tick())
@@ -79,8 +79,8 @@ class Engine:
             self.scheduler.end(request, Finish("abort"))
         self.wake()
 
-    def lose(self, peer: Peer, blame: bool = True) -> None:
-        self._cancel(self.scheduler.lose(peer, blame))
+    def lose(self, shard: ShardState, blame: bool = True) -> None:
+        self._cancel(self.scheduler.lose(shard, blame))
         self.wake()
 
     def resign(self) -> None:
@@ -88,7 +88,7 @@ class Engine:
         self._crash(RuntimeError("Another router has taken over the shards"))
 
     async def settled(self) -> None:
-        while self.scheduler.flights:
+        while self.scheduler.pending:
             await asyncio.sleep(0.005)
 
     def wake(self) -> None:
@@ -100,92 +100,88 @@ class Engine:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.scheduler.tick()
-            for flight in self.deadlines.overdue():
-                self.spawn(self._look_for(flight))
+            for step in self.deadlines.overdue():
+                self.spawn(self._look_for(step))
             self.wake()
 
-    def _pump(self, flight: Flight | None = None, outcome: Any = None) -> None:
+    def _pump(self, step: PendingStep | None = None, outcome: Any = None) -> None:
         """The next step leaves before any client is written to."""
         self._woken = False
         try:
-            if flight:
-                flight.handles.clear()
-                self._cancel(self.scheduler.land(flight, outcome))
+            if step:
+                step.handles.clear()
+                self._cancel(self.scheduler.on_result(step, outcome))
             for new in self.scheduler.schedule():
                 self._send(new)
         except Exception as error:
             self._crash(error)
 
-    def _send(self, flight: Flight) -> None:
-        steps = [pickle.dumps(step, -1) for step in flight.steps(self.epoch, time.time())]
-        addresses = [peer.address for peer, _ in flight.route]
-        if (
-            flight.tokens <= LINKED_TOKENS
-            and all(each in self.links.open for each in addresses)
-            and flight.stands_alone
-        ):
-            self._linked[flight.id] = flight
-            self.links.send(addresses[0], Parcel(flight.id, list(zip(addresses, steps)), self.links.address))
+    def _send(self, step: PendingStep) -> None:
+        messages = [pickle.dumps(message, -1) for message in step.messages(self.epoch, time.time())]
+        addresses = [shard.address for shard, _ in step.route]
+        if step.tokens <= LINKED_TOKENS and all(each in self.links.open for each in addresses) and step.stands_alone:
+            self._linked[step.id] = step
+            self.links.send(addresses[0], Parcel(step.id, list(zip(addresses, messages)), self.links.address))
         else:
-            self._call(flight, steps)
-        flight.after, flight.chunks = [], []
+            self._call(step, messages)
+        step.after, step.hop_chunks = [], []
 
-    def _call(self, flight: Flight, steps: list[bytes]) -> None:
+    def _call(self, step: PendingStep, messages: list[bytes]) -> None:
         """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
         previous = None
-        for index, ((peer, _), step) in enumerate(zip(flight.route, steps)):
-            after = [earlier.handles[index] for earlier in flight.after if earlier.handles]
-            previous = peer.worker.step.remote(step, previous, *after)
-            flight.handles.append(previous)
-        flight.handles[-1].future().add_done_callback(partial(self._returned, flight))
+        for index, ((shard, _), message) in enumerate(zip(step.route, messages)):
+            after = [earlier.handles[index] for earlier in step.after if earlier.handles]
+            previous = shard.worker.step.remote(message, previous, *after)
+            step.handles.append(previous)
+        step.handles[-1].future().add_done_callback(partial(self._returned, step))
 
     def _arrived(self, parcel: Parcel) -> None:
-        if flight := self._linked.pop(parcel.id, None):
+        if step := self._linked.pop(parcel.id, None):
             if isinstance(parcel.outcome, bytes):
-                self._pump(flight, pickle.loads(parcel.outcome))
+                self._pump(step, pickle.loads(parcel.outcome))
             elif parcel.outcome:
-                self.spawn(self._diagnose(flight, parcel.outcome))
+                self.spawn(self._diagnose(step, parcel.outcome))
 
     def _broken(self, address: str) -> None:
         """A worker's end of a link closes when it dies, and the steps that it held go with it."""
-        for flight in list(self._linked.values()):
-            if any(peer.address == address for peer, _ in flight.route):
-                self._arrived(Parcel(flight.id, [], "", ConnectionError("A link to a shard closed")))
+        for step in list(self._linked.values()):
+            if any(shard.address == address for shard, _ in step.route):
+                self._arrived(Parcel(step.id, [], "", ConnectionError("A link to a shard closed")))
 
-    def _returned(self, flight: Flight, future: Any) -> None:
+    def _returned(self, step: PendingStep, future: Any) -> None:
         """On one of Ray's threads."""
         with suppress(RuntimeError):  # the loop has closed
             if (error := future.exception()) is None:
                 output = pickle.loads(future.result())
-                self.loop.call_soon_threadsafe(self._pump, flight, output, context=contextvars.Context())
+                self.loop.call_soon_threadsafe(self._pump, step, output, context=contextvars.Context())
             else:
-                self.loop.call_soon_threadsafe(lambda: self.spawn(self._diagnose(flight, error)))
+                self.loop.call_soon_threadsafe(lambda: self.spawn(self._diagnose(step, error)))
 
-    async def _diagnose(self, flight: Flight, error: BaseException) -> None:
+    async def _diagnose(self, step: PendingStep, error: BaseException) -> None:
         """An error looks the same at the end of a chain whichever hop it came from, so ask each if it lives."""
         cause = cause_of(error)
-        if not flight.dropped:
-            await self._examine(flight, test_links=not isinstance(cause, StepError | StaleStep))
-        self._pump(flight, cause)
+        if not step.dropped:
+            await self._examine(step, test_links=not isinstance(cause, StepError | StaleStep))
+        self._pump(step, cause)
 
-    async def _look_for(self, flight: Flight) -> None:
+    async def _look_for(self, step: PendingStep) -> None:
         """For a step past its deadline."""
-        findings = await self._examine(flight, test_links=True)
-        if flight.dropped or flight.outcome is not None:
+        findings = await self._examine(step, test_links=True)
+        if step.dropped or step.outcome is not None:
             return
-        if not self.deadlines.extend(flight, (pulse.oldest_recent_step for pulse in findings.pulses.values())):
-            self._cancel(self.scheduler.land(flight, TimeoutError("It is overdue, and no shard is working on it")))
+        if not self.deadlines.extend(step, (pulse.oldest_recent_step for pulse in findings.pulses.values())):
+            self._cancel(self.scheduler.on_result(step, TimeoutError("It is overdue, and no shard is working on it")))
             self.wake()
 
-    async def _examine(self, flight: Flight, test_links: bool) -> Findings:
+    async def _examine(self, step: PendingStep, test_links: bool) -> Findings:
         """Takes the shards and links of a step's route out of service where they have failed."""
-        chain = chain_of(flight.route)
+        chain = chain_of(step.route)
         findings = await examine(chain, self.hang_timeout, test_links)
-        for peer in chain:
-            if peer not in findings.pulses:
-                self.lose(peer)
-            elif findings.pulses[peer].epoch != self.epoch:  # another router has attached it
-                self.lose(peer, blame=False)
+        for shard in chain:
+            if shard not in findings.pulses:
+                self.lose(shard)
+            elif findings.pulses[shard].epoch != self.epoch:  # another router has attached it
+                self.lose(shard, blame=False)
         for sender, receiver in findings.broken_links:
             if self._both_serve(sender, receiver) and receiver not in sender.unreachable:
                 log.warning("The link from %s to %s is broken", sender, receiver)
@@ -194,10 +190,10 @@ class Engine:
                 self.wake()
         return findings
 
-    def _both_serve(self, sender: Peer, receiver: Peer) -> bool:
-        return sender in self.scheduler.seating.peers and receiver in self.scheduler.seating.peers
+    def _both_serve(self, sender: ShardState, receiver: ShardState) -> bool:
+        return sender in self.scheduler.admission.shards and receiver in self.scheduler.admission.shards
 
-    async def _retry_link(self, sender: Peer, receiver: Peer) -> None:
+    async def _retry_link(self, sender: ShardState, receiver: ShardState) -> None:
         while self._both_serve(sender, receiver):
             await asyncio.sleep(LINK_RETRY_SECONDS)
             if await link_works(sender, receiver, self.hang_timeout):
@@ -205,12 +201,12 @@ class Engine:
                 self.scheduler.mend_link(sender, receiver)
                 return self.wake()
 
-    def _cancel(self, flights: list[Flight]) -> None:
-        for flight in flights:
-            self._linked.pop(flight.id, None)
-            for handle in flight.handles:
+    def _cancel(self, pending: list[PendingStep]) -> None:
+        for step in pending:
+            self._linked.pop(step.id, None)
+            for handle in step.handles:
                 ray.cancel(handle, recursive=False)
-            flight.handles.clear()
+            step.handles.clear()
 
 
 def cause_of(error: BaseException) -> BaseException:

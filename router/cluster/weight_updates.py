@@ -9,10 +9,10 @@ from typing import Any
 
 from ray.exceptions import RayTaskError
 
-from router.cluster.membership import Fleet, Member
+from router.cluster.membership import Member, Membership
 from router.cluster.step_loop import cause_of
 from router.errors import RequestError
-from router.scheduling.routes import held_by_fewer, spell
+from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.source import lies_inside
 from shards.messages import ShardInfo, Span, Weights
 
@@ -25,19 +25,19 @@ class ShardLost(RuntimeError):
 
 
 class Updater:
-    def __init__(self, fleet: Fleet, allowed: list[str], archive: str | None) -> None:
-        self.fleet, self.engine, self.scheduler = fleet, fleet.engine, fleet.engine.scheduler
+    def __init__(self, membership: Membership, allowed: list[str], archive: str | None) -> None:
+        self.membership, self.engine, self.scheduler = membership, membership.engine, membership.engine.scheduler
         self.allowed = [Path(folder).expanduser().resolve() for folder in allowed]
         self.archive = Path(archive).expanduser() if archive else None
         self.held = False  # by /pause_generation, as opposed to by an update
 
     async def pause(self, mode: str) -> None:
-        async with self.fleet.lock:
+        async with self.membership.lock:
             self.held = True
             await self._stop(mode)
 
     async def resume(self) -> None:
-        async with self.fleet.lock:
+        async with self.membership.lock:
             self.held = self.scheduler.paused = False
             self.engine.wake()
 
@@ -47,18 +47,20 @@ class Updater:
         if mode == "abort":
             self.engine.abort(self.scheduler.requests)
         elif mode == "retract":
-            for request in list(self.fleet.seating.running):
-                self.fleet.seating.requeue(request)
+            for request in list(self.membership.admission.running):
+                self.membership.admission.requeue(request)
 
     async def rename(self, version: str) -> None:
-        async with self.fleet.lock:
-            await self._commit(self.fleet.weights._replace(serial=self.fleet.weights.serial + 1, version=version))
+        async with self.membership.lock:
+            await self._commit(
+                self.membership.weights._replace(serial=self.membership.weights.serial + 1, version=version)
+            )
 
     async def update(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
         """Returns how many requests waited through it."""
         folder = self._permitted(path)
-        async with self.fleet.lock:
-            old, members = self.fleet.weights, self._participants()
+        async with self.membership.lock:
+            old, members = self.membership.weights, self._participants()
             serial = old.serial + 1
             new = Weights(serial, old.version if version is None else version, str(folder), None, serial)
             members = await self._validate(members, new)
@@ -70,7 +72,7 @@ class Updater:
             finally:
                 self.scheduler.paused = self.held
                 self.engine.wake()
-                for archive in {old.archive, new.archive} - {None, self.fleet.weights.archive}:
+                for archive in {old.archive, new.archive} - {None, self.membership.weights.archive}:
                     await asyncio.to_thread(shutil.rmtree, str(archive), True)
             return len(self.scheduler.requests)
 
@@ -82,19 +84,19 @@ class Updater:
 
     def _participants(self) -> list[Member]:
         """Includes shards that were refused for lack of the current weights: the new ones bring them back."""
-        fleet = self.fleet
+        membership = self.membership
         members = [
             member
-            for member in fleet.members.values()
-            if member.peer or (member.refusal and member.info and not fleet.mismatch(member.info))
+            for member in membership.members.values()
+            if member.shard or (member.refusal and member.info and not membership.mismatch(member.info))
         ]
         if gaps := self._gaps(members):
-            raise RequestError(f"No shard holds layers {spell(gaps)}, so nothing can check them.", status=503)
+            raise RequestError(f"No shard holds layers {format_spans(gaps)}, so nothing can check them.", status=503)
         return members
 
     def _gaps(self, members: list[Member]) -> list[Span]:
         ranges = [member.info.layers for member in members if member.info]
-        return held_by_fewer(1, ranges, self.fleet.seating.num_layers)
+        return held_by_fewer(1, ranges, self.membership.admission.num_layers)
 
     async def _validate(self, members: list[Member], weights: Weights) -> list[Member]:
         """Returns the members that are still there."""
@@ -133,19 +135,19 @@ class Updater:
         if agree and await self._goes_ahead(updated, errors, old):
             for member in members:
                 if member not in updated:  # it loads the new weights when it joins again
-                    self.fleet.dismiss(member)
+                    self.membership.dismiss(member)
             self._outdate_caches()
-            self.fleet.digests = {}
+            self.membership.digests = {}
             await self._commit(new._replace(digests=tuple(digests.items())))
             return
         # A serial above the failed one, so that a restarted router also goes back.
         restored = old._replace(serial=new.serial + 1)
-        self.fleet.set_weights(restored)
+        self.membership.set_weights(restored)
         stopped = []
         for member, result in zip(members, await self._each(members, "hold_weights", restored)):
-            if not (isinstance(result, ShardInfo) and result.digests.items() <= self.fleet.digests.items()):
-                stopped += [member.peer.name] if member.peer else []
-                self.fleet.dismiss(member)
+            if not (isinstance(result, ShardInfo) and result.digests.items() <= self.membership.digests.items()):
+                stopped += [member.shard.name] if member.shard else []
+                self.membership.dismiss(member)
         cause = errors[0] if errors else "The shards read different weights from the folder."
         then = f"The shards {', '.join(stopped)} have stopped serving" if stopped else "The old weights were restored"
         log.error("A weight update failed. %s %s.", cause, then)
@@ -163,16 +165,16 @@ class Updater:
         return any(isinstance(result, BaseException) for result in checks)
 
     def _outdate_caches(self) -> None:
-        self.fleet.seating.flush()
+        self.membership.admission.flush()
         for request in self.scheduler.requests:
-            request.private |= request.cached_tokens is not None
+            request.skip_prefix_cache |= request.cached_tokens is not None
 
     async def _commit(self, weights: Weights) -> None:
-        self.fleet.set_weights(weights)
-        serving = [member for member in self.fleet.members.values() if member.peer]
+        self.membership.set_weights(weights)
+        serving = [member for member in self.membership.members.values() if member.shard]
         for member, result in zip(serving, await self._each(serving, "hold_weights", weights)):
             if isinstance(result, BaseException):
-                self.fleet.dismiss(member)
+                self.membership.dismiss(member)
 
     async def _each(self, members: list[Member], method: str, weights: Weights) -> list[Any]:
         """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""

@@ -4,56 +4,58 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from router.scheduling.allocation import Prefix, Tenancy, cached_prefix, fits
+from router.scheduling.allocation import Allocation, Prefix, cached_prefix, fits
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
 from router.scheduling.fairness import Shares
 from router.scheduling.request import Call, Request
-from router.scheduling.routes import Route, chain_of, held_by_fewer, largest_cache, positions_of, spell
-from router.scheduling.shard_state import Peer
+from router.scheduling.routes import Route, chain_of, format_spans, held_by_fewer, largest_cache, positions_of
+from router.scheduling.shard_state import ShardState
 from shards.messages import BLOCK, Span
 
 LONE_STEP_TOKENS = 4  # a step of its own costs a request at least as much as this many prompt tokens
 
 
-class Seating:
+class Admission:
     def __init__(self, num_layers: int, caching: bool = True, move_hand_overs: bool = True) -> None:
         self.num_layers, self.caching = num_layers, caching
         self.balancer = Balancer(num_layers, move_hand_overs)
-        self.peers: list[Peer] = []
+        self.shards: list[ShardState] = []
         self.on_preemption: Callable[[], None] = lambda: None
         self.waiting: list[Request] = []  # by `order`
         self.orders = count()
-        self.running: dict[Request, Tenancy] = {}
-        self.lanes: dict[Route, dict[Tenancy, None]] = {}  # the running, by route
-        self.leaving: set[Tenancy] = set()  # closed, with parts in flight
-        self._starved: dict[Tenancy, Peer] = {}  # waits for a block there, so newcomers must not take it
-        self._coming: dict[bytes, Tenancy] = {}  # prompt blocks that are being computed
-        self._follows: dict[Request, tuple[Tenancy, int]] = {}  # waits until that tenancy has computed so much
+        self.running: dict[Request, Allocation] = {}
+        self.running_by_route: dict[Route, dict[Allocation, None]] = {}  # the running, by route
+        self.leaving: set[Allocation] = set()  # closed, with parts in flight
+        self._starved: dict[Allocation, ShardState] = {}  # waits for a block there, so newcomers must not take it
+        self._prefilling_blocks: dict[bytes, Allocation] = {}  # prompt blocks that are being computed
+        self._waiting_on_prefix: dict[
+            Request, tuple[Allocation, int]
+        ] = {}  # waits until that tenancy has computed so much
         self._full = False  # the queue's head did not fit, and nothing has been freed since
 
-    def join(self, peer: Peer) -> None:
-        self.peers.append(peer)
+    def join(self, shard: ShardState) -> None:
+        self.shards.append(shard)
         self._full = False
 
-    def remove(self, peer: Peer) -> None:
-        self.peers.remove(peer)
-        for other in self.peers:
-            other.unreachable.discard(peer)
-        self.balancer.forget(peer)
+    def remove(self, shard: ShardState) -> None:
+        self.shards.remove(shard)
+        for other in self.shards:
+            other.unreachable.discard(shard)
+        self.balancer.forget(shard)
         self._full = False
 
     @property
-    def ready(self) -> list[Peer]:
-        return [peer for peer in self.peers if not peer.draining]
+    def ready(self) -> list[ShardState]:
+        return [shard for shard in self.shards if not shard.draining]
 
     def missing(self, copies: int = 1) -> list[Span]:
-        return held_by_fewer(copies, (peer.layers for peer in self.ready), self.num_layers)
+        return held_by_fewer(copies, (shard.layers for shard in self.ready), self.num_layers)
 
-    def _holders(self) -> Iterator[list[Peer]]:
+    def _holders(self) -> Iterator[list[ShardState]]:
         """The shards that hold each stretch of layers."""
         ready = self.ready
-        edges = {0} | {edge for peer in ready for edge in (peer.layers.first, peer.layers.last + 1)}
-        return ([peer for peer in ready if layer in peer.layers.layers] for layer in edges - {self.num_layers})
+        edges = {0} | {edge for shard in ready for edge in (shard.layers.first, shard.layers.last + 1)}
+        return ([shard for shard in ready if layer in shard.layers.layers] for layer in edges - {self.num_layers})
 
     def capacity(self) -> int:
         """The most positions that some route could hold; 0 while there is no route."""
@@ -62,22 +64,27 @@ class Seating:
     def obstacle(self) -> str | None:
         """Why there is no route, as a sentence without its full stop."""
         if missing := self.missing():
-            return f"No shard is ready with layers {spell(missing)}"
+            return f"No shard is ready with layers {format_spans(missing)}"
         if self.capacity():
             return None
-        links = sorted(f"{peer.name} to {other.name}" for peer in self.ready for other in peer.unreachable)
+        links = sorted(f"{shard.name} to {other.name}" for shard in self.ready for other in shard.unreachable)
         return f"Every route crosses a broken link ({', '.join(links)})"
 
-    def can_avoid(self, request: Request, shards: set[Peer]) -> bool:
+    def can_avoid(self, request: Request, shards: set[ShardState]) -> bool:
         """Whether a route without these shards could hold it."""
-        others = (peer for peer in self.ready if peer not in shards)
+        others = (shard for shard in self.ready if shard not in shards)
         return largest_cache(others, self.num_layers) >= len(request.tokens)
 
     def free_seats(self) -> int:
-        return min(sum(peer.seats.available for peer in peers) for peers in self._holders())
+        return min(sum(shard.seats.available for shard in shards) for shards in self._holders())
 
-    def on(self, peer: Peer) -> list[Tenancy]:
-        return [tenancy for route, lane in self.lanes.items() if peer in chain_of(route) for tenancy in lane]
+    def on(self, shard: ShardState) -> list[Allocation]:
+        return [
+            allocation
+            for route, on_route in self.running_by_route.items()
+            if shard in chain_of(route)
+            for allocation in on_route
+        ]
 
     def next_route(self) -> Route | None:
         """The route that a short new request would take."""
@@ -86,32 +93,32 @@ class Seating:
         return min(routes, key=lambda route: self.balancer.cost(route, load, 1, TYPICAL_ANSWER), default=None)
 
     def _load(self) -> dict[Route, int]:
-        return {route: len(lane) for route, lane in self.lanes.items()}
+        return {route: len(on_route) for route, on_route in self.running_by_route.items()}
 
     def enqueue(self, request: Request) -> None:
         insort(self.waiting, request, key=lambda other: other.order)
         if self.waiting[0] is request:
             self._full = False
 
-    def admit(self) -> list[Tenancy]:
+    def admit(self) -> list[Allocation]:
         """Seats waiting requests in order. One that must wait is overtaken only if its call has its share."""
         if self._full or not self.waiting or not (capacity := self.capacity()):
             return []
-        seated = self._admit_in_order(capacity)
+        admitted = self._admit_in_order(capacity)
         while self._full:
             num_running = len(self.running)
             if self._share_seats(capacity):
-                seated += self._admit_in_order(capacity)
+                admitted += self._admit_in_order(capacity)
             if len(self.running) >= num_running:  # else seats were yielded, but too few for a long prompt
                 break
-        return [tenancy for tenancy in seated if not tenancy.closed]
+        return [allocation for allocation in admitted if not allocation.closed]
 
     def _admissible(self, request: Request, capacity: int) -> bool:
         return len(request.tokens) <= capacity and not self._following(request)
 
-    def _admit_in_order(self, capacity: int) -> list[Tenancy]:
+    def _admit_in_order(self, capacity: int) -> list[Allocation]:
         self._full = False
-        seated, opened = [], []
+        admitted, opened = [], []
         for request in self.waiting:
             if not self._admissible(request, capacity):
                 continue
@@ -119,22 +126,24 @@ class Seating:
                 self._full = True
                 break
             route, prefix = choice
-            if prefix.stored < request.reusable_blocks and (leader := self._coming.get(request.digest(prefix.stored))):
-                self._follows[request] = leader, _shared_blocks(request, leader.request) * BLOCK
+            if prefix.stored < request.reusable_blocks and (
+                leader := self._prefilling_blocks.get(request.digest(prefix.stored))
+            ):
+                self._waiting_on_prefix[request] = leader, _shared_blocks(request, leader.request) * BLOCK
                 if self._following(request):
                     continue
-            if route not in self.lanes and not prefix.usable:
+            if route not in self.running_by_route and not prefix.usable:
                 opened.append(route)
-            seated.append(self._seat(request, route, prefix))
-        if seated:
+            admitted.append(self._allocate(request, route, prefix))
+        if admitted:
             self.waiting = [request for request in self.waiting if request not in self.running]
         if behind := self._left_behind(opened):
             for request in behind:
                 request.regrouped = True
                 self.leave(request)
                 self.enqueue(request)
-            return seated + self._admit_in_order(capacity)
-        return seated
+            return admitted + self._admit_in_order(capacity)
+        return admitted
 
     def _share_seats(self, capacity: int) -> bool:
         """Round robin: calls that have their share go to the back of the queue, and yield what they hold beyond it."""
@@ -168,20 +177,25 @@ class Seating:
         latest = {chain_of(route): route for route in opened}
         return [
             request
-            for route, lane in self.lanes.items()
+            for route, on_route in self.running_by_route.items()
             if latest.get(chain_of(route), route) != route
-            for tenancy in lane
-            if not ((request := tenancy.request).made or request.regrouped or request.private or tenancy.start)
-            and tenancy.sent <= LONE_STEP_TOKENS * min(request.max_tokens, TYPICAL_ANSWER)
+            for allocation in on_route
+            if not (
+                (request := allocation.request).output_tokens
+                or request.regrouped
+                or request.skip_prefix_cache
+                or allocation.start
+            )
+            and allocation.num_scheduled <= LONE_STEP_TOKENS * min(request.max_tokens, TYPICAL_ANSWER)
         ]
 
     def _following(self, request: Request) -> bool:
         """Requests with one prompt, as in a rollout group, compute it once."""
-        if request in self._follows:
-            leader, positions = self._follows[request]
-            if not leader.closed and leader.computed < positions and not leader.request.strikes:
+        if request in self._waiting_on_prefix:
+            leader, positions = self._waiting_on_prefix[request]
+            if not leader.closed and leader.num_computed < positions and not leader.request.strikes:
                 return True
-            del self._follows[request]
+            del self._waiting_on_prefix[request]
         return False
 
     def _choose(self, request: Request, capacity: int) -> tuple[Route, Prefix] | None:
@@ -192,15 +206,15 @@ class Seating:
             avoided |= request.failed_on
         else:
             positions = max(positions, min(request.wanted_positions, capacity))
-        peers = [
-            peer
-            for peer in self.ready
-            if peer.seats.available and peer.positions >= positions and peer not in avoided
-            if peer.states.available or not peer.states.size
+        shards = [
+            shard
+            for shard in self.ready
+            if shard.seats.available and shard.positions >= positions and shard not in avoided
+            if shard.states.available or not shard.states.size
         ]
         load, length = self._load(), len(request.tokens)
-        new_tokens = min(TYPICAL_ANSWER, max(1, request.max_tokens - len(request.made)))
-        best, recent = self.balancer.propose(peers, load, length, new_tokens)
+        new_tokens = min(TYPICAL_ANSWER, max(1, request.max_tokens - len(request.output_tokens)))
+        best, recent = self.balancer.propose(shards, load, length, new_tokens)
         choices = [(route, cached_prefix(request, route)) for route in (*best, *recent)]
         # A shared system prompt alone must not keep an outdated hand-over alive.
         enough = max((prefix.usable for _, prefix in choices[: len(best)]), default=0) + length // (2 * BLOCK)
@@ -211,36 +225,36 @@ class Seating:
         choices.sort(key=lambda item: positions_of(item[0]) < length + new_tokens - 1)  # it would soon have to move
         return next((choice for choice in choices if fits(request, *choice)), None)
 
-    def _seat(self, request: Request, route: Route, prefix: Prefix) -> Tenancy:
-        tenancy = self.running[request] = Tenancy(request, route, prefix, self.caching)
-        if route not in self.lanes or route in self.balancer.recent:
+    def _allocate(self, request: Request, route: Route, prefix: Prefix) -> Allocation:
+        allocation = self.running[request] = Allocation(request, route, prefix, self.caching)
+        if route not in self.running_by_route or route in self.balancer.recent:
             self.balancer.remember(route)
-        self.lanes.setdefault(route, {})[tenancy] = None
+        self.running_by_route.setdefault(route, {})[allocation] = None
         self.balancer.count(chain_of(route), self._load())
-        if self.caching and not request.private:
+        if self.caching and not request.skip_prefix_cache:
             for index in range(prefix.stored, request.prompt_len // BLOCK):
-                self._coming[request.digest(index)] = tenancy
-        return tenancy
+                self._prefilling_blocks[request.digest(index)] = allocation
+        return allocation
 
-    def make_room(self, tenancy: Tenancy, positions: int) -> bool:
+    def make_room(self, allocation: Allocation, positions: int) -> bool:
         """Grows a tenancy, at the cost of the latest arrivals, itself included. Returns whether it has the room now.
 
         It may stay short until a preempted request's step is back.
         """
-        request = tenancy.request
-        self._starved.pop(tenancy, None)
-        while not tenancy.closed and (peer := tenancy.grow(positions)):
-            if positions > positions_of(tenancy.route):  # no preemption would help
+        request = allocation.request
+        self._starved.pop(allocation, None)
+        while not allocation.closed and (shard := allocation.grow(positions)):
+            if positions > positions_of(allocation.route):  # no preemption would help
                 request.wanted_positions = min(2 * positions, request.most_positions)
                 victim = request
-            elif any(peer in chain_of(other.route) for other in self.leaving):
-                self._starved[tenancy] = peer
+            elif any(shard in chain_of(other.route) for other in self.leaving):
+                self._starved[allocation] = shard
                 return False
             else:
-                victim = max(self.on(peer), key=lambda other: other.request.order).request
+                victim = max(self.on(shard), key=lambda other: other.request.order).request
             self.requeue(victim)
             self.on_preemption()
-        return not tenancy.closed
+        return not allocation.closed
 
     def requeue(self, request: Request) -> None:
         if request in self.running:
@@ -249,27 +263,27 @@ class Seating:
             self.enqueue(request)
 
     def leave(self, request: Request) -> None:
-        self._follows.pop(request, None)
+        self._waiting_on_prefix.pop(request, None)
         self._full = False
-        if (tenancy := self.running.pop(request, None)) is None:
+        if (allocation := self.running.pop(request, None)) is None:
             self.waiting.remove(request)
             return
-        tenancy.closed = True
-        self._starved.pop(tenancy, None)
-        del self.lanes[tenancy.route][tenancy]
-        if not self.lanes[tenancy.route]:
-            del self.lanes[tenancy.route]
-        for index in range(tenancy.start // BLOCK, request.prompt_len // BLOCK):
-            if self._coming.get(request.digest(index)) is tenancy:
-                del self._coming[request.digest(index)]
-        self.leaving.add(tenancy)
-        self.sweep(tenancy)
+        allocation.closed = True
+        self._starved.pop(allocation, None)
+        del self.running_by_route[allocation.route][allocation]
+        if not self.running_by_route[allocation.route]:
+            del self.running_by_route[allocation.route]
+        for index in range(allocation.start // BLOCK, request.prompt_len // BLOCK):
+            if self._prefilling_blocks.get(request.digest(index)) is allocation:
+                del self._prefilling_blocks[request.digest(index)]
+        self.leaving.add(allocation)
+        self.sweep(allocation)
 
-    def sweep(self, tenancy: Tenancy) -> None:
+    def sweep(self, allocation: Allocation) -> None:
         """Frees a closed tenancy's cache, unless a step could still write to it."""
-        if tenancy in self.leaving and not tenancy.parts:
-            self.leaving.remove(tenancy)
-            tenancy.vacate()
+        if allocation in self.leaving and not allocation.chunks:
+            self.leaving.remove(allocation)
+            allocation.vacate()
             self._full = False
 
     def retry(self) -> None:
@@ -277,9 +291,9 @@ class Seating:
         self._full = False
 
     def flush(self) -> None:
-        for peer in self.peers:
-            peer.blocks.flush()
-            peer.states.flush()
+        for shard in self.shards:
+            shard.blocks.flush()
+            shard.states.flush()
 
 
 def _shared_blocks(request: Request, leader: Request) -> int:

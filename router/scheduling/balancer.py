@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
 from router.scheduling.routes import Chain, Hop, Route, chain_of, chains, cut, is_connected, prompt_step
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 from shards.messages import BLOCK, HopReport, Span
 
 EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
@@ -31,18 +31,18 @@ class Balancer:
     def measure(self, route: Route, tokens: int, draws: int, reports: Sequence[HopReport]) -> None:
         """A step's time depends on its size too, so each hop is compared with what is usual for that size."""
         seconds = [max(report.layer_seconds, 1e-7) / len(report.span.layers) for report in reports]
-        level = geometric_mean(each / hop.peer.slowness for each, hop in zip(seconds, route))
+        level = geometric_mean(each / hop.shard.slowness for each, hop in zip(seconds, route))
         usual = self.usual[tokens.bit_length()] = _toward(self.usual.get(tokens.bit_length(), level), level, 0.25)
         for each, hop in zip(seconds, route):
-            hop.peer.slowness = _toward(hop.peer.slowness, each / usual, 0.08)
+            hop.shard.slowness = _toward(hop.shard.slowness, each / usual, 0.08)
         if draws == tokens:
             self.head_layers = _toward(self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08)
 
-    def age(self, peers: Sequence[Peer], seconds: float) -> None:
+    def age(self, shards: Sequence[ShardState], seconds: float) -> None:
         kept = math.exp(-seconds / FORGET_SECONDS)
-        for peer in peers:
-            if not peer.running:
-                peer.slowness **= kept
+        for shard in shards:
+            if not shard.running:
+                shard.slowness **= kept
         self.crowds = {chain: crowd * kept for chain, crowd in self.crowds.items() if crowd >= 1}
 
     def count(self, chain: Chain, load: Load) -> None:
@@ -55,20 +55,22 @@ class Balancer:
         if len(self.recent) > REMEMBERED_ROUTES:
             del self.recent[next(iter(self.recent))]
 
-    def forget(self, peer: Peer) -> None:
-        self.recent = {route: None for route in self.recent if peer not in chain_of(route)}
-        self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if peer not in chain}
+    def forget(self, shard: ShardState) -> None:
+        self.recent = {route: None for route in self.recent if shard not in chain_of(route)}
+        self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if shard not in chain}
 
-    def propose(self, peers: Sequence[Peer], load: Load, tokens: int, answer: int) -> tuple[list[Route], list[Route]]:
+    def propose(
+        self, shards: Sequence[ShardState], load: Load, tokens: int, answer: int
+    ) -> tuple[list[Route], list[Route]]:
         """The best routes for a cold request, and other recent ones, which only a cached prefix would justify."""
         busy, blocks = self._busy(load), tokens // BLOCK + 1
 
         def price(hop: Hop) -> float:
-            seconds = self._seconds(hop, hop.peer.slowness) + busy[hop.peer] + hop.peer.link_seconds + HOP_SECONDS
-            return seconds * (1 if blocks <= hop.peer.blocks.available else 8)
+            seconds = self._seconds(hop, hop.shard.slowness) + busy[hop.shard] + hop.shard.link_seconds + HOP_SECONDS
+            return seconds * (1 if blocks <= hop.shard.blocks.available else 8)
 
-        best = [self._hand_over(chain, load, tokens, answer) for chain in chains(peers, self.num_layers, price)]
-        usable = set(peers)
+        best = [self._hand_over(chain, load, tokens, answer) for chain in chains(shards, self.num_layers, price)]
+        usable = set(shards)
         others = [route for route in self.recent if route not in best and usable.issuperset(chain_of(route))]
         return best, [route for route in others if is_connected(route)]
 
@@ -78,15 +80,15 @@ class Balancer:
             return 0.0
         size = tokens.bit_length()
         nearest = min(self.usual, key=lambda measured: abs(measured - size))
-        layers = sum(len(span.layers) * peer.slowness for peer, span in route)
+        layers = sum(len(span.layers) * shard.slowness for shard, span in route)
         return layers * self.usual[nearest] * 2 ** max(0, size - nearest)
 
     def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
         """Roughly the seconds to an answer. Busier and fuller shards break ties."""
         chain, busy = chain_of(route), self._busy(load)
         step, prompt = self._step_seconds(route, *self._others(chain, load), uncached)
-        step += sum(busy[peer] for peer in chain) / 4
-        crowding = 1 + max(peer.cache_used for peer in chain) ** 2
+        step += sum(busy[shard] for shard in chain) / 4
+        crowding = 1 + max(shard.cache_used for shard in chain) ** 2
         return (step * new_tokens + prompt * uncached / PROMPT_TOKENS_PER_STEP) * crowding
 
     def _seconds(self, hop: Hop, slowness: float) -> float:
@@ -96,19 +98,19 @@ class Balancer:
     def _layer_seconds(self, slowness: float) -> float:
         return slowness * (self.usual[min(self.usual)] if self.usual else 0.001)
 
-    def _busy(self, load: Load) -> dict[Peer, float]:
-        busy: dict[Peer, float] = defaultdict(float)
+    def _busy(self, load: Load) -> dict[ShardState, float]:
+        busy: dict[ShardState, float] = defaultdict(float)
         for route, count in load.items():
             for hop in route:
-                busy[hop.peer] += count * self._seconds(hop, hop.peer.slowness)
+                busy[hop.shard] += count * self._seconds(hop, hop.shard.slowness)
         return busy
 
     def _others(self, chain: Chain, load: Load) -> tuple[dict[str, float], int]:
         """The work of other chains on each piece of hardware, and how many requests this chain would have."""
         own = {route: count for route, count in load.items() if chain_of(route) == chain}
         others: dict[str, float] = defaultdict(float)
-        for peer, seconds in self._busy({route: n for route, n in load.items() if route not in own}).items():
-            others[peer.info.hardware] += seconds
+        for shard, seconds in self._busy({route: n for route, n in load.items() if route not in own}).items():
+            others[shard.info.hardware] += seconds
         return others, sum(own.values()) + 1
 
     def _step_seconds(self, route: Route, others: dict[str, float], count: int, uncached: int) -> tuple[float, float]:
@@ -116,18 +118,18 @@ class Balancer:
 
         A lone token waits for the whole trip; a full pipeline, or a prompt of many chunks, for the busiest stage.
         """
-        paces = [hop.peer.slowness for hop in route]
+        paces = [hop.shard.slowness for hop in route]
         if _equal(chain_of(route)):
             paces = [geometric_mean(paces)] * len(paces)
         own: dict[str, float] = defaultdict(float)
         for hop, pace in zip(route, paces):
-            own[hop.peer.info.hardware] += self._seconds(hop, pace)
-        trip = sum(own.values()) + sum(hop.peer.link_seconds + HOP_SECONDS for hop in route)
+            own[hop.shard.info.hardware] += self._seconds(hop, pace)
+        trip = sum(own.values()) + sum(hop.shard.link_seconds + HOP_SECONDS for hop in route)
         # A smooth maximum, so that easing the second busiest stage counts too.
         busiest = sum((others.get(name, 0) + count * seconds) ** 8 for name, seconds in own.items()) ** (1 / 8)
-        chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
-        own[route[-1].peer.info.hardware] -= self.head_layers * self._layer_seconds(paces[-1])  # a prompt skips it
-        return max(trip, busiest), (trip + (chunks - 1) * max(own.values())) / chunks
+        hop_chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
+        own[route[-1].shard.info.hardware] -= self.head_layers * self._layer_seconds(paces[-1])  # a prompt skips it
+        return max(trip, busiest), (trip + (hop_chunks - 1) * max(own.values())) / hop_chunks
 
     def _hand_over(self, chain: Chain, load: Load, tokens: int, answer: int) -> Route:
         """Moves one hand-over at a time, from the ones in use or else from the ends of the ranges."""
@@ -155,7 +157,7 @@ class Balancer:
 
 
 def _equal(chain: Chain) -> bool:
-    return max(peer.slowness for peer in chain) < EQUAL_WITHIN * min(peer.slowness for peer in chain)
+    return max(shard.slowness for shard in chain) < EQUAL_WITHIN * min(shard.slowness for shard in chain)
 
 
 def _toward(old: float, new: float, rate: float) -> float:

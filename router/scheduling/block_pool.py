@@ -12,10 +12,10 @@ Key = tuple[bytes, Span]  # a prefix's digest, and the layers that were run on i
 
 class Entry(NamedTuple):
     number: int
-    rows: np.ndarray | None  # the block's routed experts, for all layers
+    routed_experts: np.ndarray | None  # the block's routed experts, for all layers
 
 
-class Pool:
+class BlockPool:
     """Each number is held, or cached and evictable, or free."""
 
     def __init__(self, size: int) -> None:

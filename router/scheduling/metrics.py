@@ -74,7 +74,7 @@ class Metrics:
 
     def drew(self, request: Request, count: int, drafts: int, now: float) -> None:
         self.generation_tokens.inc(count)
-        if len(request.made) == count:
+        if len(request.output_tokens) == count:
             self.first_token.observe(now - request.arrived_at)
         else:
             self.between_tokens.observe(now - request.token_at)
@@ -89,13 +89,13 @@ class Metrics:
         self._finishes.labels(self.model_name, request.finish.reason).inc()
         self.latency.observe(now - request.arrived_at)
         self.prompt_lengths.observe(request.prompt_len)
-        self.answer_lengths.observe(len(request.made))
+        self.answer_lengths.observe(len(request.output_tokens))
 
     def stepped(self, route: Route, hops: list[HopReport], rows: np.ndarray | None, tokens: int, trip: float) -> None:
         self.step_tokens.observe(tokens)
         self.trip.observe(trip)
-        for (peer, _), report in zip(route, hops):
-            computing, transfer, sent = self._of_shard(peer.name)
+        for (shard, _), report in zip(route, hops):
+            computing, transfer, sent = self._of_shard(shard.name)
             computing.observe(report.layer_seconds + report.head_seconds)
             transfer.observe(report.transfer_seconds)
             sent.inc(report.sent_bytes)

@@ -6,7 +6,7 @@ LONGEST_DRAFT = 23
 REACH = 16384  # tokens of the prompt that are looked through
 
 
-class Drafter:
+class NgramDrafter:
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens  # the request's own list, which grows
         self.places: dict[tuple[int, ...], int] = {}  # where the token after each gram last stood

@@ -2,19 +2,19 @@
 
 from collections.abc import Collection, Iterable
 
-from router.scheduling.admission import Seating
-from router.scheduling.allocation import Tenancy
+from router.scheduling.admission import Admission
+from router.scheduling.allocation import Allocation
 from router.scheduling.request import Request
 from router.scheduling.routes import Route, chain_of
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 
 SUSPECT, GUILTY = 2, 4  # strikes at which a request must run alone, and at which it fails
 FREE_SETBACKS = 8  # failures without a strike, so that even those cannot go on for ever
 
 
 class Quarantine:
-    def __init__(self, seating: Seating) -> None:
-        self.seating = seating
+    def __init__(self, admission: Admission) -> None:
+        self.admission = admission
         self.suspects: set[Request] = set()
 
     def excuse(self, request: Request) -> bool:
@@ -22,7 +22,7 @@ class Quarantine:
         request.setbacks += 1
         return request.setbacks <= FREE_SETBACKS
 
-    def strike(self, request: Request, strikes: int, shards: Collection[Peer] = ()) -> bool:
+    def strike(self, request: Request, strikes: int, shards: Collection[ShardState] = ()) -> bool:
         """Returns whether it is guilty. `shards` live on and may be at fault, so their copies get a try first."""
         if request not in self.suspects:
             request.strikes = min(request.strikes + strikes, SUSPECT)
@@ -30,9 +30,9 @@ class Quarantine:
                 self.suspects.add(request)
             return False
         avoided_before = len(request.failed_on)
-        for peer in shards:
-            if self.seating.can_avoid(request, request.failed_on | {peer}):
-                request.failed_on.add(peer)
+        for shard in shards:
+            if self.admission.can_avoid(request, request.failed_on | {shard}):
+                request.failed_on.add(shard)
         if len(request.failed_on) > avoided_before:
             return False
         request.strikes += strikes
@@ -44,16 +44,20 @@ class Quarantine:
         request.failed_on.clear()
         self.suspects.discard(request)
 
-    def on_trial(self) -> Tenancy | None:
+    def on_trial(self) -> Allocation | None:
         """The suspect whose turn it is."""
-        running = self.seating.running
-        seated = (running[request] for request in self.suspects if request in running)
-        return min(seated, key=lambda tenancy: tenancy.request.order, default=None)
+        running = self.admission.running
+        admitted = (running[request] for request in self.suspects if request in running)
+        return min(admitted, key=lambda allocation: allocation.request.order, default=None)
 
-    def allowed(self, route: Route, on_trial: Tenancy | None, in_flight: Iterable[Route]) -> list[Tenancy]:
+    def allowed(self, route: Route, on_trial: Allocation | None, in_flight: Iterable[Route]) -> list[Allocation]:
         """Those of a route's requests that may go into its next step."""
         if on_trial and not set(chain_of(route)).isdisjoint(chain_of(on_trial.route)):
-            busy = {peer for other in in_flight for peer in chain_of(other)}
+            busy = {shard for other in in_flight for shard in chain_of(other)}
             return [on_trial] if route == on_trial.route and busy.isdisjoint(chain_of(route)) else []
-        lane = self.seating.lanes[route]
-        return [tenancy for tenancy in lane if tenancy.request not in self.suspects] if self.suspects else list(lane)
+        on_route = self.admission.running_by_route[route]
+        return (
+            [allocation for allocation in on_route if allocation.request not in self.suspects]
+            if self.suspects
+            else list(on_route)
+        )

@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from router.errors import RequestError
-from router.scheduling.ngram_drafter import Drafter
-from router.scheduling.routed_experts import Rows
-from router.scheduling.shard_state import Peer
+from router.scheduling.ngram_drafter import NgramDrafter
+from router.scheduling.routed_experts import RoutedExperts
+from router.scheduling.shard_state import ShardState
 from shards.messages import BLOCK, Sampling, Token
 
 
@@ -57,14 +57,16 @@ class Request:
     score_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
     reader: Reader | None = None
     constraint: Constraint | None = None
-    drafter: Drafter | None = None
+    drafter: NgramDrafter | None = None
     notify: Callable[[], None] = lambda: None  # called when there are new tokens, and at the end
     twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
 
-    made: list[Token] = field(default_factory=list)
+    output_tokens: list[Token] = field(default_factory=list)
     scored: list[Token] = field(default_factory=list)
-    rows: Rows = field(default_factory=Rows)
-    versions: list[tuple[str, int]] = field(default_factory=list)  # each weight version, and its first token in `made`
+    routed_experts: RoutedExperts = field(default_factory=RoutedExperts)
+    versions: list[tuple[str, int]] = field(
+        default_factory=list
+    )  # each weight version, and its first token in `output_tokens`
     finish: Finish | None = None
     cached_tokens: int | None = None  # None until it first runs
     restarts: int = 0  # times it lost its place, to preemption or to a lost shard
@@ -73,12 +75,12 @@ class Request:
     call: Call = field(default_factory=Call)
     order: int = 0  # its place in the queue; the latest is preempted first
     wanted_positions: int = 0  # once it has outgrown a route, the cache to look for on the next
-    reached: int = 0  # the most positions that were ever computed
-    strikes: int = 0  # failed steps since `reached` last grew
+    max_computed: int = 0  # the most positions that were ever computed
+    strikes: int = 0  # failed steps since `max_computed` last grew
     setbacks: int = 0  # other failures since then
-    failed_on: set[Peer] = field(default_factory=set)  # shards to avoid: it has failed there since then, alone
+    failed_on: set[ShardState] = field(default_factory=set)  # shards to avoid: it has failed there since then, alone
     regrouped: bool = False  # it has followed a hand-over that moved, which it does only once
-    private: bool = False  # it spans a weight update, so its cache is of no use to others
+    skip_prefix_cache: bool = False  # it spans a weight update, so its cache is of no use to others
     arrived_at: float = 0.0
     token_at: float = 0.0
     stranded_at: float | None = None  # since when no route could hold it
@@ -115,19 +117,21 @@ class Request:
     @property
     def reusable_blocks(self) -> int:
         """A position whose logits are needed must be computed, cached or not."""
-        return 0 if self.private else ((self.next_scored or len(self.tokens)) - 1) // BLOCK
+        return 0 if self.skip_prefix_cache else ((self.next_scored or len(self.tokens)) - 1) // BLOCK
 
     def append(self, token: Token, version: str) -> Finish | None:
         if self.max_tokens == 0:
             return Finish("length")
         if not self.versions or self.versions[-1][0] != version:
-            self.versions.append((version, len(self.made)))
+            self.versions.append((version, len(self.output_tokens)))
         self.tokens.append(token.id)
-        self.made.append(token)
+        self.output_tokens.append(token)
         is_stop = token.id in self.sampling.stop_ids
-        matched = self.reader and self.reader.push(token.id, is_stop, len(self.made) >= self.sampling.min_tokens)
+        matched = self.reader and self.reader.push(
+            token.id, is_stop, len(self.output_tokens) >= self.sampling.min_tokens
+        )
         if is_stop or matched:
             return Finish("stop", matched or token.id)
         if self.constraint:
             self.constraint.advance(token.id)
-        return Finish("length") if len(self.made) >= self.max_tokens else None
+        return Finish("length") if len(self.output_tokens) >= self.max_tokens else None

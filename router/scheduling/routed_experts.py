@@ -5,7 +5,7 @@ import numpy as np
 from shards.messages import BLOCK
 
 
-class Rows:
+class RoutedExperts:
     """Row i is the routing of token i: [layers, top_k]. A row is written once, by the first pass that computes it.
 
     Rows are kept block by block. A full block never changes, so the prefix cache shares it without a copy.

@@ -5,37 +5,37 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from router.scheduling.shard_state import Peer
+from router.scheduling.shard_state import ShardState
 from shards.messages import BLOCK, Span
 
 BEAM = 4  # chains kept for each shard that they end in
 
 
 class Hop(NamedTuple):
-    peer: Peer
+    shard: ShardState
     span: Span
 
 
 Route = tuple[Hop, ...]
-Chain = tuple[Peer, ...]
+Chain = tuple[ShardState, ...]
 
 
 def chain_of(route: Route) -> Chain:
-    return tuple(hop.peer for hop in route)
+    return tuple(hop.shard for hop in route)
 
 
 def stages_of(route: Route) -> int:
     """How many of its hops can work at the same time."""
-    return len({hop.peer.info.hardware for hop in route})
+    return len({hop.shard.info.hardware for hop in route})
 
 
 def max_step_tokens(route: Route) -> int:
-    return min(hop.peer.step_limit.tokens for hop in route)
+    return min(hop.shard.step_limit.tokens for hop in route)
 
 
 def positions_of(route: Route) -> int:
     """The most tokens of one request that its cache holds."""
-    return min(hop.peer.positions for hop in route)
+    return min(hop.shard.positions for hop in route)
 
 
 def is_connected(route: Route) -> bool:
@@ -48,7 +48,7 @@ def prompt_step(route: Route, tokens: int) -> int:
     In steps of c they take tokens / c + stages - 1 turns of c + overhead each, which is least at this square root.
     """
     most = max_step_tokens(route)
-    overhead = max(hop.peer.info.step_overhead for hop in route)
+    overhead = max(hop.shard.info.step_overhead for hop in route)
     if (stages := stages_of(route)) == 1 or not overhead:
         return most
     return min(most, BLOCK * math.ceil(math.sqrt(tokens * overhead / (stages - 1)) / BLOCK))
@@ -56,44 +56,44 @@ def prompt_step(route: Route, tokens: int) -> int:
 
 def cut(chain: Chain, ends: Sequence[int] | None = None) -> Route:
     """Each hop stops at its entry of `ends`, by default the end of its range, and the next starts one later."""
-    ends = ends or [peer.layers.last for peer in chain]
-    return tuple(Hop(peer, Span(before + 1, end)) for peer, before, end in zip(chain, [-1, *ends], ends))
+    ends = ends or [shard.layers.last for shard in chain]
+    return tuple(Hop(shard, Span(before + 1, end)) for shard, before, end in zip(chain, [-1, *ends], ends))
 
 
-def chains(peers: Sequence[Peer], num_layers: int, price: Callable[[Hop], float]) -> list[Chain]:
+def chains(shards: Sequence[ShardState], num_layers: int, price: Callable[[Hop], float]) -> list[Chain]:
     """The cheapest few ways through the model, cheapest first. Empty where there is none."""
-    reaching: dict[Peer, list[tuple[float, Chain]]] = {}
-    for peer in sorted(peers, key=_last_layer):
+    reaching: dict[ShardState, list[tuple[float, Chain]]] = {}
+    for shard in sorted(shards, key=_last_layer):
         found: list[tuple[float, Chain]] = []
-        if peer.layers.first == 0:
-            found.append((price(Hop(peer, peer.layers)), (peer,)))
+        if shard.layers.first == 0:
+            found.append((price(Hop(shard, shard.layers)), (shard,)))
         for sender, partial in reaching.items():
-            if _can_hand_over(sender, peer):
-                cost = price(Hop(peer, Span(sender.layers.last + 1, peer.layers.last)))
-                found += [(total + cost, (*chain, peer)) for total, chain in partial]
-        reaching[peer] = _cheapest(found)
-    whole = [item for peer, found in reaching.items() if peer.layers.last == num_layers - 1 for item in found]
+            if _can_hand_over(sender, shard):
+                cost = price(Hop(shard, Span(sender.layers.last + 1, shard.layers.last)))
+                found += [(total + cost, (*chain, shard)) for total, chain in partial]
+        reaching[shard] = _cheapest(found)
+    whole = [item for shard, found in reaching.items() if shard.layers.last == num_layers - 1 for item in found]
     return [chain for _, chain in _cheapest(whole)]
 
 
-def largest_cache(peers: Iterable[Peer], num_layers: int, mended: bool = False) -> int:
+def largest_cache(shards: Iterable[ShardState], num_layers: int, mended: bool = False) -> int:
     """The most positions that a route over these shards holds (the widest path); 0 where there is no route.
 
     With `mended`, broken links count as whole.
     """
-    widest: dict[Peer, int] = {}
-    for peer in sorted(peers, key=_last_layer):
-        before = [width for sender, width in widest.items() if _can_hand_over(sender, peer, mended)]
-        widest[peer] = peer.positions if peer.layers.first == 0 else min(peer.positions, max(before, default=0))
-    return max((width for peer, width in widest.items() if peer.layers.last == num_layers - 1), default=0)
+    widest: dict[ShardState, int] = {}
+    for shard in sorted(shards, key=_last_layer):
+        before = [width for sender, width in widest.items() if _can_hand_over(sender, shard, mended)]
+        widest[shard] = shard.positions if shard.layers.first == 0 else min(shard.positions, max(before, default=0))
+    return max((width for shard, width in widest.items() if shard.layers.last == num_layers - 1), default=0)
 
 
-def _can_hand_over(sender: Peer, receiver: Peer, mended: bool = False) -> bool:
+def _can_hand_over(sender: ShardState, receiver: ShardState, mended: bool = False) -> bool:
     return sender.layers.last + 1 in receiver.layers.layers and (mended or receiver not in sender.unreachable)
 
 
-def _last_layer(peer: Peer) -> int:
-    return peer.layers.last
+def _last_layer(shard: ShardState) -> int:
+    return shard.layers.last
 
 
 def _cheapest(found: list[tuple[float, Chain]]) -> list[tuple[float, Chain]]:
@@ -114,5 +114,5 @@ def held_by_fewer(copies: int, ranges: Iterable[Span], num_layers: int) -> list[
     return [Span(run[0], run[-1]) for run in runs]
 
 
-def spell(spans: Iterable[Span]) -> str:
+def format_spans(spans: Iterable[Span]) -> str:
     return ", ".join(str(span.first) if span.first == span.last else str(span) for span in spans)

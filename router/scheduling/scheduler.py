@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from router.errors import RequestError, context_exceeded
-from router.scheduling.admission import Seating
-from router.scheduling.allocation import Part
+from router.scheduling.admission import Admission
+from router.scheduling.allocation import ScheduledChunk
 from router.scheduling.metrics import Metrics
 from router.scheduling.quarantine import GUILTY, SUSPECT, Quarantine
 from router.scheduling.request import Call, Finish, Request
@@ -20,15 +20,15 @@ from router.scheduling.routes import (
     Chain,
     Route,
     chain_of,
+    format_spans,
     is_connected,
     largest_cache,
     positions_of,
-    spell,
     stages_of,
     tiles,
 )
-from router.scheduling.shard_state import Peer
-from router.scheduling.steps import Flight, pack
+from router.scheduling.shard_state import ShardState
+from router.scheduling.steps import PendingStep, pack
 from shards.errors import StaleStep, StepError
 from shards.messages import NOT_FINITE, Output, Token
 
@@ -40,55 +40,55 @@ NOT_FINITE_MESSAGE = "The model's output for this request is not finite: check i
 class Scheduler:
     def __init__(
         self,
-        seating: Seating,
+        admission: Admission,
         metrics: Metrics,
         max_queued: int = 1024,
         recovery_timeout: float = 120.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.seating, self.metrics, self.clock = seating, metrics, clock
+        self.admission, self.metrics, self.clock = admission, metrics, clock
         self.max_queued, self.recovery_timeout = max_queued, recovery_timeout
-        self.flights: dict[Route, list[Flight]] = {}  # oldest first
+        self.pending: dict[Route, list[PendingStep]] = {}  # oldest first
         self.paused = False
         self.superseded = False  # by another router
         self.version = "default"  # of the weights
         self.last_step_id = 0
-        self.quarantine = Quarantine(seating)
-        self._absent: dict[str, tuple[Peer, float]] = {}  # by name: shards that may come back, and when they went
+        self.quarantine = Quarantine(admission)
+        self._absent: dict[str, tuple[ShardState, float]] = {}  # by name: shards that may come back, and when they went
         self._ticked_at = clock()
-        seating.on_preemption = metrics.preemptions.inc
+        admission.on_preemption = metrics.preemptions.inc
 
     @property
     def requests(self) -> list[Request]:
-        return [*self.seating.running, *self.seating.waiting]
+        return [*self.admission.running, *self.admission.waiting]
 
     def capacity(self) -> int:
         """The most positions that a request can hope for, once lost shards are back; 0 while there is no route."""
-        if not self.seating.capacity():
+        if not self.admission.capacity():
             return 0
-        peers = self.seating.peers
-        present = {peer.name for peer in peers}
-        absent = [peer for name, (peer, _) in self._absent.items() if name not in present]
-        return largest_cache([*peers, *absent], self.seating.num_layers, mended=True)
+        shards = self.admission.shards
+        present = {shard.name for shard in shards}
+        absent = [shard for name, (shard, _) in self._absent.items() if name not in present]
+        return largest_cache([*shards, *absent], self.admission.num_layers, mended=True)
 
     def add(self, requests: list[Request]) -> None:
         """Takes all the requests of one call, or none."""
-        self.demand_room(len(requests))
-        call = Call(size=len(requests), turn=next(self.seating.orders))
+        self.require_room(len(requests))
+        call = Call(size=len(requests), turn=next(self.admission.orders))
         for request in requests:
             request.call = call
-            request.order = next(self.seating.orders)
+            request.order = next(self.admission.orders)
             request.arrived_at = self.clock()
-            self.seating.enqueue(request)
-        self.seating.retry()  # it may have a claim to another call's seats
+            self.admission.enqueue(request)
+        self.admission.retry()  # it may have a claim to another call's seats
         self._admit()
 
-    def demand_room(self, count: int) -> None:
+    def require_room(self, count: int) -> None:
         if self.superseded:
             raise RequestError(SUPERSEDED_MESSAGE, status=503)
-        seating, waiting = self.seating, len(self.seating.waiting)
-        seats = 0 if self.paused else seating.free_seats()
-        if (waiting or seating.running) and (
+        admission, waiting = self.admission, len(self.admission.waiting)
+        seats = 0 if self.paused else admission.free_seats()
+        if (waiting or admission.running) and (
             waiting >= max(1, self.max_queued) or waiting + count > self.max_queued + seats
         ):
             self.metrics.rejections.inc()
@@ -97,7 +97,7 @@ class Scheduler:
     def end(self, request: Request, finish: Finish) -> None:
         if request.finish is None:
             request.finish = finish
-            self.seating.leave(request)
+            self.admission.leave(request)
             self.quarantine.clear(request)
             if request.reader:
                 request.reader.close()
@@ -107,112 +107,112 @@ class Scheduler:
     def fail(self, request: Request, error: RequestError) -> None:
         self.end(request, Finish("error", error=error))
 
-    def schedule(self) -> list[Flight]:
+    def schedule(self) -> list[PendingStep]:
         """The steps to send now."""
         if self.paused:
             return []
         self._admit()
-        lanes, new = self.seating.lanes, []
+        running_by_route, new = self.admission.running_by_route, []
         on_trial = self.quarantine.on_trial()
         on_chain = Counter[Chain]()
-        for route, lane in lanes.items():
-            on_chain[chain_of(route)] += len(lane)
-        for route in list(lanes):
+        for route, on_route in running_by_route.items():
+            on_chain[chain_of(route)] += len(on_route)
+        for route in list(running_by_route):
             # Shards on the same cores get one large batch: each batch reads nearly all the experts again.
             stages = stages_of(route)
-            while route in lanes and self._has_room(route, stages):
-                tenancies = self.quarantine.allowed(route, on_trial, self.flights)
+            while route in running_by_route and self._has_room(route, stages):
+                allocations = self.quarantine.allowed(route, on_trial, self.pending)
                 quota = -(-on_chain[chain_of(route)] // stages)
-                if (flight := pack(route, tenancies, quota, self.seating.make_room, self.fail)) is None:
+                if (step := pack(route, allocations, quota, self.admission.make_room, self.fail)) is None:
                     break
-                new.append(self._launch(flight))
+                new.append(self._launch(step))
         return new
 
     def _has_room(self, route: Route, stages: int) -> bool:
         """A step for each stage. While none awaits a token, one more: the first stage then never waits for us."""
-        flights = self.flights.get(route, ())
-        return len(flights) < stages or (1 < stages == len(flights) and not any(each.draws for each in flights))
+        pending = self.pending.get(route, ())
+        return len(pending) < stages or (1 < stages == len(pending) and not any(each.draws for each in pending))
 
     def _admit(self) -> None:
-        for tenancy in [] if self.paused else self.seating.admit():
-            request = tenancy.request
+        for allocation in [] if self.paused else self.admission.admit():
+            request = allocation.request
             request.stranded_at = None
             if request.cached_tokens is None:
-                request.cached_tokens = tenancy.start
+                request.cached_tokens = allocation.start
                 self.metrics.started(request, self.clock())
 
-    def _launch(self, flight: Flight) -> Flight:
-        earlier = self.flights.setdefault(flight.route, [])
-        continued = {part.tenancy for part in flight.parts if len(part.tenancy.parts) > 1}
-        flight.after = [other for other in earlier if continued and any(p.tenancy in continued for p in other.parts)]
-        flight.live = tuple(other.id for flights in self.flights.values() for other in flights)
+    def _launch(self, step: PendingStep) -> PendingStep:
+        earlier = self.pending.setdefault(step.route, [])
+        continued = {chunk.allocation for chunk in step.chunks if len(chunk.allocation.chunks) > 1}
+        step.after = [other for other in earlier if continued and any(p.allocation in continued for p in other.chunks)]
+        step.live = tuple(other.id for pending in self.pending.values() for other in pending)
         self.last_step_id += 1
-        flight.id = self.last_step_id
-        flight.sent_at = flight.deadline_from = self.clock()
-        earlier.append(flight)
-        return flight
+        step.id = self.last_step_id
+        step.sent_at = step.deadline_from = self.clock()
+        earlier.append(step)
+        return step
 
-    def land(self, flight: Flight, outcome: Output | BaseException) -> list[Flight]:
+    def on_result(self, step: PendingStep, outcome: Output | BaseException) -> list[PendingStep]:
         """Takes in a route's results in the order they were sent. Returns the flights that are no longer wanted."""
-        if flight.outcome is not None:  # it was given up as lost, and has come back after all
+        if step.outcome is not None:  # it was given up as lost, and has come back after all
             return []
-        flight.outcome = outcome
-        flights = [] if flight.dropped else self.flights[flight.route]
-        while flights and (result := flights[0].outcome) is not None:
+        step.outcome = outcome
+        pending = [] if step.dropped else self.pending[step.route]
+        while pending and (result := pending[0].outcome) is not None:
             if isinstance(result, BaseException):
-                return self._failed(flights[0], result)
-            if not tiles((hop.span for hop in result.hops), self.seating.num_layers):
-                spans = spell(hop.span for hop in result.hops)
-                return self._failed(flights[0], RuntimeError(f"The hops ran layers {spans}, not each layer once"))
-            self._succeeded(flights.pop(0), result)
-            if not flights:
-                del self.flights[flight.route]
+                return self._failed(pending[0], result)
+            if not tiles((hop.span for hop in result.hops), self.admission.num_layers):
+                spans = format_spans(hop.span for hop in result.hops)
+                return self._failed(pending[0], RuntimeError(f"The hops ran layers {spans}, not each layer once"))
+            self._succeeded(pending.pop(0), result)
+            if not pending:
+                del self.pending[step.route]
         return []
 
-    def _succeeded(self, flight: Flight, output: Output) -> None:
+    def _succeeded(self, step: PendingStep, output: Output) -> None:
         now, first = self.clock(), 0
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None
-        for part, drawn, scored in zip(flight.parts, output.drawn, output.scored):
-            if not part.tenancy.closed and (drawn or scored) and NOT_FINITE in (each.id for each in drawn + scored):
-                part.tenancy.withdraw()
-                self.fail(part.tenancy.request, RequestError(NOT_FINITE_MESSAGE, status=500))
-            if not part.tenancy.closed:
-                part.tenancy.request.scored += scored
-                self._advance(part, None if rows is None else rows[first : first + part.length], drawn, now)
-            part.tenancy.settle(part)
-            self.seating.sweep(part.tenancy)
-            first += part.length
-        for peer, _ in flight.route:
-            peer.step_limit.succeeded(flight.tokens)
-        self.seating.balancer.measure(flight.route, flight.tokens, sum(map(len, output.drawn)), output.hops)
-        self.metrics.stepped(flight.route, output.hops, rows, flight.tokens, now - flight.sent_at)
+        for chunk, drawn, scored in zip(step.chunks, output.drawn, output.scored):
+            if not chunk.allocation.closed and (drawn or scored) and NOT_FINITE in (each.id for each in drawn + scored):
+                chunk.allocation.withdraw()
+                self.fail(chunk.allocation.request, RequestError(NOT_FINITE_MESSAGE, status=500))
+            if not chunk.allocation.closed:
+                chunk.allocation.request.scored += scored
+                self._advance(chunk, None if rows is None else rows[first : first + chunk.length], drawn, now)
+            chunk.allocation.settle(chunk)
+            self.admission.sweep(chunk.allocation)
+            first += chunk.length
+        for shard, _ in step.route:
+            shard.step_limit.succeeded(step.tokens)
+        self.admission.balancer.measure(step.route, step.tokens, sum(map(len, output.drawn)), output.hops)
+        self.metrics.stepped(step.route, output.hops, rows, step.tokens, now - step.sent_at)
 
-    def _advance(self, part: Part, rows: np.ndarray | None, drawn: list[Token], now: float) -> None:
-        request, finish, before = part.tenancy.request, None, len(part.tenancy.request.made)
+    def _advance(self, chunk: ScheduledChunk, rows: np.ndarray | None, drawn: list[Token], now: float) -> None:
+        request, finish, before = chunk.allocation.request, None, len(chunk.allocation.request.output_tokens)
         try:
             for token in drawn:
                 if finish := request.append(token, self.version):
                     break
         except RequestError as error:
             finish = Finish("error", error=error)
-        made = len(request.made) - before
-        stands = part.length - part.drafts + max(0, made - 1)
+        made = len(request.output_tokens) - before
+        num_accepted = chunk.length - chunk.drafts + max(0, made - 1)
         if rows is not None:
-            request.rows.write(part.position, rows[:stands])
-        part.tenancy.confirm(part, stands)
-        if part.position + stands > request.reached:
-            request.reached = part.position + stands
+            request.routed_experts.write(chunk.position, rows[:num_accepted])
+        chunk.allocation.confirm(chunk, num_accepted)
+        if chunk.position + num_accepted > request.max_computed:
+            request.max_computed = chunk.position + num_accepted
             self.quarantine.clear(request)
-        if part.drafts and request.drafter:
-            request.drafter.learn(part.drafts, len(drawn) - 1)
+        if chunk.drafts and request.drafter:
+            request.drafter.learn(chunk.drafts, len(drawn) - 1)
         if made:
-            self.metrics.drew(request, made, part.drafts, now)
+            self.metrics.drew(request, made, chunk.drafts, now)
             request.token_at, request.interrupted_at = now, None
             if not before:  # its call has had a prompt computed, so the others' prompts come next
-                request.call.turn = next(self.seating.orders)
+                request.call.turn = next(self.admission.orders)
             request.notify()
-        if not finish and len(request.tokens) > positions_of(part.tenancy.route) and self._too_long(request):
+        if not finish and len(request.tokens) > positions_of(chunk.allocation.route) and self._too_long(request):
             finish = Finish("length")
         if finish:
             self.end(request, finish)
@@ -220,17 +220,17 @@ class Scheduler:
     def _too_long(self, request: Request) -> bool:
         return 0 < self.capacity() < len(request.tokens)
 
-    def _failed(self, flight: Flight, error: BaseException) -> list[Flight]:
+    def _failed(self, step: PendingStep, error: BaseException) -> list[PendingStep]:
         """A step failed, and its shards live. Its requests start over from their cached prefixes."""
-        blamed = [part.tenancy.request for part in flight.parts if not part.tenancy.closed]
-        dropped = self._drop([flight.route])
-        shards = [peer for peer, span in flight.route if not isinstance(error, StepError) or span == error.span]
+        blamed = [chunk.allocation.request for chunk in step.chunks if not chunk.allocation.closed]
+        dropped = self._drop([step.route])
+        shards = [shard for shard, span in step.route if not isinstance(error, StepError) or span == error.span]
         out_of_memory = isinstance(error, StepError) and error.out_of_memory
         lost = isinstance(error, TimeoutError)  # perhaps too large for a slow link
-        log.error("A step of %d tokens failed on %s: %s", flight.tokens, shards, error)
-        if (out_of_memory or lost) and flight.tokens > 1:
-            for peer in shards:
-                peer.step_limit.shrink(flight.tokens, self.clock())
+        log.error("A step of %d tokens failed on %s: %s", step.tokens, shards, error)
+        if (out_of_memory or lost) and step.tokens > 1:
+            for shard in shards:
+                shard.step_limit.shrink(step.tokens, self.clock())
             if out_of_memory:
                 return dropped
         if isinstance(error, StaleStep):  # the shard did not look at them
@@ -238,86 +238,88 @@ class Scheduler:
         kind = error.kind if isinstance(error, StepError) else type(error).__name__
         for request in blamed:
             if self.quarantine.strike(request, 1 if lost else SUSPECT, shards):
-                for peer in (*request.failed_on, *shards) if out_of_memory or lost else ():
-                    peer.step_limit.reset()  # it was the request, and not the size
+                for shard in (*request.failed_on, *shards) if out_of_memory or lost else ():
+                    shard.step_limit.reset()  # it was the request, and not the size
                 self._give_up(request, f"its step failed with {kind} when it ran alone")
         return dropped
 
     def _give_up(self, request: Request, cause: str) -> None:
         self.fail(request, RequestError(f"The request was given up: {cause}.", status=500))
 
-    def _drop(self, routes: list[Route]) -> list[Flight]:
+    def _drop(self, routes: list[Route]) -> list[PendingStep]:
         """Their cache is free at once: a shard refuses a dropped step after any later one (see `Step.live`)."""
-        dropped = [flight for route in routes for flight in self.flights.pop(route)]
-        for flight in dropped:
-            flight.dropped = True
-            for part in flight.parts:
-                if not part.tenancy.closed:
-                    self.seating.requeue(part.tenancy.request)
-                part.tenancy.settle(part)
-                self.seating.sweep(part.tenancy)
+        dropped = [step for route in routes for step in self.pending.pop(route)]
+        for step in dropped:
+            step.dropped = True
+            for chunk in step.chunks:
+                if not chunk.allocation.closed:
+                    self.admission.requeue(chunk.allocation.request)
+                chunk.allocation.settle(chunk)
+                self.admission.sweep(chunk.allocation)
         return dropped
 
-    def lose(self, peer: Peer, blame: bool = True) -> list[Flight]:
+    def lose(self, shard: ShardState, blame: bool = True) -> list[PendingStep]:
         """A shard died, hangs or was taken away. Its requests go back to the queue, with all they have made."""
-        if peer not in self.seating.peers:
+        if shard not in self.admission.shards:
             return []
-        self.seating.remove(peer)
-        self._absent[peer.name] = peer, self.clock()
-        tenancies = self.seating.on(peer)
+        self.admission.remove(shard)
+        self._absent[shard.name] = shard, self.clock()
+        allocations = self.admission.on(shard)
         blamed = [
-            tenancy.request
-            for tenancy in tenancies
-            if blame and tenancy.parts and not (tenancy.recomputing and self.quarantine.excuse(tenancy.request))
+            allocation.request
+            for allocation in allocations
+            if blame
+            and allocation.chunks
+            and not (allocation.recomputing and self.quarantine.excuse(allocation.request))
         ]
-        for tenancy in tenancies:
-            self._move(tenancy.request)
-        dropped = self._drop([route for route in self.flights if peer in chain_of(route)])
+        for allocation in allocations:
+            self._move(allocation.request)
+        dropped = self._drop([route for route in self.pending if shard in chain_of(route)])
         for request in blamed:
             if self.quarantine.strike(request, 1):
                 self._give_up(request, f"shards died {GUILTY} times in a row while computing it")
         return dropped
 
-    def cut_link(self, sender: Peer, receiver: Peer) -> list[Flight]:
+    def cut_link(self, sender: ShardState, receiver: ShardState) -> list[PendingStep]:
         """Activations do not get from one healthy shard to another. No route takes that link until it is mended."""
         sender.unreachable.add(receiver)
-        for request, tenancy in list(self.seating.running.items()):
-            if not is_connected(tenancy.route):
+        for request, allocation in list(self.admission.running.items()):
+            if not is_connected(allocation.route):
                 self._move(request)
-        return self._drop([route for route in self.flights if not is_connected(route)])
+        return self._drop([route for route in self.pending if not is_connected(route)])
 
-    def mend_link(self, sender: Peer, receiver: Peer) -> None:
+    def mend_link(self, sender: ShardState, receiver: ShardState) -> None:
         sender.unreachable.discard(receiver)
-        self.seating.retry()
+        self.admission.retry()
 
-    def resign(self) -> list[Flight]:
+    def resign(self) -> list[PendingStep]:
         """Another router has taken the shards."""
         self.superseded = True
-        dropped = [flight for peer in list(self.seating.peers) for flight in self.lose(peer, blame=False)]
+        dropped = [step for shard in list(self.admission.shards) for step in self.lose(shard, blame=False)]
         for request in self.requests:
             self.fail(request, RequestError(SUPERSEDED_MESSAGE, status=503))
         return dropped
 
     def _move(self, request: Request) -> None:
-        self.seating.requeue(request)
+        self.admission.requeue(request)
         self.metrics.recoveries.inc()
         if request.interrupted_at is None:
             request.interrupted_at = self.clock()
 
     def tick(self) -> None:
         """All that follows from the clock, and from shards that drain."""
-        now, seating = self.clock(), self.seating
-        seating.balancer.age(seating.peers, now - self._ticked_at)
+        now, admission = self.clock(), self.admission
+        admission.balancer.age(admission.shards, now - self._ticked_at)
         self._ticked_at = now
-        self._absent = {name: (peer, at) for name, (peer, at) in self._absent.items() if self._within_timeout(at)}
-        seating.retry()
-        capacity = seating.capacity()
-        for peer in seating.peers:
-            peer.step_limit.grow(now)
-            for tenancy in seating.on(peer) if peer.draining and not self.paused else ():
-                if len(tenancy.request.tokens) <= capacity:  # else it may still finish where it is
-                    self._move(tenancy.request)
-        for request in list(seating.waiting):
+        self._absent = {name: (shard, at) for name, (shard, at) in self._absent.items() if self._within_timeout(at)}
+        admission.retry()
+        capacity = admission.capacity()
+        for shard in admission.shards:
+            shard.step_limit.grow(now)
+            for allocation in admission.on(shard) if shard.draining and not self.paused else ():
+                if len(allocation.request.tokens) <= capacity:  # else it may still finish where it is
+                    self._move(allocation.request)
+        for request in list(admission.waiting):
             if len(request.tokens) <= capacity:
                 request.stranded_at = None
             else:
@@ -334,11 +336,11 @@ class Scheduler:
             self.end(request, self._without_route(request))
 
     def _without_route(self, request: Request) -> Finish:
-        if obstacle := self.seating.obstacle():
+        if obstacle := self.admission.obstacle():
             error = RequestError(f"{obstacle}, after {self.recovery_timeout:g} s of waiting.", status=503)
-        elif request.made:
+        elif request.output_tokens:
             return Finish("length")
         else:
             detail = f"the prompt has {request.prompt_len} tokens: no route has more cache"
-            error = context_exceeded(detail, self.seating.capacity(), "prompt")
+            error = context_exceeded(detail, self.admission.capacity(), "prompt")
         return Finish("error", error=error)

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from router.scheduling.block_pool import Pool
+from router.scheduling.block_pool import BlockPool
 from router.scheduling.step_limit import StepLimit
 from shards.messages import BLOCK, ShardInfo
 
 
-class Peer:
+class ShardState:
     """One incarnation: a worker that comes back gets a new Peer, with nothing cached."""
 
     def __init__(self, info: ShardInfo, worker: Any = None) -> None:
         self.info, self.worker = info, worker  # the scheduler never touches the worker
         self.name, self.layers = info.name, info.layers
-        self.seats, self.blocks, self.states = Pool(info.seats), Pool(info.blocks), Pool(info.states)
+        self.seats, self.blocks, self.states = BlockPool(info.seats), BlockPool(info.blocks), BlockPool(info.states)
         self.step_limit = StepLimit(info.max_step_tokens)
-        self.unreachable: set[Peer] = set()  # the shards that its activations do not get to
+        self.unreachable: set[ShardState] = set()  # the shards that its activations do not get to
         self.address = ""  # of its links, where it shares the router's node
         self.draining = False
         self.slowness = 1.0  # its time for a layer, against the other shards'

@@ -46,7 +46,7 @@ class StopScanner:
         return at < len(self._sorted) and self._sorted[at].startswith(text)
 
 
-class Transcript:
+class Detokenizer:
     def __init__(
         self,
         vocabulary: Vocabulary,
