@@ -68,7 +68,10 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
 def cost_of_experts(report: Report, context: int) -> None:
     """The router's whole work for them, alone: HTTP's noise is larger than it is."""
     card = ModelInfo("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
-    writer, request = ExpertWriter(card, Metrics("m", 24, 32)), Request([1] * (context + 110), Sampling(), 1)
+    writer, request = (
+        ExpertWriter(card, Metrics("m", 24, 32).returned_experts),
+        Request([1] * (context + 110), Sampling(), 1),
+    )
     request.routed_experts.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
     seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
     report.add("us to read and encode a turn's experts", f"at {context}", 1e4 * seconds)

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import logging
 import os
+from dataclasses import fields
 from typing import Any
 
 from ray import serve
@@ -15,7 +16,7 @@ from shards.hardware import M_MMAP_THRESHOLD
 
 class Router:
     async def __init__(self, settings: Settings, shards: list[Any]) -> None:  # type: ignore[misc]
-        """`shards` only makes them part of the application: the fleet finds their workers by name."""
+        """`shards` only makes them part of the application: the router finds their workers by name."""
         gc.disable()  # the imports make millions of objects, and all of them stay
         # Imported here, since the builder and Serve's controller load this module too.
         from lapstrake.model import read_model
@@ -23,34 +24,24 @@ class Router:
         from router.api.controls import Controls
         from router.api.generation import Service
         from router.api.info import Info
-        from router.cluster.gauges import Gauges
-        from router.cluster.membership import Membership
-        from router.cluster.step_loop import StepLoop
+        from router.cluster.ray_workers import RayDirectory
+        from router.cluster.transport import RayTransport
         from router.cluster.watchdog import watch
-        from router.cluster.weight_updates import Updater
-        from router.scheduling.admission import Admission
-        from router.scheduling.metrics import Metrics
-        from router.scheduling.scheduler import Scheduler
+        from router.engine import Engine, EngineOptions
 
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
         model, tokenizer = read_model(settings)
-        metrics = Metrics(model.name, model.num_layers, model.num_experts)
-        admission = Admission(model.num_layers, settings.enable_prefix_caching, settings.move_hand_overs)
-        scheduler = Scheduler(admission, metrics, settings.max_queued_requests, settings.recovery_timeout_s)
-        self.engine = StepLoop(scheduler, settings.hang_timeout_s)
+        transport = RayTransport()
         if settings.local_links:
-            await self.engine.links.listen()
-        membership = Membership(self.engine, serve.get_replica_context().app_name, settings.recipe, model.max_model_len)
-        gauges = Gauges(membership, settings.max_expert_series)
-        metrics.registry.register(gauges)
-        service = Service(model, tokenizer, self.engine, settings.speculation, settings.max_answer_mib << 20)
-        controls = Controls(Updater(membership, settings.weight_folders, settings.weights_archive))
+            await transport.listen()
+        options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
+        self.engine = Engine(model, options, RayDirectory(serve.get_replica_context().app_name), transport)
+        service = Service(model, tokenizer, self.engine, max_answer_bytes=settings.max_answer_mib << 20)
         api_key, admin_key = (os.environ.get(f"LAPSTRAKE_{role}_KEY", "").strip() for role in ("API", "ADMIN"))
-        self.routes = make_app(
-            service, Info(service, gauges), controls, Access(api_key, admin_key, settings.open_controls)
-        )
+        access = Access(api_key, admin_key, settings.open_controls)
+        self.routes = make_app(service, Info(service), Controls(self.engine), access)
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
         gc.enable()
         watch(asyncio.get_running_loop())

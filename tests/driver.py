@@ -48,6 +48,7 @@ class Driver:
         self.scheduler = Scheduler(self.admission, self.metrics, clock=lambda: self.now, **options)
         self.deadlines = Deadlines(self.scheduler, HANG_TIMEOUT)
         self.calls, self.pending, self.sent = [], [], []
+        self.hop_calls = {}  # by step
         self.epoch = ""
 
     def join(self, info, run, **changes):
@@ -70,14 +71,15 @@ class Driver:
     def turn(self):
         """Sends what can be sent, then lets one thing happen. False when nothing can."""
         for step in self.scheduler.schedule():
+            calls = self.hop_calls[step] = []
             for index, ((shard, _), message) in enumerate(zip(step.route, step.messages(self.epoch))):
-                needs = step.handles[-1:] + [earlier.handles[index] for earlier in step.after]
-                step.handles.append(HopCall(shard, message, needs, index == 0))
-            self.calls += step.handles
+                needs = calls[-1:] + [self.hop_calls[earlier][index] for earlier in step.after]
+                calls.append(HopCall(shard, message, needs, index == 0))
+            self.calls += calls
             self.pending.append(step)
             self.sent.append(step)
         events = [call for call in self.calls if self._can_run(call)]
-        events += [step for step in self.pending if step.handles[-1].result]
+        events += [step for step in self.pending if self.hop_calls[step][-1].result]
         if not events:
             return False
         if isinstance(event := self.random.choice(events), HopCall):
@@ -85,9 +87,9 @@ class Driver:
             event.result = self._run(event)
         else:
             self.pending.remove(event)
-            if isinstance(event.handles[-1].result, BaseException):
+            if isinstance(self.hop_calls[event][-1].result, BaseException):
                 self._examine(event)
-            self.scheduler.on_result(event, event.handles[-1].result)
+            self.scheduler.on_result(event, self.hop_calls[event][-1].result)
         return True
 
     def _can_run(self, call):
@@ -110,7 +112,7 @@ class Driver:
             return StepError.of(error, call.step.span)
 
     def _examine(self, step):
-        """What the engine's probes would find."""
+        """What the step loop's probes would find."""
         chain = chain_of(step.route)
         for shard in chain:
             if shard.worker.dead or shard.worker.fence.epoch != self.epoch:
@@ -120,14 +122,14 @@ class Driver:
                 self.scheduler.cut_link(sender, receiver)
 
     def wait(self, seconds):
-        """Time passes, and the engine's timers fire. A hop counts as working on any step that it could run."""
+        """Time passes, and the step loop's timers fire. A hop counts as working on any step that it could run."""
         self.now += seconds
         self.scheduler.tick()
         for step in self.deadlines.overdue():
             self._examine(step)
             chain = chain_of(step.route)
             step_ids = [call.step.id for call in self.calls if call.shard in chain and self._can_run(call)]
-            step_ids += [step.id] if step.handles[-1].result else []
+            step_ids += [step.id] if self.hop_calls[step][-1].result else []
             if not step.dropped and not self.deadlines.extend(step, step_ids):
                 self.scheduler.on_result(step, TimeoutError())
         for shard in self.admission.shards:

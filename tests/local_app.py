@@ -1,8 +1,7 @@
-"""The router's HTTP application in this process: the real scheduler and helpers, over a shard that computes nothing."""
+"""The router's HTTP application in this process: the real engine and helpers, over a shard that computes nothing."""
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import httpx2
 import numpy as np
@@ -12,11 +11,11 @@ from router.api.app import Access, make_app
 from router.api.controls import Controls
 from router.api.generation import Service
 from router.api.info import Info
+from router.engine import Engine
 from router.model_info import ModelInfo
-from router.scheduling.request import Finish
 from shards.messages import HopReport, Output, ShardInfo, Span, Token
 from tests.checkpoints import VOCAB, write_tokenizer
-from tests.driver import Driver
+from tests.local_cluster import LocalCluster, LocalWorker, until
 
 LAYERS, TOP_K, CONTEXT, EOS = 8, 2, 1 << 17, 258
 KEPT = 200  # ids for each token, where they are asked for
@@ -55,41 +54,27 @@ class BlankShard:
         return Token(id, -0.5, top, np.arange(KEPT, dtype=np.int32) if sampling.report_kept else None)
 
 
-class LocalEngine:
-    """Turns the driver on the event loop, where `StepLoop` would call Ray."""
-
-    def __init__(self):
-        self.driver = Driver(LAYERS, 8)
-        self.driver.join(BlankShard.info, BlankShard())
-        self.scheduler = self.driver.scheduler
-        self.added = []
-
-    def add(self, requests):
-        self.scheduler.add(requests)
-        self.added = requests
-        asyncio.get_running_loop().call_soon(self._turn)
-
-    def abort(self, requests):
-        for request in requests:
-            self.scheduler.end(request, Finish("abort"))
-
-    def _turn(self):
-        if self.driver.turn() or self.scheduler.requests:
-            self.driver.sent.clear()
-            asyncio.get_running_loop().call_soon(self._turn)
-
-
 class LocalApp:
     def __init__(self, folder, defaults):
         write_tokenizer(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         model = ModelInfo("m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults)
-        self.engine = LocalEngine()
-        self.service = Service(model, self.tokenizer, self.engine, speculate=False, max_answer_bytes=384 << 20)
-        info = Info(self.service, SimpleNamespace(membership=None, admission=self.engine.driver.admission))
-        app = make_app(self.service, info, Controls(SimpleNamespace(engine=self.engine)), Access(open_controls=True))
-        self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://router:8000")
         self.runner = asyncio.Runner()
+        self.engine = self.runner.run(self._start_engine(model))
+        self.service = Service(model, self.tokenizer, self.engine, max_answer_bytes=384 << 20)
+        app = make_app(self.service, Info(self.service), Controls(self.engine), Access(open_controls=True))
+        self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://router:8000")
+        self.added = []  # the latest call's requests
+
+    async def _start_engine(self, model):
+        def add(requests):
+            Engine.add(engine, requests)
+            self.added = requests
+
+        engine = LocalCluster([LocalWorker(BlankShard(), "blank", step_seconds=0)]).engine(model)
+        engine.add = add
+        await until(engine.capacity)
+        return engine
 
     def post(self, path, body):
         """A coroutine. A dict is sent as JSON, and anything else as it is."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from router.scheduling import admission as admission
+from router.scheduling import admission
 from router.scheduling.request import Finish
 from tests.driver import Driver
 from tests.toy_requests import assert_complete, assert_right, join, request

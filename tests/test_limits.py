@@ -32,7 +32,7 @@ def local(tmp_path_factory):
 @pytest.fixture
 def app(local):
     yield local
-    assert not local.engine.scheduler.requests
+    assert not local.engine.requests
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_an_unknown_field_that_asks_for_something_is_refused(app, name, value):
 
 def test_generate_samples_with_sglangs_defaults_and_the_others_with_the_checkpoints(app):
     def used():
-        (request,) = app.engine.added
+        (request,) = app.added
         return {name: getattr(request if name == "max_tokens" else request.sampling, name) for name in DEFAULTS}
 
     app.call(GENERATE, {"input_ids": [1]})
@@ -306,16 +306,16 @@ KEEP = {"custom_params": {"return_top_p_token_ids": True}}
     ],
 )
 def test_an_answer_that_must_be_too_large_is_refused_before_it_runs(app, path, body):
-    app.engine.added = []
+    app.added = []
     assert "max_answer_mib" in app.refusal(path, body)["message"]
-    assert not app.engine.added
+    assert not app.added
 
 
 def test_an_answer_that_grows_too_large_is_stopped(app, monkeypatch):
     monkeypatch.setattr(app.service, "max_answer_bytes", 100_000)
     body = {"input_ids": [1], "sampling_params": KEEP | {"top_p": 0.9, "max_new_tokens": 20_000}}
     assert "max_answer_mib" in app.refusal(GENERATE, body)["message"]
-    assert len(app.engine.added[0].output_tokens) < 100
+    assert len(app.added[0].output_tokens) < 100
     first, *_, last = app.events(CHAT, HELLO | {"max_tokens": 20_000, "logprobs": True, "top_logprobs": 20})
     assert first["choices"] and "max_answer_mib" in last["error"]["message"]
 
@@ -349,7 +349,7 @@ def test_long_logprobs_and_kept_ids_come_whole_and_in_order(app):
 
 def test_the_choices_of_a_request_are_one_call_and_hash_their_prompts_once(app):
     app.call(COMPLETIONS, {"prompt": [[1] * 40, [2] * 40], "n": 2})
-    first, second, third, fourth = requests = app.engine.added
+    first, second, third, fourth = requests = app.added
     assert len({each.call for each in requests}) == 1
     assert first.digest(1) is second.digest(1) != third.digest(1) is fourth.digest(1)
 

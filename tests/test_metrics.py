@@ -24,11 +24,13 @@ class Watched(Driver):
         super().__init__(num_layers, num_experts, move_hand_overs=False)
         self.ranges = {name: Span(*layers) for name, layers in ranges.items()}
         toys = {name: ToyShard(layers, name=name) for name, layers in self.ranges.items()}
-        self.shards = {name: self.join(toy.info, toy) for name, toy in toys.items()}
+        self.shards = {name: self.join(toy.info, toy, name=name) for name, toy in toys.items()}
         membership = SimpleNamespace(
-            engine=self, admission=self.admission, ranges=self.ranges,
-            has_experts={layer: layer >= dense for layer in range(num_layers)},
-        )  # fmt: skip
+            scheduler=self.scheduler,
+            admission=self.admission,
+            ranges=self.ranges,
+            expert_layers=lambda: list(range(dense, num_layers)) if num_experts else [],
+        )
         self.metrics.registry.register(Gauges(membership, limit))
 
     def ask(self, count):

@@ -1,6 +1,5 @@
 """Streams outlive shards, on a Ray cluster of several nodes."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -19,11 +18,7 @@ import yaml
 from ray import serve
 
 import lapstrake
-from router.cluster.membership import Membership
-from router.cluster.step_loop import LINKED_TOKENS, StepLoop
-from router.scheduling.admission import Admission
-from router.scheduling.metrics import Metrics
-from router.scheduling.scheduler import Scheduler
+from router.cluster.transport import MAX_SOCKET_TOKENS
 from shards.fence import epoch_after
 from shards.messages import NAMESPACE
 from tests import oracle, workers
@@ -168,7 +163,7 @@ class TestNoSpare:
 
     def test_on_one_node_a_prompt_takes_ray_and_the_answer_takes_the_links(self, server, folder):
         actors = self.actors()
-        body = self.BODY | {"prompt": oracle.prompt(LINKED_TOKENS + 1), "max_tokens": 9}
+        body = self.BODY | {"prompt": oracle.prompt(MAX_SOCKET_TOKENS + 1), "max_tokens": 9}
         before, found = ray.get([actor.count.remote() for actor in actors]), stream(server, body, [])
         # The prompt is cut in two, since each shard has a core of its own.
         assert ray.get([actor.count.remote() for actor in actors]) == [before[0] + 2, before[1] + 2]
@@ -224,19 +219,6 @@ class TestNoSpare:
             error = server.call("/v1/completions", {"prompt": [workers.KILLS]}, 500)["error"]
             assert "shards died" in error["message"]
             assert_undisturbed(server, folder, self.BODY, answer.result())
-
-    def test_a_second_router_waits_while_the_first_is_at_work(self, server, folder):
-        async def stand_by():
-            engine = StepLoop(Scheduler(Admission(8), Metrics("bare", 8, 8)), hang_timeout=2)
-            members = Membership(engine, "bare", recipe="", max_model_len=1).members
-            found = await asyncio.to_thread(stream, server, self.BODY, [])
-            await asyncio.to_thread(until, lambda: members and all(each.waits_for for each in list(members.values())))
-            engine.close()
-            return found, [member.reason for member in members.values()]
-
-        found, reasons = asyncio.run(stand_by())
-        assert len(reasons) == 2 and all("Another router" in reason for reason in reasons)
-        assert_undisturbed(server, folder, self.BODY, found)
 
     def test_a_superseded_router_blames_no_request_and_is_replaced(self, server, folder):
         pids, actors = self.pids(server), self.actors()

@@ -60,7 +60,7 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
     def generating(answer: Any, body: Any) -> Handler:
         async def handler(http: Http) -> Response:
             async with service.uploads.receive(http) as upload:
-                service.engine.scheduler.require_room(1)  # before any work is spent on it
+                service.engine.require_room(1)  # before any work is spent on it
                 prepared = await service.preparer.run(upload, prepare, answer, body)
             return await prepared.respond(service)
 

@@ -83,7 +83,7 @@ class Chat(Answer):
         return "tool_calls" if reason == "stop" and self.calls[index] else reason
 
     def whole(self, index: int, choice: Choice) -> Json:
-        request, scheduler = choice.request, self.service.engine.scheduler
+        request = choice.request
         piece = self._piece(index, choice.text, request.output_tokens, request.finish)
         message = piece.pop("delta")
         for call in message.get("tool_calls", ()):
@@ -91,7 +91,7 @@ class Chat(Answer):
         if self.body.return_token_ids:
             piece["response_token_ids"] = piece["token_ids"]
         if self.body.return_meta_info:
-            piece["meta_info"] = meta.meta_info(request, scheduler.version, scheduler.clock())
+            piece["meta_info"] = meta.meta_info(request, self.service.engine)
             if self.body.logprobs:
                 piece["meta_info"] |= meta.logprobs(request, None, self.service.vocabulary)
             if self.body.return_routed_experts:

@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 from router.api.fields import Fields, Name
 from router.api.http import Body, json_response, parse
 from router.api.uploads import SMALL_BODY_BYTES, Uploads
-from router.cluster.weight_updates import Updater
+from router.engine import Engine
 from router.errors import RequestError
 
 
@@ -36,8 +36,8 @@ class VersionBody(Fields):
 
 
 class Controls:
-    def __init__(self, updater: Updater) -> None:
-        self.updater, self.engine = updater, updater.engine
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._uploads = Uploads()
 
     async def _read(self, http: Http, kind: type[Body]) -> Body:
@@ -48,27 +48,28 @@ class Controls:
         body = await self._read(http, AbortBody)
         if not (body.rid or body.abort_all):
             raise RequestError("Send a `rid`, or `abort_all`.", "rid")
-        self.engine.abort([each for each in self.engine.scheduler.requests if body.abort_all or each.id == body.rid])
+        self.engine.abort([each for each in self.engine.requests if body.abort_all or each.id == body.rid])
         return Response()
 
     async def pause_generation(self, http: Http) -> Response:
-        await self.engine.shielded(self.updater.pause((await self._read(http, PauseBody)).mode))
+        body = await self._read(http, PauseBody)
+        await self.engine.pause(body.mode)
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
     async def continue_generation(self, http: Http) -> Response:
-        await self.engine.shielded(self.updater.resume())
+        await self.engine.resume()
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
     async def flush_cache(self, http: Http) -> Response:
-        self.engine.scheduler.admission.flush()
+        self.engine.flush_cache()
         return PlainTextResponse("The prefix cache is empty.\n")
 
     async def update_weights_from_disk(self, http: Http) -> Response:
         body = await self._read(http, UpdateBody)
         version = None if body.weight_version is None else str(body.weight_version)
         try:
-            paused = await self.engine.shielded(
-                self.updater.update(body.model_path, version, body.abort_all_requests, body.keep_pause)
+            paused = await self.engine.update_weights(
+                body.model_path, version, abort=body.abort_all_requests, keep_pause=body.keep_pause
             )
         except RequestError as error:
             return json_response({"success": False, "message": error.message, "num_paused_requests": 0}, error.status)
@@ -77,7 +78,7 @@ class Controls:
     async def update_weight_version(self, http: Http) -> Response:
         body = await self._read(http, VersionBody)
         if body.abort_all_requests:
-            self.engine.abort(self.engine.scheduler.requests)
+            self.engine.abort(self.engine.requests)
         version = str(body.new_version)
-        await self.engine.shielded(self.updater.rename(version))
+        await self.engine.rename_weights(version)
         return json_response({"success": True, "message": "The version is renamed.", "new_version": version})

@@ -1,7 +1,7 @@
 """Routed experts on the wire: positions [start, P + C - 1), as SGLang's int32 bytes or vLLM's .npy file."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 from router.api.long_json import Long, in_base64
 from router.errors import RequestError
 from router.model_info import ModelInfo
-from router.scheduling.metrics import Metrics
 from router.scheduling.request import Request
 
 SGLANG_START = "routed_experts_start_len"
@@ -39,9 +38,10 @@ def wire_bytes(model: ModelInfo, dtype: np.dtype) -> int:
 
 
 class ExpertWriter:
-    def __init__(self, model: ModelInfo, metrics: Metrics) -> None:
+    def __init__(self, model: ModelInfo, count_bytes: Callable[[int, int], None]) -> None:
+        """`count_bytes` hears how many bytes are sent, and how many the offset left out."""
         self.model = model
-        self.metrics = metrics
+        self.count_bytes = count_bytes
 
     def sglang(self, request: Request, start: int) -> dict[str, Any]:
         if (shape := self._shape(request, start)) is None:
@@ -72,8 +72,7 @@ class ExpertWriter:
     def _runs(self, request: Request, start: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[bytes]:
         count, layers, top_k = shape
         row_bytes = layers * top_k * dtype.itemsize
-        self.metrics.expert_bytes_sent.inc(count * row_bytes)
-        self.metrics.expert_bytes_saved.inc(min(start, len(request.tokens) - 1) * row_bytes)
+        self.count_bytes(count * row_bytes, min(start, len(request.tokens) - 1) * row_bytes)
         step = max(1, RUN_BYTES // row_bytes)
         for first in range(start, start + count, step):
             yield request.routed_experts.read(first, min(first + step, start + count)).astype(dtype).tobytes()

@@ -1,10 +1,10 @@
-"""What all the generating routes share: turning orders into requests, and following them."""
+"""What all the generating routes share: turning each prompt's parameters into requests, and following them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,13 @@ from router.api.experts import ExpertWriter
 from router.api.intake import GenerationParams, Intake
 from router.api.preparer import Preparer
 from router.api.uploads import Uploads
+from router.engine import Engine
 from router.errors import context_exceeded
 from router.model_info import ModelInfo
-from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
 from router.text.detokenizer import Detokenizer
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
-
-if TYPE_CHECKING:  # helper processes import this module, and have no use for Ray
-    from router.cluster.step_loop import Engine
 
 SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
 CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
@@ -43,7 +40,7 @@ class Choice:
 class Call:
     """The choices of one HTTP request, prompt by prompt."""
 
-    engine: "Engine"
+    engine: Engine
     choices: list[Choice]
     size: AnswerSize
     _changed: dict[int, None] = field(default_factory=dict)
@@ -103,19 +100,16 @@ class Call:
 
 
 class Service:
-    def __init__(
-        self, model: ModelInfo, tokenizer: Any, engine: "Engine", speculate: bool, max_answer_bytes: int
-    ) -> None:
+    def __init__(self, model: ModelInfo, tokenizer: Any, engine: Engine, max_answer_bytes: int) -> None:
         self.model = model
         self.engine = engine
-        self.speculate = speculate
         self.max_answer_bytes = max_answer_bytes
         self.intake = Intake(model, tokenizer)
         self.vocabulary = self.intake.vocabulary
         self.replies = self.intake.replies
         self.uploads = Uploads()
         self.preparer = Preparer(self.intake)
-        self.experts = ExpertWriter(model, engine.scheduler.metrics)
+        self.experts = ExpertWriter(model, engine.metrics.returned_experts)
         self.writer = ThreadPoolExecutor(1, "answers")
         self._large_calls = ThreadPoolExecutor(1, "choices")
         # One object for each id, which all prompts share: a token then takes 8 bytes in a list, not 40.
@@ -123,7 +117,7 @@ class Service:
 
     async def open(self, per_prompt: list[GenerationParams]) -> Call:
         """Returns at the call's first token."""
-        self.engine.scheduler.require_room(sum(params.sampled.n for params in per_prompt))
+        self.engine.require_room(sum(params.sampled.n for params in per_prompt))
         self._check_capacity(per_prompt)
         size = AnswerSize(per_prompt, self.model, self.max_answer_bytes)
         constraints = await self.preparer.constraints(per_prompt)
@@ -138,7 +132,7 @@ class Service:
 
     def _check_capacity(self, per_prompt: list[GenerationParams]) -> None:
         """Only the prompt must fit the cache. The capacity is 0 while it is not known: the request then waits."""
-        capacity = self.engine.scheduler.capacity()
+        capacity = self.engine.capacity()
         for params in per_prompt:
             if 0 < capacity < len(params.tokens):
                 detail = f"`{params.param}` has {len(params.tokens)} tokens: no route has more cache"
@@ -168,7 +162,6 @@ class Service:
                 score_from=params.score_from,
                 reader=detokenizer,
                 constraint=constraints[params.grammar].pop() if params.grammar else None,
-                drafter=NgramDrafter(tokens) if self.speculate else None,
                 twin=request,
             )
             yield Choice(request, detokenizer)

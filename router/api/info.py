@@ -12,25 +12,18 @@ from starlette.responses import Response
 from router.api.generation import Service
 from router.api.http import json_response
 from router.api.tokens import detokenize, tokenize
-from router.cluster.gauges import Gauges
-from router.cluster.membership import Member
-from router.errors import RequestError
-from router.scheduling.routes import Route
 from shards.messages import BLOCK
 
 
 class Info:
-    def __init__(self, service: Service, gauges: Gauges) -> None:
-        self.service, self.model, self.gauges = service, service.model, gauges
-        self.membership, self.admission = gauges.membership, gauges.admission
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.model = service.model
+        self.engine = service.engine
         self.started = int(time.time())
 
-    def _require_route(self) -> None:
-        if obstacle := self.admission.obstacle():
-            raise RequestError(f"{obstacle}.", status=503)
-
     async def health(self, http: Http) -> Response:
-        self._require_route()
+        self.engine.require_route()
         return json_response({"status": "ok"})
 
     async def models(self, http: Http) -> Response:
@@ -43,41 +36,19 @@ class Info:
         return json_response(entry if http.path_params else {"object": "list", "data": [entry]})
 
     async def route(self, http: Http) -> Response:
-        self._require_route()
-        nodes = _nodes(self.admission.next_route() or ())
+        self.engine.require_route()
+        nodes = self.engine.status.next_route()
         return json_response({"model": self.model.name, "num_layers": self.model.num_layers, "nodes": nodes})
 
-    def _shards(self) -> list[dict[str, Any]]:
-        entries = [_shard(member) for member in self.membership.members.values() if member.pulse]
-        return sorted(entries, key=lambda entry: (entry["layers"], entry["shard"]))
-
     async def shards(self, http: Http) -> Response:
-        return json_response({"shards": self._shards()})
+        return json_response({"shards": self.engine.status.shards()})
 
     async def status(self, http: Http) -> Response:
-        """All that the status page and `lapstrake status` show."""
-        admission, metrics, layers = self.admission, self.gauges.metrics, self.gauges.expert_layers()
-        status = {
-            "model": self.model.name,
-            "num_layers": self.model.num_layers,
-            "weight_version": self.membership.weights.version,
-            "paused": self.gauges.scheduler.paused,
-            "running": len(admission.running),
-            "waiting": len(admission.waiting),
-            "missing_layers": admission.missing(),
-            "layers_without_spare": admission.missing(2),
-            "shards": self._shards(),
-            "next_route": _nodes(admission.next_route() or ()),
-            "routes": [
-                {"nodes": _nodes(route), "running": len(on_route)}
-                for route, on_route in admission.running_by_route.items()
-            ],
-            "experts": {"layers": layers, "tokens": metrics.expert_tokens[layers].tolist()},
-        }
-        return json_response(status)
+        model = {"model": self.model.name, "num_layers": self.model.num_layers}
+        return json_response(model | self.engine.status.overview())
 
     async def metrics(self, http: Http) -> Response:
-        families = list(self.gauges.metrics.registry.collect())  # on the loop, which owns the books
+        families = list(self.engine.metrics.registry.collect())  # on the loop, which owns the books
         snapshot: Any = type("Snapshot", (), {"collect": lambda _: families})()
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -100,7 +71,7 @@ class Info:
         return json_response(self._model_info())
 
     def _model_info(self) -> dict[str, Any]:
-        model, weights = self.model, self.membership.weights
+        model, weights = self.model, self.engine.weights
         return {
             "model_path": weights.folder or model.source, "tokenizer_path": model.source, "is_generation": True,
             "served_model_name": model.name, "weight_version": weights.version, "model_type": model.model_type,
@@ -115,32 +86,12 @@ class Info:
             "host": http.url.hostname, "port": http.url.port, "node_rank": 0, "base_gpu_id": 0,
             "disaggregation_mode": "null", "dtype": model.dtype, "context_length": model.max_model_len,
             "enable_return_routed_experts": model.num_experts > 0, "enable_memory_saver": False, "page_size": BLOCK,
-            "max_total_num_tokens": self.admission.capacity(),
+            "max_total_num_tokens": self.engine.capacity(),
         }  # fmt: skip
         return json_response(self._model_info() | topology | settings)
 
     async def loads(self, http: Http) -> Response:
-        running, waiting = len(self.admission.running), len(self.admission.waiting)
+        running = self.engine.status.num_running
+        waiting = self.engine.status.num_waiting
         load = {"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_reqs": running + waiting}
         return json_response([load] if http.url.path.endswith("/get_load") else {"loads": [load]})
-
-
-def _nodes(route: Route) -> list[dict[str, Any]]:
-    return [
-        {"shard": shard.name, "layers": shard.layers, "start_layer": span.first, "end_layer": span.last}
-        for shard, span in route
-    ]
-
-
-def _shard(member: Member) -> dict[str, Any]:
-    """A worker that is still loading has told only who it is."""
-    pulse, info, shard = member.pulse, member.info, member.shard
-    assert pulse
-    told = ("device", "dtype", "quantization", "backend", "weight_bytes", "cache_bytes")
-    return {
-        "shard": (shard or pulse).name, "layers": pulse.layers, "state": member.state, "node_id": pulse.node_id,
-        "pid": pulse.pid,
-        **{name: getattr(info, name, None) for name in told},
-        "cache_used": shard.cache_used if shard else 0.0, "running": shard.running if shard else 0,
-        "linked": bool(shard and shard.address), "reason": member.reason,
-    }  # fmt: skip

@@ -1,4 +1,4 @@
-"""Turns checked fields into orders. This runs in a thread or a helper process, so it knows nothing of the engine."""
+"""Turns checked fields into parameters. It runs in a thread or a helper process, and knows nothing of the engine."""
 
 import secrets
 from array import array
@@ -22,7 +22,7 @@ MAX_CALL_TOKENS = 1 << 24  # of prompts times `n`, since each choice has its own
 
 @dataclass
 class GenerationParams:
-    """One prompt's wishes, in the same words for every route."""
+    """What is asked for one prompt, in the same words for every route."""
 
     tokens: "array[int]"  # packed, so that it is cheap to send between processes
     param: str  # what the route calls its prompt
@@ -124,7 +124,7 @@ class Intake:
     def sampling(
         self, sampled: Sampled, defaults: dict[str, Any], *, seed: int | None, constrained: bool, **sampling_fields: Any
     ) -> Sampling:
-        """`defaults` stand for the fields that the client left out. `sampling_fields` are further fields of `Sampling`."""
+        """`defaults` stand for the fields that the client left out. `sampling_fields` go to `Sampling` as they are."""
         chosen = {
             name: value
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

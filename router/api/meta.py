@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from router.api.long_json import Long, array, in_base64
+from router.engine import Engine
 from router.scheduling.request import Request
 from router.text.vocabulary import Vocabulary
 from shards.messages import Token
@@ -27,17 +28,17 @@ def finish_reason(request: Request) -> dict[str, Any] | None:
     return {"type": request.finish.reason, **details[request.finish.reason]}
 
 
-def meta_info(request: Request, version: str, now: float) -> dict[str, Any]:
+def meta_info(request: Request, engine: Engine) -> dict[str, Any]:
     return {
         "id": request.id,
         "finish_reason": finish_reason(request),
         "prompt_tokens": request.prompt_len,
         "completion_tokens": len(request.output_tokens),
         "cached_tokens": request.cached_tokens or 0,
-        "weight_version": request.versions[-1][0] if request.versions else version,
+        "weight_version": request.versions[-1][0] if request.versions else engine.weights.version,
         "weight_versions": weight_versions(request),
         "num_retractions": request.restarts,
-        "e2e_latency": now - request.arrived_at,
+        "e2e_latency": engine.clock() - request.arrived_at,
     }
 
 

@@ -24,7 +24,7 @@ Json = dict[str, Any]
 class Answer:
     """One call's answer. A subclass says how a choice looks.
 
-    It may be made in a helper process. So its constructor fills `per_prompt`, and drops from the body all that is large.
+    It may be made in a helper process, so its constructor fills `per_prompt` and drops all large parts of the body.
     """
 
     prefix, kind, chunk_kind = "", "", ""

@@ -115,8 +115,7 @@ class Generation:
 
     def _answer(self, choice: Choice) -> dict[str, Any]:
         body, service, request = self.body, self.service, choice.request
-        scheduler = service.engine.scheduler
-        info = meta.meta_info(request, scheduler.version, scheduler.clock())
+        info = meta.meta_info(request, service.engine)
         if body.return_logprob:
             info |= meta.logprobs(
                 request, self.input_from, service.vocabulary if body.return_text_in_logprobs else None

@@ -11,13 +11,11 @@ from router.cluster.membership import Membership
 
 class Gauges(Collector):
     def __init__(self, membership: Membership, max_expert_series: int) -> None:
-        self.membership, self.max_expert_series = membership, max_expert_series
-        self.scheduler, self.admission = membership.engine.scheduler, membership.admission
-        self.metrics = self.scheduler.metrics
-
-    def expert_layers(self) -> list[int]:
-        layers, experts = self.metrics.expert_tokens.shape
-        return [layer for layer in range(layers) if experts and self.membership.has_experts.get(layer)]
+        self.membership = membership
+        self.max_expert_series = max_expert_series
+        self.scheduler = membership.scheduler
+        self.admission = membership.admission
+        self.metrics = membership.scheduler.metrics
 
     def _gauge(self, name: str, text: str, values: dict[tuple, float], *labels: str) -> Metric:
         family = GaugeMetricFamily(f"lapstrake_{name}", text, labels=["model_name", *labels])
@@ -69,7 +67,7 @@ class Gauges(Collector):
 
     def _experts(self) -> Iterator[Metric]:
         """Past the limit on series, neighbouring experts share one. Numbers are padded, so labels sort."""
-        layers, tokens = self.expert_layers(), self.metrics.expert_tokens
+        layers, tokens = self.membership.expert_layers(), self.metrics.expert_tokens
         family = CounterMetricFamily(
             "lapstrake_expert_tokens", "Tokens routed to an expert", labels=["model_name", "layer", "expert"]
         )

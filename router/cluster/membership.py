@@ -2,19 +2,16 @@
 
 import asyncio
 import logging
-import time
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
-from router.cluster.step_loop import StepLoop, cause_of
+from router.cluster.step_loop import StepLoop
+from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHandle
 from router.scheduling.routes import format_spans, held_by_fewer
 from router.scheduling.shard_state import ShardState
 from shards.fence import epoch_after
-from shards.messages import NAMESPACE, Pulse, ShardInfo, Span, Weights
+from shards.messages import Pulse, ShardInfo, Span, Weights
 from shards.patience import patiently
 
 log = logging.getLogger("lapstrake")
@@ -28,7 +25,7 @@ FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0  # of a refused shard
 class Member:
     """A worker, whether or not it serves."""
 
-    worker: Any
+    worker: WorkerHandle
     pulse: Pulse | None = None
     info: ShardInfo | None = None  # once attached
     shard: ShardState | None = None  # while it serves
@@ -65,10 +62,13 @@ class Member:
 
 
 class Membership:
-    def __init__(self, engine: StepLoop, service: str, recipe: str, max_model_len: int) -> None:
-        self.engine, self.admission = engine, engine.scheduler.admission
-        self.service, self.recipe, self.max_model_len = service, recipe, max_model_len
-        self.node_id = ray.get_runtime_context().get_node_id()
+    def __init__(self, steps: StepLoop, directory: Directory, recipe: str, max_model_len: int) -> None:
+        self.steps = steps
+        self.scheduler = steps.scheduler
+        self.admission = steps.scheduler.admission
+        self.directory = directory
+        self.recipe = recipe
+        self.max_model_len = max_model_len
         self.members: dict[str, Member] = {}
         self.weights = Weights()
         self.identity: dict[str, str] = {}
@@ -77,24 +77,29 @@ class Membership:
         self.has_experts: dict[int, bool] = {}
         self.lock = asyncio.Lock()  # held while the weights change
         self._looked = asyncio.Event()  # the first workers have said which weights they hold
-        engine.spawn(self._discover())
+        steps.tasks.spawn(self._discover())
+
+    def expert_layers(self) -> list[int]:
+        """Those that a shard has reported to have experts."""
+        num_layers, num_experts = self.scheduler.metrics.expert_tokens.shape
+        return [layer for layer in range(num_layers) if num_experts and self.has_experts.get(layer)]
 
     async def _discover(self) -> None:
         watchers: dict[str, asyncio.Task] = {}
-        began = time.monotonic()
+        began = self.scheduler.clock()
         while True:
-            if (workers := await asyncio.to_thread(self._list)) is not None:
+            if (workers := await self.directory.list_workers()) is not None:
                 for name in workers.keys() - watchers.keys():
                     self.members[name] = Member(workers[name])
-                    watchers[name] = self.engine.spawn(self._watch(self.members[name]))
+                    watchers[name] = self.steps.tasks.spawn(self._watch(self.members[name]))
                 for name in watchers.keys() - workers.keys():
                     watchers.pop(name).cancel()
                     self.dismiss(self.members.pop(name))
-                look_is_over = time.monotonic() - began > FIRST_LOOK_SECONDS
+                look_is_over = self.scheduler.clock() - began > FIRST_LOOK_SECONDS
                 members = self.members.values()
-                if not self.engine.epoch:
+                if not self.steps.epoch:
                     if (look_is_over or all(each.pulse for each in members)) and self._take_over():
-                        began = time.monotonic()
+                        began = self.scheduler.clock()
                 elif look_is_over or all(each.info or (each.pulse and not each.pulse.loaded) for each in members):
                     self._looked.set()
             await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
@@ -106,44 +111,31 @@ class Membership:
             for member in members:
                 member.waits_for = "Another router is using the service's shards: this one takes over when it stops."
             return False
-        self.engine.epoch = epoch_after(max((each.pulse.epoch for each in members if each.pulse), default=""))
+        self.steps.epoch = epoch_after(max((each.pulse.epoch for each in members if each.pulse), default=""))
         return True
 
-    def _list(self) -> dict[str, Any] | None:
-        """None while Ray's control store is away, which is no reason to drop a worker."""
-        try:
-            actors = ray.util.list_named_actors(all_namespaces=True)
-            names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
-            return {
-                name: self.members[name].worker if name in self.members else ray.get_actor(name, NAMESPACE)
-                for name in names
-                if name.rpartition("/")[0] == self.service
-            }
-        except (ValueError, RayError, TimeoutError):
-            return None
-
     async def _watch(self, member: Member) -> None:
-        while not self.engine.scheduler.superseded:
+        while not self.scheduler.superseded:
             try:
                 pulse = await self._ping(member)
-                if self.engine.epoch:
+                if self.steps.epoch:
                     await self._follow(member, pulse)
-            except (RayError, TimeoutError):
+            except (WorkerError, TimeoutError):
                 if member.shard:
                     log.warning("Lost the shard %s", member.shard)
                 self.dismiss(member)
                 member.silent, member.info = True, None
-            await asyncio.sleep(POLL_SECONDS if self.engine.epoch else 0.2)
+            await asyncio.sleep(POLL_SECONDS if self.steps.epoch else 0.2)
 
     async def _follow(self, member: Member, pulse: Pulse) -> None:
-        if pulse.epoch > self.engine.epoch:
+        if pulse.epoch > self.steps.epoch:
             if pulse.router_alive:
-                return self.engine.resign()
-            self.engine.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
+                return self.steps.resign()
+            self.steps.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
             for other in self.members.values():
                 self.dismiss(other, blame=False)
-        if member.shard not in self.admission.shards or pulse.epoch != self.engine.epoch:
-            self.dismiss(member, blame=False)  # the engine found it gone first
+        if member.shard not in self.admission.shards or pulse.epoch != self.steps.epoch:
+            self.dismiss(member, blame=False)  # the step loop found it gone first
         if member.shard:
             member.shard.draining = pulse.draining
         elif pulse.draining:
@@ -152,35 +144,38 @@ class Membership:
             await self._consider(member, pulse)
 
     async def _ping(self, member: Member) -> Pulse:
-        shard, news, began = member.shard, {"running": 0, "demand": 0.0}, time.monotonic()
+        shard = member.shard
+        began = self.scheduler.clock()
+        news: dict[str, Any] = {"running": 0, "demand": 0.0}
         if shard:
             copies = sum(other.layers == shard.layers for other in self.admission.shards)
             demand = shard.running + len(self.admission.waiting) / max(1, copies)
-            news = {"running": shard.running, "demand": demand, "recipe": self.recipe}  # type: ignore[dict-item]
+            news = {"running": shard.running, "demand": demand, "recipe": self.recipe}
 
         def waiting(seconds: float) -> None:
             if shard:  # new requests avoid it long before it counts as lost
                 shard.link_seconds = max(shard.link_seconds, seconds)
 
-        answer = member.worker.ping.remote(router=self.engine.epoch, **news)
-        pulse = await patiently(answer, self.engine.hang_timeout, waiting)
+        answer = member.worker.ping(router=self.steps.epoch, **news)
+        pulse = await patiently(answer, self.steps.hang_timeout, waiting)
         if pulse.stalled:
             raise TimeoutError
         if shard:  # queueing only ever adds, so the estimate falls at once and rises slowly
-            one_way = (time.monotonic() - began) / 2
+            one_way = (self.scheduler.clock() - began) / 2
             shard.link_seconds = min(one_way, 1.1 * shard.link_seconds + 1e-4)
         member.pulse, member.silent = pulse, False
         return pulse
 
     def dismiss(self, member: Member, blame: bool = True) -> None:
         if member.shard:
-            self.engine.lose(member.shard, blame)
+            self.steps.lose(member.shard, blame)
             if member.shard.draining and all(shard.name != member.shard.name for shard in self.admission.shards):
                 self.ranges.pop(member.shard.name, None)
             member.shard = None
 
     def set_weights(self, weights: Weights) -> None:
-        self.weights, self.engine.scheduler.version = weights, weights.version
+        self.weights = weights
+        self.scheduler.version = weights.version
         self.digests |= dict(weights.digests)
 
     async def _consider(self, member: Member, pulse: Pulse) -> None:
@@ -188,12 +183,12 @@ class Membership:
         if self.lock.locked():
             member.waits_for = "It joins once the weights have changed."
             return
-        if member.refusal and member.refused_at == self.weights.serial and time.monotonic() < member.retry_at:
+        if member.refusal and member.refused_at == self.weights.serial and self.scheduler.clock() < member.retry_at:
             return
         trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
-        epoch = self.engine.epoch
-        info = member.info = await patiently(member.worker.attach.remote(epoch), self.engine.hang_timeout)
-        linked = pulse.node_id == self.node_id and await self.engine.links.connect(info.address)
+        epoch = self.steps.epoch
+        info = member.info = await patiently(member.worker.attach(epoch), self.steps.hang_timeout)
+        linked = await self.steps.transport.connect(pulse.node_id, info.address)
         if trusted and not self.lock.locked():
             self.identity = self.identity or info.identity
             if info.weights.serial > self.weights.serial:
@@ -206,10 +201,10 @@ class Membership:
             return
         if not refusal and (info.weights != weights or member.refusal):
             try:
-                info = member.info = await member.worker.hold_weights.remote(weights, if_changed=bool(member.refusal))
-            except RayTaskError as error:
-                refusal = str(cause_of(error))
-        if self.lock.locked() or weights != self.weights or epoch != self.engine.epoch:
+                info = member.info = await member.worker.hold_weights(weights, if_changed=bool(member.refusal))
+            except CallFailed as error:
+                refusal = str(error)
+        if self.lock.locked() or weights != self.weights or epoch != self.steps.epoch:
             return  # they changed meanwhile: next time
         if other := [index for index, digest in info.digests.items() if self.digests.get(index, digest) != digest]:
             where = f"layer {max(other)}" if max(other) >= 0 else "the embeddings or the head"
@@ -225,7 +220,7 @@ class Membership:
         member.shard = ShardState(info, member.worker)
         member.shard.address = info.address if linked else ""
         self.admission.join(member.shard)
-        self.engine.wake()
+        self.steps.wake()
         log.info("The shard %s has joined", member.shard)
 
     def _unverifiable(self, info: ShardInfo) -> str | None:
@@ -235,9 +230,10 @@ class Membership:
         unknown = [gap for gap in gaps if gap.first <= info.layers.last and info.layers.first <= gap.last]
         if self.identity and self.digests.keys() >= info.digests.keys():
             return None
+        layers = format_spans(unknown or [info.layers])
         return (
-            f"No shard of the service has loaded layers {format_spans(unknown or [info.layers])}, so its weights cannot be "
-            "compared: start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
+            f"No shard of the service has loaded layers {layers}, so its weights cannot be compared: "
+            "start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
         )
 
     def _refuse(self, member: Member, name: str, refusal: str) -> None:
@@ -247,7 +243,7 @@ class Membership:
             member.retry_seconds = FIRST_RETRY_SECONDS
         member.refusal = refusal
         member.refused_at = self.weights.serial
-        member.retry_at = time.monotonic() + member.retry_seconds
+        member.retry_at = self.scheduler.clock() + member.retry_seconds
         member.retry_seconds = min(2 * member.retry_seconds, LONGEST_RETRY_SECONDS)
 
     def _free_name(self, name: str) -> str:

@@ -4,9 +4,7 @@ import asyncio
 from itertools import pairwise
 from typing import NamedTuple
 
-import ray
-from ray.exceptions import RayError
-
+from router.cluster.workers import WorkerError
 from router.scheduling.routes import Chain
 from router.scheduling.shard_state import ShardState
 from shards.messages import Pulse
@@ -29,12 +27,10 @@ async def examine(chain: Chain, timeout: float, test_links: bool) -> Findings:
 
 
 async def link_works(sender: ShardState, receiver: ShardState, timeout: float) -> bool:
-    """Passes an object from node to node, as large activations go. A ping shows only the link to the router."""
-    received = receiver.worker.receive_probe.remote(sender.worker.send_probe.remote())
+    """A ping would show only the links to the router."""
     try:
-        await patiently(received, timeout)
-    except (RayError, TimeoutError):
-        ray.cancel(received, recursive=False)
+        await patiently(sender.worker.probe(receiver.worker), timeout)
+    except (WorkerError, TimeoutError):
         return False
     return True
 
@@ -42,8 +38,8 @@ async def link_works(sender: ShardState, receiver: ShardState, timeout: float) -
 async def _ping_all(chain: Chain, timeout: float) -> dict[ShardState, Pulse]:
     async def ping(shard: ShardState) -> Pulse | None:
         try:
-            return await patiently(shard.worker.ping.remote(), timeout)
-        except (RayError, TimeoutError):
+            return await patiently(shard.worker.ping(), timeout)
+        except (WorkerError, TimeoutError):
             return None
 
     pulses = await asyncio.gather(*map(ping, chain))

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ray.exceptions import RayTaskError
-
 from router.cluster.membership import Member, Membership
-from router.cluster.step_loop import cause_of
+from router.cluster.workers import WorkerLost
 from router.errors import RequestError
+from router.scheduling.request import Finish
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.source import lies_inside
 from shards.messages import ShardInfo, Span, Weights
@@ -19,14 +19,11 @@ from shards.messages import ShardInfo, Span, Weights
 log = logging.getLogger("lapstrake")
 
 
-class ShardLost(RuntimeError):
-    def __init__(self) -> None:
-        super().__init__("A shard was lost meanwhile: try again.")
-
-
 class Updater:
-    def __init__(self, membership: Membership, allowed: list[str], archive: str | None) -> None:
-        self.membership, self.engine, self.scheduler = membership, membership.engine, membership.engine.scheduler
+    def __init__(self, membership: Membership, allowed: Sequence[str], archive: str | None) -> None:
+        self.membership = membership
+        self.steps = membership.steps
+        self.scheduler = membership.scheduler
         self.allowed = [Path(folder).expanduser().resolve() for folder in allowed]
         self.archive = Path(archive).expanduser() if archive else None
         self.held = False  # by /pause_generation, as opposed to by an update
@@ -39,13 +36,14 @@ class Updater:
     async def resume(self) -> None:
         async with self.membership.lock:
             self.held = self.scheduler.paused = False
-            self.engine.wake()
+            self.steps.wake()
 
     async def _stop(self, mode: str) -> None:
         self.scheduler.paused = True
-        await self.engine.settled()
+        await self.steps.settled()
         if mode == "abort":
-            self.engine.abort(self.scheduler.requests)
+            for request in self.scheduler.requests:
+                self.scheduler.end(request, Finish("abort"))
         elif mode == "retract":
             for request in list(self.membership.admission.running):
                 self.membership.admission.requeue(request)
@@ -71,7 +69,7 @@ class Updater:
                 self.held |= keep_pause
             finally:
                 self.scheduler.paused = self.held
-                self.engine.wake()
+                self.steps.wake()
                 for archive in {old.archive, new.archive} - {None, self.membership.weights.archive}:
                     await asyncio.to_thread(shutil.rmtree, str(archive), True)
             return len(self.scheduler.requests)
@@ -101,9 +99,9 @@ class Updater:
     async def _validate(self, members: list[Member], weights: Weights) -> list[Member]:
         """Returns the members that are still there."""
         results = await self._each(members, "check_weights", weights)
-        survivors = [member for member, result in zip(members, results) if not isinstance(result, ShardLost)]
+        survivors = [member for member, result in zip(members, results) if not isinstance(result, WorkerLost)]
         for result in results:
-            if isinstance(result, BaseException) and (self._gaps(survivors) or not isinstance(result, ShardLost)):
+            if isinstance(result, BaseException) and (self._gaps(survivors) or not isinstance(result, WorkerLost)):
                 raise RequestError(f"The old weights still serve. {result}", "model_path")
         return survivors
 
@@ -156,7 +154,7 @@ class Updater:
     async def _goes_ahead(self, updated: list[Member], errors: list[BaseException], old: Weights) -> bool:
         """A lost copy does not undo an update. Other failures do, unless there is no way back but one forward."""
         covered = not self._gaps(updated)
-        only_lost = all(isinstance(error, ShardLost) for error in errors)
+        only_lost = all(isinstance(error, WorkerLost) for error in errors)
         if covered and only_lost:
             return True
         if not (covered or only_lost):
@@ -180,15 +178,15 @@ class Updater:
         """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
 
         async def call(member: Member) -> Any:
-            answer = asyncio.ensure_future(getattr(member.worker, method).remote(weights))
+            answer = asyncio.ensure_future(getattr(member.worker, method)(weights))
             while not answer.done() and not member.silent:
                 await asyncio.wait([answer], timeout=0.25)
-            if answer.done() and not answer.exception():
-                member.info = answer.result() or member.info
-                return answer.result()
-            if answer.done() and isinstance(error := answer.exception(), RayTaskError):
-                return cause_of(error)
-            answer.cancel()
-            return ShardLost()
+            if not answer.done():
+                answer.cancel()
+                return WorkerLost()
+            if error := answer.exception():
+                return error
+            member.info = answer.result() or member.info
+            return answer.result()
 
         return await asyncio.gather(*map(call, members))

@@ -102,6 +102,10 @@ class Metrics:
         if rows is not None:
             np.add.at(self.expert_tokens.reshape(-1), (rows + self._offsets).reshape(-1), 1)
 
+    def returned_experts(self, sent_bytes: int, saved_bytes: int) -> None:
+        self.expert_bytes_sent.inc(sent_bytes)
+        self.expert_bytes_saved.inc(saved_bytes)
+
     def _of_shard(self, name: str) -> list[Any]:
         if name not in self._shards:
             self._shards[name] = [family.labels(self.model_name, name) for family in self._by_shard]

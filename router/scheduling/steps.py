@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from router.errors import RequestError
 from router.scheduling.allocation import Allocation, ScheduledChunk
@@ -26,20 +25,24 @@ class PendingStep:
     live: tuple[int, ...] = ()
     after: list["PendingStep"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
     sent_at: float = 0.0
-    deadline_from: float | None = 0.0  # None while the engine looks for the step
+    deadline_from: float | None = 0.0  # None while the step loop looks for the step
     excused_up_to: int | None = None  # once overdue: the latest step that it may be queued behind
     outcome: Output | BaseException | None = None
     dropped: bool = False
-    handles: list[Any] = field(default_factory=list)  # the engine's, per hop
 
     @property
-    def stands_alone(self) -> bool:
-        """It waits for no other step, and none will wait for it: each of its requests needs a token from it first."""
+    def is_independent(self) -> bool:
+        """It needs no order with other steps: it continues none in flight, and every chunk samples a token."""
         return not self.after and all(hop_chunks[0].draws for hop_chunks in self.hop_chunks)
 
     def messages(self, epoch: str, now: float = 0.0) -> list[Step]:
         by_hop = zip(self.route, zip(*self.hop_chunks))
         return [Step(self.id, epoch, hop.span, list(hop_chunks), self.live, now) for hop, hop_chunks in by_hop]
+
+    def forget_inputs(self) -> None:
+        """Once it is sent. Or each step of a long prompt would keep all the earlier ones alive."""
+        self.after = []
+        self.hop_chunks = []
 
 
 def pack(

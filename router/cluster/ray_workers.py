@@ -1,0 +1,75 @@
+"""Workers as Ray actors, found by name."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
+from shards.messages import NAMESPACE, Pulse, ShardInfo, Weights
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """Ray wraps a task's error once for each task that it passes through."""
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    return error
+
+
+class RayWorker:
+    def __init__(self, actor: ray.actor.ActorHandle) -> None:
+        self.actor = actor
+
+    async def ping(self, **news: Any) -> Pulse:
+        return await _result(self.actor.ping.remote(**news))
+
+    async def attach(self, epoch: str) -> ShardInfo:
+        return await _result(self.actor.attach.remote(epoch))
+
+    async def check_weights(self, weights: Weights) -> None:
+        await _result(self.actor.check_weights.remote(weights))
+
+    async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo:
+        return await _result(self.actor.hold_weights.remote(weights, if_changed=if_changed))
+
+    async def probe(self, receiver: "RayWorker") -> None:
+        received = receiver.actor.receive_probe.remote(self.actor.send_probe.remote())
+        try:
+            await _result(received)
+        except asyncio.CancelledError:  # or the receiver's node would go on trying to fetch it
+            ray.cancel(received, recursive=False)
+            raise
+
+
+async def _result(ref: ray.ObjectRef) -> Any:
+    try:
+        return await ref
+    except RayTaskError as error:
+        raise CallFailed(str(cause_of(error))) from None
+    except RayError:
+        raise WorkerLost from None
+
+
+class RayDirectory:
+    """Names work across Serve applications, and after a restart of the router."""
+
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._workers: dict[str, WorkerHandle] = {}
+
+    async def list_workers(self) -> dict[str, WorkerHandle] | None:
+        try:
+            self._workers = await asyncio.to_thread(self._look_up)
+        except (ValueError, RayError, TimeoutError):  # a worker has just died, or Ray's control store is away
+            return None
+        return self._workers
+
+    def _look_up(self) -> dict[str, WorkerHandle]:
+        actors = ray.util.list_named_actors(all_namespaces=True)
+        names = [actor["name"] for actor in actors if actor["namespace"] == NAMESPACE]
+        return {
+            name: self._workers.get(name) or RayWorker(ray.get_actor(name, NAMESPACE))
+            for name in names
+            if name.rpartition("/")[0] == self._service
+        }

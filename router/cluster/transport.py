@@ -1,0 +1,95 @@
+"""Carries a step along its route: by actor calls and object refs, or by local sockets where that is quicker."""
+
+import asyncio
+import contextvars
+import pickle
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import ray
+
+from router.cluster.ray_workers import cause_of
+from router.cluster.workers import Outcome
+from router.scheduling.steps import PendingStep
+from shards.links import Links, Parcel
+
+MAX_SOCKET_TOKENS = 32  # a step's activations should fit in a socket's buffer
+
+
+@dataclass
+class InFlight:
+    deliver: Callable[[Outcome], None]
+    refs: list[ray.ObjectRef] = field(default_factory=list)  # each hop's result, where it went by actor calls
+    addresses: list[str] = field(default_factory=list)  # each hop's, where it went by sockets
+
+
+class RayTransport:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._node_id = ray.get_runtime_context().get_node_id()
+        self._sockets = Links(self._on_envelope, self._on_socket_closed)
+        self._in_flight: dict[int, InFlight] = {}  # by step id
+
+    async def listen(self) -> None:
+        """Until this is called, every step takes actor calls."""
+        await self._sockets.listen()
+
+    async def connect(self, node_id: str, address: str) -> bool:
+        return node_id == self._node_id and await self._sockets.connect(address)
+
+    def close(self) -> None:
+        self._sockets.close()
+
+    def send(self, step: PendingStep, epoch: str, deliver: Callable[[Outcome], None]) -> None:
+        # Pickled here, since Ray passes bytes much faster than objects.
+        messages = [pickle.dumps(message, -1) for message in step.messages(epoch, time.time())]
+        addresses = [hop.shard.address for hop in step.route]
+        is_local = all(address in self._sockets.open for address in addresses)
+        # Sockets and actor calls have no order between them, so only a step that needs none may take the sockets.
+        if is_local and step.tokens <= MAX_SOCKET_TOKENS and step.is_independent:
+            self._in_flight[step.id] = InFlight(deliver, addresses=addresses)
+            self._sockets.send(addresses[0], Parcel(step.id, list(zip(addresses, messages)), self._sockets.address))
+        else:
+            refs = self._call(step, messages)
+            self._in_flight[step.id] = InFlight(deliver, refs=refs)
+            refs[-1].future().add_done_callback(partial(self._on_future, step.id))
+
+    def cancel(self, step: PendingStep) -> None:
+        if in_flight := self._in_flight.pop(step.id, None):
+            for ref in in_flight.refs:
+                ray.cancel(ref, recursive=False)
+
+    def _call(self, step: PendingStep, messages: list[bytes]) -> list[ray.ObjectRef]:
+        """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
+        earlier = [self._in_flight[other.id].refs for other in step.after if other.id in self._in_flight]
+        refs: list[ray.ObjectRef] = []
+        for index, (hop, message) in enumerate(zip(step.route, messages)):
+            previous = refs[-1] if refs else None
+            after = [others[index] for others in earlier if others]
+            refs.append(hop.shard.worker.actor.step.remote(message, previous, *after))
+        return refs
+
+    def _on_future(self, step_id: int, future: Future[bytes]) -> None:
+        """On one of Ray's threads."""
+        error = future.exception()
+        outcome = cause_of(error) if error else pickle.loads(future.result())
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._deliver, step_id, outcome, context=contextvars.Context())
+
+    def _on_envelope(self, parcel: Parcel) -> None:
+        assert parcel.outcome is not None
+        self._deliver(parcel.id, pickle.loads(parcel.outcome) if isinstance(parcel.outcome, bytes) else parcel.outcome)
+
+    def _on_socket_closed(self, address: str) -> None:
+        """A worker's socket closes when it dies, and the steps that it held go with it."""
+        for step_id, in_flight in list(self._in_flight.items()):
+            if address in in_flight.addresses:
+                self._deliver(step_id, ConnectionError("A socket to a shard closed"))
+
+    def _deliver(self, step_id: int, outcome: Outcome) -> None:
+        if in_flight := self._in_flight.pop(step_id, None):
+            in_flight.deliver(outcome)

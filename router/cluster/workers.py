@@ -1,0 +1,54 @@
+"""What the router needs of the workers and of the way to them. ray_workers.py and transport.py provide it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from router.scheduling.steps import PendingStep
+from shards.messages import Output, Pulse, ShardInfo, Weights
+
+Outcome = Output | BaseException
+
+
+class WorkerError(RuntimeError):
+    """A call to a worker gave no result."""
+
+
+class WorkerLost(WorkerError):
+    def __init__(self) -> None:
+        super().__init__("A shard was lost meanwhile: try again.")
+
+
+class CallFailed(WorkerError):
+    """The worker lives, and its method raised. The message is that error's."""
+
+
+class WorkerHandle(Protocol):
+    """One incarnation of a worker. shards/worker.py describes the calls, which raise only `WorkerError`."""
+
+    async def ping(self, **news: Any) -> Pulse: ...
+
+    async def attach(self, epoch: str) -> ShardInfo: ...
+
+    async def check_weights(self, weights: Weights) -> None: ...
+
+    async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo: ...
+
+    async def probe(self, receiver: Any) -> None:
+        """Returns once an object has passed from this worker to another, by the way that large activations take."""
+
+
+class Directory(Protocol):
+    async def list_workers(self) -> dict[str, WorkerHandle] | None:
+        """The service's workers by name. None while that cannot be known, which is no reason to drop one."""
+
+
+class Transport(Protocol):
+    def send(self, step: PendingStep, epoch: str, deliver: Callable[[Outcome], None]) -> None:
+        """Submits all hops of a step. `deliver` is called at most once, later, on the event loop."""
+
+    def cancel(self, step: PendingStep) -> None: ...
+
+    async def connect(self, node_id: str, address: str) -> bool:
+        """Whether small steps reach the worker at this address by a local socket."""
+
+    def close(self) -> None: ...
