@@ -17,6 +17,7 @@ test: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The checks that need outside programs: Prometheus, kube-apiserver, Chromium, ip and nft.

@@ -17,20 +17,20 @@ LONE_STEP_TOKENS = 4  # a step of its own costs a request at least as much as th
 
 class Admission:
     def __init__(self, num_layers: int, caching: bool = True, move_hand_overs: bool = True) -> None:
-        self.num_layers, self.caching = num_layers, caching
+        self.num_layers = num_layers
+        self.caching = caching
         self.balancer = Balancer(num_layers, move_hand_overs)
         self.shards: list[ShardState] = []
         self.on_preemption: Callable[[], None] = lambda: None
         self.waiting: list[Request] = []  # by `order`
         self.orders = count()
         self.running: dict[Request, Allocation] = {}
-        self.running_by_route: dict[Route, dict[Allocation, None]] = {}  # the running, by route
-        self.leaving: set[Allocation] = set()  # closed, with parts in flight
+        self.running_by_route: dict[Route, dict[Allocation, None]] = {}  # the values are ordered sets
+        self.leaving: set[Allocation] = set()  # closed, with chunks in flight
         self._starved: dict[Allocation, ShardState] = {}  # waits for a block there, so newcomers must not take it
-        self._prefilling_blocks: dict[bytes, Allocation] = {}  # prompt blocks that are being computed
-        self._waiting_on_prefix: dict[
-            Request, tuple[Allocation, int]
-        ] = {}  # waits until that tenancy has computed so much
+        self._prefilling_blocks: dict[bytes, Allocation] = {}  # prompt blocks that are being computed, by digest
+        # Who computes the prefix that a request shares, and how many positions that is.
+        self._waiting_on_prefix: dict[Request, tuple[Allocation, int]] = {}
         self._full = False  # the queue's head did not fit, and nothing has been freed since
 
     def join(self, shard: ShardState) -> None:
@@ -101,7 +101,7 @@ class Admission:
             self._full = False
 
     def admit(self) -> list[Allocation]:
-        """Seats waiting requests in order. One that must wait is overtaken only if its call has its share."""
+        """Admits waiting requests in order. One that must wait is overtaken only if its call has its share."""
         if self._full or not self.waiting or not (capacity := self.capacity()):
             return []
         admitted = self._admit_in_order(capacity)
@@ -126,12 +126,8 @@ class Admission:
                 self._full = True
                 break
             route, prefix = choice
-            if prefix.stored < request.reusable_blocks and (
-                leader := self._prefilling_blocks.get(request.digest(prefix.stored))
-            ):
-                self._waiting_on_prefix[request] = leader, _shared_blocks(request, leader.request) * BLOCK
-                if self._following(request):
-                    continue
+            if self._starts_following(request, prefix):
+                continue
             if route not in self.running_by_route and not prefix.usable:
                 opened.append(route)
             admitted.append(self._allocate(request, route, prefix))
@@ -172,22 +168,24 @@ class Admission:
     def _left_behind(self, opened: list[Route]) -> list[Request]:
         """Requests on a hand-over that has just moved, for which starting again costs less than steps of their own.
 
-        Such is a burst's first request, which was seated as if it would stay alone.
+        The usual case is the first request of a burst, whose route was chosen for a batch of one.
         """
         latest = {chain_of(route): route for route in opened}
         return [
-            request
+            allocation.request
             for route, on_route in self.running_by_route.items()
             if latest.get(chain_of(route), route) != route
             for allocation in on_route
-            if not (
-                (request := allocation.request).output_tokens
-                or request.regrouped
-                or request.skip_prefix_cache
-                or allocation.start
-            )
-            and allocation.num_scheduled <= LONE_STEP_TOKENS * min(request.max_tokens, TYPICAL_ANSWER)
+            if _is_cheap_to_restart(allocation)
         ]
+
+    def _starts_following(self, request: Request, prefix: Prefix) -> bool:
+        """Makes it wait, if another request is computing the next block of its prompt."""
+        if prefix.stored >= request.reusable_blocks:
+            return False
+        if leader := self._prefilling_blocks.get(request.digest(prefix.stored)):
+            self._waiting_on_prefix[request] = leader, _shared_blocks(request, leader.request) * BLOCK
+        return self._following(request)
 
     def _following(self, request: Request) -> bool:
         """Requests with one prompt, as in a rollout group, compute it once."""
@@ -212,15 +210,15 @@ class Admission:
             if shard.seats.available and shard.positions >= positions and shard not in avoided
             if shard.states.available or not shard.states.size
         ]
-        load, length = self._load(), len(request.tokens)
+        load = self._load()
+        length = len(request.tokens)
         new_tokens = min(TYPICAL_ANSWER, max(1, request.max_tokens - len(request.output_tokens)))
         best, recent = self.balancer.propose(shards, load, length, new_tokens)
-        choices = [(route, cached_prefix(request, route)) for route in (*best, *recent)]
-        # A shared system prompt alone must not keep an outdated hand-over alive.
-        enough = max((prefix.usable for _, prefix in choices[: len(best)]), default=0) + length // (2 * BLOCK)
-        choices = choices[: len(best)] + [
-            choice for choice in choices[len(best) :] if choice[1].usable >= max(1, enough)
-        ]
+        choices = [(route, cached_prefix(request, route)) for route in best]
+        # An outdated hand-over must save half the prompt: a shared system prompt alone must not keep it alive.
+        enough = max((prefix.usable for _, prefix in choices), default=0) + length // (2 * BLOCK)
+        outdated = [(route, cached_prefix(request, route)) for route in recent]
+        choices += [(route, prefix) for route, prefix in outdated if prefix.usable >= max(1, enough)]
         choices.sort(key=lambda item: self.balancer.cost(item[0], load, length - item[1].usable * BLOCK, new_tokens))
         choices.sort(key=lambda item: positions_of(item[0]) < length + new_tokens - 1)  # it would soon have to move
         return next((choice for choice in choices if fits(request, *choice)), None)
@@ -237,7 +235,7 @@ class Admission:
         return allocation
 
     def make_room(self, allocation: Allocation, positions: int) -> bool:
-        """Grows a tenancy, at the cost of the latest arrivals, itself included. Returns whether it has the room now.
+        """Grows an allocation by preempting the latest arrivals, itself included. Returns whether it has the room.
 
         It may stay short until a preempted request's step is back.
         """
@@ -280,7 +278,7 @@ class Admission:
         self.sweep(allocation)
 
     def sweep(self, allocation: Allocation) -> None:
-        """Frees a closed tenancy's cache, unless a step could still write to it."""
+        """Frees a closed allocation's cache, unless a step could still write to it."""
         if allocation in self.leaving and not allocation.chunks:
             self.leaving.remove(allocation)
             allocation.vacate()
@@ -294,6 +292,13 @@ class Admission:
         for shard in self.shards:
             shard.blocks.flush()
             shard.states.flush()
+
+
+def _is_cheap_to_restart(allocation: Allocation) -> bool:
+    request = allocation.request
+    if request.output_tokens or request.regrouped or request.skip_prefix_cache or allocation.start:
+        return False
+    return allocation.num_scheduled <= LONE_STEP_TOKENS * min(request.max_tokens, TYPICAL_ANSWER)
 
 
 def _shared_blocks(request: Request, leader: Request) -> int:

@@ -1,7 +1,10 @@
 """A request's stay on one route: the seat, blocks and state slots that it holds on each hop."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
@@ -20,16 +23,18 @@ def cached_prefix(request: Request, route: Route) -> Prefix:
     stored = 0
     while stored < request.reusable_blocks and _has_block(request, route, stored):
         stored += 1
-    slotted, usable = [hop for hop in route if hop.shard.states.size], stored
-    while usable and not all((request.digest(usable - 1), span) in shard.states.cached for shard, span in slotted):
+    stateful = [hop for hop in route if hop.shard.states.size]
+    usable = stored
+    while usable and not all((request.digest(usable - 1), span) in shard.states.cached for shard, span in stateful):
         usable -= 1
     # A snapshot is copied into a slot of the request's own, so a lone free slot cannot be both.
-    return Prefix(0 if any(shard.states.available < 2 for shard, _ in slotted) else usable, stored)
+    return Prefix(0 if any(shard.states.available < 2 for shard, _ in stateful) else usable, stored)
 
 
 def _has_block(request: Request, route: Route, index: int) -> bool:
     """All hops must have used the same experts, and the same as the request has on record."""
-    digest, rows = request.digest(index), None
+    digest = request.digest(index)
+    rows = None
     for shard, span in route:
         entry = shard.blocks.cached.get((digest, span))
         if entry is None or not (rows is None or rows is entry.routed_experts or (rows == entry.routed_experts).all()):
@@ -43,7 +48,8 @@ def fits(request: Request, route: Route, prefix: Prefix) -> bool:
     for shard, span in route:
         numbers = (shard.blocks.cached[request.digest(index), span].number for index in range(prefix.usable))
         shared = sum(number in shard.blocks.holders for number in numbers)
-        if -(-len(request.tokens) // BLOCK) - shared + shard.running > shard.blocks.available:
+        needed = math.ceil(len(request.tokens) / BLOCK) - shared
+        if needed + shard.running > shard.blocks.available:
             return False
     return True
 
@@ -71,20 +77,25 @@ class ScheduledChunk(NamedTuple):
 
 class Allocation:
     def __init__(self, request: Request, route: Route, prefix: Prefix, caching: bool) -> None:
-        self.request, self.route, self.caching = request, route, caching
-        self.start = self.num_scheduled = self.num_computed = prefix.usable * BLOCK
-        self.published = prefix.usable
+        self.request = request
+        self.route = route
+        self.caching = caching
+        self.start = prefix.usable * BLOCK  # the positions before it were cached
+        self.num_scheduled = self.start
+        self.num_computed = self.start
+        self.published = prefix.usable  # blocks that are in the prefix cache
         self.chunks: list[ScheduledChunk] = []  # in flight, oldest first
-        self.backlog = 0  # the most prompt tokens that its route has had to compute while its own were among them
-        self.closed = False  # its results are ignored, and its cache is freed once no part is in flight
+        self.backlog = 0  # the peak prefill backlog of its route, in tokens, while it was prefilling
+        self.closed = False  # its results are ignored, and its cache is freed once no chunk is in flight
         self.hops = [HopAllocation(shard, span, shard.seats.take()) for shard, span in route]
-        self.slotted = caching and any(shard.states.size for shard, _ in route)
+        self.takes_snapshots = caching and any(shard.states.size for shard, _ in route)
         # Snapshots that stay: where this request leaves a shared prefix, and where its prompt ends.
         self.pinned_snapshots = {prefix.stored * BLOCK, (request.prompt_len - 1) // BLOCK * BLOCK}
         self.latest_snapshot: bytes | None = None  # digest of the latest other snapshot, which the next one replaces
         digests = [request.digest(index) for index in range(prefix.usable)]
         for hop in self.hops:
-            blocks, states = hop.shard.blocks, hop.shard.states
+            blocks = hop.shard.blocks
+            states = hop.shard.states
             entries = [blocks.cached[digest, hop.span] for digest in digests]
             hop.blocks = [blocks.hold(entry.number) for entry in entries]
             if states.size:
@@ -93,7 +104,7 @@ class Allocation:
                 hop.state = states.take()
         request.routed_experts.adopt([entry.routed_experts for entry in entries if entry.routed_experts is not None])
         if self.grow(len(request.tokens)):
-            raise RuntimeError("A request was seated where it does not fit")
+            raise RuntimeError("A request was admitted where it does not fit")
 
     @property
     def recomputing(self) -> bool:
@@ -112,46 +123,64 @@ class Allocation:
     def next_end(self, budget: int) -> int:
         """Where the next chunk ends. Snapshots can be taken only between chunks, and only at a block's end."""
         end = min(len(self.request.tokens), self.num_scheduled + budget)
-        if self.slotted and end - self.num_scheduled > 1:
+        if self.takes_snapshots and end - self.num_scheduled > 1:
             if end < len(self.request.tokens) and end // BLOCK * BLOCK > self.num_scheduled:
                 end -= end % BLOCK
             end = min([end, *(mark for mark in self.pinned_snapshots if mark > self.num_scheduled)])
         return end
 
     def send(self, end: int, drafts: list[int]) -> tuple[ScheduledChunk, list[Chunk]]:
-        """Positions sent:end and then the drafts, as one chunk for each hop."""
-        request, position = self.request, self.num_scheduled
+        """Schedules the positions up to `end` and then the drafts. Returns that, and the message for each hop."""
+        request = self.request
+        position = self.num_scheduled
+        tokens = request.tokens[position:end] + drafts
         draws = 1 + len(drafts) if end == len(request.tokens) else 0
         allowed = request.constraint.mask() if draws and request.constraint else None
-        tokens, targets = request.tokens[position:end] + drafts, None
-        if (wanted := request.next_scored) is not None and max(wanted, position + 1) <= min(
-            end, request.prompt_len - 1
-        ):
-            first = max(wanted, position + 1)
-            targets = first - 1 - position, request.tokens[first : min(end + 1, request.prompt_len)]
-        known = (
-            request.routed_experts.read(position, min(end, request.routed_experts.length))
-            if position < request.routed_experts.length
-            else None
-        )
+        targets = self._logprob_targets(position, end)
+        forced = self._forced_experts(position, end)
         chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(position + len(tokens)))
-        hop_chunks = []
-        for index, hop in enumerate(self.hops):
-            opening = None
-            if position == self.start:
-                history = request.tokens[:position] if request.sampling.penalised else []
-                opening = Opening(request.sampling, request.prompt_len, history, hop.state, hop.restore)
-            experts = None if known is None else known[:, hop.span.first : hop.span.last + 1]
-            mask = allowed if hop is self.hops[-1] else None
-            blocks, hop.num_blocks_sent = hop.blocks[hop.num_blocks_sent :], len(hop.blocks)
-            save = chunk.saves[index] if chunk.saves else -1
-            hop_chunks.append(Chunk(hop.seat, position, tokens, blocks, opening, draws, targets, experts, mask, save))
+        hop_chunks = [
+            Chunk(
+                seat=hop.seat,
+                position=position,
+                tokens=tokens,
+                blocks=hop.blocks[hop.num_blocks_sent :],
+                opening=self._opening(hop) if position == self.start else None,
+                draws=draws,
+                targets=targets,
+                experts=None if forced is None else forced[:, hop.span.first : hop.span.last + 1],
+                allowed=allowed if hop is self.hops[-1] else None,
+                save=chunk.saves[index] if chunk.saves else -1,
+            )
+            for index, hop in enumerate(self.hops)
+        ]
+        for hop in self.hops:
+            hop.num_blocks_sent = len(hop.blocks)
         self.num_scheduled = end + len(drafts)
         self.chunks.append(chunk)
         return chunk, hop_chunks
 
+    def _opening(self, hop: HopAllocation) -> Opening:
+        request = self.request
+        history = request.tokens[: self.start] if request.sampling.penalised else []
+        return Opening(request.sampling, request.prompt_len, history, hop.state, hop.restore)
+
+    def _logprob_targets(self, position: int, end: int) -> tuple[int, list[int]] | None:
+        """The prompt tokens whose logprobs this chunk gives, and the row that predicts the first of them."""
+        request = self.request
+        if request.next_scored is None:
+            return None
+        first = max(request.next_scored, position + 1)
+        last = min(end, request.prompt_len - 1)
+        return (first - 1 - position, request.tokens[first : last + 1]) if first <= last else None
+
+    def _forced_experts(self, position: int, end: int) -> np.ndarray | None:
+        """Routing replay: a position that is computed again takes the experts that were recorded for it."""
+        recorded = self.request.routed_experts
+        return recorded.read(position, min(end, recorded.length)) if position < recorded.length else None
+
     def _take_saves(self, end: int) -> list[int]:
-        if not self.slotted or end % BLOCK or self.request.skip_prefix_cache:
+        if not self.takes_snapshots or end % BLOCK or self.request.skip_prefix_cache:
             return []
         pools = [hop.shard.states for hop in self.hops]
         if not all(pool.available for pool in pools if pool.size):
@@ -159,7 +188,7 @@ class Allocation:
         return [pool.take() if pool.size else -1 for pool in pools]
 
     def confirm(self, chunk: ScheduledChunk, count: int) -> None:
-        """The first `count` positions of a part stand. Offers what is complete to the prefix cache."""
+        """The first `count` positions of a chunk are accepted. Offers what is complete to the prefix cache."""
         request = self.request
         self.num_computed = chunk.position + count
         self.num_scheduled -= chunk.length - count
@@ -180,7 +209,7 @@ class Allocation:
             self.latest_snapshot = None if self.num_computed in self.pinned_snapshots else digest
 
     def settle(self, chunk: ScheduledChunk) -> None:
-        """The part has come back, or will never run."""
+        """The chunk has come back, or will never run."""
         self.chunks = [other for other in self.chunks if other is not chunk]
         for hop, slot in zip(self.hops, chunk.saves):
             if slot >= 0:

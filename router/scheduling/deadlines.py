@@ -16,7 +16,8 @@ class Deadlines:
 
     def overdue(self) -> list[PendingStep]:
         """The steps to look for now. Results are taken in order, so only a route's oldest step counts."""
-        balancer, found = self.scheduler.admission.balancer, []
+        balancer = self.scheduler.admission.balancer
+        found = []
         for route, (step, *_) in self.scheduler.pending.items():
             if step.deadline_from is None:
                 continue

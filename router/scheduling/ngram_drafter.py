@@ -12,7 +12,7 @@ class NgramDrafter:
         self.places: dict[tuple[int, ...], int] = {}  # where the token after each gram last stood
         self.indexed = max(GRAM, len(tokens) - REACH)  # indexed on first use: in a full batch that is never
         self.needed = SHORTEST_MATCH  # rises when drafts fail, which is the back-off
-        self.source = 0  # the place being copied from, as of the last proposal, less the length then
+        self.source = 0  # offset of the last match from the end of the tokens
 
     def _index(self) -> None:
         tokens = self.tokens

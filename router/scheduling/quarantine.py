@@ -56,8 +56,6 @@ class Quarantine:
             busy = {shard for other in in_flight for shard in chain_of(other)}
             return [on_trial] if route == on_trial.route and busy.isdisjoint(chain_of(route)) else []
         on_route = self.admission.running_by_route[route]
-        return (
-            [allocation for allocation in on_route if allocation.request not in self.suspects]
-            if self.suspects
-            else list(on_route)
-        )
+        if not self.suspects:
+            return list(on_route)
+        return [allocation for allocation in on_route if allocation.request not in self.suspects]

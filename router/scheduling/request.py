@@ -64,9 +64,7 @@ class Request:
     output_tokens: list[Token] = field(default_factory=list)
     scored: list[Token] = field(default_factory=list)
     routed_experts: RoutedExperts = field(default_factory=RoutedExperts)
-    versions: list[tuple[str, int]] = field(
-        default_factory=list
-    )  # each weight version, and its first token in `output_tokens`
+    versions: list[tuple[str, int]] = field(default_factory=list)  # each weight version, and its first output token
     finish: Finish | None = None
     cached_tokens: int | None = None  # None until it first runs
     restarts: int = 0  # times it lost its place, to preemption or to a lost shard
@@ -127,9 +125,8 @@ class Request:
         self.tokens.append(token.id)
         self.output_tokens.append(token)
         is_stop = token.id in self.sampling.stop_ids
-        matched = self.reader and self.reader.push(
-            token.id, is_stop, len(self.output_tokens) >= self.sampling.min_tokens
-        )
+        may_stop = len(self.output_tokens) >= self.sampling.min_tokens
+        matched = self.reader and self.reader.push(token.id, is_stop, may_stop)
         if is_stop or matched:
             return Finish("stop", matched or token.id)
         if self.constraint:

@@ -1,9 +1,10 @@
 """The one scheduler. Prefill, decode, preemption and recovery are all "compute what is not computed yet".
 
-Plain Python: it hands out flights, and is told how they ended.
+Plain Python: it hands out steps, and is told how they ended.
 """
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -46,8 +47,11 @@ class Scheduler:
         recovery_timeout: float = 120.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.admission, self.metrics, self.clock = admission, metrics, clock
-        self.max_queued, self.recovery_timeout = max_queued, recovery_timeout
+        self.admission = admission
+        self.metrics = metrics
+        self.clock = clock
+        self.max_queued = max_queued
+        self.recovery_timeout = recovery_timeout
         self.pending: dict[Route, list[PendingStep]] = {}  # oldest first
         self.paused = False
         self.superseded = False  # by another router
@@ -86,11 +90,11 @@ class Scheduler:
     def require_room(self, count: int) -> None:
         if self.superseded:
             raise RequestError(SUPERSEDED_MESSAGE, status=503)
-        admission, waiting = self.admission, len(self.admission.waiting)
-        seats = 0 if self.paused else admission.free_seats()
-        if (waiting or admission.running) and (
-            waiting >= max(1, self.max_queued) or waiting + count > self.max_queued + seats
-        ):
+        num_waiting = len(self.admission.waiting)
+        free_seats = 0 if self.paused else self.admission.free_seats()
+        is_idle = not (num_waiting or self.admission.running)  # then even a call above the limit is taken
+        is_full = num_waiting >= max(1, self.max_queued) or num_waiting + count > self.max_queued + free_seats
+        if is_full and not is_idle:
             self.metrics.rejections.inc()
             raise RequestError("The queue is full: try again shortly.", status=429)
 
@@ -112,7 +116,8 @@ class Scheduler:
         if self.paused:
             return []
         self._admit()
-        running_by_route, new = self.admission.running_by_route, []
+        running_by_route = self.admission.running_by_route
+        new = []
         on_trial = self.quarantine.on_trial()
         on_chain = Counter[Chain]()
         for route, on_route in running_by_route.items():
@@ -122,14 +127,14 @@ class Scheduler:
             stages = stages_of(route)
             while route in running_by_route and self._has_room(route, stages):
                 allocations = self.quarantine.allowed(route, on_trial, self.pending)
-                quota = -(-on_chain[chain_of(route)] // stages)
+                quota = math.ceil(on_chain[chain_of(route)] / stages)
                 if (step := pack(route, allocations, quota, self.admission.make_room, self.fail)) is None:
                     break
                 new.append(self._launch(step))
         return new
 
     def _has_room(self, route: Route, stages: int) -> bool:
-        """A step for each stage. While none awaits a token, one more: the first stage then never waits for us."""
+        """Pipeline parallelism: a micro-batch for each stage. Pure prefill gets one more, to keep the first busy."""
         pending = self.pending.get(route, ())
         return len(pending) < stages or (1 < stages == len(pending) and not any(each.draws for each in pending))
 
@@ -144,7 +149,7 @@ class Scheduler:
     def _launch(self, step: PendingStep) -> PendingStep:
         earlier = self.pending.setdefault(step.route, [])
         continued = {chunk.allocation for chunk in step.chunks if len(chunk.allocation.chunks) > 1}
-        step.after = [other for other in earlier if continued and any(p.allocation in continued for p in other.chunks)]
+        step.after = [other for other in earlier if continued and any(c.allocation in continued for c in other.chunks)]
         step.live = tuple(other.id for pending in self.pending.values() for other in pending)
         self.last_step_id += 1
         step.id = self.last_step_id
@@ -153,7 +158,7 @@ class Scheduler:
         return step
 
     def on_result(self, step: PendingStep, outcome: Output | BaseException) -> list[PendingStep]:
-        """Takes in a route's results in the order they were sent. Returns the flights that are no longer wanted."""
+        """Takes in a route's results in the order they were sent. Returns the steps that are no longer wanted."""
         if step.outcome is not None:  # it was given up as lost, and has come back after all
             return []
         step.outcome = outcome
@@ -170,9 +175,10 @@ class Scheduler:
         return []
 
     def _succeeded(self, step: PendingStep, output: Output) -> None:
-        now, first = self.clock(), 0
+        now = self.clock()
+        first = 0  # the chunk's first row
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
-        rows = np.concatenate(by_hop, 1) if by_hop else None
+        rows = np.concatenate(by_hop, 1) if by_hop else None  # [tokens, layers, top_k]
         for chunk, drawn, scored in zip(step.chunks, output.drawn, output.scored):
             if not chunk.allocation.closed and (drawn or scored) and NOT_FINITE in (each.id for each in drawn + scored):
                 chunk.allocation.withdraw()
@@ -189,15 +195,17 @@ class Scheduler:
         self.metrics.stepped(step.route, output.hops, rows, step.tokens, now - step.sent_at)
 
     def _advance(self, chunk: ScheduledChunk, rows: np.ndarray | None, drawn: list[Token], now: float) -> None:
-        request, finish, before = chunk.allocation.request, None, len(chunk.allocation.request.output_tokens)
+        request = chunk.allocation.request
+        before = len(request.output_tokens)
+        finish = None
         try:
             for token in drawn:
                 if finish := request.append(token, self.version):
                     break
         except RequestError as error:
             finish = Finish("error", error=error)
-        made = len(request.output_tokens) - before
-        num_accepted = chunk.length - chunk.drafts + max(0, made - 1)
+        num_new = len(request.output_tokens) - before
+        num_accepted = chunk.length - chunk.drafts + max(0, num_new - 1)
         if rows is not None:
             request.routed_experts.write(chunk.position, rows[:num_accepted])
         chunk.allocation.confirm(chunk, num_accepted)
@@ -206,8 +214,8 @@ class Scheduler:
             self.quarantine.clear(request)
         if chunk.drafts and request.drafter:
             request.drafter.learn(chunk.drafts, len(drawn) - 1)
-        if made:
-            self.metrics.drew(request, made, chunk.drafts, now)
+        if num_new:
+            self.metrics.drew(request, num_new, chunk.drafts, now)
             request.token_at, request.interrupted_at = now, None
             if not before:  # its call has had a prompt computed, so the others' prompts come next
                 request.call.turn = next(self.admission.orders)
@@ -308,7 +316,8 @@ class Scheduler:
 
     def tick(self) -> None:
         """All that follows from the clock, and from shards that drain."""
-        now, admission = self.clock(), self.admission
+        now = self.clock()
+        admission = self.admission
         admission.balancer.age(admission.shards, now - self._ticked_at)
         self._ticked_at = now
         self._absent = {name: (shard, at) for name, (shard, at) in self._absent.items() if self._within_timeout(at)}

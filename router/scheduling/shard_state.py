@@ -8,12 +8,16 @@ from shards.messages import BLOCK, ShardInfo
 
 
 class ShardState:
-    """One incarnation: a worker that comes back gets a new Peer, with nothing cached."""
+    """One incarnation: a worker that comes back gets a new state, with nothing cached."""
 
     def __init__(self, info: ShardInfo, worker: Any = None) -> None:
-        self.info, self.worker = info, worker  # the scheduler never touches the worker
-        self.name, self.layers = info.name, info.layers
-        self.seats, self.blocks, self.states = BlockPool(info.seats), BlockPool(info.blocks), BlockPool(info.states)
+        self.info = info
+        self.worker = worker  # the cluster's handle, which scheduling never touches
+        self.name = info.name
+        self.layers = info.layers
+        self.seats = BlockPool(info.seats)
+        self.blocks = BlockPool(info.blocks)
+        self.states = BlockPool(info.states)
         self.step_limit = StepLimit(info.max_step_tokens)
         self.unreachable: set[ShardState] = set()  # the shards that its activations do not get to
         self.address = ""  # of its links, where it shares the router's node

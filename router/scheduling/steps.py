@@ -18,7 +18,7 @@ class PendingStep:
 
     route: Route
     chunks: list[ScheduledChunk] = field(default_factory=list)
-    hop_chunks: list[list[Chunk]] = field(default_factory=list)  # per part, per hop
+    hop_chunks: list[list[Chunk]] = field(default_factory=list)  # the messages: [chunk][hop]
     tokens: int = 0
     draws: int = 0
     id: int = 0
@@ -52,17 +52,15 @@ def pack(
     make_room: Callable[[Allocation, int], bool],
     fail: Callable[[Request, RequestError], None],
 ) -> PendingStep | None:
-    """Single tokens first, but only `quota` of them, so that all stages have work. Prompts fill the rest."""
-    step, budget = PendingStep(route), max_step_tokens(route)
+    """Continuous batching with chunked prefill. At most `quota` requests decode, so that all stages have work."""
+    step = PendingStep(route)
+    budget = max_step_tokens(route)
     decoding = [each for each in allocations if len(each.request.tokens) - each.num_scheduled == 1][:quota]
     prefilling = [each for each in allocations if len(each.request.tokens) - each.num_scheduled > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
     drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.shard.info.rewinds for hop in route)
-    if prefilling:  # by their whole length, and with those that have finished, so that their steps do not dwindle
-        prompts = sum(len(each.request.tokens) - each.start for each in prefilling)
-        for each in prefilling:
-            each.backlog = max(each.backlog, prompts)
-        budget = min(budget, len(decoding) + prompt_step(route, max(each.backlog for each in prefilling)))
+    if prefilling:
+        budget = min(budget, len(decoding) + prompt_step(route, _peak_backlog(prefilling)))
     for allocation in (*decoding, *prefilling):
         if step.tokens == budget:
             break
@@ -84,10 +82,18 @@ def pack(
     return step if step.chunks else None
 
 
+def _peak_backlog(prefilling: list[Allocation]) -> int:
+    """Chunks are sized by a burst's peak, or they would dwindle as its prompts finish."""
+    backlog = sum(len(each.request.tokens) - each.start for each in prefilling)
+    for each in prefilling:
+        each.backlog = max(each.backlog, backlog)
+    return max(each.backlog for each in prefilling)
+
+
 def _drafts(allocation: Allocation, end: int, most: int) -> list[int]:
     request = allocation.request
     most = min(most, request.most_positions - end)
-    if allocation.slotted:  # a snapshot needs a chunk that ends with the block
+    if allocation.takes_snapshots:  # a snapshot needs a chunk that ends with the block
         most = min(most, -end % BLOCK)
     if not request.drafter or request.constraint or most <= 0:
         return []
