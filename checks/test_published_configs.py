@@ -39,8 +39,6 @@ def true_cause(config):
         return "quantisation '(NVFP4|MIXED_PRECISION)' is not served"
     if "GPTQ" in config.stem:
         return "quantisation 'gptq' is not served"
-    if fields.get("topk_method") == "group_limited_greedy":
-        return "`topk_method` 'group_limited_greedy' is not served"
     return None
 
 

@@ -11,6 +11,7 @@ from shards.batch import Batch
 
 class Backend(Protocol):
     name: str
+    fallbacks: tuple[str, ...]  # a sentence for each kind of block that runs transformers' code instead of a kernel
 
     def embed(self, tokens: np.ndarray) -> Tensor:
         """[T] -> [T, hidden]"""

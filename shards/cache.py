@@ -1,15 +1,18 @@
 """Each layer's cache, by kind. The router decides who owns a block or a state slot; this only stores."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shards.describe import state_of
 from shards.errors import SetupError
 from shards.messages import BLOCK
-from shards.model import LayerRange, mixer_of, zeros
+from shards.model import LayerRange, zeros
+from shards.spec import KvState, LatentState, RecurrentState
 
 STATE_SHARE = 0.5  # the most of a mixed cache that goes to state slots
 SLOTS_PER_SEAT = 3  # the live state, and snapshots of the prompt's end and of the answer's
@@ -27,6 +30,12 @@ class PagedCache:
     window: int = 0
     ring: int = 0
 
+    def transpose_key_pages(self) -> None:
+        """Stores each page of keys as [width, BLOCK]. Only the strides change, so call it while the cache is empty."""
+        if self.keys.is_contiguous():
+            pages, heads, _, width = self.keys.shape
+            self.keys = self.keys.view(pages, heads, width, BLOCK).mT
+
 
 @dataclass
 class RecurrentCache:
@@ -34,36 +43,128 @@ class RecurrentCache:
     state: Tensor  # [slots, heads, key width, value width]
 
 
-class Layout(NamedTuple):
-    """The shapes that one block, or one state slot, takes in one layer."""
+LayerCache = PagedCache | RecurrentCache
 
-    kind: str  # "full", "latent", "window" or "recurrent"
-    shapes: list[tuple[int, ...]]
-    dtype: torch.dtype
-    window: int = 0
+
+class Layout(ABC):
+    """A kind of cache. It sizes and allocates one layer's tensors, and snapshots and restores a request's part."""
+
+    slotted: ClassVar[bool] = False  # a request holds one state slot, and not a block for every BLOCK tokens
+    supports_rollback: ClassVar[bool] = True  # rejected draft tokens can be taken back
 
     @property
-    def slotted(self) -> bool:
-        return self.kind in ("window", "recurrent")
+    @abstractmethod
+    def nbytes(self) -> int:
+        """Of one block, or of one state slot."""
+
+    @abstractmethod
+    def allocate(self, count: int, device: torch.device) -> LayerCache:
+        """Zeroed tensors for `count` blocks or state slots."""
+
+    def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:  # noqa: B027
+        """Takes or restores a snapshot. Blocks need none, since a full block never changes."""
+
+    def reset_slot(self, cache: LayerCache, slot: int) -> None:  # noqa: B027
+        """Gives a slot the state before the first token. Keys need no reset: none is read before it is written."""
+
+
+@dataclass(frozen=True)
+class FullLayout(Layout):
+    """The keys and values of every position."""
+
+    state: KvState
+    dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
-        return sum(map(math.prod, self.shapes)) * self.dtype.itemsize
+        return 2 * self.state.num_heads * BLOCK * self.state.head_dim * self.dtype.itemsize
+
+    def allocate(self, count: int, device: torch.device) -> PagedCache:
+        shape = (count, self.state.num_heads, BLOCK, self.state.head_dim)
+        return PagedCache(zeros(shape, self.dtype, device), zeros(shape, self.dtype, device))
+
+
+@dataclass(frozen=True)
+class WindowLayout(Layout):
+    """The keys and values of a sliding window, in a ring buffer of pages."""
+
+    slotted = True
+    page: FullLayout
+    window: int
+    ring: int  # pages in a slot
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring * self.page.nbytes
+
+    def allocate(self, count: int, device: torch.device) -> PagedCache:
+        pages = self.page.allocate(count * self.ring, device)
+        return PagedCache(pages.keys, pages.values, self.window, self.ring)
+
+    def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:
+        assert isinstance(cache, PagedCache)
+        for pages in (cache.keys, cache.values):
+            slots = pages.unflatten(0, (-1, self.ring))
+            slots[target] = slots[source]
+
+
+@dataclass(frozen=True)
+class LatentLayout(Layout):
+    """MLA's compressed latent and rotary key of every position."""
+
+    state: LatentState
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return BLOCK * (self.state.rank + self.state.rope_dim) * self.dtype.itemsize
+
+    def allocate(self, count: int, device: torch.device) -> PagedCache:
+        latents = zeros((count, 1, BLOCK, self.state.rank + self.state.rope_dim), self.dtype, device)
+        return PagedCache(keys=latents, values=latents[..., : self.state.rank])
+
+
+@dataclass(frozen=True)
+class RecurrentLayout(Layout):
+    """GatedDeltaNet's convolution inputs and state, in float32."""
+
+    slotted = True
+    supports_rollback = False
+    state: RecurrentState
+
+    @property
+    def nbytes(self) -> int:
+        return (math.prod(self.state.conv_shape) + math.prod(self.state.state_shape)) * torch.float32.itemsize
+
+    def allocate(self, count: int, device: torch.device) -> RecurrentCache:
+        return RecurrentCache(
+            conv=zeros((count, *self.state.conv_shape), torch.float32, device),
+            state=zeros((count, *self.state.state_shape), torch.float32, device),
+        )
+
+    def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:
+        assert isinstance(cache, RecurrentCache)
+        cache.conv[target] = cache.conv[source]
+        cache.state[target] = cache.state[source]
+
+    def reset_slot(self, cache: LayerCache, slot: int) -> None:
+        assert isinstance(cache, RecurrentCache)
+        cache.conv[slot] = 0
+        cache.state[slot] = 0
 
 
 def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int) -> Layout:
-    mixer = mixer_of(model.layers[index])
-    if hasattr(mixer, "conv1d"):
-        conv = (mixer.conv_kernel_size - 1, mixer.conv_dim)
-        return Layout("recurrent", [conv, (mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)], torch.float32)
-    if hasattr(mixer, "kv_lora_rank"):
-        return Layout("latent", [(1, 1, BLOCK, mixer.kv_lora_rank + mixer.qk_rope_head_dim)], model.dtype)
-    page = (model.config.text.num_key_value_heads, BLOCK, mixer.head_dim)
-    if 0 < (window := model.config.window(index)) < max_len:
+    state = state_of(model.layers[index], model.config)
+    if isinstance(state, RecurrentState):
+        return RecurrentLayout(state)
+    if isinstance(state, LatentState):
+        return LatentLayout(state, model.dtype)
+    full = FullLayout(state, model.dtype)
+    window = model.config.window(index)
+    if 0 < window < max_len:
         # A step stores all its keys before it attends, so the ring holds a step more than the window.
-        ring = -(-(window + max_step_tokens) // BLOCK) + 1
-        return Layout("window", [(ring, *page)] * 2, model.dtype, window)
-    return Layout("full", [(1, *page)] * 2, model.dtype)
+        return WindowLayout(full, window, ring=math.ceil((window + max_step_tokens) / BLOCK) + 1)
+    return full
 
 
 class CacheSize(NamedTuple):
@@ -78,38 +179,30 @@ def size_cache(layouts: list[Layout], budget: int, seats: int, max_len: int) -> 
     state_bytes = sum(layout.nbytes for layout in layouts if layout.slotted)
     states = 0
     if state_bytes:
-        states = min(SLOTS_PER_SEAT * seats, max(1, int(budget * (STATE_SHARE if block_bytes else 1)) // state_bytes))
+        state_budget = int(budget * STATE_SHARE) if block_bytes else budget
+        states = min(SLOTS_PER_SEAT * seats, max(1, state_budget // state_bytes))
     spare = budget - states * state_bytes
     if spare < block_bytes:
         need = (block_bytes + state_bytes) / 2**30
         raise SetupError(f"The cache cannot hold a single request: raise `cache_gib` well above {need:.2g}.")
     # Blocks also index the prefix cache, so a range with no paged layer still has some.
-    blocks = min(seats * -(-max_len // BLOCK), spare // block_bytes if block_bytes else 1 << 18)
+    affordable = spare // block_bytes if block_bytes else 1 << 18
+    blocks = min(seats * math.ceil(max_len / BLOCK), affordable)
     return CacheSize(blocks, states, blocks * block_bytes + states * state_bytes)
 
 
 class Cache:
     def __init__(self, model: LayerRange, layouts: dict[int, Layout], size: CacheSize) -> None:
-        self.layers: dict[int, PagedCache | RecurrentCache] = {}
-        self._slots: dict[int, list[Tensor]] = {}  # per slotted layer, its tensors as [slots, ...]
-        for index, layout in layouts.items():
-            count = size.states if layout.slotted else size.blocks
-            tensors = [zeros((count, *shape), layout.dtype, model.device) for shape in layout.shapes]
-            if layout.slotted:
-                self._slots[index] = tensors
-            if layout.kind == "recurrent":
-                self.layers[index] = RecurrentCache(*tensors)
-                continue
-            keys, values = tensors[0].flatten(0, 1), tensors[-1].flatten(0, 1)
-            if layout.kind == "latent":
-                values = keys[..., : mixer_of(model.layers[index]).kv_lora_rank]
-            self.layers[index] = PagedCache(keys, values, layout.window, layout.shapes[0][0] if layout.window else 0)
+        self.layouts = layouts
+        self.layers = {
+            index: layout.allocate(size.states if layout.slotted else size.blocks, model.device)
+            for index, layout in layouts.items()
+        }
 
     def copy_state(self, layers: range, source: int, target: int) -> None:
-        """Copies a slot. A source of -1 gives the state before the first token."""
+        """Copies a state slot. A source of -1 gives the state before the first token."""
         for index in layers:
-            for tensor in self._slots.get(index, ()):
-                if source >= 0:
-                    tensor[target] = tensor[source]
-                elif isinstance(self.layers[index], RecurrentCache):  # a ring is never read before it is written
-                    tensor[target] = 0
+            if source < 0:
+                self.layouts[index].reset_slot(self.layers[index], target)
+            else:
+                self.layouts[index].copy_slot(self.layers[index], source, target)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.moe import _default_apply_gate
 
 from shards.errors import SetupError
 
@@ -68,6 +69,11 @@ def key_mapper(model: Any) -> Callable[[str], Target]:
 def activate(experts: Any, gate_up: Tensor) -> Tensor:
     """The family's gated activation: [..., 2 * inner] -> [..., inner]."""
     return experts._apply_gate(gate_up)
+
+
+def has_plain_gate(experts: nn.Module) -> bool:
+    """Whether that activation is act_fn(gate) * up, with the gate in the first half."""
+    return type(experts)._apply_gate is _default_apply_gate  # type: ignore[attr-defined]
 
 
 class LatentStore:

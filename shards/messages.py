@@ -144,6 +144,7 @@ class ShardInfo:
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
     address: str = ""  # of its links
+    fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
 
 
 class Pulse(NamedTuple):

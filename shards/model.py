@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shards import hf
 from shards.checkpoint.config import ModelConfig
+from shards.describe import EXPERT_MATRICES, SHARED_EXPERTS, correction_bias_of, experts_of, feed_forward_of, router_of
 from shards.errors import SetupError
 from shards.messages import Span
 
@@ -44,7 +45,7 @@ class LayerRange:
                 body.layers[index] = nn.Identity()
         for block in map(feed_forward_of, self.layers.values()):
             for name, child in list(block.named_children()):
-                if name in ("shared_expert", "shared_experts") and not child.down_proj.in_features:
+                if name in SHARED_EXPERTS and not child.down_proj.in_features:
                     setattr(block, name, NoSharedExperts(dict(child.named_children())))
         if span.first > 0:
             body.embed_tokens = None
@@ -68,8 +69,8 @@ class LayerRange:
         for block in map(feed_forward_of, self.layers.values()):
             if router := router_of(block):
                 router.float().register_forward_pre_hook(_widen_input)
-                if hasattr(block, "e_score_correction_bias"):
-                    block.e_score_correction_bias.data = block.e_score_correction_bias.data.float()
+                if (bias := correction_bias_of(block)) is not None:
+                    bias.data = bias.data.float()
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint must fill, by `state_dict` key."""
@@ -83,15 +84,14 @@ class LayerRange:
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def experts(self) -> Iterator[tuple[str, Any]]:
-        return ((name, module) for name, module in self.module.named_modules() if name.endswith(".experts"))
+        """Each layer's routed experts, with their name in the `state_dict`."""
+        found = {experts_of(feed_forward_of(layer)) for layer in self.layers.values()}
+        return ((name, module) for name, module in self.module.named_modules() if module in found)
 
     def allocate(self, device: torch.device) -> None:
         self.device = device
         transposed = tuple(
-            f"{name}.{leaf}"
-            for name, module in self.experts()
-            for leaf in ("gate_up_proj", "down_proj")
-            if module.is_transposed
+            f"{name}.{leaf}" for name, module in self.experts() for leaf in EXPERT_MATRICES if module.is_transposed
         )
         tensors = {}
         for key, meta in self.tensors().items():
@@ -117,17 +117,3 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     memory = np.zeros(size + 64, np.uint8)
     skip = -memory.ctypes.data % 64  # vector loads should not straddle cache lines
     return torch.from_numpy(memory[skip : skip + size]).view(dtype).view(shape)
-
-
-def mixer_of(layer: Any) -> Any:
-    """The block that mixes positions: attention or GatedDeltaNet."""
-    return layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
-
-
-def feed_forward_of(layer: Any) -> Any:
-    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-
-
-def router_of(block: Any) -> Any:
-    """The router of a feed-forward block; None where it is dense."""
-    return getattr(block, "router", None) or getattr(block, "gate", None)

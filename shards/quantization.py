@@ -4,12 +4,12 @@ import logging
 
 from torch import Tensor, nn
 
+from shards.describe import EXPERT_MATRICES, MLP_MATRICES, NEVER_QUANTIZED
 from shards.errors import SetupError
 from shards.model import LayerRange
 from shards.packed import WHOLE_BLOCK, WHOLE_GROUPS, Packed, PackedLinear
 
 log = logging.getLogger("lapstrake")
-KEPT = ("gate", "router", "shared_expert_gate", "kv_b_proj")  # tiny and decisive, or read by the attention kernel
 
 
 def compress(model: LayerRange, format: str, device: str) -> None:
@@ -20,7 +20,7 @@ def compress(model: LayerRange, format: str, device: str) -> None:
         raise SetupError("This model comes with a quantisation of its own: use that, and leave out `quantization`.")
     skipped = set()
     for name, experts in model.experts():
-        for leaf in ("gate_up_proj", "down_proj"):
+        for leaf in EXPERT_MATRICES:
             if (shape := tuple(getattr(experts, leaf).shape))[-1] % WHOLE_BLOCK:
                 skipped.add(f"{name.rpartition('.')[2]}.{leaf}")
             else:
@@ -28,11 +28,11 @@ def compress(model: LayerRange, format: str, device: str) -> None:
                 setattr(experts, leaf, Packed(format, shape, WHOLE_GROUPS[format]))
     for name, linear in list(model.module.named_modules()):
         owner, _, leaf = name.rpartition(".")
-        if type(linear) is nn.Linear and leaf not in KEPT and linear.weight.numel():
+        if type(linear) is nn.Linear and leaf not in NEVER_QUANTIZED and linear.weight.numel():
             if linear.in_features % WHOLE_BLOCK:
                 skipped.add(leaf)
             else:
-                own = format if leaf in ("gate_proj", "up_proj", "down_proj") else "int8"
+                own = format if leaf in MLP_MATRICES else "int8"
                 setattr(model.module.get_submodule(owner), leaf, PackedLinear(linear, own))
     if model.config.text.hidden_size % WHOLE_BLOCK:
         raise SetupError(f"`quantization` needs a hidden size that is a multiple of {WHOLE_BLOCK}: leave it out.")

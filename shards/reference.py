@@ -12,13 +12,27 @@ from torch import Tensor
 
 from shards import hf
 from shards.batch import Batch
-from shards.cache import Cache, PagedCache, RecurrentCache
+from shards.cache import Cache, LatentLayout, PagedCache, RecurrentCache
+from shards.describe import (
+    Module,
+    expert_matrices_of,
+    experts_of,
+    feed_forward_of,
+    mixer_of,
+    router_of,
+    routing_of,
+    softmax_of,
+)  # fmt: skip
 from shards.messages import BLOCK
-from shards.model import LayerRange, feed_forward_of, mixer_of, router_of
+from shards.model import LayerRange
 from shards.packed import Packed
-from shards.routing import Routing
+from shards.spec import LinearSpec
 
 MOST_SCORES = 1 << 26  # in one call of torch's attention, which may hold them all
+
+RouterOutput = tuple[Tensor, Tensor, Tensor]  # logits [T, experts], and the chosen weights and ids [T, top_k]
+Rope = tuple[Tensor, Tensor] | Tensor  # cos and sin, or both as complex numbers
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # x [T, hidden], ids and weights [T, top_k] -> [T, hidden]
 
 
 class _Routed(Exception):
@@ -27,13 +41,12 @@ class _Routed(Exception):
 
 class ReferenceBackend:
     name = "transformers"
+    fallbacks: tuple[str, ...] = ()
 
     def __init__(self, model: LayerRange, cache: Cache) -> None:
-        self.model, self.cache = model, cache
+        self.model = model
+        self.cache = cache
         self.body = model.module.model
-        for _, experts in model.experts():
-            if isinstance(experts.gate_up_proj, Packed) or isinstance(experts.down_proj, Packed):
-                experts.forward = partial(packed_experts, experts)
 
     def refresh(self) -> None:
         """Nothing is derived from the weights here."""
@@ -48,82 +61,113 @@ class ReferenceBackend:
     def run(
         self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
     ) -> Tensor:
-        hidden = hidden.to(self.model.device, self.model.dtype)[None]
+        hidden = hidden.to(self.model.device, self.model.dtype)
         rope = self._rope(hidden, batch)
         for index, ids in zip(layers, experts):
-            with self._packed(index, batch) as arguments, self._routed(index, ids):
-                hidden = self.model.layers[index](hidden, position_embeddings=rope, **arguments)
+            hidden = self.run_layer(index, hidden, batch, ids, rope=rope)
             progress()
-        return hidden[0]
+        return hidden
 
-    def mix(self, index: int, x: Tensor, batch: Batch) -> Tensor:
-        """One layer's attention or GatedDeltaNet alone, for a tuned backend that has no kernel for it."""
-        mixer, x = mixer_of(self.model.layers[index]), x.to(self.model.dtype)[None]
+    def run_layer(
+        self,
+        index: int,
+        x: Tensor,
+        batch: Batch,
+        ids: np.ndarray,
+        run_experts: RunExperts | None = None,
+        rope: Rope | None = None,
+    ) -> Tensor:
+        """One whole layer on [T, hidden]. A tuned backend may lend it a kernel for the experts."""
+        x = x.to(self.model.dtype)
+        if rope is None:
+            rope = self._rope(x, batch)
+        with self._packed(index, batch) as arguments, self._routed(index, ids, run_experts):
+            return self.model.layers[index](x[None], position_embeddings=rope, **arguments)[0]
+
+    def run_mixer(self, index: int, x: Tensor, batch: Batch) -> Tensor:
+        """A layer's attention or GatedDeltaNet alone, for a tuned backend that has no kernel for it."""
+        mixer = mixer_of(self.model.layers[index])
+        x = x.to(self.model.dtype)
         with self._packed(index, batch) as arguments:
-            return _first(mixer(x, position_embeddings=self._rope(x, batch), **arguments))[0]
+            return _first(mixer(x[None], position_embeddings=self._rope(x, batch), **arguments))[0]
 
-    def feed_forward(self, index: int, x: Tensor, ids: np.ndarray) -> Tensor:
-        """Likewise its experts or dense MLP."""
-        with self._routed(index, ids):
-            return _first(feed_forward_of(self.model.layers[index])(x.to(self.model.dtype)[None]))[0]
+    def run_feed_forward(self, index: int, x: Tensor, ids: np.ndarray, run_experts: RunExperts | None) -> Tensor:
+        """A layer's mixture of experts or dense MLP alone."""
+        block = feed_forward_of(self.model.layers[index])
+        with self._routed(index, ids, run_experts):
+            return _first(block(x.to(self.model.dtype)[None]))[0]
 
     def route(self, index: int, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """A layer's router logits [T, experts] and choices [T, top_k]. Its experts, the slow part, do not run."""
 
-        def stop(router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
+        def stop(router: Module, inputs: tuple[Tensor, ...], output: RouterOutput) -> None:
             raise _Routed(output[0], output[2])
 
         unset = np.full((1, len(hidden), self.model.config.top_k), -1)
+        router: Module = router_of(feed_forward_of(self.model.layers[index]))
         try:
-            with router_of(feed_forward_of(self.model.layers[index])).register_forward_hook(stop):
+            with router.register_forward_hook(stop):
                 self.run(range(index, index + 1), hidden, batch, unset, lambda: None)
         except _Routed as routed:
             return routed.args[0], routed.args[1]
         raise RuntimeError(f"Layer {index} did not call its router")
 
-    def _rope(self, hidden: Tensor, batch: Batch) -> Any:
+    def _rope(self, hidden: Tensor, batch: Batch) -> Rope:
         return self.body.rotary_emb(hidden, torch.from_numpy(batch.positions).to(hidden.device)[None])
 
     @contextmanager
     def _packed(self, index: int, batch: Batch) -> Iterator[dict[str, Any]]:
         """Yields the arguments that make the layer's mixer treat one row of tokens as several requests."""
-        mixer, cache = mixer_of(self.model.layers[index]), self.cache.layers[index]
+        mixer = mixer_of(self.model.layers[index])
+        cache = self.cache.layers[index]
         if isinstance(cache, RecurrentCache):
-            mixer.forward = partial(_each_request, mixer.forward, cache, batch)
-            try:
+            with _forward_replaced(mixer, partial(_each_request, mixer.forward, cache, batch)):
                 yield {"attention_mask": None}
-            finally:
-                del mixer.forward
-        elif hasattr(mixer, "kv_lora_rank"):
+        elif isinstance(self.cache.layouts[index], LatentLayout):
             store = hf.LatentStore(partial(_exchange_latent, cache, batch))
             yield {"attention_mask": None, "cache": store, "attend": partial(_attend_expanded, batch)}
         else:
             yield {"attention_mask": None, "attend": partial(_attend_paged, cache, batch)}
 
     @contextmanager
-    def _routed(self, index: int, ids: np.ndarray) -> Iterator[None]:
-        """Imposes the rows of `ids` that are set, and records in it what the experts are called with."""
+    def _routed(self, index: int, ids: np.ndarray, run_experts: RunExperts | None) -> Iterator[None]:
+        """Forces the rows of `ids` that are set, and records in it what the experts are called with."""
         block = feed_forward_of(self.model.layers[index])
+        router = router_of(block)
+        if router is None:
+            yield
+            return
+        experts: Module = experts_of(block)
+        run = run_experts or _own_forward(experts)
 
-        def impose(router: Any, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        def force(router: Module, inputs: tuple[Tensor, ...], output: RouterOutput) -> RouterOutput:
             logits, weights, chosen = output
-            given = torch.from_numpy(ids).to(chosen.device)
-            chosen = torch.where(given >= 0, given, chosen)
-            imposed = Routing.of(block, self.model.config.family).weights(logits, chosen).to(weights.dtype)
-            return logits, torch.where(given >= 0, imposed, weights), chosen
+            forced = torch.from_numpy(ids).to(chosen.device)
+            chosen = torch.where(forced >= 0, forced, chosen)
+            forced_weights = routing_of(block, self.model.config.family).weights(logits, chosen)
+            return logits, torch.where(forced >= 0, forced_weights.to(weights.dtype), weights), chosen
 
-        def record(experts: Any, inputs: tuple[Tensor, ...]) -> None:
-            ids[:] = inputs[1].cpu().numpy()
+        def record_and_run(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            ids[:] = chosen.cpu().numpy()
+            return run(x, chosen, weights)
 
-        with ExitStack() as hooks:
-            if router := router_of(block):
-                if (ids >= 0).any():
-                    hooks.enter_context(router.register_forward_hook(impose))
-                hooks.enter_context(block.experts.register_forward_pre_hook(record))
+        with ExitStack() as patches:
+            if (ids >= 0).any():
+                patches.enter_context(router.register_forward_hook(force))
+            patches.enter_context(_forward_replaced(experts, record_and_run))
             yield
 
 
-def _first(output: Any) -> Tensor:
+@contextmanager
+def _forward_replaced(module: Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    module.forward = forward  # an instance attribute, which hides the class's method
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
@@ -151,13 +195,13 @@ def _exchange_latent(cache: PagedCache, batch: Batch, latent: Tensor) -> Tensor:
     )
 
 
-def _attend_expanded(batch: Batch, module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_expanded(batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     lengths = [end for _, end in batch.segments()]
     parts = zip(batch.segments(), k.split(lengths, 2), v.split(lengths, 2))
     return torch.cat([_attention(module, q[:, :, rows], keys, values, 0) for (rows, _), keys, values in parts], 1)
 
 
-def _attend_paged(cache: PagedCache, batch: Batch, module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_paged(cache: PagedCache, batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     _store(cache.keys, cache.ring, batch, k)
     _store(cache.values, cache.ring, batch, v)
     parts = []
@@ -168,7 +212,7 @@ def _attend_paged(cache: PagedCache, batch: Batch, module: Any, q: Tensor, k: Te
     return torch.cat(parts, 1)
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Causal attention of the last n positions: q [1, heads, n, width] -> [1, n, heads, width]."""
     heads, n, length = q.shape[1], q.shape[2], k.shape[2]
     if n > 1 and heads * n * length > MOST_SCORES:
@@ -176,27 +220,32 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int) -> Ten
         return torch.cat([early, _attention(module, q[:, :, -(n // 2) :], k, v, window)], 1)
     age = torch.arange(length - n, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
     mask = (age >= 0) & (age < (window or length))
-    if hasattr(module, "sinks"):  # a sink is one more key, with a fixed score and a value of zero
+    scale, sinks = softmax_of(module)
+    if sinks is not None:  # a sink is one more key, with a fixed score and a value of zero
         bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf).expand(1, heads, n, length)
-        mask = torch.cat([bias, module.sinks.view(1, heads, 1, 1).expand(1, heads, n, 1)], -1)
+        mask = torch.cat([bias, sinks.view(1, heads, 1, 1).expand(1, heads, n, 1)], -1)
         k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=module.scaling, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def packed_experts(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """transformers' expert loop, unpacking one expert at a time."""
+def _own_forward(experts: Module) -> RunExperts:
+    packed = any(isinstance(linear.weight, Packed) for linear in expert_matrices_of(experts))
+    return partial(_packed_experts, experts) if packed else experts.forward
 
-    def project(name: str, expert: int, inputs: Tensor) -> Tensor:
-        weight = getattr(experts, name)
-        if isinstance(weight, Packed):
-            matrix = weight.unpack(expert).to(x.dtype)
-        else:
-            matrix = weight[expert].T if experts.is_transposed else weight[expert]
-        return F.linear(inputs, matrix, getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None)
 
+def _packed_experts(experts: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """transformers' expert loop, dequantising one expert at a time."""
+
+    def project(linear: LinearSpec, expert: int, inputs: Tensor) -> Tensor:
+        stack = linear.matrix
+        matrix = stack.unpack(expert).to(x.dtype) if isinstance(stack, Packed) else stack[expert]
+        return F.linear(inputs, matrix, None if linear.bias is None else linear.bias[expert])
+
+    gate_up, down = expert_matrices_of(experts)
     out = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         rows, ranks = torch.where(ids == expert)
-        inner = hf.activate(experts, project("gate_up_proj", expert, x[rows]))
-        out.index_add_(0, rows, (project("down_proj", expert, inner) * weights[rows, ranks, None]).to(x.dtype))
+        inner = hf.activate(experts, project(gate_up, expert, x[rows]))
+        weighted = project(down, expert, inner) * weights[rows, ranks, None]
+        out.index_add_(0, rows, weighted.to(x.dtype))
     return out

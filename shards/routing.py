@@ -1,34 +1,21 @@
 """How a family turns router logits into experts and weights, as plain values."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from shards.families import Family
-from shards.model import router_of
 
-
-class Routing(NamedTuple):
+@dataclass(frozen=True)
+class Routing:
     sigmoid: bool  # else softmax over all experts
     renormalise: bool  # the chosen weights sum to 1...
     scale: float  # ...times this
     groups: int  # experts are chosen from the best `kept_groups` of `groups`
     kept_groups: int
-    correction: Tensor | None  # [experts], added to the scores for choosing only
-
-    @classmethod
-    def of(cls, block: Any, family: Family) -> "Routing":
-        router = router_of(block)
-        grouped = getattr(router, "topk_method", None) != "greedy"
-        return cls(
-            sigmoid=family.scoring == "sigmoid",
-            renormalise=bool(getattr(router, "norm_topk_prob", family.renormalise)),
-            scale=float(getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))),
-            groups=getattr(router, "num_group", 1) if grouped else 1,
-            kept_groups=getattr(router, "topk_group", 1) if grouped else 1,
-            correction=getattr(router, "e_score_correction_bias", getattr(block, "e_score_correction_bias", None)),
-        )
+    correction: Tensor | None  # [experts], added to sigmoid scores for choosing only
+    sparsemixer_eps: float | None = None  # set for PhiMoE's router, to which none of the above applies
 
     def merits(self, logits: Tensor) -> Tensor:
         """What experts are ranked by, within the groups that are kept."""
@@ -36,8 +23,27 @@ class Routing(NamedTuple):
         return scores if self.correction is None else scores + self.correction
 
     def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
-        """The weights that these experts get, whether or not the router would choose them."""
+        """The weights that these experts get, in any order, and whether or not the router would choose them."""
         logits = logits.float()
-        log_scores = torch.nn.functional.logsigmoid(logits) if self.sigmoid else logits.log_softmax(-1)
+        if self.sparsemixer_eps is not None:
+            return _sparsemixer_weights(logits, ids, self.sparsemixer_eps)
+        log_scores = F.logsigmoid(logits) if self.sigmoid else logits.log_softmax(-1)
         chosen = log_scores.gather(-1, ids)
         return (chosen.softmax(-1) if self.renormalise else chosen.exp()) * self.scale
+
+
+def _sparsemixer_weights(logits: Tensor, ids: Tensor, eps: float) -> Tensor:
+    """Each chosen expert gets its share of a softmax over its rivals.
+
+    Those are the experts whose logits lie at most a relative 2 * eps below its own, less the ones chosen before it.
+    """
+    weights = torch.empty_like(ids, dtype=logits.dtype)
+    remaining = logits
+    for rank in logits.gather(-1, ids).argsort(dim=-1, descending=True, stable=True).split(1, -1):
+        expert = ids.gather(-1, rank)
+        own = logits.gather(-1, expert)
+        far_below = (own - logits) / logits.abs().clamp(min=own) > 2 * eps
+        shares = remaining.masked_fill(far_below, -torch.inf).softmax(-1)
+        weights.scatter_(-1, rank, shares.gather(-1, expert))
+        remaining = remaining.scatter(-1, expert, -torch.inf)
+    return weights

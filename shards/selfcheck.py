@@ -9,11 +9,11 @@ from torch import Tensor
 from shards.backend import Backend
 from shards.batch import Batch
 from shards.cache import Cache, PagedCache
+from shards.describe import feed_forward_of, router_of, routing_of
 from shards.errors import SetupError
 from shards.messages import BLOCK
-from shards.model import LayerRange, feed_forward_of, router_of
+from shards.model import LayerRange
 from shards.reference import ReferenceBackend
-from shards.routing import Routing
 
 log = logging.getLogger("lapstrake")
 TOKENS = 3
@@ -97,7 +97,7 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
     if not routed:
         return 1.0
     index, layers = routed[-1], range(routed[-1], routed[-1] + 1)
-    rule = Routing.of(feed_forward_of(model.layers[index]), model.config.family)
+    rule = routing_of(feed_forward_of(model.layers[index]), model.config.family)
     agreed = []
     for hidden in _inputs(model, ROUTED_TOKENS).split(_capacity(cache)):  # a small cache takes several prompts
         batch = _batch(np.arange(len(hidden)))

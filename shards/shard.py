@@ -100,13 +100,14 @@ class Shard:
             name=options.name, layers=model.span, device=device.type, dtype=dtype, backend=self.runner.backend.name,
             weight_bytes=model.weight_bytes, cache_bytes=size.nbytes, blocks=size.blocks, states=size.states,
             seats=options.max_num_seqs, max_step_tokens=options.max_step_tokens, max_model_len=max_len,
-            rewinds=all(layout.kind != "recurrent" for layout in layouts.values()),
+            rewinds=all(layout.supports_rollback for layout in layouts.values()),
             identity={
                 "config": config.digest,
                 "revision": str(config.source.revision) if config.source.on_hub else "",
                 "precision": f"{dtype}/{quantization}",
             },
             digests=self._digests(), quantization=quantization, dense=tuple(self.runner.dense),
+            fallbacks=self.runner.backend.fallbacks,
             step_overhead=TOKENS_PER_READ[device.type] * (config.num_experts // config.top_k if config.top_k else 1),
         )  # fmt: skip
         log.info(

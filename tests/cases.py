@@ -2,7 +2,26 @@
 
 import pytest
 
+from tests import checkpoints
+
 KINDS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3"]  # full, recurrent, window and latent caches
+# The models in which transformers' own code runs a part, and what a shard then reports.
+FALLBACKS = {
+    "deepseek_v2_grouped": ["DeepseekV2Moe: it ranks groups by their best expert (the experts stay"],
+    "ernie4_5_moe": ["MoeBlock: no kernel uses its gate.moe_statics.e_score_correction_bias (the experts stay"],
+    "flex_olmo": ["FlexOlmoDecoderLayer: it has no input_layernorm (the experts stay"],
+    "granitemoeshared": ["DecoderLayer: no kernel uses its shared_mlp.input_linear.weight (the experts stay"],
+    "hunyuan_v1_moe": ["HunYuanMoEV1Attention: no kernel uses its query_layernorm.weight"],
+    "phimoe": ["PhimoeDecoderLayer: its norm is a LayerNorm (the experts stay", "head: its norm is a LayerNorm"],
+}
+MODELS = [*checkpoints.FAMILIES, *checkpoints.VARIANTS]
+
+
+def assert_fallbacks(backend, name):
+    expected = [] if backend.name == "transformers" else FALLBACKS.get(name, [])
+    assert len(backend.fallbacks) == len(expected), backend.fallbacks
+    for found, part in zip(backend.fallbacks, expected):
+        assert part in found
 
 
 def sample(cases, always):

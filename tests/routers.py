@@ -9,8 +9,9 @@ import torch
 
 from tests import checkpoints, hops, oracle
 
-COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-ROUTED = [family for family, fields in checkpoints.FAMILIES.items() if "num_experts_per_tok" in fields]
+COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# PhiMoE's LayerNorm subtracts the mean, so its router's input is not exact.
+ROUTED = [family for family, fields in checkpoints.FAMILIES.items() if set(COUNTS) & set(fields) and family != "phimoe"]
 
 
 def write_probe(folder, family, seed=0, **changes):

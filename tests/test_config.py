@@ -121,6 +121,26 @@ def test_the_digest_follows_only_what_changes_the_output(tmp_path):
         assert read(tmp_path, MIXTRAL | change).digest != digest
 
 
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("phimoe", dict(router_jitter_noise=0.2)),
+        ("phimoe", dict(rope_scaling=dict(checkpoints.PHI["rope_scaling"], short_factor=[1.0] * 8))),
+        ("hunyuan_v1_moe", dict(rope_scaling=dict(checkpoints.NTK_ALPHA, alpha=50.0))),
+    ],
+)
+def test_the_digest_follows_what_only_one_family_reads(tmp_path, family, change):
+    fields = checkpoints.BASE | checkpoints.FAMILIES[family] | dict(model_type=family)
+    assert read(tmp_path, fields).digest != read(tmp_path, fields | change).digest
+
+
+def test_longrope_is_served_up_to_its_original_context(checkpoint):
+    config = ModelConfig.read(Source(str(checkpoint("phimoe"))))
+    assert config.max_model_len(None) == 1024
+    with pytest.raises(SetupError, match="context is 1024 tokens"):
+        config.max_model_len(1025)
+
+
 def compressed(**weights):
     return dict(quantised.BY_CHANNEL, config_groups={"group_0": dict(weights=weights)})
 
@@ -130,7 +150,11 @@ def compressed(**weights):
     [
         (dict(model_type="gpt2"), "'gpt2' is not served: choose a model of .*mixtral"),
         (dict(model_type=None), "no `model_type`"),
-        (dict(model_type="deepseek_v2", topk_method="group_limited_greedy"), "`topk_method` 'group_limited_greedy'"),
+        (dict(model_type="deepseek_v2", topk_method="noaux_tc"), "`topk_method` 'noaux_tc'"),
+        (dict(model_type="deepseek_v2", topk_method="group_limited_greedy", n_group=3, topk_group=1), "`n_group`"),
+        (dict(model_type="phimoe", num_experts_per_tok=3), "`num_experts_per_tok` 3 is not served"),
+        (dict(model_type="hunyuan_v1_moe", num_experts_per_tok=[2, 1] * 4), "different numbers of experts"),
+        (dict(rope_scaling=checkpoints.NTK_ALPHA), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(type="dynamic", factor=2.0)), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(factor=2.0)), "add `rope_type`"),
         (dict(rope_theta=float("inf")), "`rope_theta` in config.json is inf"),
@@ -180,6 +204,9 @@ OPTIONS = [
     ("glm4_moe", dict(use_qk_norm=False, n_group=2, topk_group=1, n_shared_experts=0)),
     ("glm4_moe_lite", dict(rope_interleave=False, mlp_layer_types=["sparse", "dense"] * 2)),
     ("gpt_oss", dict(attention_bias=False, swiglu_limit=0.7, swiglu_alpha=1.2)),
+    ("kimi_k2", dict(attention_bias=True)),
+    ("granitemoeshared", dict(shared_intermediate_size=0)),
+    ("exaone_moe", dict(sliding_window_pattern=4, norm_topk_prob=False, num_shared_experts=2)),
     ("hy_v3", dict(mlp_bias=True, attention_bias=True, num_shared_experts=2)),
 ]
 
@@ -190,7 +217,7 @@ def test_options_reach_both_backends(tmp_path, family, options):
     folder = write_checkpoint(tmp_path, *build(family, num_hidden_layers=4, **options))
     for backend in BACKENDS:
         shard = hops.load(folder, backend=backend)
-        assert not getattr(shard.runner.backend, "fallbacks", None)
+        assert not shard.runner.backend.fallbacks
         hops.assert_like_transformers(folder, [(shard, (0, 3))], PROMPTS[:1], count=3, chunk=16)
 
 

@@ -13,11 +13,10 @@ pytest.importorskip("triton")
 from shards import selfcheck
 from shards.cuda import attention, graphs, routing
 from shards.errors import SetupError
-from shards.families import FAMILIES
 from shards.messages import Weights
 from shards.packed import Packed
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
-from tests.cases import sample
+from tests.cases import MODELS, assert_fallbacks, sample
 
 PROMPTS = [oracle.prompt(length) for length in (19, 1)]
 KINDS = ["qwen3_5_moe", "deepseek_v3", "gpt_oss"]  # between them, every kernel
@@ -41,11 +40,14 @@ def short(tmp_path_factory):
     return write
 
 
-# The other tests of this file run the families of KINDS. These have what those lack.
-@pytest.mark.parametrize("family", sample(FAMILIES, ["granitemoe", "kimi_k2", "minimax_m2"]))
+# Other tests run the families of KINDS. These have what those lack.
+DISTINCT = ["granitemoe", "minimax_m2", "ernie4_5_moe", "exaone_moe", "hunyuan_v1_moe", "phimoe"]
+
+
+@pytest.mark.parametrize("family", sample(MODELS, DISTINCT))
 def test_every_family_equals_transformers(short, family):
     shard = gpu.load(short(family))
-    assert not shard.runner.backend.fallbacks
+    assert_fallbacks(shard.runner.backend, family)
     hops.assert_like_transformers(short(family), [(shard, (0, 1))], PROMPTS, count=2, chunk=17)
 
 
@@ -54,6 +56,7 @@ def test_every_family_equals_transformers(short, family):
     [
         ("olmoe", dict(clip_qkv=0.8)),
         ("deepseek_v3", dict(rope_interleave=False, kv_lora_rank=40, n_routed_experts=12, n_group=3, topk_group=2)),
+        ("kimi_k2", dict(attention_bias=True)),  # of two fused projections, only one has a bias
         ("qwen3_next", dict(head_dim=24, linear_key_head_dim=12, linear_value_head_dim=20, num_experts_per_tok=3)),
     ],
 )
@@ -118,7 +121,7 @@ def test_half_precision_stays_near_transformers(short, family, dtype):
     assert run.logprobs[0] == pytest.approx(truth.chosen()[0], abs=tolerance)
 
 
-@pytest.mark.parametrize("family", routers.ROUTED)
+@pytest.mark.parametrize("family", sample(routers.ROUTED, ["minimax_m2", "gpt_oss"]))
 def test_bfloat16_chooses_the_experts_that_float32_does_also_after_an_update(tmp_path, family):
     first, second = (routers.write_probe(tmp_path / str(seed), family, seed) for seed in (0, 1))
     shard = gpu.load(first, dtype="bfloat16")
@@ -153,7 +156,7 @@ def test_new_weights_reach_the_kernels(short, tmp_path):
 def test_blocks_without_a_kernel_fall_back_and_say_so(short, caplog):
     folder = short("qwen3_5_moe", hidden_act="gelu")
     shard = gpu.load(folder)
-    assert sorted(shard.runner.backend.fallbacks.values()) == [[0], [0, 1]]
+    assert [each.split(" run ")[0] for each in shard.runner.backend.fallbacks] == ["Layers 0", "Layers 0, 1"]
     assert "Layers 0, 1 run transformers' own" in caplog.text
     hops.assert_like_transformers(folder, [(shard, (0, 1))], PROMPTS, count=2)
 
@@ -165,7 +168,8 @@ def test_an_unknown_packed_format_falls_back(short):
     packed.format = "int3"
     del experts.down_proj
     experts.down_proj = packed
-    assert gpu.CudaBackend(shard.reference).fallbacks == {"Qwen3MoeSparseMoeBlock: its weights are int3": [1]}
+    (fallback,) = gpu.CudaBackend(shard.reference).fallbacks
+    assert fallback == "Layers 1 run transformers' own Qwen3MoeSparseMoeBlock: its weights are int3"
 
 
 def test_a_cuda_model_gets_the_cuda_backend(short):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from shards.families import FAMILIES
-from tests import checkpoints, hops, oracle
-from tests.cases import KINDS, sample
+from tests import checkpoints, hops, oracle, routers
+from tests.cases import FALLBACKS, KINDS, MODELS, assert_fallbacks, sample
 
 PROMPTS = [oracle.prompt(length) for length in (37, 1, 18)]
 BACKENDS = ["auto", "transformers"]
@@ -16,21 +16,21 @@ def test_every_family_has_a_fixture():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in KINDS])
+@pytest.mark.parametrize("family", [family for family in MODELS if family not in KINDS])
 def test_one_cut_equals_transformers(checkpoint, family, backend):
     shard = hops.load(checkpoint(family), backend=backend)
-    assert not getattr(shard.runner.backend, "fallbacks", None)
+    assert_fallbacks(shard.runner.backend, family)
     head = hops.load(checkpoint(family), (0, 2), backend=backend)
     route = [(head, (0, 2)), (shard, (3, 7))]
     hops.assert_like_transformers(checkpoint(family), route, PROMPTS[:2], count=3, chunk=20)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample(FAMILIES, KINDS))
+@pytest.mark.parametrize("family", sample(MODELS, KINDS))
 def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend):
     folder = checkpoint(family)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
-    assert not getattr(whole.runner.backend, "fallbacks", None)
+    assert_fallbacks(whole.runner.backend, family)
     hops.assert_like_transformers(folder, [(whole, (0, 7))], PROMPTS[:1])
     for start in range(1, 8):
         route = [(head, (0, start - 1)), (tail, (start, 7))]
@@ -65,8 +65,12 @@ def test_a_window_keeps_only_its_own_length(checkpoint, backend):
     hops.assert_like_transformers(folder, [(shard, (0, 7))], [oracle.prompt(200), oracle.prompt(77)], chunk=13)
 
 
+ROUTED = [*routers.ROUTED, "phimoe", *checkpoints.VARIANTS]
+
+
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2", "deepseek_v2", "hy_v3"]
+    "family",
+    sample(ROUTED, ["deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2", "hy_v3", *FALLBACKS]),
 )
 def test_imposed_experts_are_used_and_reported(checkpoint, family):
     folder, prompt = checkpoint(family), PROMPTS[0]

@@ -5,10 +5,9 @@ import pytest
 
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
-from shards.families import FAMILIES
 from shards.messages import Sampling
 from tests import hops, oracle, quantised
-from tests.cases import KINDS, sample
+from tests.cases import FALLBACKS, KINDS, MODELS, sample
 from tests.driver import Driver
 
 
@@ -40,8 +39,8 @@ def split(driver, folder, backend="auto", **changes):
 @pytest.mark.parametrize(
     ("name", "backend"),
     sample(
-        [(name, "auto") for name in (*FAMILIES, *quantised.NAMES)] + [(kind, "transformers") for kind in KINDS],
-        always=[(kind, backend) for kind in KINDS for backend in ("auto", "transformers")],
+        [(name, "auto") for name in (*MODELS, *quantised.NAMES)] + [(kind, "transformers") for kind in KINDS],
+        always=[(kind, backend) for kind in KINDS for backend in ("auto", "transformers")] + [("flex_olmo", "auto")],
     ),
 )
 def test_a_warm_turn_equals_a_cold_one(checkpoint, driver, name, backend):
@@ -68,7 +67,7 @@ def test_preemption_changes_nothing(checkpoint, driver, family):
     assert_true(checkpoint(family), *requests)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", sample([*KINDS, *FALLBACKS, "exaone_moe", "minicpm5_moe"], [*KINDS, "phimoe"]))
 def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     """With penalties, a seed and prompt logprobs, and onto a route with another hand-over."""
     folder, prompt = checkpoint(family), oracle.prompt(70)

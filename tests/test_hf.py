@@ -61,6 +61,7 @@ def test_a_conversion_other_than_stacking_is_refused(monkeypatch):
 def test_experts_tell_their_layout_and_activation(checkpoint, family, transposed):
     experts, x = oracle.load(str(checkpoint(family))).model.layers[1].mlp.experts, HIDDEN[0]
     assert (experts.is_transposed, experts.has_bias) == (transposed, transposed)
+    assert hf.has_plain_gate(experts) == (family == "mixtral")
 
     def project(name, inputs):
         weight = getattr(experts, name)[3]

@@ -14,12 +14,12 @@ from shards.messages import Weights
 from shards.options import ShardOptions
 from shards.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
-from tests.cases import sample
+from tests.cases import FALLBACKS, MODELS, sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
 from tests.test_families import BACKENDS
 
 # One for each way in which transformers names or stores a router.
-ROUTERS = ["qwen3_moe", "deepseek_v3", "gpt_oss", "granitemoe", "minimax_m2", "hy_v3"]
+ROUTERS = ["qwen3_moe", "deepseek_v3", "gpt_oss", "granitemoe", "minimax_m2", "hy_v3", "hunyuan_v1_moe"]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample(FAMILIES, [*ROUTERS, "qwen3_5_moe"]))
+@pytest.mark.parametrize("family", sample(MODELS, [*ROUTERS, "qwen3_5_moe", *FALLBACKS]))
 def test_bfloat16_stays_near_transformers(published, family, backend):
     folder = published(family)
     prompt = oracle.prompt(64)

@@ -25,7 +25,7 @@ EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
 def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     folder, plain = checkpoint(name), checkpoint(name + quantised.PLAIN)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
-    assert not getattr(whole.runner.backend, "fallbacks", None)
+    assert not whole.runner.backend.fallbacks
     hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1])
     hops.assert_like_transformers(plain, [(head, (0, 3)), (tail, (4, 7))], PROMPTS[:2], chunk=16)
 

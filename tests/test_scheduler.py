@@ -87,7 +87,7 @@ def test_recovery_starts_from_what_the_new_route_has_cached():
     driver.kill(doomed)
     driver.sent.clear()
     driver.run()
-    chunk = driver.sent[0].chunks[0][0]
+    chunk = driver.sent[0].hop_chunks[0][0]
     assert chunk.position == 48 and (chunk.experts == moved.routed_experts.read(48, 48 + len(chunk.experts))).all()
     assert_complete(moved)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shards import selfcheck
-from shards.cpu.feed_forward import Experts
+from shards.cpu.feed_forward import Moe
 from tests import hops
 from tests.checkpoints import is_router, shortened, write_checkpoint
 
@@ -13,13 +13,13 @@ from tests.checkpoints import is_router, shortened, write_checkpoint
 def choose_with(monkeypatch, choose):
     """Makes the CPU backend take these experts, and weigh them as the reference would."""
 
-    def call(self, x, ids, call=Experts.__call__):
+    def call(self, x, places, ids, call=Moe.__call__):
         if (ids < 0).all():
-            call(self, x.copy(), ids)
+            call(self, x.copy(), places, ids)
             ids[:] = choose(ids)
-        call(self, x, ids)
+        call(self, x, places, ids)
 
-    monkeypatch.setattr(Experts, "__call__", call)
+    monkeypatch.setattr(Moe, "__call__", call)
 
 
 @pytest.mark.parametrize(

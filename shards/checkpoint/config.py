@@ -27,6 +27,7 @@ ROPE_NUMBERS = (
     "attention_factor", "beta_fast", "beta_slow", "factor", "high_freq_factor", "low_freq_factor", "mscale",
     "mscale_all_dim", "original_max_position_embeddings", "partial_rotary_factor", "rope_theta",
 )  # fmt: skip
+RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale")  # of the types in `Family.rope_types`
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # We act on these wherever a config has them, so they must go where the family's own code would ignore them.
 OPTIONAL = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
@@ -68,12 +69,21 @@ class ModelConfig:
 
     def _refuse_unserved(self) -> None:
         text = self.text
-        if (rope := text.rope_parameters.get("rope_type", "default")) not in ROPE_TYPES:
-            raise SetupError(f"The rope type {rope!r} is not served: use a model with {', '.join(ROPE_TYPES)}.")
-        for name, value in self.family.fixed:
-            if (found := getattr(text, name, value)) != value:
-                raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {value!r}.")
-            setattr(text, name, value)
+        rope_types = (*ROPE_TYPES, *self.family.rope_types)
+        if self.rope_type not in rope_types:
+            raise SetupError(
+                f"The rope type {self.rope_type!r} is not served: use a model with {', '.join(rope_types)}."
+            )
+        for name, values in self.family.choices:
+            found = getattr(text, name, values[0])
+            if found not in values:
+                served = " or ".join(map(repr, values))
+                raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {served}.")
+            setattr(text, name, values[values.index(found)])
+        if isinstance(per_layer := getattr(text, "num_experts_per_tok", None), list):
+            if len(set(per_layer)) != 1:
+                raise SetupError("The layers in config.json choose different numbers of experts: use another model.")
+            text.num_experts_per_tok = per_layer[0]
         sizes = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
         for name in (*sizes, "max_position_embeddings"):
             if not (size := getattr(text, name)) or size < 1:
@@ -87,6 +97,19 @@ class ModelConfig:
             raise SetupError("`num_key_value_heads` in config.json must divide `num_attention_heads`: correct it.")
         if self.num_experts and not 1 <= (text.num_experts_per_tok or 0) <= self.num_experts:
             raise SetupError(f"`num_experts_per_tok` in config.json must be from 1 to {self.num_experts}: correct it.")
+        if getattr(text, "topk_method", None) == "group_limited_greedy" and not (
+            1 <= (text.topk_group or 0) <= (text.n_group or 0) and self.num_experts % text.n_group == 0
+        ):
+            raise SetupError("`n_group` in config.json must divide the experts, and `topk_group` not exceed it.")
+
+    @property
+    def rope_type(self) -> str:
+        """Hunyuan's "dynamic" with an `alpha` is static NTK scaling, which transformers calls "ntk_alpha"."""
+        rope = self.text.rope_parameters
+        name = rope.get("rope_type", "default")
+        if name == "dynamic" and rope.get("alpha") and "ntk_alpha" in self.family.rope_types:
+            return "ntk_alpha"
+        return name
 
     @property
     def num_layers(self) -> int:
@@ -110,6 +133,9 @@ class ModelConfig:
         found["head_dim"] = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | text.rope_parameters
         found |= {name: rope.get(name) for name in ("rope_type", "truncate", *ROPE_NUMBERS)}
+        found |= {name: rope[name] for name in RARE_ROPE_OPTIONS if self.family.rope_types and name in rope}
+        if self.family.scoring == "sparsemixer":  # the only router that uses it outside training
+            found["router_jitter_noise"] = text.router_jitter_noise
         return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
 
     @property
@@ -135,6 +161,9 @@ class ModelConfig:
         rope = self.text.rope_parameters
         if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):
             limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        if "short_mscale" in rope and self.rope_type != "default":
+            # Past this length, PhiMoE rescales every position by the longest sequence in the batch.
+            limit = min(limit, int(rope["original_max_position_embeddings"]))
         if setting is not None and setting > limit:
             raise SetupError(f"`max_model_len` is {setting}, but the model's context is {limit} tokens: lower it.")
         return setting or limit

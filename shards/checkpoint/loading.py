@@ -15,6 +15,7 @@ from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.finite import EXPONENTS, demand_finite
 from shards.checkpoint.quantization import FP8_SCALES, SCALE_SUFFIXES
 from shards.checkpoint.tensors import Checkpoint
+from shards.describe import EXPERT_MATRICES
 from shards.errors import SetupError
 from shards.model import LayerRange
 from shards.packed import MXFP4_GROUP, Packed
@@ -74,7 +75,7 @@ class LoadPlan:
         whole = len(model.layers) == model.config.num_layers
         model.tied = whole and pieces[HEAD] is pieces[EMBEDDING] and isinstance(model.module.lm_head.weight, Tensor)
         for name, experts in list(model.experts()):
-            for leaf in ("gate_up_proj", "down_proj"):
+            for leaf in EXPERT_MATRICES:
                 found = pieces[f"{name}.{leaf}"]
                 if self.quantization and found and all(piece.scale for piece in found):
                     if experts.is_transposed != (self.quantization.format == "mxfp4"):

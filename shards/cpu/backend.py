@@ -1,9 +1,6 @@
 """The tuned CPU backend. Weights and cache keep the model's dtype; activations are float32 throughout."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -11,90 +8,87 @@ import torch
 from torch import Tensor
 
 from shards.batch import Batch
-from shards.cache import RecurrentCache
-from shards.cpu.feed_forward import Dense, Experts
+from shards.cache import LayerCache, PagedCache, RecurrentCache
+from shards.cpu.boxes import Box, box
+from shards.cpu.feed_forward import Dense, Moe, RoutedExperts
+from shards.cpu.jit import kernel
 from shards.cpu.matmul import linear
 from shards.cpu.mixers import Attention, DeltaNet, LatentAttention, Places
 from shards.cpu.pointwise import rms_norm
-from shards.cpu.residual import Residual, enter, leave
-from shards.cpu.weights import floats, joined, norm_of
-from shards.errors import NoKernel
-from shards.model import feed_forward_of, mixer_of, router_of
-from shards.reference import ReferenceBackend
+from shards.cpu.residual import enter, leave
+from shards.cpu.weights import floats, matrix_of, norm_of, residual_of
+from shards.describe import rope_of
+from shards.reference import ReferenceBackend, RunExperts
+from shards.spec import DeltaNetSpec, ExpertsSpec, FeedForwardSpec, HeadSpec, MixerSpec, MlaSpec, MoeSpec, ResidualSpec
+from shards.tuned import Block, Head, TorchCode, TunedBackend
 
-log = logging.getLogger("lapstrake")
 Array = np.ndarray
-Block = Callable[[Array, Any], None]  # adds to the residual stream; a mixer takes `Places`, the others the experts' ids
+CpuBlock = Block[Array, Places, Array]  # adds to the float32 [T, hidden] residual stream, in place
 
 
-def _fallback(residual: Residual, block: Callable[[Tensor, Any], Tensor]) -> Block:
-    return lambda x, given: leave(residual, x, floats(block(torch.from_numpy(enter(residual, x)), given)))
+@kernel()
+def _logits(head: Box, x: Array) -> Array:
+    norm, matrix, divisor = head.value
+    return linear(matrix, rms_norm(norm, x) / np.float32(divisor))
 
 
-class CpuBackend:
+class CpuBackend(TunedBackend[Array, Places, Array]):
     name = "cpu"
 
     def __init__(self, reference: ReferenceBackend, threads: int) -> None:
-        self.reference, self.model = reference, reference.model
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
-        self.centred = self.model.config.family.centred_norm
-        self.refresh()
-        for what, layers in self.fallbacks.items():
-            log.warning("Layers %s run transformers' own %s", ", ".join(map(str, layers)), what)
+        self.embed_tokens = reference.body.embed_tokens
+        rope = rope_of(reference.model.module)
+        self.inv_freq = floats(rope.inv_freq)
+        self.rope_scale = np.float32(rope.scale)
+        super().__init__(reference)
 
     def refresh(self) -> None:
-        self.fallbacks: dict[str, list[int]] = defaultdict(list)  # what has no kernel, and in which layers
-        # The old views go first, or a fused matrix would be held twice.
-        self.layers: dict[int, tuple[Block, Block]] = {}
-        self.layers = {index: self._layer(index, module) for index, module in self.model.layers.items()}
-        body, head = self.model.module.model, self.model.module.lm_head
-        self.frequencies = floats(body.rotary_emb.inv_freq)
-        self.rope_scale = np.float32(body.rotary_emb.attention_scaling)
-        if head is not None:
-            self.norm, self.head = norm_of(body.norm, self.centred), joined(head, threads=self.threads)
-
-    def _layer(self, index: int, module: Any) -> tuple[Block, Block]:
-        scale = float(getattr(module, "residual_multiplier", 1))
-        first = Residual(norm_of(module.input_layernorm, self.centred), scale)
-        second = Residual(norm_of(module.post_attention_layernorm, self.centred), scale)
-        return self._mixer(index, mixer_of(module), first), self._feed_forward(index, feed_forward_of(module), second)
-
-    def _mixer(self, index: int, module: Any, residual: Residual) -> Block:
-        cache = self.reference.cache.layers[index]
-        try:
-            if isinstance(cache, RecurrentCache):
-                return DeltaNet(module, residual, cache, self.threads)
-            if hasattr(module, "kv_lora_rank"):
-                return LatentAttention(module, residual, cache, self.threads)
-            return Attention(module, residual, cache, self.centred, self.threads)
-        except NoKernel as why:
-            self.fallbacks[f"{type(module).__name__}: {why}"].append(index)
-            return _fallback(residual, lambda x, places: self.reference.mix(index, x, places.batch))
-
-    def _feed_forward(self, index: int, module: Any, residual: Residual) -> Block:
-        try:
-            if router_of(module):
-                return Experts(module, residual, self.model.config.family, self.threads)
-            return Dense(module, residual, self.threads)
-        except NoKernel as why:
-            self.fallbacks[f"{type(module).__name__}: {why}"].append(index)
-            return _fallback(residual, lambda x, ids: self.reference.feed_forward(index, x, ids))
+        """Norms and biases are float32 copies, so the blocks are made anew."""
+        self.build()
 
     def embed(self, tokens: Array) -> Tensor:
-        return self.model.module.model.embed_tokens(torch.from_numpy(tokens)).float() * self.model.embedding_scale
+        return self.embed_tokens(torch.from_numpy(tokens)).float() * self.model.embedding_scale
 
     def run(self, layers: range, hidden: Tensor, batch: Batch, experts: Array, progress: Callable[[], None]) -> Tensor:
         x = floats(hidden)
-        angles = batch.positions.astype(np.float32)[:, None] * self.frequencies
-        places = Places(batch, (np.cos(angles) * self.rope_scale, np.sin(angles) * self.rope_scale))
-        for index, ids in zip(layers, experts):
-            mixer, feed_forward = self.layers[index]
-            mixer(x, places)
-            feed_forward(x, ids)
-            progress()
+        angles = batch.positions.astype(np.float32)[:, None] * self.inv_freq
+        rope = np.cos(angles) * self.rope_scale, np.sin(angles) * self.rope_scale
+        self.run_layers(layers, x, Places(batch, rope), experts, progress)
         return torch.from_numpy(x)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        normed = rms_norm(self.norm, floats(hidden)) / np.float32(self.model.logit_divisor)
-        return torch.from_numpy(linear(self.head, normed))
+    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> CpuBlock:
+        if isinstance(spec, DeltaNetSpec):
+            assert isinstance(cache, RecurrentCache)
+            return DeltaNet(spec, residual_of(residual), cache, self.threads)
+        assert isinstance(cache, PagedCache)
+        if isinstance(spec, MlaSpec):
+            return LatentAttention(spec, residual_of(residual), cache, self.threads)
+        return Attention(spec, residual_of(residual), cache, self.threads)
+
+    def feed_forward_block(self, spec: FeedForwardSpec, residual: ResidualSpec) -> CpuBlock:
+        if isinstance(spec, MoeSpec):
+            return Moe(spec, residual_of(residual), self.threads)
+        return Dense(spec, residual_of(residual), self.threads)
+
+    def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CpuBlock:
+        def whole_layer(x: Array, places: Places, ids: Array) -> None:
+            x[:] = floats(code(torch.from_numpy(x), places.batch, ids))
+
+        if residual is None:
+            return whole_layer
+        connection = residual_of(residual)
+
+        def block(x: Array, places: Places, ids: Array) -> None:
+            normed = torch.from_numpy(enter(connection, x))
+            leave(connection, x, floats(code(normed, places.batch, ids)))
+
+        return block
+
+    def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
+        return RoutedExperts(spec, self.threads)
+
+    def head_kernel(self, spec: HeadSpec) -> Head:
+        head = box((norm_of(spec.norm), matrix_of(spec.linear, self.threads), float(self.model.logit_divisor)))
+        return lambda hidden: torch.from_numpy(_logits(head, floats(hidden)))

@@ -1,40 +1,26 @@
 """The blocks that treat each token alone: a dense MLP, or routed experts with optional shared ones."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from shards.cpu.boxes import Box, box
 from shards.cpu.jit import kernel
 from shards.cpu.matmul import Matrix, grouped, linear
+from shards.cpu.mixers import Places
 from shards.cpu.pointwise import combine, gated, route, sort_by_expert
 from shards.cpu.residual import Residual, enter, leave
-from shards.cpu.weights import floats, joined, matrix_of
-from shards.errors import NoKernel
-from shards.families import Family
-from shards.model import router_of
-from shards.packed import Packed
-from shards.routing import Routing
+from shards.cpu.weights import floats, matrix_of
+from shards.fusion import fuse
+from shards.spec import ExpertsSpec, MlpSpec, MoeSpec
 
 Array = np.ndarray
 
 
-def _demand_silu(module: Any) -> None:
-    if module.config.hidden_act not in ("silu", "swish"):
-        raise NoKernel(f"its activation is {module.config.hidden_act}")
-
-
-class Dense:
-    def __init__(self, module: Any, residual: Residual, threads: int) -> None:
-        self.residual, self.mlp = residual, _box_mlp(module, threads)
-
-    def __call__(self, x: Array, ids: Array) -> None:
-        leave(self.residual, x, _mlp(self.mlp, enter(self.residual, x)))
-
-
-def _box_mlp(module: Any, threads: int) -> Box:
-    _demand_silu(module)
-    return box((joined(module.gate_proj, module.up_proj, threads=threads), joined(module.down_proj, threads=threads)))
+def _box_mlp(spec: MlpSpec, threads: int) -> Box:
+    return box((matrix_of(fuse(spec.gate, spec.up), threads), matrix_of(spec.down, threads)))
 
 
 @kernel()
@@ -43,59 +29,84 @@ def _mlp(mlp: Box, x: Array) -> Array:
     return linear(down, gated(linear(gate_up, x), 1.0, 0.0))
 
 
-class Routed(NamedTuple):
-    residual: Residual
-    router: Matrix
-    rule: tuple  # the last arguments of `route`
+class Dense:
+    def __init__(self, spec: MlpSpec, residual: Residual, threads: int) -> None:
+        self.residual = residual
+        self.mlp = _box_mlp(spec, threads)
+
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        leave(self.residual, x, _mlp(self.mlp, enter(self.residual, x)))
+
+
+class ExpertWeights(NamedTuple):
     gate_up: Matrix
     down: Matrix
-    alpha: float
+    alpha: float  # see `ExpertsSpec.gating`
     limit: float
 
 
+def _expert_weights(spec: ExpertsSpec, threads: int) -> ExpertWeights:
+    return ExpertWeights(matrix_of(spec.gate_up, threads), matrix_of(spec.down, threads), *spec.gating)
+
+
 @kernel()
-def _add_routed(routed: Box, x: Array, ids: Array) -> Array:
-    """Returns the normed input, which the shared experts take too."""
-    residual, router, rule, gate_up, down, alpha, limit = routed.value
+def _experts(experts: ExpertWeights, x: Array, ids: Array, weights: Array) -> Array:
+    """Each token's weighted sum of its experts' outputs, by two grouped matrix products."""
+    tokens, bounds, places = sort_by_expert(ids, len(experts.down.codes))
+    inner = gated(grouped(experts.gate_up, x, tokens, bounds), experts.alpha, experts.limit)
+    outputs = grouped(experts.down, inner, np.arange(len(inner)), bounds)
+    return combine(outputs, places, weights)
+
+
+class RoutedExperts:
+    """Stands in for `forward` of transformers' experts."""
+
+    def __init__(self, spec: ExpertsSpec, threads: int) -> None:
+        self.experts = _expert_weights(spec, threads)
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        output = _experts(self.experts, floats(x), ids.contiguous().numpy(), floats(weights))
+        return torch.from_numpy(output).to(x.dtype)
+
+
+class MoeWeights(NamedTuple):
+    residual: Residual
+    router: Matrix
+    rule: tuple[bool, bool, float, int, int, Array]  # the last arguments of `route`
+    experts: ExpertWeights
+
+
+@kernel()
+def _add_routed(moe: Box, x: Array, ids: Array) -> Array:
+    """Norm, routing, experts and residual sum in one call. Returns the normed input, for the shared experts."""
+    residual, router, rule, experts = moe.value
     normed = enter(residual, x)
     weights = route(linear(router, normed), ids, *rule)
-    tokens, bounds, places = sort_by_expert(ids, len(down.codes))
-    inner = gated(grouped(gate_up, normed, tokens, bounds), alpha, limit)
-    leave(residual, x, combine(grouped(down, inner, np.arange(len(inner)), bounds), places, weights))
+    leave(residual, x, _experts(experts, normed, ids, weights))
     return normed
 
 
-class Experts:
-    def __init__(self, block: Any, residual: Residual, family: Family, threads: int) -> None:
-        experts = block.experts
-        _demand_silu(experts)
-
-        def matrix(name: str) -> Matrix:
-            weight = getattr(experts, name)
-            if experts.is_transposed and not isinstance(weight, Packed):
-                weight = weight.mT
-            return matrix_of(weight, getattr(experts, f"{name}_bias", None), threads)
-
-        *rule, correction = Routing.of(block, family)
-        routed = Routed(
-            residual,
-            joined(router_of(block), threads=threads, exact=True),  # rounding here would flip experts
-            (*rule, np.zeros(experts.num_experts, np.float32) if correction is None else floats(correction)),
-            matrix("gate_up_proj"),
-            matrix("down_proj"),
-            float(getattr(experts, "alpha", 1)),
-            float(getattr(experts, "limit", 0)),
+class Moe:
+    def __init__(self, spec: MoeSpec, residual: Residual, threads: int) -> None:
+        routing = spec.routing
+        correction = np.zeros(spec.router.out_features, np.float32)
+        if routing.correction is not None:
+            correction = floats(routing.correction)
+        weights = MoeWeights(
+            residual=residual,
+            router=matrix_of(spec.router, threads, exact=True),  # rounding here would flip experts
+            rule=(routing.sigmoid, routing.renormalise, routing.scale, routing.groups, routing.kept_groups, correction),
+            experts=_expert_weights(spec.experts, threads),
         )
-        self.residual, self.routed = residual, box(routed)
-        shared = getattr(block, "shared_expert", None) or getattr(block, "shared_experts", None)
-        self.shared = _box_mlp(shared, threads) if shared else None
-        gate = getattr(block, "shared_expert_gate", None)
-        self.shared_gate = joined(gate, threads=threads) if gate else None
+        self.residual = residual
+        self.routed = box(weights)
+        self.shared = _box_mlp(spec.shared, threads) if spec.shared else None
+        self.shared_gate = matrix_of(spec.shared_gate, threads) if spec.shared_gate else None
 
-    def __call__(self, x: Array, ids: Array) -> None:
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
         normed = _add_routed(self.routed, x, ids)
         if self.shared:
             shared = _mlp(self.shared, normed)
             if self.shared_gate:
-                shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))
+                shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))  # a sigmoid that cannot overflow
             leave(self.residual, x, shared)

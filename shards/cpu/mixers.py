@@ -1,7 +1,7 @@
 """The blocks that mix positions, by kind. Each adds to float32 [T, hidden], in place."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,22 +15,23 @@ from shards.cpu.jit import kernel
 from shards.cpu.matmul import Matrix, linear
 from shards.cpu.pointwise import Norm, rms_norm, times_sigmoid
 from shards.cpu.residual import Residual, enter, leave
-from shards.cpu.weights import demand_vectors, floats, joined, norm_of, stored
-from shards.errors import NoKernel
-from shards.messages import BLOCK
+from shards.cpu.weights import demand_vectors, floats, matrix_of, norm_of, stored
+from shards.fusion import fuse
+from shards.spec import AttentionSpec, DeltaNetSpec, MlaSpec
 
 Array = np.ndarray
 Rope = tuple[Array, Array]  # cos and sin, [T, pairs]
 NO_SINKS = np.empty(0, np.float32)
 NO_NORM = Norm(np.empty(0, np.float32), 0.0)
-packed = np.ascontiguousarray  # kernels are compiled for contiguous arrays only
+contiguous = np.ascontiguousarray  # kernels are compiled for contiguous arrays only
 
 
 class Places(dict[int, Box]):
-    """Where a step's tokens stand. By a cache's ring, it holds all of that in a box."""
+    """A step's attention metadata. Indexed by a cache's ring size, it gives that cache's page tables, boxed once."""
 
     def __init__(self, batch: Batch, rope: Rope) -> None:
-        self.batch, self.rope = batch, rope
+        self.batch = batch
+        self.rope = rope
 
     def __missing__(self, ring: int) -> Box:
         batch = self.batch
@@ -38,8 +39,8 @@ class Places(dict[int, Box]):
         return self[ring]
 
 
-class Heads(NamedTuple):
-    """Grouped-query attention, with optional query and key norms, output gate, window and sinks."""
+class AttentionWeights(NamedTuple):
+    """An `AttentionSpec` and its cache, for the kernel."""
 
     residual: Residual
     qkv: Matrix
@@ -49,9 +50,11 @@ class Heads(NamedTuple):
     keys: Array
     values: Array
     sinks: Array
-    number: int  # of query heads
-    gated: bool  # each head's query is followed by its gate
+    num_heads: int
+    gated: bool
     clip: float  # 0: none
+    rotary: bool
+    interleaved: bool
     window: int
     scale: float
 
@@ -62,7 +65,8 @@ def _pick(x: Array, first: int, heads: int, width: int, stride: int) -> Array:
     out = np.empty((len(x), heads * width), np.float32)
     for token in range(len(x)):
         for head in range(heads):
-            source, target = x[token, first + head * stride :], out[token, head * width :]
+            source = x[token, first + head * stride :]
+            target = out[token, head * width :]
             for i in range(width):
                 target[i] = source[i]
     return out
@@ -76,126 +80,143 @@ def _clip(x: Array, limit: float) -> None:
 
 
 @kernel()
-def _add_attention(heads: Box, x: Array, places: Box) -> None:
-    a, (rope, tables, pages, starts, positions) = heads.value, places.value
-    qkv, (_, kv_heads, _, width) = linear(a.qkv, enter(a.residual, x)), a.values.shape
+def _add_attention(weights: Box, x: Array, places: Box) -> None:
+    """Norm, projections, attention and residual sum in one call."""
+    a = weights.value
+    rope, tables, pages, starts, positions = places.value
+    _, kv_heads, _, width = a.values.shape
     zero, no, yes = np.int64(0), np.bool_(False), np.bool_(True)  # for a literal, Numba compiles the callee again
+
+    qkv = linear(a.qkv, enter(a.residual, x))
     stride = width * (1 + a.gated)
-    q, k = _pick(qkv, zero, a.number, width, stride), _pick(qkv, a.number * stride, kv_heads, width, width)
-    v = _pick(qkv, a.number * stride + k.shape[1], kv_heads, width, width)
+    q = _pick(qkv, zero, a.num_heads, width, stride)
+    k = _pick(qkv, a.num_heads * stride, kv_heads, width, width)
+    v = _pick(qkv, a.num_heads * stride + k.shape[1], kv_heads, width, width)
     if a.q_norm.weight.size:
-        q, k = rms_norm(a.q_norm, q), rms_norm(a.k_norm, k)
+        q = rms_norm(a.q_norm, q)
+        k = rms_norm(a.k_norm, k)
     if a.clip:
         for part in (q, k, v):
             _clip(part, a.clip)
-    attention.rotate(q, width, zero, *rope, no)
-    attention.rotate(k, width, zero, *rope, no)
+    if a.rotary:
+        attention.rotate(q, width, zero, *rope, a.interleaved)
+        attention.rotate(k, width, zero, *rope, a.interleaved)
+
     attention.store(a.keys, k, pages, positions, yes)
     attention.store(a.values, v, pages, positions, no)
     mixed = attention.attend(
         q, a.keys, a.values, width, tables, starts, positions, a.window, a.scale, a.sinks, a.qkv.threads, zero
     )
     if a.gated:
-        times_sigmoid(mixed, _pick(qkv, width, a.number, width, stride))
+        times_sigmoid(mixed, _pick(qkv, width, a.num_heads, width, stride))
     leave(a.residual, x, linear(a.out, mixed))
 
 
 class Attention:
-    def __init__(self, module: Any, residual: Residual, cache: PagedCache, centred: bool, threads: int) -> None:
-        demand_vectors(module.head_dim)
-        qkv = joined(module.q_proj, module.k_proj, module.v_proj, threads=threads)
-        out, normed = joined(module.o_proj, threads=threads), hasattr(module, "q_norm")
-        if cache.keys.is_contiguous():  # still empty: from now on every backend sees the keys turned
-            cache.keys = cache.keys.view(*cache.keys.shape[:2], module.head_dim, BLOCK).mT
-        heads = Heads(
-            residual, qkv, out,
-            q_norm=norm_of(module.q_norm, centred) if normed else NO_NORM,
-            k_norm=norm_of(module.k_norm, centred) if normed else NO_NORM,
-            keys=stored(cache.keys.mT).reshape(cache.keys.shape), values=stored(cache.values),
-            sinks=floats(module.sinks) if hasattr(module, "sinks") else NO_SINKS,
-            number=module.o_proj.in_features // module.head_dim,
-            gated=module.q_proj.out_features == 2 * module.o_proj.in_features,
-            clip=float(getattr(module.config, "clip_qkv", None) or 0), window=cache.window, scale=float(module.scaling),
-        )  # fmt: skip
-        self.ring, self.heads = cache.ring, box(heads)
+    def __init__(self, spec: AttentionSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
+        demand_vectors(spec.head_dim)
+        qkv = matrix_of(fuse(spec.q, spec.k, spec.v), threads)
+        out = matrix_of(spec.out, threads)
+        cache.transpose_key_pages()  # one vector then scores a query against a whole page
+        weights = AttentionWeights(
+            residual=residual,
+            qkv=qkv,
+            out=out,
+            q_norm=norm_of(spec.qk_norms[0]) if spec.qk_norms else NO_NORM,
+            k_norm=norm_of(spec.qk_norms[1]) if spec.qk_norms else NO_NORM,
+            keys=stored(cache.keys.mT).reshape(cache.keys.shape),
+            values=stored(cache.values),
+            sinks=NO_SINKS if spec.sinks is None else floats(spec.sinks),
+            num_heads=spec.num_heads,
+            gated=spec.gated,
+            clip=float(spec.clip or 0),
+            rotary=spec.rope != "none",
+            interleaved=spec.rope == "interleaved",
+            window=cache.window,
+            scale=spec.scale,
+        )
+        self.ring = cache.ring
+        self.weights = box(weights)
 
-    def __call__(self, x: Array, places: Places) -> None:
-        _add_attention(self.heads, x, places[self.ring])
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        _add_attention(self.weights, x, places[self.ring])
+
+
+@kernel()
+def _project_down(down: Box, x: Array) -> tuple[Array, Array]:
+    """MLA's fused first projection: the queries or their low-rank form, and the latent with its rotary key."""
+    residual, matrix, q_width = down.value
+    both = linear(matrix, enter(residual, x))
+    zero, one = np.int64(0), np.int64(1)
+    return _pick(both, zero, one, q_width, zero), _pick(both, q_width, one, both.shape[1] - q_width, zero)
 
 
 class LatentAttention:
-    """MLA, absorbed: queries move into the latent's space, so keys and values are never expanded."""
+    """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
 
-    def __init__(self, module: Any, residual: Residual, cache: PagedCache, threads: int) -> None:
+    def __init__(self, spec: MlaSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
+        demand_vectors(spec.rank, spec.rope_dim)
+        self.spec = spec
         self.residual = residual
-        self.rank, self.nope, self.heads = module.kv_lora_rank, module.qk_nope_head_dim, module.num_heads
-        demand_vectors(self.rank, module.qk_rope_head_dim)
-        self.query = joined(module.q_proj or module.q_a_proj, threads=threads)
-        self.query_up = None
-        if module.q_proj is None:
-            self.query_up = norm_of(module.q_a_layernorm), joined(module.q_b_proj, threads=threads)
-        self.down, self.norm = joined(module.kv_a_proj_with_mqa, threads=threads), norm_of(module.kv_a_layernorm)
-        self.up = stored(module.kv_b_proj.weight).reshape(self.heads, -1, self.rank)
-        self.out = joined(module.o_proj, threads=threads)
-        self.interleaved, self.scale = bool(module.config.rope_interleave), float(module.scaling)
-        self.latents, self.threads = stored(cache.keys), threads
-        self.loop = tile_loop(FORMATS[str(self.latents.dtype)], forms.FLOAT32)  # `up` has their dtype
+        self.threads = threads
+        self.down = box((residual, matrix_of(fuse(spec.q, spec.kv_down), threads), spec.q.out_features))
+        self.q_up = (norm_of(spec.q_up[0]), matrix_of(spec.q_up[1], threads)) if spec.q_up else None
+        self.kv_norm = norm_of(spec.kv_norm)
+        self.kv_up = stored(spec.kv_up).reshape(spec.num_heads, -1, spec.rank)
+        self.out = matrix_of(spec.out, threads)
+        self.latents = stored(cache.keys)
+        self.loop = tile_loop(FORMATS[str(self.latents.dtype)], forms.FLOAT32)  # `kv_up` has the latents' dtype
 
-    def __call__(self, x: Array, places: Places) -> None:
-        normed, batch, rope = enter(self.residual, x), places.batch, places.rope
-        q, latent = linear(self.query, normed), linear(self.down, normed)
-        if self.query_up:
-            q = linear(self.query_up[1], rms_norm(self.query_up[0], q))
-        latent[:, : self.rank] = rms_norm(self.norm, packed(latent[:, : self.rank]))
-        attention.rotate(q, q.shape[1] // self.heads, self.nope, *rope, self.interleaved)
-        attention.rotate(latent, latent.shape[1], self.rank, *rope, self.interleaved)
-        if self.interleaved:  # transformers caches the pairs' first halves, then their second halves
-            for part, first in ((q.reshape(len(x), self.heads, -1), self.nope), (latent, self.rank)):
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        spec = self.spec
+        batch = places.batch
+        by_head = (len(x), spec.num_heads, -1)
+        q, latent = _project_down(self.down, x)
+        if self.q_up:
+            norm, up = self.q_up
+            q = linear(up, rms_norm(norm, q))
+        latent[:, : spec.rank] = rms_norm(self.kv_norm, contiguous(latent[:, : spec.rank]))
+
+        attention.rotate(q, q.shape[1] // spec.num_heads, spec.nope_dim, *places.rope, spec.interleaved)
+        attention.rotate(latent, latent.shape[1], spec.rank, *places.rope, spec.interleaved)
+        if spec.interleaved:  # transformers caches the pairs' first halves, then their second halves
+            for part, first in ((q.reshape(by_head), spec.nope_dim), (latent, spec.rank)):
                 part[..., first:] = np.concatenate([part[..., first::2], part[..., first + 1 :: 2]], -1)
+
         tables, pages = batch.pages(0)
         attention.store(self.latents, latent, pages, batch.positions, False)
-        q = attention.absorb(q.reshape(len(x), self.heads, -1), self.up, self.nope)
+        q = attention.absorb(q.reshape(by_head), self.kv_up, spec.nope_dim)
         mixed = attention.attend(
-            q, self.latents, self.latents, self.rank, tables, batch.starts, batch.positions, 0, self.scale, NO_SINKS,
+            q, self.latents, self.latents, spec.rank, tables, batch.starts, batch.positions, 0, spec.scale, NO_SINKS,
             self.threads, self.loop,
         )  # fmt: skip
-        values = attention.expand(mixed.reshape(len(x), self.heads, -1), self.up, self.nope, self.loop)
+        values = attention.expand(mixed.reshape(by_head), self.kv_up, spec.nope_dim, self.loop)
         leave(self.residual, x, linear(self.out, values))
 
 
 class DeltaNet:
-    """GatedDeltaNet, with its projections apart (Qwen3.5) or grouped per key head (Qwen3-Next)."""
+    def __init__(self, spec: DeltaNetSpec, residual: Residual, cache: RecurrentCache, threads: int) -> None:
+        self.residual = residual
+        self.project = matrix_of(fuse(*spec.projections), threads)
+        ends = itertools.accumulate([0, spec.qkv_dim, spec.value_dim, spec.num_value_heads, spec.num_value_heads])
+        parts = [slice(first, end) for first, end in itertools.pairwise(ends)]
+        self.columns = [part if spec.order is None else spec.order[part] for part in parts]  # of qkv, z, b and a
+        self.taps = floats(spec.conv_weight[:, 0].T)
+        self.rate = -np.exp(floats(spec.a_log))
+        self.dt_bias = floats(spec.dt_bias)
+        self.norm = norm_of(spec.norm)
+        self.out = matrix_of(spec.out, threads)
+        self.conv = cache.conv.numpy()
+        self.state = cache.state.numpy()
 
-    def __init__(self, module: Any, residual: Residual, cache: RecurrentCache, threads: int) -> None:
-        if module.activation != "silu":
-            raise NoKernel(f"its activation is {module.activation}")
-        keys, values, heads = module.key_dim, module.value_dim, module.num_v_heads
-        if hasattr(module, "in_proj_qkvz"):
-            self.project = joined(module.in_proj_qkvz, module.in_proj_ba, threads=threads)
-            q, k, v, z = _ungroup(module.num_k_heads, 0, keys, keys, values, values)
-            b, a = _ungroup(module.num_k_heads, 2 * keys + 2 * values, heads, heads)
-            self.columns: list[Any] = [np.concatenate([q, k, v]), z, b, a]
-        else:
-            parts = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
-            self.project = joined(*parts, threads=threads)
-            ends = np.cumsum([0, *(part.out_features for part in parts)]).tolist()
-            self.columns = [slice(first, end) for first, end in itertools.pairwise(ends)]
-        self.taps = floats(module.conv1d.weight[:, 0].T)
-        self.rate, self.dt_bias = -np.exp(floats(module.A_log)), floats(module.dt_bias)
-        self.norm, self.out = norm_of(module.norm), joined(module.out_proj, threads=threads)
-        self.residual, self.conv, self.state = residual, cache.conv.numpy(), cache.state.numpy()
-
-    def __call__(self, x: Array, places: Places) -> None:
-        projected, batch = linear(self.project, enter(self.residual, x)), places.batch
-        qkv, z, b, a = (packed(projected[:, columns]) for columns in self.columns)
-        decay, beta = np.exp(self.rate * np.logaddexp(0, a + self.dt_bias)), np.exp(-np.logaddexp(0, -b))
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        batch = places.batch
+        projected = linear(self.project, enter(self.residual, x))
+        qkv, z, b, a = (contiguous(projected[:, columns]) for columns in self.columns)
+        decay = np.exp(self.rate * np.logaddexp(0, a + self.dt_bias))  # logaddexp(0, x) is softplus
+        beta = np.exp(-np.logaddexp(0, -b))  # sigmoid
         qkv = recurrence.convolve(qkv, self.taps, self.conv, batch.starts, batch.states)
-        mixed = rms_norm(self.norm, recurrence.delta_rule(qkv, decay, beta, self.state, batch.starts, batch.states)) * z
+        mixed = recurrence.delta_rule(qkv, decay, beta, self.state, batch.starts, batch.states)
+        mixed = rms_norm(self.norm, mixed) * z
         times_sigmoid(mixed, z)
         leave(self.residual, x, linear(self.out, mixed))
-
-
-def _ungroup(groups: int, first: int, *sizes: int) -> list[Array]:
-    """The columns of each part, where the parts take turns within each group."""
-    columns = first + np.arange(sum(sizes)).reshape(groups, -1)
-    return [part.ravel() for part in np.split(columns, np.cumsum(sizes)[:-1] // groups, axis=1)]

@@ -1,6 +1,4 @@
-"""Views of transformers' modules in the form that the kernels take. Matrices are shared, never copied."""
-
-from typing import Any
+"""Specs in the form that the kernels take. Matrices are shared with the model, never copied."""
 
 import numpy as np
 import torch
@@ -8,12 +6,15 @@ from torch import Tensor
 
 from shards.cpu.matmul import Matrix, matrix
 from shards.cpu.pointwise import Norm
+from shards.cpu.residual import Residual
 from shards.errors import NoKernel
-from shards.model import zeros
 from shards.packed import Packed
+from shards.spec import LinearSpec, NormSpec, ResidualSpec
 
 WIDTH_MULTIPLE = 16  # the widest vector
-NO_SCALES, NO_BIAS = np.empty((1, 0, 0), np.float32), np.empty((0, 0), np.float32)
+NO_SCALES = np.empty((1, 0, 0), np.float32)
+NO_BIAS = np.empty((0, 0), np.float32)
+# numpy lacks these types, so they travel as integers.
 CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
 
 
@@ -32,38 +33,26 @@ def demand_vectors(*widths: int) -> None:
             raise NoKernel(f"a width of {width} is not a multiple of {WIDTH_MULTIPLE}")
 
 
-def matrix_of(weight: Tensor | Packed, bias: Tensor | None, threads: int, exact: bool = False) -> Matrix:
-    """[rows, columns], or one such per expert."""
+def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
+    weight = spec.matrix
     rows, columns = weight.shape[-2:]
     if isinstance(weight, Packed):
-        codes, scales, group = stored(weight.codes), weight.scales.numpy(), weight.group
+        codes = stored(weight.codes)
         codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
+        scales = weight.scales.numpy()
+        group = weight.group
     else:
-        codes, scales, group = stored(weight), NO_SCALES, 0
+        codes = stored(weight)
+        scales = NO_SCALES
+        group = 0
     demand_vectors(columns, group)
-    return matrix(codes, scales, group, NO_BIAS if bias is None else floats(bias).reshape(-1, rows), threads, exact)
+    bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
+    return matrix(codes, scales, group, bias, threads, exact)
 
 
-def joined(*linears: Any, threads: int, exact: bool = False) -> Matrix:
-    """Linear layers over one input become one matrix, and their weights become views of it."""
-    weight, weights = linears[0].weight, [linear.weight for linear in linears]
-    if len(linears) > 1 and isinstance(weight, Packed):
-        weight = Packed(weight.format, (sum(each.shape[0] for each in weights), weight.shape[1]), weight.group)
-        weight.codes, weight.scales = (_fuse([getattr(w, name) for w in weights]) for name in ("codes", "scales"))
-    elif len(linears) > 1:
-        weight = _fuse(weights)
-    biased = getattr(linears[0], "bias", None) is not None
-    return matrix_of(weight, torch.cat([linear.bias for linear in linears]) if biased else None, threads, exact)
+def norm_of(spec: NormSpec) -> Norm:
+    return Norm(floats(spec.weight) + np.float32(spec.offset), spec.eps)
 
 
-def _fuse(parts: list[Tensor]) -> Tensor:
-    sizes = [len(part) for part in parts]
-    whole = zeros((sum(sizes), parts[0].shape[1]), parts[0].dtype, parts[0].device)
-    for part, place in zip(parts, whole.split(sizes)):
-        part.data = place.copy_(part)
-    return whole
-
-
-def norm_of(module: Any, centred: bool = False) -> Norm:
-    eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    return Norm(floats(module.weight) + np.float32(centred), float(eps))
+def residual_of(spec: ResidualSpec) -> Residual:
+    return Residual(norm_of(spec.norm), spec.scale)

@@ -1,17 +1,16 @@
-"""The blocks that mix positions, by kind. Each takes [T, hidden] and the staged step."""
-
-from typing import Any
+"""The blocks that mix positions, by kind. Each takes the normed [T, hidden]."""
 
 import torch
 from torch import Tensor
 
 from shards.cache import PagedCache, RecurrentCache
 from shards.cuda import attention, recurrence
-from shards.cuda.norms import rms_norm
+from shards.cuda.norms import Update, rms_norm
 from shards.cuda.rotary import Rotation, rotate
 from shards.cuda.staging import Staged
-from shards.cuda.weights import Linear, demand_silu, norm_of, plain
+from shards.cuda.weights import Linear, norm_of
 from shards.errors import NoKernel
+from shards.spec import AttentionSpec, DeltaNetSpec, MlaSpec
 
 
 def _demand_narrow(width: int) -> None:
@@ -20,92 +19,86 @@ def _demand_narrow(width: int) -> None:
 
 
 class Attention:
-    """Grouped-query attention, with optional query and key norms, output gate, window and sinks."""
+    def __init__(self, spec: AttentionSpec, cache: PagedCache) -> None:
+        _demand_narrow(spec.head_dim)
+        self.spec = spec
+        self.cache = cache
+        self.geometry = attention.geometry_of(cache, spec.num_heads)
+        self.qkv = Linear(spec.q, spec.k, spec.v)
+        self.out = Linear(spec.out)
+        norms = [norm_of(norm) for norm in spec.qk_norms or ()]
+        # A norm over one head is fused into the rotary kernel. One over all heads needs a pass of its own.
+        fused = bool(norms) and len(norms[0].weight) == spec.head_dim and spec.clip is None
+        self.unfused_norms = [] if fused else norms
+        self.rotation = Rotation(
+            query_norm=norms[0] if fused else None,
+            key_norm=norms[1] if fused else None,
+            interleaved=spec.rope == "interleaved",
+            rotary=spec.rope != "none",
+        )
 
-    def __init__(self, module: Any, cache: PagedCache, centred: bool) -> None:
-        _demand_narrow(module.head_dim)
-        self.qkv, self.out = Linear(module.q_proj, module.k_proj, module.v_proj), Linear(module.o_proj)
-        self.width, self.heads = module.head_dim, module.o_proj.in_features // module.head_dim
-        self.cache, self.geometry = cache, attention.geometry_of(cache, self.heads)
-        self.scale, self.sinks = float(module.scaling), getattr(module, "sinks", None)
-        self.clip = getattr(module.config, "clip_qkv", None)
-        norms = [norm_of(module.q_norm, centred), norm_of(module.k_norm, centred)] if hasattr(module, "q_norm") else []
-        # A norm over one head is applied as the head is turned. One over all heads needs a pass of its own.
-        fused = bool(norms) and len(norms[0].weight) == self.width and self.clip is None
-        self.early_norms = [] if fused else norms
-        self.rotation = Rotation(norms[0], norms[1]) if fused else Rotation()
-
-    def __call__(self, x: Tensor, step: Staged) -> Tensor:
+    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+        spec = self.spec
         q, k, v = self.qkv(x).split(self.qkv.sizes, 1)
-        if self.early_norms:
-            q, k = rms_norm(q, self.early_norms[0]), rms_norm(k, self.early_norms[1])
-        if self.clip is not None:
-            q, k, v = (part.clamp(-self.clip, self.clip) for part in (q, k, v))
-        q = q.view(len(q), self.heads, -1)
-        q, gate = q[..., : self.width], q[..., self.width :]  # in some families a gate follows each head's query
-        q = rotate(q, k, v, self.rotation, self.cache, step)
-        mixed = attention.attend(q, self.cache, self.geometry, step, self.scale, self.sinks)
-        if gate.numel():
-            mixed *= gate.sigmoid()
-        return self.out(mixed.flatten(1))
+        if self.unfused_norms:
+            q = rms_norm(q, self.unfused_norms[0])
+            k = rms_norm(k, self.unfused_norms[1])
+        if spec.clip is not None:
+            q, k, v = (part.clamp(-spec.clip, spec.clip) for part in (q, k, v))
+        heads = q.view(len(q), spec.num_heads, -1)
+        q = rotate(heads[..., : spec.head_dim], k, v, self.rotation, self.cache, step)
+        mixed = attention.attend(q, self.cache, self.geometry, step, spec.scale, spec.sinks)
+        if spec.gated:
+            mixed *= heads[..., spec.head_dim :].sigmoid()
+        return Update(self.out(mixed.flatten(1)))
 
 
 class LatentAttention:
-    """MLA, absorbed: queries move into the latent's space, so keys and values are never expanded."""
+    """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
 
-    def __init__(self, module: Any, cache: PagedCache) -> None:
-        self.rank, self.nope, self.heads = module.kv_lora_rank, module.qk_nope_head_dim, module.num_heads
-        _demand_narrow(self.rank)
-        direct = module.q_proj is not None
-        self.down = Linear(module.q_proj if direct else module.q_a_proj, module.kv_a_proj_with_mqa)
-        self.query = None if direct else (norm_of(module.q_a_layernorm), Linear(module.q_b_proj))
-        self.rotation = Rotation(None, norm_of(module.kv_a_layernorm), self.rank, bool(module.config.rope_interleave))
-        up = plain(module.kv_b_proj).view(self.heads, -1, self.rank)
-        self.to_keys, self.to_values = up[:, : self.nope], up[:, self.nope :]  # [heads, width, rank]
-        self.out, self.scale = Linear(module.o_proj), float(module.scaling)
-        self.cache, self.geometry = cache, attention.geometry_of(cache, self.heads)
+    def __init__(self, spec: MlaSpec, cache: PagedCache) -> None:
+        _demand_narrow(spec.rank)
+        self.spec = spec
+        self.cache = cache
+        self.geometry = attention.geometry_of(cache, spec.num_heads)
+        self.down = Linear(spec.q, spec.kv_down)
+        self.q_up = (norm_of(spec.q_up[0]), Linear(spec.q_up[1])) if spec.q_up else None
+        self.rotation = Rotation(key_norm=norm_of(spec.kv_norm), first=spec.rank, interleaved=spec.interleaved)
+        kv_up = spec.kv_up.view(spec.num_heads, -1, spec.rank)
+        self.to_keys = kv_up[:, : spec.nope_dim]  # [heads, width, rank]
+        self.to_values = kv_up[:, spec.nope_dim :]
+        self.out = Linear(spec.out)
 
-    def __call__(self, x: Tensor, step: Staged) -> Tensor:
+    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+        spec = self.spec
         q, latent = self.down(x).split(self.down.sizes, 1)
-        if self.query:
-            norm, up = self.query
+        if self.q_up:
+            norm, up = self.q_up
             q = up(rms_norm(q, norm))
-        q = q.view(len(q), self.heads, -1)
-        tails = rotate(q[..., self.nope :], latent, None, self.rotation, self.cache, step)
-        absorbed = torch.bmm(q[..., : self.nope].transpose(0, 1), self.to_keys).transpose(0, 1)
-        mixed = attention.attend(absorbed, self.cache, self.geometry, step, self.scale, tails=tails)
-        return self.out(torch.bmm(mixed.transpose(0, 1), self.to_values.mT).transpose(0, 1).flatten(1))
+        q = q.view(len(q), spec.num_heads, -1)
+        q_rope = rotate(q[..., spec.nope_dim :], latent, None, self.rotation, self.cache, step)
+        absorbed = torch.bmm(q[..., : spec.nope_dim].transpose(0, 1), self.to_keys).transpose(0, 1)
+        mixed = attention.attend(absorbed, self.cache, self.geometry, step, spec.scale, tails=q_rope)
+        values = torch.bmm(mixed.transpose(0, 1), self.to_values.mT).transpose(0, 1)
+        return Update(self.out(values.flatten(1)))
 
 
 class DeltaNet:
-    """GatedDeltaNet, with its projections apart (Qwen3.5) or grouped per key head (Qwen3-Next)."""
+    def __init__(self, spec: DeltaNetSpec, cache: RecurrentCache) -> None:
+        self.spec = spec
+        self.cache = cache
+        self.project = Linear(*spec.projections)
+        self.order = None if spec.order is None else torch.from_numpy(spec.order).to(cache.state.device)
+        self.sizes = [spec.qkv_dim, spec.value_dim, 2 * spec.num_value_heads]  # qkv; z; b and a
+        self.norm = norm_of(spec.norm)
+        self.out = Linear(spec.out)
 
-    def __init__(self, module: Any, cache: RecurrentCache) -> None:
-        demand_silu(module.activation)
-        keys, values, heads = module.key_dim, module.value_dim, module.num_v_heads
-        self.sizes = [2 * keys + values, values, 2 * heads]  # q, k and v; z; b and a
-        self.columns: Tensor | None = None  # that bring the projection into this order
-        if hasattr(module, "in_proj_qkvz"):
-            self.project = Linear(module.in_proj_qkvz, module.in_proj_ba)
-            qkvz = _ungroup(module.num_k_heads, keys, keys, values, values)
-            ba = len(qkvz) + _ungroup(module.num_k_heads, heads, heads)
-            self.columns = torch.cat([qkvz, ba]).to(cache.state.device)
-        else:
-            self.project = Linear(module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
-        self.taps, self.log_rates, self.biases = module.conv1d.weight, module.A_log, module.dt_bias
-        self.norm, self.out, self.cache = norm_of(module.norm), Linear(module.out_proj), cache
-
-    def __call__(self, x: Tensor, step: Staged) -> Tensor:
+    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+        spec = self.spec
         projected = self.project(x)
-        if self.columns is not None:
-            projected = projected.index_select(1, self.columns)
+        if self.order is not None:
+            projected = projected.index_select(1, self.order)
         qkv, z, gates = projected.split(self.sizes, 1)
-        qkv = recurrence.convolve(qkv, self.taps, self.cache.conv, step)
-        mixed = recurrence.delta_rule(qkv, gates, self.log_rates, self.biases, self.cache.state, step)
-        return self.out(rms_norm(mixed, self.norm, gate=z))
-
-
-def _ungroup(groups: int, *sizes: int) -> Tensor:
-    """The columns of one part after another, where the parts take turns within each group."""
-    parts = torch.arange(sum(sizes)).view(groups, -1).split([size // groups for size in sizes], 1)
-    return torch.cat([part.flatten() for part in parts])
+        qkv = recurrence.convolve(qkv, spec.conv_weight, self.cache.conv, step)
+        mixed = recurrence.delta_rule(qkv, gates, spec.a_log, spec.dt_bias, self.cache.state, step)
+        return Update(self.out(rms_norm(mixed, self.norm, gate=z)))

@@ -21,6 +21,7 @@ class Rotation(NamedTuple):
     key_norm: Norm | None = None  # has the same eps and offset
     first: int = 0  # the first turned column of a key
     interleaved: bool = False  # a pair goes in as neighbours
+    rotary: bool = True  # False for NoPE: no column is rotated
 
 
 @triton.jit
@@ -85,12 +86,13 @@ def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: Pa
     """Returns the turned q [T, heads, width]. The turned k, and v, both [T, key heads * width], go to the cache."""
     out, (_, heads, _, width) = torch.empty(q.shape, dtype=q.dtype, device=q.device), cache.keys.shape
     (q_rows, q_columns), (rows, columns) = tile_of(*q.shape[1:]), tile_of(heads, width)
+    pairs = step.cos.shape[1] if rotation.rotary else 0
     k_weight, eps, offset = rotation.key_norm or (None, 0.0, 0.0)
     _rotate[len(q), triton.cdiv(heads, rows) + triton.cdiv(q.shape[1], q_rows)](
         q, k, v, rotation.query_norm and rotation.query_norm.weight, k_weight, out, cache.keys, cache.values,
         step.places(cache.ring), step.cos, step.sin, eps, offset, *q.stride()[:2], *q.shape[1:], q_rows, q_columns,
         k.stride(0), 0 if v is None else v.stride(0), heads, width, rows, columns,
-        0 if k_weight is None else len(k_weight), rotation.first, step.cos.shape[1], rotation.interleaved, BLOCK,
+        0 if k_weight is None else len(k_weight), rotation.first, pairs, rotation.interleaved, BLOCK,
         num_warps=8, launch_pdl=early(),
     )  # fmt: skip
     return out

@@ -1,0 +1,59 @@
+"""A spec claims all of a module's tensors, and what it cannot claim runs transformers' code around tuned experts."""
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.phimoe.modeling_phimoe import sparsemixer
+
+from shards.cpu.backend import CpuBackend
+from shards.describe import describe_layer, experts_of, feed_forward_of
+from shards.routing import Routing
+from shards.spec import Undescribed
+from tests import hops, oracle
+from tests.cases import FALLBACKS, KINDS
+
+
+@pytest.mark.parametrize("family", [*KINDS, "qwen3_next"])
+def test_a_tensor_that_no_spec_claims_is_noticed_in_every_module(checkpoint, family):
+    model = hops.load(checkpoint(family), (2, 3), backend="transformers").model
+
+    def undescribed(index):
+        spec = describe_layer(model.layers[index], index, model.config)
+        return [part.reason for part in vars(spec).values() if isinstance(part, Undescribed)]
+
+    for index, layer in model.layers.items():
+        assert not undescribed(index)
+        for module in layer.modules():
+            for tensor in (nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1), persistent=False)):
+                module.novel = tensor
+                (reason,) = undescribed(index)
+                assert reason.endswith("novel")
+                del module.novel
+
+
+@pytest.mark.parametrize("family", FALLBACKS)
+def test_the_experts_of_a_layer_that_fell_back_never_run_transformers_loop(checkpoint, monkeypatch, family):
+    folder, prompt = checkpoint(family), oracle.prompt(37)
+    truth = oracle.greedy(folder, prompt, 3)
+    shard = hops.load(folder)
+    monkeypatch.delattr(type(experts_of(feed_forward_of(shard.model.layers[7]))), "forward")
+    (run,) = hops.generate([(shard, (0, 7))], [prompt], 3)
+    oracle.assert_matches(truth, run.made, run.logprobs, run.experts)
+
+
+def test_a_correction_bias_under_softmax_routing_reaches_no_kernel(checkpoint):
+    reference = hops.load(checkpoint("mixtral"), (1, 1), backend="transformers").reference
+    reference.model.layers[1].mlp.gate.e_score_correction_bias = nn.Buffer(torch.ones(8))
+    (fallback,) = CpuBackend(reference, threads=2).fallbacks
+    assert "no kernel uses its gate.e_score_correction_bias" in fallback
+
+
+@pytest.mark.parametrize("eps", [0.01, 0.1])
+def test_forced_sparsemixer_weights_equal_transformers_in_either_order(eps):
+    logits = torch.randn(500, 16, generator=torch.Generator().manual_seed(0))
+    logits[250:] -= 5  # the threshold is relative, so the sign matters
+    weights, ids = sparsemixer(logits, eps, training=False)
+    assert (weights < 1).any(0).all()
+    routing = Routing(False, True, 1.0, 1, 1, None, sparsemixer_eps=eps)
+    torch.testing.assert_close(routing.weights(logits, ids), weights)
+    torch.testing.assert_close(routing.weights(logits, ids.flip(1)), weights.flip(1))
