@@ -10,7 +10,7 @@ import psutil
 from benchmarks.report import Report
 from benchmarks.servers import MODEL
 from benchmarks.workers import Idle
-from lapstrake.measure import Target, decode_rate
+from lapstrake.commands.load_generator import Target, decode_rate
 from router.api.experts import ExpertWriter
 from router.api.http import dumps
 from router.model_info import ModelInfo
@@ -18,7 +18,7 @@ from router.scheduling.metrics import Metrics
 from router.scheduling.request import Request
 from router.scheduling.routes import Hop
 from router.scheduling.shard_state import ShardState
-from shards.messages import HopReport, Sampling, ShardInfo, Span
+from shards.protocol.messages import HopReport, Sampling, ShardInfo, Span
 from tests import serving
 
 RANDOM = np.random.default_rng(0)

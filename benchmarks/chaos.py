@@ -16,8 +16,8 @@ import psutil
 import ray
 
 from benchmarks.report import Report
-from shards.messages import Output, Step
-from shards.worker import Worker
+from shards.actor.worker import Worker
+from shards.protocol.messages import Output, Step
 from tests import oracle, serving
 from tests.checkpoints import build, write_checkpoint
 

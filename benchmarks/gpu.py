@@ -19,15 +19,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import shapes
-from shards.cache import Cache, CacheSize, RecurrentCache, layout_of
+from shards.backends.reference import ReferenceBackend
+from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
-from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
-from shards.options import ShardOptions
-from shards.reference import ReferenceBackend
-from shards.runner import Runner
-from shards.selfcheck import choose_backend
-from shards.shard import plan_range
+from shards.model.cache import Cache, CacheSize, RecurrentCache, layout_of
+from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Step
+from shards.protocol.options import ShardOptions
+from shards.runtime.runner import Runner
+from shards.runtime.shard import plan_range
 
 WARM_RUNS = 2  # by then each shape of step has its CUDA graph
 PEER_STEPS = 16  # at most: each is slow, and they are all alike

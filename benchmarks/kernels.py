@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.report import Report
 from benchmarks.servers import MODEL
-from shards.hardware import claim
-from shards.messages import Sampling
-from shards.options import ShardOptions
+from shards.protocol.messages import Sampling
+from shards.protocol.options import ShardOptions
+from shards.runtime.hardware import claim
 
 STEPS = 64
 
@@ -22,8 +22,8 @@ def measure(report: Report, quantization: str | None) -> None:
     from numba.core.dispatcher import Dispatcher
 
     from benchmarks.gpu import time_runner
-    from shards.cpu import backend, feed_forward, mixers
-    from shards.shard import Shard
+    from shards.backends.cpu import backend, feed_forward, mixers
+    from shards.runtime.shard import Shard
 
     runner, spent = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner, [0.0]
 

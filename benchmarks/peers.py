@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import servers
 from benchmarks.report import Report
 from benchmarks.servers import MODEL, Server
-from lapstrake.measure import Prompts, Target, decode_rate
+from lapstrake.commands.load_generator import Prompts, Target, decode_rate
 
 Work = Callable[[Target, Prompts], dict[str, float]]
 

@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.report import Report
 from benchmarks.servers import MODEL, THREADS
-from lapstrake.measure import sample_text
-from shards.batch import Batch
-from shards.messages import BLOCK
-from shards.options import ShardOptions
-from shards.shard import Shard
+from lapstrake.commands.load_generator import sample_text
+from shards.backends.batch import Batch
+from shards.protocol.messages import BLOCK
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import Shard
 
 STRETCH = 512
 SCORED = slice(STRETCH // 2, STRETCH - 1)

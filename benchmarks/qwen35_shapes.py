@@ -22,9 +22,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import MODELS
-from shards.messages import BLOCK, Chunk, Opening, Sampling, Step
-from shards.options import ShardOptions
-from shards.shard import Shard
+from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Step
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import Shard
 
 SHAPES = MODELS["Qwen3.5-35B-A3B"]
 TEXT = SHAPES.fields | {"model_type": SHAPES.model_type, "num_hidden_layers": 4, "dtype": "bfloat16"}

@@ -14,7 +14,7 @@ from benchmarks.peers import bare_decode
 from benchmarks.report import Report
 from benchmarks.servers import CORES, MODEL, shards_of, token_prompts
 from benchmarks.workers import Distant, Slowed
-from lapstrake.measure import Target
+from lapstrake.commands.load_generator import Target
 from tests import serving
 
 

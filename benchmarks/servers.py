@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 import yaml
 
-from lapstrake.measure import Prompts, Target, sample_text
+from lapstrake.commands.load_generator import Prompts, Target, sample_text
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 from tests.ports import free_port
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shards.checkpoint.config import ModelConfig
-from shards.families import family_of
-from shards.messages import Span
-from shards.model import LayerRange
-from shards.packed import Packed
+from shards.checkpoint.families import family_of
+from shards.model.layer_range import LayerRange
+from shards.model.packed import Packed
+from shards.protocol.messages import Span
 
 
 class Shapes(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from lapstrake.measure import sample_text
+from lapstrake.commands.load_generator import sample_text
 
 CONTEXT = 131_072
 MIB = 1 << 20

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shards.messages import HopReport, Output, ShardInfo, Step, Token
-from shards.options import ShardOptions
-from shards.worker import Worker
+from shards.actor.worker import Worker
+from shards.protocol.messages import HopReport, Output, ShardInfo, Step, Token
+from shards.protocol.options import ShardOptions
 
 
 class Distant(Worker):

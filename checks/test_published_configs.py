@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from shards.checkpoint.config import ModelConfig, count_layers
+from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.index import INDEX
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.families import FAMILIES
-from shards.messages import Span
-from shards.model import LayerRange
-from shards.options import ShardOptions
-from shards.shard import plan_range
+from shards.model.layer_range import LayerRange
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import plan_range
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "published"
 CONFIGS, SHAPES = (sorted(PUBLISHED.glob(f"{kind}/*.json")) for kind in ("configs", "shapes"))

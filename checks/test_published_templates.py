@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lapstrake.tokenizer import load_tokenizer
+from lapstrake.model.tokenizer import load_tokenizer
 from router.errors import RequestError
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.grammar import Grammars

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 COMMANDS = {
     "serve": "start a service from a model or a Serve config, and say when it is ready",

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from lapstrake.settings import JoinSettings, ModelSettings, Settings
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 BUILDERS: dict[str, type[ModelSettings]] = {"build": Settings, "build_shard": JoinSettings}
 IMPORT_PATH = re.compile(r"lapstrake[:.](\w+)")

@@ -5,16 +5,16 @@ from typing import Any
 
 from ray import serve
 
-from lapstrake.cluster import Cluster, Demand, read_cluster
 from lapstrake.ingress import Router
-from lapstrake.packing import why_unplaceable, why_unsure
-from lapstrake.placement import demand_of, most_replicas, place
+from lapstrake.placement.cluster import Cluster, Demand, read_cluster
+from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
+from lapstrake.placement.packing import why_unplaceable, why_unsure
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
+from shards.actor.deployment import DRAIN_SECONDS, ShardReplica
+from shards.actor.worker import Worker
 from shards.checkpoint.config import count_layers
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.replica import DRAIN_SECONDS, ShardReplica
-from shards.worker import Worker
+from shards.protocol.errors import SetupError
 
 log = logging.getLogger("ray.serve")
 # Tokens cross the router's event loop twice less when Serve does not keep a second one beside it.
@@ -37,14 +37,12 @@ def assemble(
 ) -> serve.Application:
     """`args` are the settings as the Serve config has them, by which this application is told from others."""
     settings, shards = _resolve(settings)
-    router = serve.deployment(
-        serve.ingress()(Router)
-    ).options(
+    router = serve.deployment(serve.ingress()(Router)).options(
         name="router",
         max_ongoing_requests=1_000_000,  # the router keeps its own queue
         ray_actor_options=settings.router.actor_options() | {"runtime_env": {"env_vars": ROUTER_ENVIRONMENT}},
         health_check_period_s=2,
-        health_check_timeout_s=300,  # the check waits behind all requests; router/cluster/watchdog.py ends a stuck router
+        health_check_timeout_s=300,  # the check waits behind all requests; the watchdog ends a stuck router
         logging_config={"enable_access_log": False},
     )
     return router.bind(settings, _bind_shards(settings, _place(settings, shards, args), None, worker_class))
@@ -140,6 +138,6 @@ def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
         "downscale_delay_s": replicas.downscale_delay_s,
         "look_back_period_s": 5,
         "metrics_interval_s": 1,
-        "policy": {"policy_function": "shards.replica:scale_by_demand"},
+        "policy": {"policy_function": "shards.actor.deployment:scale_by_demand"},
     }
     return {"autoscaling_config": config}

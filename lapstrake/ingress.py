@@ -11,7 +11,7 @@ from typing import Any
 from ray import serve
 
 from lapstrake.settings import Settings
-from shards.hardware import M_MMAP_THRESHOLD
+from shards.runtime.hardware import M_MMAP_THRESHOLD
 
 
 class Router:
@@ -19,7 +19,7 @@ class Router:
         """`shards` only makes them part of the application: the router finds their workers by name."""
         gc.disable()  # the imports make millions of objects, and all of them stay
         # Imported here, since the builder and Serve's controller load this module too.
-        from lapstrake.model import read_model
+        from lapstrake.model.info import read_model
         from router.api.app import Access, make_app
         from router.api.controls import Controls
         from router.api.generation import Service

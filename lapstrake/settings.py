@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from router.scheduling.routes import format_spans, held_by_fewer
-from shards.errors import SetupError
-from shards.messages import Span
-from shards.options import ShardOptions
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
+from shards.protocol.options import ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")

@@ -18,7 +18,7 @@ from router.scheduling.metrics import Metrics
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish, Request
 from router.scheduling.scheduler import Scheduler
-from shards.messages import Weights
+from shards.protocol.messages import Weights
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from router.scheduling.metrics import Metrics
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
-from shards.errors import StaleStep, StepError
-from shards.fence import Fence
+from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.fence import Fence
 
 HANG_TIMEOUT = 10
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from shards.cuda.backend import CudaBackend
+from shards.backends.cuda.backend import CudaBackend
 from tests import hops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

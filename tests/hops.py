@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shards.messages import BLOCK, Chunk, Opening, Sampling, Span, Step
-from shards.options import ShardOptions
-from shards.shard import Shard
+from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Span, Step
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import Shard
 from tests import oracle
 
 GREEDY = Sampling(temperature=0, logprobs=0)

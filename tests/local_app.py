@@ -13,7 +13,7 @@ from router.api.generation import Service
 from router.api.info import Info
 from router.engine import Engine
 from router.model_info import ModelInfo
-from shards.messages import HopReport, Output, ShardInfo, Span, Token
+from shards.protocol.messages import HopReport, Output, ShardInfo, Span, Token
 from tests.checkpoints import VOCAB, write_tokenizer
 from tests.local_cluster import LocalCluster, LocalWorker, until
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from router.cluster.workers import CallFailed, WorkerLost
 from router.engine import Engine, EngineOptions
 from router.model_info import ModelInfo
-from shards.errors import StaleStep, StepError
-from shards.fence import Fence
-from shards.messages import Pulse
+from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.fence import Fence
+from shards.protocol.messages import Pulse
 
 HANG_TIMEOUT, LEASE_SECONDS = 10, 3
 MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 5, 4096, frozenset(), {})
@@ -61,7 +61,7 @@ def write_weights(folder, digest):
 
 
 class LocalWorker:
-    """Answers as shards/worker.py does. Set its attributes to make it fail."""
+    """Answers as shards/actor/worker.py does. Set its attributes to make it fail."""
 
     def __init__(self, shard, name, folder=None, recipe="ours", step_seconds=0.01):
         self.shard, self.folder, self.step_seconds = shard, folder, step_seconds

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from shards.batch import Batch
-from shards.cache import RecurrentCache
+from shards.backends.batch import Batch
+from shards.model.cache import RecurrentCache
 from tests import oracle
 
 TOKEN = 263  # in no prompt of `oracle.prompt`

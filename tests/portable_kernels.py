@@ -8,7 +8,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from shards.cpu import attention, matmul, quantise
+from shards.backends.cpu import attention, matmul, quantize
 
 RANDOM = np.random.default_rng(0)
 ROWS, COLUMNS = 29, 256
@@ -42,11 +42,11 @@ def formats():
     yield pairs.view(np.uint32), scales, 32, values * 2.0 ** (scales.repeat(32, 1) - 127.0)
 
     codes, scales = np.empty(w.shape, np.int8), np.empty((ROWS, 2), np.float32)
-    quantise.to_int8(w, codes, scales)
+    quantize.to_int8(w, codes, scales)
     yield codes, scales, 128, codes * scales.repeat(128, 1)
 
     codes, scales = np.empty((ROWS, COLUMNS // 2), np.uint8), np.empty((ROWS, 8), np.int32)
-    quantise.to_int4(w, codes, scales)
+    quantize.to_int4(w, codes, scales)
     nibbles = codes.view(np.uint16).reshape(ROWS, 2, 1, 4, 8) >> np.arange(0, 16, 4).reshape(4, 1, 1) & 15
     least, scale = ((scales << 16).view(np.float32), (scales & -0x10000).view(np.float32))
     values = (least.reshape(ROWS, 2, 1, 4, 1) + scale.reshape(ROWS, 2, 1, 4, 1) * nibbles).reshape(w.shape)

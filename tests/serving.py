@@ -20,7 +20,7 @@ from ray.cluster_utils import Cluster
 from lapstrake import own_cluster
 from lapstrake.graph import assemble
 from lapstrake.settings import Settings
-from shards.worker import Worker
+from shards.actor.worker import Worker
 from tests.ports import free_port
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig
 
 from shards.checkpoint.config import ModelConfig, count_layers
+from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.families import FAMILIES
+from shards.protocol.errors import SetupError
 from tests import checkpoints, hops, oracle, quantised
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS

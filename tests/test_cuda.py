@@ -10,11 +10,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from shards import selfcheck
-from shards.cuda import attention, graphs, routing
-from shards.errors import SetupError
-from shards.messages import Weights
-from shards.packed import Packed
+from shards.backends import selfcheck
+from shards.backends.cuda import attention, graphs, routing
+from shards.model.packed import Packed
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Weights
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
 from tests.cases import MODELS, assert_fallbacks, sample
 

@@ -16,12 +16,12 @@ from triton.language import target_info
 from triton.runtime import jit
 
 from benchmarks.shapes import empty_range
-from shards.batch import Batch
-from shards.cache import Cache, CacheSize, layout_of
-from shards.cuda import overlap
-from shards.cuda.backend import CudaBackend
-from shards.messages import BLOCK, Span
-from shards.reference import ReferenceBackend
+from shards.backends.batch import Batch
+from shards.backends.cuda import pdl
+from shards.backends.cuda.backend import CudaBackend
+from shards.backends.reference import ReferenceBackend
+from shards.model.cache import Cache, CacheSize, layout_of
+from shards.protocol.messages import BLOCK, Span
 
 pytestmark = [
     pytest.mark.kernels,
@@ -68,12 +68,12 @@ def compile_for(monkeypatch):
 
         for module in (jit, target_info):
             monkeypatch.setattr(module, "driver", SimpleNamespace(active=active))
-        overlap.early.cache_clear()
+        pdl.early.cache_clear()
         monkeypatch.setattr(jit.JITFunction, "run", build)
         return compiled
 
     yield install
-    overlap.early.cache_clear()
+    pdl.early.cache_clear()
 
 
 CASES = [(name, "bfloat16", capability) for name in SPANS for capability in SHARED_MEMORY]

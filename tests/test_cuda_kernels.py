@@ -15,14 +15,14 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from shards.batch import Batch
-from shards.cache import PagedCache
-from shards.cuda import attention, grouped, recurrence, rotary, routing, tiling
-from shards.cuda.norms import Norm, Update, rms_norm
-from shards.cuda.staging import Stage
-from shards.messages import BLOCK
-from shards.model import zeros
-from shards.routing import Routing
+from shards.backends.batch import Batch
+from shards.backends.cuda import attention, moe_gemm, recurrence, rotary, routing, split_kv
+from shards.backends.cuda.input_buffers import Stage
+from shards.backends.cuda.norms import Norm, Update, rms_norm
+from shards.model.cache import PagedCache
+from shards.model.layer_range import zeros
+from shards.model.routing import Routing
+from shards.protocol.messages import BLOCK
 from tests import gpu
 from tests.cases import sample
 
@@ -111,9 +111,9 @@ def test_the_parts_give_each_row_each_of_its_keys_once(requests, group, window):
     batch = batch_of(requests)
     ends = np.repeat(batch.positions + 1, group)
     firsts, seen = np.maximum(0, ends - (window or ends)), np.zeros_like(ends)
-    for work in tiling.divide(batch, tiling.Geometry(3, group, window, 0, (16, 64))):
+    for work in split_kv.divide(batch, split_kv.Geometry(3, group, window, 0, (16, 64))):
         slots = work.merges[:, 3].sum()
-        assert (work.merges[:, 3] <= tiling.PROGRAMS).all() and slots <= 2 * tiling.PROGRAMS / 3
+        assert (work.merges[:, 3] <= split_kv.PROGRAMS).all() and slots <= 2 * split_kv.PROGRAMS / 3
         assert sorted(work.parts[work.parts[:, 5] >= 0, 5]) == list(range(slots))
         for first, end, first_key, end_key, *_ in work.parts:
             assert end - first <= work.rows
@@ -125,7 +125,7 @@ def random_stack(format, shape, dtype):
     """Every code of the format, and the values that torch or transformers takes them for."""
     if format == "plain":
         values = (torch.randn(shape) / shape[2] ** 0.5).to(dtype)
-        return grouped.Stack(format, shape, values.to(DEVICE), None, 0, None), values.float()
+        return moe_gemm.Stack(format, shape, values.to(DEVICE), None, 0, None), values.float()
     if format == "fp8":
         codes, scales, group = torch.randint(256, shape).byte(), torch.rand(*shape[:2], -(-shape[2] // 128)) / 800, 128
         codes[codes % 128 == 127] = 0  # NaN
@@ -134,7 +134,7 @@ def random_stack(format, shape, dtype):
         blocks, group = torch.randint(256, (*shape[:2], shape[2] // 32, 16)).byte(), 32
         codes, scales = blocks.flatten(2), torch.randint(119, 123, blocks.shape[:3]).byte()
         values = convert_moe_packed_tensors(blocks, scales).float().mT
-    return grouped.Stack(format, shape, codes.to(DEVICE), scales.to(DEVICE), group, None), values
+    return moe_gemm.Stack(format, shape, codes.to(DEVICE), scales.to(DEVICE), group, None), values
 
 
 @pytest.mark.parametrize("dtype", sample(TOLERANCE, [torch.bfloat16]))
@@ -150,7 +150,9 @@ def test_experts_in_each_format(format, dtype, tokens):
     x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 2)
     ids = torch.stack([torch.full((tokens,), 3), torch.randint(2, (tokens,)) * 4], 1)  # one crowded, two idle
     chosen = routing.sort_by_expert(ids.int().to(DEVICE), count)
-    outputs = grouped.multiply(grouped.multiply(x.to(DEVICE), gate_up, chosen, grouped.Gating(1.0, 0.0)), down, chosen)
+    outputs = moe_gemm.multiply(
+        moe_gemm.multiply(x.to(DEVICE), gate_up, chosen, moe_gemm.Gating(1.0, 0.0)), down, chosen
+    )
     found = torch.zeros(x.shape, dtype=dtype, device=DEVICE)
     rms_norm(found, Norm(found[0].clone(), 1.0, 0.0), Update(outputs=outputs, weights=weights.to(DEVICE)))
     assert_near(found, module(x.float(), ids, weights).detach())
@@ -160,17 +162,17 @@ def test_experts_in_each_format(format, dtype, tokens):
 def test_every_fp8_code_is_decoded_exactly(dtype):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127]).byte()
     matrix = torch.nn.functional.pad(codes.view(1, -1, 1), (0, 15)).to(DEVICE)
-    stack = grouped.Stack("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
+    stack = moe_gemm.Stack("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = grouped.multiply(torch.ones(1, 16, dtype=dtype, device=DEVICE), stack, chosen)
+    found = moe_gemm.multiply(torch.ones(1, 16, dtype=dtype, device=DEVICE), stack, chosen)
     assert torch.equal(found[0].cpu(), codes.view(torch.float8_e4m3fn).to(dtype))
 
 
 def test_gpt_oss_clamps_its_gate_from_above_and_its_up_on_both_sides():
     rows = torch.tensor([9.0, 9.0, -9.0, -9.0, 2.0, 3.0])  # gate and up in turn
-    stack = grouped.Stack("plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None)
+    stack = moe_gemm.Stack("plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = grouped.multiply(torch.ones(1, 16, device=DEVICE), stack, chosen, grouped.Gating(0.1, 7.0))
+    found = moe_gemm.multiply(torch.ones(1, 16, device=DEVICE), stack, chosen, moe_gemm.Gating(0.1, 7.0))
     gate, up = torch.tensor([[7.0, -9.0, 2.0], [7.0, -7.0, 3.0]])
     assert_near(found[0], gate * torch.sigmoid(0.1 * gate) * (up + 1))
 
@@ -218,8 +220,8 @@ def test_an_expert_past_two_to_the_31():
     weights, x = huge((64, 1 << 15), torch.float16), torch.randn(1, 1 << 15).half()
     weights[-1, :, -64:] = torch.eye(64)
     ids = torch.full((1, 1), len(weights) - 1, dtype=torch.int32, device=DEVICE)
-    stack = grouped.Stack("plain", tuple(weights.shape), weights, None, 0, None)
-    found = grouped.multiply(x.to(DEVICE), stack, routing.Choices(ids))
+    stack = moe_gemm.Stack("plain", tuple(weights.shape), weights, None, 0, None)
+    found = moe_gemm.multiply(x.to(DEVICE), stack, routing.Choices(ids))
     assert torch.equal(found.cpu(), x[:, -64:])
 
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
-from shards.cpu.backend import CpuBackend
-from shards.describe import describe_layer, experts_of, feed_forward_of
-from shards.routing import Routing
-from shards.spec import Undescribed
+from shards.backends.cpu.backend import CpuBackend
+from shards.model.describe import describe_layer, experts_of, feed_forward_of
+from shards.model.routing import Routing
+from shards.model.spec import Undescribed
 from tests import hops, oracle
 from tests.cases import FALLBACKS, KINDS
 

@@ -9,8 +9,8 @@ import pytest
 
 from router.cluster.workers import CallFailed
 from router.errors import RequestError
-from shards.fence import epoch_after
-from shards.messages import Span
+from shards.protocol.fence import epoch_after
+from shards.protocol.messages import Span
 from tests.local_cluster import HANG_TIMEOUT, LocalCluster, LocalWorker, SkippingLoop, until, write_weights
 from tests.toy import ToyShard
 from tests.toy_requests import assert_complete, request

@@ -3,9 +3,9 @@
 import pytest
 
 from router.errors import RequestError
-from shards.errors import StaleStep
-from shards.fence import Fence, epoch_after
-from shards.messages import NOT_FINITE, Span, Token
+from shards.protocol.errors import StaleStep
+from shards.protocol.fence import Fence, epoch_after
+from shards.protocol.messages import NOT_FINITE, Span, Token
 from tests.driver import HANG_TIMEOUT, Driver, NeverReturns
 from tests.toy_requests import assert_complete, join, request
 

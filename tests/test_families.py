@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shards.families import FAMILIES
+from shards.checkpoint.families import FAMILIES
 from tests import checkpoints, hops, oracle, routers
 from tests.cases import FALLBACKS, KINDS, MODELS, assert_fallbacks, sample
 
@@ -95,6 +95,6 @@ def test_a_shard_clamps_its_start_and_reports_the_span_it_ran(checkpoint):
 
 
 def test_the_reference_attends_in_pieces_where_the_scores_would_be_large(checkpoint, monkeypatch):
-    monkeypatch.setattr("shards.reference.MOST_SCORES", 500)
+    monkeypatch.setattr("shards.backends.reference.MOST_SCORES", 500)
     folder = checkpoint("gpt_oss")
     hops.assert_like_transformers(folder, [(hops.load(folder, backend="transformers"), (0, 7))], PROMPTS)

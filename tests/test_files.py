@@ -13,7 +13,7 @@ from shards.checkpoint import tensors
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 from tests import hops
 from tests.checkpoints import build
 from tests.test_families import PROMPTS

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from shards.checkpoint import tensors as tensor_files
-from shards.errors import SetupError
-from shards.messages import Weights
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Weights
 from tests import hops, poison, quantised
 from tests.checkpoints import build, shortened, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS

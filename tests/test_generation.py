@@ -5,7 +5,7 @@ import pytest
 
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
-from shards.messages import Sampling
+from shards.protocol.messages import Sampling
 from tests import hops, oracle, quantised
 from tests.cases import FALLBACKS, KINDS, MODELS, sample
 from tests.driver import Driver

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from lapstrake.commands.check import check
-from shards import gpus
-from shards.errors import SetupError
-from shards.gpus import GpuUnfit
-from shards.memory import GIB, GPU_WORKSPACE_BYTES, free_bytes, gpu_budget, shared_pool
-from shards.options import ShardOptions
-from shards.shard import Shard
+from shards.protocol.errors import SetupError
+from shards.protocol.options import ShardOptions
+from shards.runtime import gpus
+from shards.runtime.gpus import GpuUnfit
+from shards.runtime.memory import GIB, GPU_WORKSPACE_BYTES, free_bytes, gpu_budget, shared_pool
+from shards.runtime.shard import Shard
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver."
@@ -68,7 +68,7 @@ def test_auto_gives_up_a_gpu_that_fills_while_it_loads(checkpoint, monkeypatch):
 
     folder = str(checkpoint("mixtral"))
     pretend(monkeypatch)
-    monkeypatch.setattr("shards.model.LayerRange.allocate", allocate)
+    monkeypatch.setattr("shards.model.layer_range.LayerRange.allocate", allocate)
     with pytest.raises(GpuUnfit, match="CUDA out of memory"):
         Shard(ShardOptions(folder, device="cuda", cpu_fallback=True))
 

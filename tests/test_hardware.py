@@ -9,7 +9,7 @@ import pytest
 
 LAYERS = """
 import resource, threading
-from shards.hardware import keep_freed_memory
+from shards.runtime.hardware import keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -1,13 +1,13 @@
-"""Pins what shards/hf.py assumes of transformers' private parts, so that an upgrade fails here first."""
+"""Pins what shards/model/hf.py assumes of transformers' private parts, so that an upgrade fails here first."""
 
 import pytest
 import torch
 from transformers import AutoConfig
 from transformers.core_model_loading import Transpose, WeightConverter
 
-from shards import hf
-from shards.errors import SetupError
-from shards.hf import Target
+from shards.model import hf
+from shards.model.hf import Target
+from shards.protocol.errors import SetupError
 from tests import oracle
 
 LAYER = "model.layers.1"

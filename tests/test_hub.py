@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.messages import Weights
-from shards.options import ShardOptions
-from shards.shard import plan_range
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Weights
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import plan_range
 from tests import hops
 from tests.checkpoints import build, write_checkpoint
 from tests.hub_cache import share_blobs, shared_blob_copy

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 
-from shards.cpu.jit import BFLOAT_PAIRS
-from shards.errors import SetupError
-from shards.packed import Packed
+from shards.backends.cpu.jit import BFLOAT_PAIRS
+from shards.model.packed import Packed
+from shards.protocol.errors import SetupError
 from tests import hops, oracle
 from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
@@ -123,7 +123,7 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
 
 COMPILES = """
 import sys, numpy as np
-from shards.cpu.boxes import box
+from shards.backends.cpu.boxes import box
 print(sys.modules["shards"].__file__, flush=True)
 for dtype in input().split():
     box(np.zeros(1, dtype))

@@ -8,8 +8,8 @@ import threading
 
 import numpy as np
 import pytest
-
 from router.agents.replies import ReplyParser
+
 from router.api import controls, fields, preparer, uploads
 from router.api.fields import Fields
 from router.api.helpers.pool import Lane

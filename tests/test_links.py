@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from shards.links import LENGTH, Links, Parcel
-from shards.relay import Relay
+from shards.actor.compute_thread import Relay
+from shards.protocol.sockets import LENGTH, Links, Parcel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's")
 

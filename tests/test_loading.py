@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from shards import shard as shard_module
-from shards.errors import SetupError
-from shards.messages import Weights
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Weights
+from shards.runtime import shard as shard_module
 from tests import hops, quantised
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
@@ -80,9 +80,9 @@ def test_too_little_memory_is_told_before_a_weight_file_is_opened(checkpoint, tm
 
 MEASURE = """
 import re, sys
-from shards.messages import Span
-from shards.options import ShardOptions
-from shards.shard import Shard
+from shards.protocol.messages import Span
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import Shard
 
 def status(name):
     return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

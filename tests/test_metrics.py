@@ -11,7 +11,7 @@ from lapstrake.settings import Settings
 from router.cluster.gauges import Gauges
 from router.scheduling import metrics
 from router.scheduling.request import Request
-from shards.messages import Sampling, Span
+from shards.protocol.messages import Sampling, Span
 from tests.driver import Driver
 from tests.toy import ToyShard, answer
 

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 import ray
 
-from lapstrake.cluster import Cluster, Demand, Node, read_cluster
-from lapstrake.machine import Machine
-from lapstrake.packing import WHOLE, pack, why_unplaceable, why_unsure
-from lapstrake.placement import demand_of, most_replicas, place
+from lapstrake.commands.machine import Machine
+from lapstrake.placement.cluster import Cluster, Demand, Node, read_cluster
+from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
+from lapstrake.placement.packing import WHOLE, pack, why_unplaceable, why_unsure
 from lapstrake.settings import Settings, ShardSettings
-from shards.errors import SetupError
-from shards.gpus import Card
-from shards.memory import GIB
+from shards.protocol.errors import SetupError
+from shards.runtime.gpus import Card
+from shards.runtime.memory import GIB
 
 AUTO, CPU, CUDA = {}, {"device": "cpu"}, {"device": "cuda"}
 FULL = [Demand("other", copies=2, gpus=0.5)]

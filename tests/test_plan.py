@@ -12,8 +12,8 @@ import lapstrake.planning.plan  # noqa: F401  before a test swaps `amount`
 from lapstrake.cli import main
 from lapstrake.config_file import applications, read_config
 from lapstrake.planning.devices import MIB, PROCESS_BYTES
-from shards.messages import BLOCK
-from shards.shard import Shard
+from shards.protocol.messages import BLOCK
+from shards.runtime.shard import Shard
 from tests import quantised
 from tests.checkpoints import LAYERS, build, write_checkpoint
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from lapstrake.planning.devices import MIB, Device, read_devices
 from lapstrake.planning.ranges import Problem, choose, shortfall
-from shards.errors import SetupError
-from shards.messages import Span
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
 
 
 def make(layers, rooms, machines=None, copies=1, ends=(0, 0)):

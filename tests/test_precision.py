@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.source import Source
-from shards.families import FAMILIES
-from shards.messages import Weights
-from shards.options import ShardOptions
-from shards.shard import plan_range
+from shards.protocol.messages import Weights
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
 from tests.cases import FALLBACKS, MODELS, sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint

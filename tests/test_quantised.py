@@ -5,8 +5,8 @@ from itertools import product
 import pytest
 import torch
 
-from shards.errors import SetupError
-from shards.packed import Packed
+from shards.model.packed import Packed
+from shards.protocol.errors import SetupError
 from tests import hops, oracle, quantised
 from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint

@@ -11,7 +11,7 @@ from benchmarks import quality
 from lapstrake.cli import main
 from lapstrake.config_file import read_config
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 ARGS = read_config(Path(__file__).parent.parent / "serve_config.yaml")["applications"][0]["args"]
 WEATHER = {

@@ -19,8 +19,8 @@ from ray import serve
 
 import lapstrake
 from router.cluster.transport import MAX_SOCKET_TOKENS
-from shards.fence import epoch_after
-from shards.messages import NAMESPACE
+from shards.protocol.fence import epoch_after
+from shards.protocol.messages import NAMESPACE
 from tests import oracle, workers
 from tests.checkpoints import build, write_checkpoint
 from tests.serving import ON_HEAD, Server, kill_router, rows_of, until

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
 from router.scheduling.routes import format_spans, held_by_fewer, tiles
 from router.scheduling.shard_state import ShardState
-from shards.messages import Span
+from shards.protocol.messages import Span
 from tests.toy import ToyShard
 
 LAYERS = 12

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from shards.history import History
-from shards.messages import NOT_FINITE, Sampling
-from shards.sampling import Draw, sample, score
+from shards.protocol.messages import NOT_FINITE, Sampling
+from shards.runtime.history import History
+from shards.runtime.sampling import Draw, sample, score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]

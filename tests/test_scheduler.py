@@ -4,7 +4,7 @@ import pytest
 
 from router.errors import RequestError
 from router.scheduling.request import Finish
-from shards.messages import Span
+from shards.protocol.messages import Span
 from tests import toy
 from tests.driver import Driver
 from tests.toy_requests import assert_complete, join, request

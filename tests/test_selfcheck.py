@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from shards import selfcheck
-from shards.cpu.feed_forward import Moe
+from shards.backends import selfcheck
+from shards.backends.cpu.feed_forward import Moe
 from tests import hops
 from tests.checkpoints import is_router, shortened, write_checkpoint
 

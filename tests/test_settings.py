@@ -12,7 +12,7 @@ import yaml
 from lapstrake.cli import main
 from lapstrake.config_file import applications, read_config
 from lapstrake.settings import Settings, ShardSettings
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 ROOT = Path(__file__).parent.parent
 
@@ -186,6 +186,6 @@ def test_the_manual_names_every_setting():
 
 
 def test_scheduling_loads_neither_torch_nor_ray_and_a_shard_needs_no_ray():
-    for module, absent in (("router.scheduling.scheduler", {"torch", "ray"}), ("shards.shard", {"ray"})):
+    for module, absent in (("router.scheduling.scheduler", {"torch", "ray"}), ("shards.runtime.shard", {"ray"})):
         code = f"import sys, {module}; print(sorted({absent} & sys.modules.keys()))"
         assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -7,8 +7,8 @@ import pytest
 
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish
-from shards.fence import epoch_after
-from shards.messages import BLOCK, Span
+from shards.protocol.fence import epoch_after
+from shards.protocol.messages import BLOCK, Span
 from tests import toy
 from tests.driver import Driver, NeverReturns
 from tests.toy_requests import assert_right, request

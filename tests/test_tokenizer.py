@@ -10,13 +10,13 @@ import pytest
 from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
-from lapstrake.tokenizer import load_tokenizer
+from lapstrake.model.tokenizer import load_tokenizer
 from router.errors import RequestError
 from router.text.prompts.control import LiteralEncoder
 from router.text.prompts.pieces import PIECE_CHARACTERS
 from router.text.vocabulary import Vocabulary
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 from tests import templates
 from tests.conversations import ASK, CASES, CHATS, call, calling, check_case, ids_of, prompt_of, tool, vocabulary_for
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shards.errors import StaleStep
-from shards.messages import BLOCK, HopReport, Output, ShardInfo, Token
+from shards.protocol.errors import StaleStep
+from shards.protocol.messages import BLOCK, HopReport, Output, ShardInfo, Token
 
 LAYERS, VOCABULARY = 8, 5
 

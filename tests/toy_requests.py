@@ -3,7 +3,7 @@
 import numpy as np
 
 from router.scheduling.request import Finish, Request
-from shards.messages import Sampling, Span
+from shards.protocol.messages import Sampling, Span
 from tests import toy
 
 

@@ -5,8 +5,8 @@ import threading
 import time
 from pathlib import Path
 
-import shards.worker
-from shards.worker import Worker
+import shards.actor.worker
+from shards.actor.worker import Worker
 
 KILLS, RAISES, SLOW, HUNGRY, OVERFLOWS = range(259, 264)  # ids that no test prompt holds otherwise
 
@@ -77,7 +77,7 @@ class Wedged(Worker):
     """The shard named "wedged" hangs once in a weight update, and its next worker hangs once as it starts."""
 
     def open(self, options):
-        shards.worker.LOAD_TIMEOUTS = 2
+        shards.actor.worker.LOAD_TIMEOUTS = 2
         in_update, at_start = (Path(options.model).with_name(f"hung-{when}") for when in ("in-update", "at-start"))
         if options.name == "wedged" and in_update.exists():
             _hang_once(at_start)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from shards.worker import Worker
+from shards.actor.worker import Worker
 from tests.checkpoints import IDS, build, write_checkpoint
 from tests.serving import site, until
 

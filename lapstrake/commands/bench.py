@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from statistics import median
 
-from lapstrake.measure import Prompts, Target, Timing, decode_rate, sample_text
-from shards.errors import SetupError
+from lapstrake.commands.load_generator import Prompts, Target, Timing, decode_rate, sample_text
+from shards.protocol.errors import SetupError
 
 LABELS = {
     "time_to_first_token_s": "time to first token, s",

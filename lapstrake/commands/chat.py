@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lapstrake.remote import Remote, add_url
-from lapstrake.terminal import escape_controls
-from shards.errors import SetupError
+from lapstrake.commands.remote import Remote, add_url
+from lapstrake.commands.terminal import escape_controls
+from shards.protocol.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -29,11 +29,11 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
 
     import torch  # only now: the faults above are told without waiting for it
 
-    from lapstrake.machine import Machine
-    from lapstrake.model import read_model
-    from shards.gpus import probe
-    from shards.memory import free_bytes
-    from shards.shard import least_bytes, plan_range
+    from lapstrake.commands.machine import Machine
+    from lapstrake.model.info import read_model
+    from shards.runtime.gpus import probe
+    from shards.runtime.memory import free_bytes
+    from shards.runtime.shard import least_bytes, plan_range
 
     machine = None
     if local:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from lapstrake.commands.check import describe_spares
+from lapstrake.commands.terminal import bar, escape_controls, table
 from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
-from lapstrake.terminal import bar, escape_controls, table
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import DTYPES, ModelConfig
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.messages import Span
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
 
 if TYPE_CHECKING:
     from lapstrake.planning.plan import Plan

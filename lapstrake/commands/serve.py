@@ -22,12 +22,12 @@ import yaml
 
 from lapstrake import own_cluster
 from lapstrake.commands.check import check, describe_spares
+from lapstrake.commands.remote import Remote
 from lapstrake.config_file import applications, read_config
-from lapstrake.remote import Remote
 from lapstrake.settings import Settings
 from router.scheduling.routes import format_spans
-from shards.errors import SetupError
-from shards.messages import Span
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
 
 POLL_SECONDS = 1.0
 SERVING_POLL_SECONDS = 30  # a look at Serve's status takes the shards' cores for as long as a token
@@ -165,8 +165,8 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
     """Returns when `serve run` ends."""
     from ray import serve
 
-    from lapstrake.cluster import read_demands, read_nodes
-    from lapstrake.packing import why_unplaceable
+    from lapstrake.placement.cluster import read_demands, read_nodes
+    from lapstrake.placement.packing import why_unplaceable
 
     names, announced = [app.get("name", "default") for app in config["applications"]], False
     looked = 0.0

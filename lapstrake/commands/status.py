@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import Any
 
-from lapstrake.remote import Remote, add_url
-from lapstrake.terminal import bar, escape_controls, table
+from lapstrake.commands.remote import Remote, add_url
+from lapstrake.commands.terminal import bar, escape_controls, table
 from router.scheduling.routes import format_spans
-from shards.messages import Span
+from shards.protocol.messages import Span
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

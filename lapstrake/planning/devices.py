@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shards.errors import SetupError
-from shards.memory import GIB, GPU_USABLE, GPU_WORKSPACE_BYTES
+from shards.protocol.errors import SetupError
+from shards.runtime.memory import GIB, GPU_USABLE, GPU_WORKSPACE_BYTES
 
 MIB = 2**20
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}

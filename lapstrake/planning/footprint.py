@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from shards.cache import SLOTS_PER_SEAT, Layout, layout_of, size_cache
 from shards.checkpoint.config import ModelConfig
-from shards.memory import GIB
-from shards.messages import BLOCK, Span
-from shards.options import ShardOptions
-from shards.shard import plan_range
+from shards.model.cache import SLOTS_PER_SEAT, Layout, layout_of, size_cache
+from shards.protocol.messages import BLOCK, Span
+from shards.protocol.options import ShardOptions
+from shards.runtime.memory import GIB
+from shards.runtime.shard import plan_range
 
 
 @dataclass(frozen=True)

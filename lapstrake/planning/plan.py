@@ -7,9 +7,9 @@ from typing import Any
 from lapstrake.planning.devices import Device, amount, by_machine
 from lapstrake.planning.footprint import Footprint
 from lapstrake.planning.ranges import Problem, Ranges, choose, shortfall
-from shards.errors import SetupError
-from shards.memory import GPU_USABLE
-from shards.messages import Span
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import Span
+from shards.runtime.memory import GPU_USABLE
 
 MACHINE_LABEL = "lapstrake/machine"
 

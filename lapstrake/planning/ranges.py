@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lapstrake.planning.devices import MIB
-from shards.messages import Span
+from shards.protocol.messages import Span
 
 BEAM = 80  # orders of machines kept at each length: all that can matter for up to eight different machines
 Ranges = dict[int, Span]  # by device

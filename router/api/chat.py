@@ -13,7 +13,7 @@ from router.api.openai import Answer, Json, text_at
 from router.errors import RequestError
 from router.scheduling.request import Finish
 from router.text.replies.formats import Delta, ReplyParser, ToolCall
-from shards.messages import Token
+from shards.protocol.messages import Token
 
 MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser
 

@@ -8,7 +8,7 @@ from router.api.generation import Choice
 from router.api.intake import Intake
 from router.api.long_json import array
 from router.api.openai import Answer, Json, text_at
-from shards.messages import Token
+from shards.protocol.messages import Token
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from router.api.generation import Service
 from router.api.http import json_response
 from router.api.tokens import detokenize, tokenize
-from shards.messages import BLOCK
+from shards.protocol.messages import BLOCK
 
 
 class Info:

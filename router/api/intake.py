@@ -14,7 +14,7 @@ from router.model_info import ModelInfo
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.grammar import Grammar, Grammars
 from router.text.vocabulary import Vocabulary
-from shards.messages import Sampling
+from shards.protocol.messages import Sampling
 
 PROMPT_TAIL = 64  # tokens that tell a reply parser or a grammar where the prompt left off
 MAX_CALL_TOKENS = 1 << 24  # of prompts times `n`, since each choice has its own copy

@@ -8,7 +8,7 @@ from router.api.long_json import Long, array, in_base64
 from router.engine import Engine
 from router.scheduling.request import Request
 from router.text.vocabulary import Vocabulary
-from shards.messages import Token
+from shards.protocol.messages import Token
 
 
 def weight_versions(request: Request) -> list[dict[str, Any]]:

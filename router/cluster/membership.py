@@ -10,9 +10,9 @@ from router.cluster.step_loop import StepLoop
 from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHandle
 from router.scheduling.routes import format_spans, held_by_fewer
 from router.scheduling.shard_state import ShardState
-from shards.fence import epoch_after
-from shards.messages import Pulse, ShardInfo, Span, Weights
-from shards.patience import patiently
+from shards.protocol.fence import epoch_after
+from shards.protocol.messages import Pulse, ShardInfo, Span, Weights
+from shards.protocol.timeouts import patiently
 
 log = logging.getLogger("lapstrake")
 POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray

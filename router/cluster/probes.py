@@ -7,8 +7,8 @@ from typing import NamedTuple
 from router.cluster.workers import WorkerError
 from router.scheduling.routes import Chain
 from router.scheduling.shard_state import ShardState
-from shards.messages import Pulse
-from shards.patience import patiently
+from shards.protocol.messages import Pulse
+from shards.protocol.timeouts import patiently
 
 
 class Findings(NamedTuple):

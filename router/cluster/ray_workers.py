@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
-from shards.messages import NAMESPACE, Pulse, ShardInfo, Weights
+from shards.protocol.messages import NAMESPACE, Pulse, ShardInfo, Weights
 
 
 def cause_of(error: BaseException) -> BaseException:

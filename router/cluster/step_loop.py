@@ -13,7 +13,7 @@ from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep
-from shards.errors import StaleStep, StepError
+from shards.protocol.errors import StaleStep, StepError
 
 log = logging.getLogger("lapstrake")
 TICK_SECONDS = 0.25

@@ -15,7 +15,7 @@ import ray
 from router.cluster.ray_workers import cause_of
 from router.cluster.workers import Outcome
 from router.scheduling.steps import PendingStep
-from shards.links import Links, Parcel
+from shards.protocol.sockets import Links, Parcel
 
 MAX_SOCKET_TOKENS = 32  # a step's activations should fit in a socket's buffer
 

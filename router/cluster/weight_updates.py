@@ -13,8 +13,8 @@ from router.cluster.workers import WorkerLost
 from router.errors import RequestError
 from router.scheduling.request import Finish
 from router.scheduling.routes import format_spans, held_by_fewer
-from shards.checkpoint.source import lies_inside
-from shards.messages import ShardInfo, Span, Weights
+from shards.protocol.messages import ShardInfo, Span, Weights
+from shards.protocol.paths import lies_inside
 
 log = logging.getLogger("lapstrake")
 

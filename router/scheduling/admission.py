@@ -10,7 +10,7 @@ from router.scheduling.fairness import Shares
 from router.scheduling.request import Call, Request
 from router.scheduling.routes import Route, chain_of, format_spans, held_by_fewer, largest_cache, positions_of
 from router.scheduling.shard_state import ShardState
-from shards.messages import BLOCK, Span
+from shards.protocol.messages import BLOCK, Span
 
 LONE_STEP_TOKENS = 4  # a step of its own costs a request at least as much as this many prompt tokens
 

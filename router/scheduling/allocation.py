@@ -9,7 +9,7 @@ import numpy as np
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
 from router.scheduling.shard_state import ShardState
-from shards.messages import BLOCK, Chunk, Opening, Span
+from shards.protocol.messages import BLOCK, Chunk, Opening, Span
 
 
 class Prefix(NamedTuple):

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from router.scheduling.routes import Chain, Hop, Route, chain_of, chains, cut, is_connected, prompt_step
 from router.scheduling.shard_state import ShardState
-from shards.messages import BLOCK, HopReport, Span
+from shards.protocol.messages import BLOCK, HopReport, Span
 
 EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
 STICKY = 1.06  # a hand-over moves only for this gain: each one in use is a batch of its own

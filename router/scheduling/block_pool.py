@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shards.messages import Span
+from shards.protocol.messages import Span
 
 Key = tuple[bytes, Span]  # a prefix's digest, and the layers that were run on it
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, dis
 
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
-from shards.messages import HopReport
+from shards.protocol.messages import HopReport
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.075, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 TOKENS = tuple(4**power for power in range(10))

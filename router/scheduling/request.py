@@ -12,7 +12,7 @@ from router.errors import RequestError
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.routed_experts import RoutedExperts
 from router.scheduling.shard_state import ShardState
-from shards.messages import BLOCK, Sampling, Token
+from shards.protocol.messages import BLOCK, Sampling, Token
 
 
 class Finish(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shards.messages import BLOCK
+from shards.protocol.messages import BLOCK
 
 
 class RoutedExperts:

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from router.scheduling.shard_state import ShardState
-from shards.messages import BLOCK, Span
+from shards.protocol.messages import BLOCK, Span
 
 BEAM = 4  # chains kept for each shard that they end in
 

@@ -30,8 +30,8 @@ from router.scheduling.routes import (
 )
 from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep, pack
-from shards.errors import StaleStep, StepError
-from shards.messages import NOT_FINITE, Output, Token
+from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.messages import NOT_FINITE, Output, Token
 
 log = logging.getLogger("lapstrake")
 SUPERSEDED_MESSAGE = "Another router has taken over the shards: send the request again."

@@ -4,7 +4,7 @@ from typing import Any
 
 from router.scheduling.block_pool import BlockPool
 from router.scheduling.step_limit import StepLimit
-from shards.messages import BLOCK, ShardInfo
+from shards.protocol.messages import BLOCK, ShardInfo
 
 
 class ShardState:

@@ -7,7 +7,7 @@ from router.errors import RequestError
 from router.scheduling.allocation import Allocation, ScheduledChunk
 from router.scheduling.request import Request
 from router.scheduling.routes import Route, max_step_tokens, prompt_step
-from shards.messages import BLOCK, Chunk, Output, Step
+from shards.protocol.messages import BLOCK, Chunk, Output, Step
 
 DRAFT_WITH_AT_MOST = 4  # requests in a step; a fuller one has no idle arithmetic to spend on guesses
 

@@ -8,8 +8,9 @@ import math
 from contextlib import suppress
 from typing import Any, get_args
 
+from shards.checkpoint.families import Family, family_of
 from shards.checkpoint.index import INDEX, SINGLE
-from shards.checkpoint.quantization import (
+from shards.checkpoint.quant_config import (
     MODELOPT_FILE,
     SCALE_SUFFIXES,
     Quantization,
@@ -17,8 +18,7 @@ from shards.checkpoint.quantization import (
     quantization_of,
 )
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
-from shards.families import Family, family_of
+from shards.protocol.errors import SetupError
 
 DTYPES = ("bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}

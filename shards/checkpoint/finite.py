@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # scales stored as a byte s, which means 2^(s-127); 255 is NaN
 

@@ -1,4 +1,4 @@
-"""The Hugging Face hub: downloads, what its refusals mean, and the layout of its cache."""
+"""The Hugging Face hub: downloads, and what its refusals mean."""
 
 import errno
 import logging
@@ -8,21 +8,11 @@ from pathlib import Path
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
 RETRY_SECONDS = (1, 4, 15)  # Serve gives up on a deployment after three failed starts, so retry here
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
-
-
-def blob_stores(folder: Path) -> list[Path]:
-    """Where the links of a cache's snapshot, or of a folder in one, may lead. Empty for any other folder.
-
-    <cache>/<repository>/snapshots/<commit>/<name> links to <cache>/<repository>/blobs/<etag>.
-    For a file that came by Xet, that links on to the shared store, <cache>/blobs/<xx>/<hash>.
-    """
-    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
-    return [owner / "blobs" for repository in repositories for owner in (repository, repository.parent)]
 
 
 def download(model: str, name: str, revision: str | None) -> Path | None:

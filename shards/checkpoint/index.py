@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 
 from shards.checkpoint import hub
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"

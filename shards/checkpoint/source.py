@@ -2,13 +2,14 @@
 
 import json
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
 
-from shards.checkpoint.hub import blob_stores, download
-from shards.errors import SetupError
+from shards.checkpoint.hub import download
+from shards.protocol.errors import SetupError
+from shards.protocol.paths import lies_inside
 
 
 class Source:
@@ -84,16 +85,3 @@ class Source:
 def _number(text: str) -> int | float:
     value = float(text)
     return int(value) if value.is_integer() and abs(value) <= 2**53 else value
-
-
-def lies_inside(folder: Path, name: str) -> bool:
-    """Whether the path `name` stays in the checkpoint's folder, or is one of the hub cache's links to a blob."""
-    if ".." in PurePosixPath(name).parts or "\0" in name:
-        return False
-    root = folder.resolve()
-    path = folder / name
-    target = Path(os.path.realpath(path))
-    if target.is_relative_to(root):
-        return True
-    link_is_inside = Path(os.path.realpath(path.parent)).is_relative_to(root)
-    return link_is_inside and any(target.is_relative_to(store) for store in blob_stores(root))

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, constants
 
 from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, spell, weight_files
 from shards.checkpoint.source import Source
-from shards.errors import SetupError
+from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
 SLICE_BYTES = 16 << 20

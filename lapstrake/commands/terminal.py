@@ -1,0 +1,31 @@
+"""Text for a terminal: tables, ranges as bars, and others' text made harmless."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from shards.protocol.messages import Span
+
+BAR_WIDTH = 48
+# C0 and C1 controls, the marks that reorder a line, and halves of surrogate pairs, which cannot be printed.
+CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape_controls(text: object, keep: str = "") -> str:
+    """Spells out every control character but those in `keep`, and whatever the terminal's encoding lacks."""
+    shown = CONTROLS.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], str(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def bar(span: Span, num_layers: int) -> str:
+    width = num_layers * (BAR_WIDTH // num_layers) or BAR_WIDTH
+    first, end = span.first * width // num_layers, -(-(span.last + 1) * width // num_layers)
+    held, rest = "█·" if escape_controls("█·") == "█·" else "#."
+    return "".join(held if first <= column < end else rest for column in range(width))
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[escape_controls(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]

@@ -1,0 +1,1 @@
+"""Internal: what the router reads from a checkpoint."""

@@ -1,0 +1,102 @@
+"""Loads a checkpoint's tokenizer, with the chat template that is in force."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from shards.checkpoint.source import Source
+from shards.protocol.errors import SetupError
+
+JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.json")
+OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model")
+
+
+def load_tokenizer(source: Source, config: Any, trust_remote_code: bool, chat_template: str | None) -> Any:
+    """`config` is transformers' config of the text model. `chat_template` is a template, or the path of one."""
+    for name in JSON_FILES:
+        source.json(name)  # fetches it, and names it if it is broken
+    own_template = None if chat_template else _checkpoints_template(source)
+    tokenizer = _load(source, config, trust_remote_code)
+    tokenizer.model_max_length = sys.maxsize  # the context is the model's, whatever the tokenizer's files say
+    if chat_template:
+        tokenizer.chat_template = _template_of_setting(chat_template)
+        _try_template(tokenizer)
+    elif isinstance(tokenizer.chat_template, dict):  # several, by name
+        tokenizer.chat_template |= {"default": own_template} if own_template else {}
+    else:
+        legacy = source.json("chat_template.json").get("chat_template")
+        tokenizer.chat_template = own_template or tokenizer.chat_template or legacy
+    return tokenizer
+
+
+def _load(source: Source, config: Any, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    from lapstrake.model import kimi_tokenizer
+
+    if not source.find("tokenizer.json") and not [name for name in OLDER_FILES if source.find(name)]:
+        raise SetupError(f"{source.model!r} has no tokenizer.json: copy the model's tokenizer files into it.")
+    fields = source.json("tokenizer_config.json")
+    has_code = "auto_map" in fields
+    try:
+        if kimi_tokenizer.describes_it(fields) and (ranks := source.find("tiktoken.model")):
+            return kimi_tokenizer.build(ranks, fields)
+        if has_code and trust_remote_code:  # its code may need any file of the repository
+            return AutoTokenizer.from_pretrained(source.model, revision=source.revision, trust_remote_code=True)
+        return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
+    except SetupError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            cause = "it has code of its own"
+            advice = "set `trust_remote_code: true` if you trust that code"
+        elif isinstance(error, UnicodeDecodeError) or (isinstance(error, json.JSONDecodeError) and "BOM" in cause):
+            advice = "save tokenizer_config.json and its other files as UTF-8, without a byte order mark"
+        elif isinstance(error, ImportError) or "install" in cause:
+            advice = "install what it needs where the router runs"
+        else:
+            advice = "restore its files"
+        raise SetupError(
+            f"The tokenizer of {source.model!r} did not load ({type(error).__name__}: {cause}): {advice}."
+        ) from error
+
+
+def _checkpoints_template(source: Source) -> str | None:
+    path = source.find("chat_template.jinja")
+    return _read_template(path) if path else None
+
+
+def _template_of_setting(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    return _read_template(Path(setting).expanduser())
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")  # transformers would put a byte order mark into every prompt
+    except UnicodeDecodeError:
+        raise SetupError(f"The chat template {str(path)!r} is not UTF-8: save it as UTF-8.") from None
+    except OSError as error:
+        raise SetupError(
+            f"The chat template {str(path)[:200]!r} cannot be read ({error.strerror}): "
+            "set `chat_template` to a Jinja template, or to the path of one where the router runs."
+        ) from None
+
+
+def _try_template(tokenizer: Any) -> None:
+    question = "When is high tide?"
+    try:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
+        )
+    except TemplateSyntaxError as error:
+        raise SetupError(f"`chat_template` is wrong in line {error.lineno} ({error.message}): repair it.") from None
+    except Exception as error:
+        raise SetupError(f"`chat_template` cannot render one user message ({error}): repair it.") from None
+    if question not in prompt:
+        raise SetupError("`chat_template` leaves the user's message out of the prompt: it must print `messages`.")

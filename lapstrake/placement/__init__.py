@@ -1,0 +1,1 @@
+"""Internal: whether Ray can place the shards, and each one's share of a GPU."""

@@ -1,0 +1,138 @@
+"""A shard's Serve replica. It holds the Ray resources, and owns and watches one worker on its own node."""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shards.actor.worker import LOAD_TIMEOUTS, Worker
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import NAMESPACE, Pulse
+from shards.protocol.options import ShardOptions
+from shards.protocol.timeouts import patiently
+from shards.runtime.gpus import GpuUnfit
+
+log = logging.getLogger("ray.serve")
+WATCH_SECONDS = 1.0
+DRAIN_SECONDS = 25.0
+NOTICE_SECONDS = 2.5  # for the router to hear of a drain, and say what runs here
+
+
+class ShardReplica:
+    async def __init__(  # type: ignore[misc]
+        self, options: ShardOptions, service: str | None, recipe: str, worker_class: type[Worker] = Worker
+    ) -> None:
+        self.options, self.service, self.recipe = options, service or serve.get_replica_context().app_name, recipe
+        self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
+        self.worker: Any = None
+        self.pulse: Pulse | None = None
+        self.watching: asyncio.Task | None = None
+        await self._spawn()
+        self.watching = asyncio.create_task(self._watch())
+
+    async def _spawn(self) -> None:
+        self.pulse = None
+        self.worker = self.actor_class.options(
+            name=f"{self.service}/{uuid.uuid4().hex}",
+            namespace=NAMESPACE,
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
+            # In order, a call that waits for a hung shard would block every later call to this one.
+            allow_out_of_order_execution=True,
+            enable_task_events=False,
+        ).remote(
+            self.options, os.environ.get("CUDA_VISIBLE_DEVICES", "") * (self.options.device == "cuda"), self.recipe
+        )
+        try:
+            await self._load()
+        except RayTaskError as error:
+            self._kill()
+            if isinstance(error.cause, GpuUnfit):  # a fresh worker, since this one claimed its cores for a GPU
+                log.warning("The shard %s runs on the CPU, since %s.", self.options.name, error.cause)
+                self.options = replace(self.options, device="cpu")
+                return await self._spawn()
+            raise (SetupError(str(error.cause)) if isinstance(error.cause, SetupError) else error) from None
+        except TimeoutError:
+            self._kill()
+            raise SetupError(
+                f"The shard {self.options.name} made no progress in loading for {self._load_timeout:g} s: "
+                "check its volume, the hub and its GPU, or raise `hang_timeout_s`."
+            ) from None
+
+    @property
+    def _load_timeout(self) -> float:
+        return LOAD_TIMEOUTS * self.options.hang_timeout_s
+
+    async def _load(self) -> None:
+        loading = asyncio.ensure_future(self.worker.load.remote())
+        try:
+            while not loading.done():
+                await asyncio.wait([loading], timeout=WATCH_SECONDS)
+                self.pulse = await patiently(self.worker.ping.remote(), self._load_timeout)
+                if self.pulse and self.pulse.stalled:
+                    raise TimeoutError
+            loading.result()
+        finally:
+            loading.cancel()
+
+    def _kill(self) -> None:
+        """By signal too, since Ray only asks, and a stopped process does not hear."""
+        if self.pulse:
+            with suppress(ProcessLookupError):
+                os.kill(self.pulse.pid, signal.SIGKILL)
+        ray.kill(self.worker)
+
+    async def _watch(self) -> None:
+        """Quicker than Serve's health check, which takes over only when no new worker can start."""
+        while True:
+            try:
+                while not (self.pulse and self.pulse.stalled):
+                    await asyncio.sleep(WATCH_SECONDS)
+                    # Twice the router's patience: a worker that wakes up meanwhile need not load again.
+                    self.pulse = await patiently(self.worker.ping.remote(), 2 * self.options.hang_timeout_s)
+                raise TimeoutError
+            except TimeoutError:
+                log.error("The worker of %s hangs, so it is killed", self.options.name)
+                self._kill()
+            except RayError:
+                log.error("The worker of %s died", self.options.name)
+                ray.kill(self.worker)
+            await self._spawn()
+
+    async def check_health(self) -> None:
+        if self.watching and self.watching.done():
+            self.watching.result()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"demand": self.pulse.demand if self.pulse else 0.0}
+
+    async def __del__(self) -> None:
+        """Serve awaits this, and the worker stays callable meanwhile: time for the router to move its requests."""
+        if not getattr(self, "watching", None):
+            return
+        assert self.watching
+        self.watching.cancel()
+        self.watching, began = None, time.monotonic()
+        with suppress(RayError, TimeoutError):
+            while (waited := time.monotonic() - began) < DRAIN_SECONDS:
+                pulse = await patiently(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)
+                if not pulse.running and (waited > NOTICE_SECONDS or not pulse.epoch):
+                    break
+                await asyncio.sleep(0.1)
+
+
+def scale_by_demand(context: Any) -> tuple[int, dict]:
+    """Serve's autoscaling policy. Its own counts calls to replicas, and steps go to the workers."""
+    demand = sum((context.aggregated_metrics or {}).get("demand", {}).values())
+    return math.ceil(demand / context.config.target_ongoing_requests), {}

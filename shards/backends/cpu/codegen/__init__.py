@@ -1,0 +1,1 @@
+"""Internal: the kernels' inner loops, written as LLVM IR."""

@@ -1,0 +1,223 @@
+"""The blocks that mix positions, by kind. Each adds to float32 [T, hidden], in place."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from shards.backends.batch import Batch
+from shards.backends.cpu import attention, recurrence
+from shards.backends.cpu.boxes import Box, box
+from shards.backends.cpu.codegen import activation_layouts as layouts
+from shards.backends.cpu.codegen.dispatch import tile_loop
+from shards.backends.cpu.codegen.emitter import FORMATS
+from shards.backends.cpu.jit import kernel
+from shards.backends.cpu.matmul import Matrix, linear
+from shards.backends.cpu.pointwise import Norm, rms_norm, times_sigmoid
+from shards.backends.cpu.residual import Residual, enter, leave
+from shards.backends.cpu.weights import demand_vectors, floats, matrix_of, norm_of, stored
+from shards.backends.fusion import fuse
+from shards.model.cache import PagedCache, RecurrentCache
+from shards.model.spec import AttentionSpec, DeltaNetSpec, MlaSpec
+
+Array = np.ndarray
+Rope = tuple[Array, Array]  # cos and sin, [T, pairs]
+NO_SINKS = np.empty(0, np.float32)
+NO_NORM = Norm(np.empty(0, np.float32), 0.0)
+contiguous = np.ascontiguousarray  # kernels are compiled for contiguous arrays only
+
+
+class Places(dict[int, Box]):
+    """A step's attention metadata. Indexed by a cache's ring size, it gives that cache's page tables, boxed once."""
+
+    def __init__(self, batch: Batch, rope: Rope) -> None:
+        self.batch = batch
+        self.rope = rope
+
+    def __missing__(self, ring: int) -> Box:
+        batch = self.batch
+        self[ring] = box((self.rope, *batch.pages(ring), batch.starts, batch.positions))
+        return self[ring]
+
+
+class AttentionWeights(NamedTuple):
+    """An `AttentionSpec` and its cache, for the kernel."""
+
+    residual: Residual
+    qkv: Matrix
+    out: Matrix
+    q_norm: Norm
+    k_norm: Norm
+    keys: Array
+    values: Array
+    sinks: Array
+    num_heads: int
+    gated: bool
+    clip: float  # 0: none
+    rotary: bool
+    interleaved: bool
+    window: int
+    scale: float
+
+
+@kernel()
+def _pick(x: Array, first: int, heads: int, width: int, stride: int) -> Array:
+    """Copies `heads` runs of `width` columns, which start `stride` apart."""
+    out = np.empty((len(x), heads * width), np.float32)
+    for token in range(len(x)):
+        for head in range(heads):
+            source = x[token, first + head * stride :]
+            target = out[token, head * width :]
+            for i in range(width):
+                target[i] = source[i]
+    return out
+
+
+@kernel()
+def _clip(x: Array, limit: float) -> None:
+    for token in range(len(x)):
+        for i in range(x.shape[1]):
+            x[token, i] = min(max(x[token, i], -limit), limit)
+
+
+@kernel()
+def _add_attention(weights: Box, x: Array, places: Box) -> None:
+    """Norm, projections, attention and residual sum in one call."""
+    a = weights.value
+    rope, tables, pages, starts, positions = places.value
+    _, kv_heads, _, width = a.values.shape
+    zero, no, yes = np.int64(0), np.bool_(False), np.bool_(True)  # for a literal, Numba compiles the callee again
+
+    qkv = linear(a.qkv, enter(a.residual, x))
+    stride = width * (1 + a.gated)
+    q = _pick(qkv, zero, a.num_heads, width, stride)
+    k = _pick(qkv, a.num_heads * stride, kv_heads, width, width)
+    v = _pick(qkv, a.num_heads * stride + k.shape[1], kv_heads, width, width)
+    if a.q_norm.weight.size:
+        q = rms_norm(a.q_norm, q)
+        k = rms_norm(a.k_norm, k)
+    if a.clip:
+        for part in (q, k, v):
+            _clip(part, a.clip)
+    if a.rotary:
+        attention.rotate(q, width, zero, *rope, a.interleaved)
+        attention.rotate(k, width, zero, *rope, a.interleaved)
+
+    attention.store(a.keys, k, pages, positions, yes)
+    attention.store(a.values, v, pages, positions, no)
+    mixed = attention.attend(
+        q, a.keys, a.values, width, tables, starts, positions, a.window, a.scale, a.sinks, a.qkv.threads, zero
+    )
+    if a.gated:
+        times_sigmoid(mixed, _pick(qkv, width, a.num_heads, width, stride))
+    leave(a.residual, x, linear(a.out, mixed))
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
+        demand_vectors(spec.head_dim)
+        qkv = matrix_of(fuse(spec.q, spec.k, spec.v), threads)
+        out = matrix_of(spec.out, threads)
+        cache.transpose_key_pages()  # one vector then scores a query against a whole page
+        weights = AttentionWeights(
+            residual=residual,
+            qkv=qkv,
+            out=out,
+            q_norm=norm_of(spec.qk_norms[0]) if spec.qk_norms else NO_NORM,
+            k_norm=norm_of(spec.qk_norms[1]) if spec.qk_norms else NO_NORM,
+            keys=stored(cache.keys.mT).reshape(cache.keys.shape),
+            values=stored(cache.values),
+            sinks=NO_SINKS if spec.sinks is None else floats(spec.sinks),
+            num_heads=spec.num_heads,
+            gated=spec.gated,
+            clip=float(spec.clip or 0),
+            rotary=spec.rope != "none",
+            interleaved=spec.rope == "interleaved",
+            window=cache.window,
+            scale=spec.scale,
+        )
+        self.ring = cache.ring
+        self.weights = box(weights)
+
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        _add_attention(self.weights, x, places[self.ring])
+
+
+@kernel()
+def _project_down(down: Box, x: Array) -> tuple[Array, Array]:
+    """MLA's fused first projection: the queries or their low-rank form, and the latent with its rotary key."""
+    residual, matrix, q_width = down.value
+    both = linear(matrix, enter(residual, x))
+    zero, one = np.int64(0), np.int64(1)
+    return _pick(both, zero, one, q_width, zero), _pick(both, q_width, one, both.shape[1] - q_width, zero)
+
+
+class LatentAttention:
+    """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
+
+    def __init__(self, spec: MlaSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
+        demand_vectors(spec.rank, spec.rope_dim)
+        self.spec = spec
+        self.residual = residual
+        self.threads = threads
+        self.down = box((residual, matrix_of(fuse(spec.q, spec.kv_down), threads), spec.q.out_features))
+        self.q_up = (norm_of(spec.q_up[0]), matrix_of(spec.q_up[1], threads)) if spec.q_up else None
+        self.kv_norm = norm_of(spec.kv_norm)
+        self.kv_up = stored(spec.kv_up).reshape(spec.num_heads, -1, spec.rank)
+        self.out = matrix_of(spec.out, threads)
+        self.latents = stored(cache.keys)
+        self.loop = tile_loop(FORMATS[str(self.latents.dtype)], layouts.FLOAT32)  # `kv_up` has the latents' dtype
+
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        spec = self.spec
+        batch = places.batch
+        by_head = (len(x), spec.num_heads, -1)
+        q, latent = _project_down(self.down, x)
+        if self.q_up:
+            norm, up = self.q_up
+            q = linear(up, rms_norm(norm, q))
+        latent[:, : spec.rank] = rms_norm(self.kv_norm, contiguous(latent[:, : spec.rank]))
+
+        attention.rotate(q, q.shape[1] // spec.num_heads, spec.nope_dim, *places.rope, spec.interleaved)
+        attention.rotate(latent, latent.shape[1], spec.rank, *places.rope, spec.interleaved)
+        if spec.interleaved:  # transformers caches the pairs' first halves, then their second halves
+            for part, first in ((q.reshape(by_head), spec.nope_dim), (latent, spec.rank)):
+                part[..., first:] = np.concatenate([part[..., first::2], part[..., first + 1 :: 2]], -1)
+
+        tables, pages = batch.pages(0)
+        attention.store(self.latents, latent, pages, batch.positions, False)
+        q = attention.absorb(q.reshape(by_head), self.kv_up, spec.nope_dim)
+        mixed = attention.attend(
+            q, self.latents, self.latents, spec.rank, tables, batch.starts, batch.positions, 0, spec.scale, NO_SINKS,
+            self.threads, self.loop,
+        )  # fmt: skip
+        values = attention.expand(mixed.reshape(by_head), self.kv_up, spec.nope_dim, self.loop)
+        leave(self.residual, x, linear(self.out, values))
+
+
+class DeltaNet:
+    def __init__(self, spec: DeltaNetSpec, residual: Residual, cache: RecurrentCache, threads: int) -> None:
+        self.residual = residual
+        self.project = matrix_of(fuse(*spec.projections), threads)
+        ends = itertools.accumulate([0, spec.qkv_dim, spec.value_dim, spec.num_value_heads, spec.num_value_heads])
+        parts = [slice(first, end) for first, end in itertools.pairwise(ends)]
+        self.columns = [part if spec.order is None else spec.order[part] for part in parts]  # of qkv, z, b and a
+        self.taps = floats(spec.conv_weight[:, 0].T)
+        self.rate = -np.exp(floats(spec.a_log))
+        self.dt_bias = floats(spec.dt_bias)
+        self.norm = norm_of(spec.norm)
+        self.out = matrix_of(spec.out, threads)
+        self.conv = cache.conv.numpy()
+        self.state = cache.state.numpy()
+
+    def __call__(self, x: Array, places: Places, ids: Array) -> None:
+        batch = places.batch
+        projected = linear(self.project, enter(self.residual, x))
+        qkv, z, b, a = (contiguous(projected[:, columns]) for columns in self.columns)
+        decay = np.exp(self.rate * np.logaddexp(0, a + self.dt_bias))  # logaddexp(0, x) is softplus
+        beta = np.exp(-np.logaddexp(0, -b))  # sigmoid
+        qkv = recurrence.convolve(qkv, self.taps, self.conv, batch.starts, batch.states)
+        mixed = recurrence.delta_rule(qkv, decay, beta, self.state, batch.starts, batch.states)
+        mixed = rms_norm(self.norm, mixed) * z
+        times_sigmoid(mixed, z)
+        leave(self.residual, x, linear(self.out, mixed))

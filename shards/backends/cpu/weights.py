@@ -1,0 +1,58 @@
+"""Specs in the form that the kernels take. Matrices are shared with the model, never copied."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shards.backends.cpu.matmul import Matrix, matrix
+from shards.backends.cpu.pointwise import Norm
+from shards.backends.cpu.residual import Residual
+from shards.model.packed import Packed
+from shards.model.spec import LinearSpec, NormSpec, ResidualSpec
+from shards.protocol.errors import NoKernel
+
+WIDTH_MULTIPLE = 16  # the widest vector
+NO_SCALES = np.empty((1, 0, 0), np.float32)
+NO_BIAS = np.empty((0, 0), np.float32)
+# numpy lacks these types, so they travel as integers.
+CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
+
+
+def stored(tensor: Tensor) -> np.ndarray:
+    """The tensor's own memory, under the dtype by which `emitter.FORMATS` knows its format."""
+    return tensor.view(CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def floats(tensor: Tensor) -> np.ndarray:
+    return tensor.float().contiguous().numpy()
+
+
+def demand_vectors(*widths: int) -> None:
+    for width in widths:
+        if width % WIDTH_MULTIPLE:
+            raise NoKernel(f"a width of {width} is not a multiple of {WIDTH_MULTIPLE}")
+
+
+def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
+    weight = spec.matrix
+    rows, columns = weight.shape[-2:]
+    if isinstance(weight, Packed):
+        codes = stored(weight.codes)
+        codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
+        scales = weight.scales.numpy()
+        group = weight.group
+    else:
+        codes = stored(weight)
+        scales = NO_SCALES
+        group = 0
+    demand_vectors(columns, group)
+    bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
+    return matrix(codes, scales, group, bias, threads, exact)
+
+
+def norm_of(spec: NormSpec) -> Norm:
+    return Norm(floats(spec.weight) + np.float32(spec.offset), spec.eps)
+
+
+def residual_of(spec: ResidualSpec) -> Residual:
+    return Residual(norm_of(spec.norm), spec.scale)

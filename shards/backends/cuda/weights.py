@@ -1,0 +1,45 @@
+"""Specs in the form that the kernels take. All are views, so a weight update needs no second step."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shards.backends.cuda.moe_gemm import MIN_DEPTH, TILES, Stack
+from shards.backends.cuda.norms import Norm
+from shards.backends.fusion import fuse
+from shards.model.packed import Packed
+from shards.model.spec import LinearSpec, NormSpec
+from shards.protocol.errors import NoKernel
+
+
+def norm_of(spec: NormSpec) -> Norm:
+    return Norm(spec.weight, spec.eps, spec.offset)
+
+
+class Linear:
+    """Linear layers over one input, fused into one cuBLAS product."""
+
+    def __init__(self, *linears: LinearSpec) -> None:
+        fused = fuse(*linears)
+        if isinstance(fused.weight, Packed):
+            raise NoKernel("a dense matrix is compressed")
+        self.weight = fused.weight
+        self.bias = fused.bias
+        self.sizes = [linear.out_features for linear in linears]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+def stack_of(spec: LinearSpec) -> Stack:
+    weight = spec.matrix
+    if not isinstance(weight, Packed):
+        if not weight.is_contiguous():
+            raise NoKernel("its experts are not laid out as [experts, out, in]")
+        return Stack("plain", tuple(weight.shape), weight, None, 0, spec.bias)
+    if weight.format not in TILES:
+        raise NoKernel(f"its weights are {weight.format}")
+    group = weight.group if weight.group < weight.shape[-1] else 0
+    if group % MIN_DEPTH:
+        raise NoKernel(f"a scale covers {group} columns, which is not a multiple of {MIN_DEPTH}")
+    return Stack(weight.format, weight.shape, weight.codes.view(torch.uint8), weight.scales, group, spec.bias)

@@ -1,0 +1,147 @@
+"""Chooses a shard's backend. Tuned kernels must first agree with the reference, which also compiles them."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shards.backends.base import Backend
+from shards.backends.batch import Batch
+from shards.backends.reference import ReferenceBackend
+from shards.model.cache import Cache, PagedCache
+from shards.model.describe import feed_forward_of, router_of, routing_of
+from shards.model.layer_range import LayerRange
+from shards.protocol.errors import SetupError
+from shards.protocol.messages import BLOCK
+
+log = logging.getLogger("lapstrake")
+TOKENS = 3
+GPU_TOKENS = 520  # enough for the larger tiles, and for attention in parts: on a GPU these are kernels of their own
+GPU_STEPS = 3  # of one token each, the last of which are replayed from a CUDA graph
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # of what a layer adds, in norm
+ROUTED_TOKENS = 64
+# The least share of experts that the reference must choose too. The rest may be near-ties, which rounding flips.
+AGREEMENT = {torch.float32: 0.95, torch.float16: 0.9, torch.bfloat16: 0.8}
+
+
+def choose_backend(reference: ReferenceBackend, setting: str, threads: int) -> Backend:
+    """Overwrites the first blocks and state slot 0 of the cache."""
+    if setting == "transformers":
+        return reference
+    device = reference.model.device
+    try:
+        tuned = tuned_backend(reference, threads)
+        check(tuned, reference)
+        check_routing(tuned, reference)
+        if device.type == "cuda":
+            check(tuned, reference, GPU_TOKENS, GPU_STEPS)
+    except Exception as error:
+        log.error("THE TUNED KERNELS FAILED THEIR CHECK, so the slower transformers backend runs: %r", error)
+        if device.type == "cuda":
+            _demand_usable(device)
+        return reference
+    return tuned
+
+
+def _demand_usable(device: torch.device) -> None:
+    """After an illegal access, every later call on the device fails, the reference's too."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise SetupError(f"The tuned kernels left {device} unusable: set `backend: transformers`.") from error
+
+
+def tuned_backend(reference: ReferenceBackend, threads: int) -> Backend:
+    """A GPU shard need not import Numba, nor a CPU shard have Triton."""
+    if reference.model.device.type == "cuda":
+        from shards.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(reference)
+    from shards.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(reference, threads)
+
+
+@torch.inference_mode()
+def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, steps: int = 1) -> None:
+    """Runs a prompt and then single tokens through a layer of each kind, and through the head."""
+    model, cache = reference.model, reference.cache
+    tokens = min(tokens, _capacity(cache) - steps)
+    hidden = _inputs(model, tokens + steps)
+    kinds = {
+        (type(cache.layers[index]), model.config.window(index), type(feed_forward_of(layer))): index
+        for index, layer in model.layers.items()
+    }
+    for index in kinds.values():
+        # The reference is given the tuned backend's experts, since rounding may flip a near-tie.
+        experts = np.full((1, tokens + steps, model.config.top_k), -1)
+        found, expected = (_added(backend, cache, index, hidden, experts, tokens) for backend in (tuned, reference))
+        _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
+        _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
+    if model.module.lm_head is not None:
+        last = hidden[:1].to(model.device)
+        _compare("the head", tuned.logits(last), reference.logits(last), TOLERANCE[model.dtype])
+
+
+@torch.inference_mode()
+def check_routing(tuned: Backend, reference: ReferenceBackend) -> None:
+    """Compares the experts that one layer chooses. `check` cannot, since it imposes them on the reference."""
+    if (share := routing_agreement(tuned, reference)) < AGREEMENT[reference.model.dtype]:
+        raise ArithmeticError(f"the router chooses only {share:.0%} of the reference's experts")
+
+
+def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
+    model, cache = reference.model, reference.cache
+    routed = [index for index, layer in model.layers.items() if router_of(feed_forward_of(layer))]
+    if not routed:
+        return 1.0
+    index, layers = routed[-1], range(routed[-1], routed[-1] + 1)
+    rule = routing_of(feed_forward_of(model.layers[index]), model.config.family)
+    agreed = []
+    for hidden in _inputs(model, ROUTED_TOKENS).split(_capacity(cache)):  # a small cache takes several prompts
+        batch = _batch(np.arange(len(hidden)))
+        found = np.full((1, len(hidden), model.config.top_k), -1)
+        cache.copy_state(layers, -1, 0)
+        tuned.run(layers, hidden.clone(), batch, found, lambda: None)
+        cache.copy_state(layers, -1, 0)
+        logits, expected = reference.route(index, hidden, batch)
+        # Compared by merit and not by id, so that an exact tie may go either way.
+        merits = rule.merits(logits).cpu()
+        ours, theirs = merits.gather(1, torch.from_numpy(found[0])), merits.gather(1, expected.cpu())
+        distinct = torch.from_numpy(np.diff(np.sort(found[0]), prepend=-1) > 0).sum(1)
+        agreed.append(torch.minimum((ours[:, :, None] == theirs[:, None, :]).any(2).sum(1), distinct))
+    return float(torch.cat(agreed).sum()) / (ROUTED_TOKENS * model.config.top_k)
+
+
+def _capacity(cache: Cache) -> int:
+    """The most tokens of one request that every layer holds without wrapping around."""
+    paged = [layer for layer in cache.layers.values() if isinstance(layer, PagedCache)]
+    return min(((layer.ring or len(layer.keys)) * BLOCK for layer in paged), default=1 << 30)
+
+
+def _inputs(model: LayerRange, count: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (0.1 * torch.randn(count, model.config.text.hidden_size, generator=generator)).to(model.dtype)
+
+
+def _batch(positions: np.ndarray) -> Batch:
+    """One request, in the first blocks and state slot 0."""
+    blocks = np.arange(positions[-1] // BLOCK + 1)[None]
+    return Batch(positions, np.array([0, len(positions)]), blocks, np.zeros(1, int))
+
+
+def _added(backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int) -> Tensor:
+    """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
+    layers, positions, parts = range(index, index + 1), np.arange(len(hidden)), []
+    cache.copy_state(layers, -1, 0)
+    for rows in (slice(0, prompt), *(slice(at, at + 1) for at in range(prompt, len(hidden)))):
+        batch = _batch(positions[rows])
+        parts.append(backend.run(layers, hidden[rows].clone(), batch, experts[:, rows], lambda: None).float().cpu())
+    return torch.cat(parts) - hidden
+
+
+def _compare(what: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
+    error = float((found - expected).norm() / expected.norm().clamp(min=1e-6))
+    if not error <= tolerance:
+        raise ArithmeticError(f"{what} differs from the reference by {error:.2g} of its norm")

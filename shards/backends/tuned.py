@@ -1,0 +1,144 @@
+"""What the tuned backends share: the layer loop, and the choice between a device's blocks and transformers' code.
+
+A block that is undescribed, or that the device has no kernel for, runs transformers' own module. If the residual
+connections are undescribed, the whole layer does. In both cases the routed experts stay on the device's kernels.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Generic, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from shards.backends.batch import Batch
+from shards.backends.reference import ReferenceBackend, RunExperts
+from shards.model.cache import LayerCache
+from shards.model.describe import describe_head, describe_layer
+from shards.model.spec import (
+    BlockSpec,
+    ExpertsSpec,
+    FeedForwardSpec,
+    HeadSpec,
+    LayerSpec,
+    MixerSpec,
+    ResidualSpec,
+    Undescribed,
+)  # fmt: skip
+from shards.protocol.errors import NoKernel
+
+log = logging.getLogger("lapstrake")
+Stream = TypeVar("Stream")  # the residual stream, which blocks advance in place
+Metadata = TypeVar("Metadata")  # where the step's tokens lie in the cache, and their rotary tables
+Ids = TypeVar("Ids")  # one layer's experts [T, top_k]
+Spec = TypeVar("Spec", bound=BlockSpec)
+Built = TypeVar("Built")
+
+Block = Callable[[Stream, Metadata, Ids], None]
+Head = Callable[[Tensor], Tensor]  # as `Backend.logits`
+TorchCode = Callable[[Tensor, Batch, np.ndarray], Tensor]  # transformers' code, on [T, hidden] and the experts' ids
+
+
+class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
+    """A device implements the `*_block` methods and their like. Any that takes a spec may raise `NoKernel`."""
+
+    def __init__(self, reference: ReferenceBackend) -> None:
+        self.reference = reference
+        self.model = reference.model
+        self.build()
+        for fallback in self.fallbacks:
+            log.warning("%s", fallback)
+
+    @abstractmethod
+    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> Block[Stream, Metadata, Ids]:
+        """Attention, MLA or GatedDeltaNet, in its residual connection."""
+
+    @abstractmethod
+    def feed_forward_block(self, spec: FeedForwardSpec, residual: ResidualSpec) -> Block[Stream, Metadata, Ids]:
+        """A dense MLP or a mixture of experts, in its residual connection."""
+
+    @abstractmethod
+    def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> Block[Stream, Metadata, Ids]:
+        """`code` in this residual connection. Without one, `code` is a whole layer and returns the new stream."""
+
+    @abstractmethod
+    def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
+        """The routed experts alone, to be called from transformers' code."""
+
+    @abstractmethod
+    def head_kernel(self, spec: HeadSpec) -> Head:
+        """The final norm and the output projection."""
+
+    def run_layers(
+        self, layers: range, stream: Stream, metadata: Metadata, experts: Iterable[Ids], progress: Callable[[], None]
+    ) -> None:
+        for index, ids in zip(layers, experts):
+            for block in self.layers[index]:
+                block(stream, metadata, ids)
+            progress()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def build(self) -> None:
+        """Makes every block from the model's present weights."""
+        model = self.model
+        self._fallen_back: dict[str, list[int]] = defaultdict(list)  # the layers for each module and reason
+        # The old blocks go first, or each fused matrix would be held twice.
+        self.layers: dict[int, tuple[Block[Stream, Metadata, Ids], ...]] = {}
+        for index, layer in model.layers.items():
+            self.layers[index] = self._layer(index, describe_layer(layer, index, model.config))
+        fallbacks = [
+            f"Layers {', '.join(map(str, layers))} run transformers' own {what}"
+            for what, layers in self._fallen_back.items()
+        ]
+        self._head: Head = self.reference.logits
+        if model.module.lm_head is not None:
+            head = _try(self.head_kernel, describe_head(model.module, model.config.family))
+            if isinstance(head, Undescribed):
+                fallbacks.append(f"The logits come from transformers' own {head.name}: {head.reason}")
+            else:
+                self._head = head
+        self.fallbacks = tuple(fallbacks)
+
+    def _layer(self, index: int, spec: LayerSpec) -> tuple[Block[Stream, Metadata, Ids], ...]:
+        reference = self.reference
+        if isinstance(spec.residuals, Undescribed):
+            experts = self._fall_back(index, spec.residuals, spec.experts)
+            return (self.torch_block(partial(reference.run_layer, index, run_experts=experts), None),)
+        first, second = spec.residuals
+
+        mixer = _try(partial(self.mixer_block, residual=first, cache=reference.cache.layers[index]), spec.mixer)
+        if isinstance(mixer, Undescribed):
+            self._fall_back(index, mixer, None)
+            mixer = self.torch_block(lambda x, batch, ids: reference.run_mixer(index, x, batch), first)
+
+        feed_forward = _try(partial(self.feed_forward_block, residual=second), spec.feed_forward)
+        if isinstance(feed_forward, Undescribed):
+            experts = self._fall_back(index, feed_forward, spec.experts)
+            feed_forward = self.torch_block(
+                lambda x, batch, ids: reference.run_feed_forward(index, x, ids, experts), second
+            )
+        return mixer, feed_forward
+
+    def _fall_back(self, index: int, part: Undescribed, experts: ExpertsSpec | None) -> RunExperts | None:
+        """Notes that transformers runs this part. Returns the kernel for the experts inside it, if there is one."""
+        what = f"{part.name}: {part.reason}"
+        kernel = None if experts is None else _try(self.experts_kernel, experts)
+        if kernel is None or isinstance(kernel, Undescribed):
+            self._fallen_back[what].append(index)
+            return None
+        self._fallen_back[f"{what} (the experts stay on the tuned kernels)"].append(index)
+        return kernel
+
+
+def _try(build: Callable[[Spec], Built], spec: Spec | Undescribed) -> Built | Undescribed:
+    if isinstance(spec, Undescribed):
+        return spec
+    try:
+        return build(spec)
+    except NoKernel as why:
+        return Undescribed(spec.name, str(why))

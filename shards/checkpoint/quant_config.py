@@ -1,0 +1,78 @@
+"""Reads how a checkpoint's weights are compressed, and refuses by name what cannot be served."""
+
+from typing import Any, NamedTuple
+
+from shards.protocol.errors import SetupError
+
+FP8_SCALES = ("_scale_inv", "_scale")  # key suffixes; both multiply, whatever the first one's name says
+SCALE_SUFFIXES = (*FP8_SCALES, "_scales")
+MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt names the format, often with nothing in config.json
+
+
+class Quantization(NamedTuple):
+    format: str  # "fp8" or "mxfp4"
+    block: tuple[int, int] | None = None  # rows and columns that share an FP8 scale; None: a whole row
+
+    def __str__(self) -> str:
+        return f"{self.format} in blocks of {self.block[0]}x{self.block[1]}" if self.block else self.format
+
+
+def quantization_of(scheme: Any) -> Quantization | None:
+    """From config.json's `quantization_config`."""
+    if not scheme:
+        return None
+    try:
+        if scheme.get("quant_algo"):  # ModelOpt's, which may keep the `quant_method` of the model that it converted
+            return _modelopt(scheme["quant_algo"])
+        method = str(scheme.get("quant_method") or _unlabelled(scheme)).lower()
+        if method == "mxfp4":
+            return Quantization("mxfp4")
+        if method == "fp8":
+            return Quantization("fp8", _block(scheme.get("weight_block_size")))
+        if method == "compressed-tensors":
+            groups = [group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values()]
+            kinds = {f"{group.get('type')}{group.get('num_bits')} per {group.get('strategy')}" for group in groups}
+            blocks = {_block(group.get("block_structure")) for group in groups}
+            if scheme.get("transform_config"):  # rotations that the activations would need too
+                kinds.add("with transforms")
+            if len(blocks) == 1 and kinds <= {f"float8 per {unit}" for unit in ("channel", "tensor", "block")}:
+                return Quantization("fp8", blocks.pop())
+            method = " ".join([method, *sorted(kinds)])
+    except SetupError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SetupError(f"`quantization_config` in config.json is not valid ({error}): repair it.") from None
+    raise _unserved(method)
+
+
+def modelopt_quantization_of(fields: dict[str, Any]) -> Quantization | None:
+    """From MODELOPT_FILE. Its `quant_algo` is null where only the cache was quantised."""
+    scheme = fields.get("quantization", fields)
+    if not isinstance(scheme, dict) or not isinstance(scheme.get("quant_algo", ...), str | None):
+        raise SetupError(f"{MODELOPT_FILE} names no format in `quantization.quant_algo`: repair it.")
+    return _modelopt(scheme["quant_algo"]) if scheme["quant_algo"] else None
+
+
+def _modelopt(algorithm: str) -> Quantization:
+    if algorithm.strip().upper() != "FP8":  # with one `weight_scale` for each tensor
+        raise _unserved(algorithm)
+    return Quantization("fp8")
+
+
+def _unserved(name: str) -> SetupError:
+    return SetupError(f"The quantisation {name!r} is not served: use an unquantised, FP8 or MXFP4 checkpoint.")
+
+
+def _unlabelled(scheme: dict[str, Any]) -> str:
+    """A name for the schemes that are saved without `quant_method`."""
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        return "bitsandbytes"
+    return f"{scheme['bits']}-bit" if "bits" in scheme else "unnamed"
+
+
+def _block(sizes: Any) -> tuple[int, int] | None:
+    if not sizes:
+        return None
+    if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"the block size {sizes!r} is not two positive integers")
+    return sizes[0], sizes[1]

@@ -1,0 +1,27 @@
+"""The settings that one shard needs, resolved."""
+
+from dataclasses import dataclass
+
+from shards.protocol.messages import Span
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    model: str
+    layers: Span | None = None  # None: the whole model
+    name: str = "shard"
+    revision: str | None = None
+    dtype: str = "auto"
+    quantization: str | None = None
+    load_strategy: str = "read"
+    backend: str = "auto"
+    device: str = "cpu"
+    gpu_share: float = 1.0
+    cpu_fallback: bool = False  # `device: auto`: a GPU that will not do raises GpuUnfit
+    cache_gib: float | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_step_tokens: int = 512
+    threads: int | None = None  # None: all the cores, shared with other such shards on the node
+    cpu_affinity: tuple[int, ...] = ()
+    hang_timeout_s: float = 10.0

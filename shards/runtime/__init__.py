@@ -1,0 +1,1 @@
+"""Internal: a loaded shard, which runs steps and samples. It needs no Ray."""

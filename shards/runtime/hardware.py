@@ -1,0 +1,67 @@
+"""Claims a worker's cores, GPU and working memory."""
+
+import ctypes
+import math
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from shards.protocol.errors import SetupError
+from shards.protocol.options import ShardOptions
+
+M_TOP_PAD, M_MMAP_THRESHOLD = -2, -3  # glibc's malloc.h
+
+
+def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
+    """Returns the number of threads, and a name that is equal for workers that compete for the same hardware.
+
+    It must run before torch or Numba is imported.
+    """
+    if options.cpu_affinity:
+        _pin(options)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    usable = min(len(cores), _quota())
+    threads = options.threads or usable
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        os.environ[name] = str(threads)
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads would spin on the cores that the next hop needs
+    if options.device == "cpu" and threads == len(cores):  # or threads that wake together start out on one core
+        os.environ.setdefault("OMP_PROC_BIND", "true")
+    host = socket.gethostname()
+    if options.device == "cuda":
+        return threads, f"{host}/gpu/{gpus}"
+    shared = threads >= usable
+    return threads, f"{host}/cpu/{','.join(map(str, cores))}" if shared else f"{host}/pid/{os.getpid()}"
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each layer's activations to the system, and the next layer faults their pages in again.
+
+    Call it after loading, whose scratch memory should go back.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, so that none is unmapped
+
+
+def _pin(options: ShardOptions) -> None:
+    try:
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), options.cpu_affinity)
+    except (OSError, AttributeError):
+        cores = list(options.cpu_affinity)
+        raise SetupError(
+            f"The shard {options.name} cannot be pinned to cores {cores}: change `cpu_affinity`."
+        ) from None
+
+
+def _quota() -> int:
+    """The cores that a container may use."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return 1 << 30

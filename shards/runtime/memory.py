@@ -1,0 +1,75 @@
+"""How much memory a shard may use, and how much of it goes to the cache."""
+
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+
+from shards.protocol.errors import SetupError
+from shards.protocol.options import ShardOptions
+
+GIB = 2**30
+CPU_CACHE_BYTES, CPU_CACHE_SHARE = 4 * GIB, 0.25  # the default is the smaller: other shards may use the same memory
+GPU_USABLE, GPU_WORKSPACE_BYTES = 0.9, GIB
+
+
+def free_bytes(device: torch.device, gpu_share: float = 1.0) -> int:
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        pool = free
+        if gpu_share < 1:
+            card = torch.cuda.get_device_properties(device).uuid
+            pool = shared_pool(Path(tempfile.gettempdir()) / f"lapstrake-{os.getuid()}-gpu-{card}", free)
+        return gpu_budget(min(free, pool * gpu_share))
+    free = psutil.virtual_memory().available
+    try:  # a container's own limit
+        group = Path("/sys/fs/cgroup")
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return min(free, int((group / "memory.max").read_text()) - int(stats["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free
+
+
+def gpu_budget(available: float) -> int:
+    """What weights and cache may take of a shard's part of a card."""
+    return max(0, int(available * GPU_USABLE) - GPU_WORKSPACE_BYTES)
+
+
+def shared_pool(record: Path, free: int) -> int:
+    """The bytes that the shards on one card divide: what was free before the first of them took any.
+
+    Shares of the card's size would overflow beside another program. Shares of what is free now would depend on
+    who came first. So the first shard writes its figure down, and it stands while any shard holds a lock on it.
+    """
+    descriptor = os.open(record, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)  # stays open until the process ends
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        pass
+    else:
+        os.pwrite(descriptor, free.to_bytes(8), 0)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return max(free, int.from_bytes(os.pread(descriptor, 8, 0)))
+
+
+def why_too_large(options: ShardOptions, needed: int, budget: int) -> str | None:
+    """Why a shard does not fit its part of a card, as a clause."""
+    if needed < budget:
+        return None
+    part = "the GPU" if options.gpu_share == 1 else f"its {options.gpu_share:g} of the GPU"
+    return f"its weights and cache need {needed / GIB:.2f} GiB, and {part} has room for {budget / GIB:.2f}"
+
+
+def cache_budget(options: ShardOptions, weight_bytes: int, free: int, on_gpu: bool) -> int:
+    wanted = int((options.cache_gib or 0) * GIB)
+    if weight_bytes + wanted >= free:
+        cache = f" and {wanted / GIB:.2f} GiB of cache" if wanted else ""
+        raise SetupError(
+            f"The shard {options.name} needs {weight_bytes / GIB:.2f} GiB for weights{cache}, but {free / GIB:.2f} GiB "
+            f"is free: give it fewer layers{', a smaller `cache_gib`' if wanted else ''} or a larger device."
+        )
+    spare = free - weight_bytes
+    return wanted or (spare if on_gpu else min(CPU_CACHE_BYTES, int(spare * CPU_CACHE_SHARE)))

@@ -1,0 +1,173 @@
+"""Runs steps on a loaded range: keeps each request's seat, packs the batch, and samples after the last layer."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shards.backends.base import Backend
+from shards.backends.batch import Batch
+from shards.model.cache import Cache
+from shards.model.layer_range import LayerRange, feed_forward_of, router_of
+from shards.protocol.errors import StaleStep
+from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Opening, Output, Span, Step, Token
+from shards.runtime.history import History
+from shards.runtime.sampling import Draw, sample, score
+
+LOGIT_ROWS = 64  # of a prompt at a time, to bound memory
+
+
+@dataclass
+class Seat:
+    """What the shard remembers of a request, so that a step's size does not grow with its context."""
+
+    opening: Opening
+    span: Span
+    length: int  # positions computed
+    settled: int  # of those, the ones that were not drafts
+    history: History
+    blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+
+
+class Runner:
+    def __init__(self, model: LayerRange, cache: Cache, backend: Backend) -> None:
+        self.model, self.cache, self.backend = model, cache, backend
+        self.seats: dict[int, Seat] = {}
+        self.progress_at: float | None = None  # when the running step last finished a layer
+        self.top_k, self.last_layer = model.config.top_k, model.config.num_layers - 1
+        self.id_type = np.uint8 if model.config.num_experts <= 256 else np.uint16
+        self.dense = [index for index, layer in model.layers.items() if not router_of(feed_forward_of(layer))]
+
+    @torch.inference_mode()
+    def step(self, step: Step, previous: Output | None = None) -> Output:
+        self._progress()
+        try:
+            return self._step(step, previous)
+        finally:
+            self.progress_at = None
+
+    def _progress(self) -> None:
+        self.progress_at = time.monotonic()
+
+    def _step(self, step: Step, previous: Output | None) -> Output:
+        began = time.perf_counter()
+        span, chunks = Span(max(step.span.first, self.model.span.first), step.span.last), step.chunks
+        if not span.first <= span.last <= self.model.span.last or (previous is None) != (span.first == 0):
+            raise ValueError(f"A shard with layers {self.model.span} cannot run {step.span} at this point of a route")
+        batch = self._pack(span, chunks)
+        experts = np.full((len(span.layers), len(batch.positions), self.top_k), -1, np.int64)
+        for chunk, start in zip(chunks, batch.starts):
+            if chunk.experts is not None:
+                experts[:, start : start + len(chunk.experts)] = chunk.experts.transpose(1, 0, 2)
+        if previous is None:
+            hidden = self.backend.embed(np.array([token for chunk in chunks for token in chunk.tokens]))
+        else:
+            assert previous.hidden is not None
+            hidden = _from_wire(previous.hidden)
+        hidden = self.backend.run(span.layers, hidden, batch, experts, self._progress)
+        for chunk in chunks:
+            if chunk.save >= 0:
+                self.cache.copy_state(span.layers, self.seats[chunk.seat].opening.state, chunk.save)
+        rows = self._rows(span, experts)
+        hops = previous.hops if previous else []
+        if span.last < self.last_layer:
+            wire = _to_wire(hidden)
+            return Output(wire, [*hops, HopReport(span, rows, time.perf_counter() - began, 0.0, wire.nbytes)], [], [])
+        layers_done = time.perf_counter()
+        scored = [self._score(chunk, hidden, start) for chunk, start in zip(chunks, batch.starts.tolist())]
+        drawn = self._draw(chunks, hidden, batch)
+        for index in _not_finite(chunks, hidden, batch):
+            drawn[index] = [Token(NOT_FINITE)]
+        report = HopReport(span, rows, layers_done - began, time.perf_counter() - layers_done, 0)
+        return Output(None, [*hops, report], drawn, scored)
+
+    def _pack(self, span: Span, chunks: list[Chunk]) -> Batch:
+        for chunk in chunks:
+            seat = self.seats.get(chunk.seat)
+            if not chunk.opening and not (seat and seat.span == span and seat.settled <= chunk.position <= seat.length):
+                raise StaleStep(f"Position {chunk.position} does not continue the request in seat {chunk.seat}")
+        seats = [self._advance(span, chunk) for chunk in chunks]
+        counts = [len(chunk.tokens) for chunk in chunks]
+        starts = np.cumsum([0, *counts])
+        positions = np.arange(starts[-1]) + np.repeat([chunk.position for chunk in chunks] - starts[:-1], counts)
+        blocks = np.zeros((len(seats), max(len(seat.blocks) for seat in seats)), np.int64)
+        for table, seat in zip(blocks, seats):
+            assert len(seat.blocks) * BLOCK >= seat.length  # kernels do not check bounds
+            table[: len(seat.blocks)] = seat.blocks
+        return Batch(positions, starts, blocks, np.array([seat.opening.state for seat in seats]))
+
+    def _advance(self, span: Span, chunk: Chunk) -> Seat:
+        if opening := chunk.opening:
+            self.seats[chunk.seat] = Seat(opening, span, 0, 0, History(opening.history, opening.prompt_len))
+            if opening.state >= 0:
+                self.cache.copy_state(span.layers, opening.restore, opening.state)
+        seat = self.seats[chunk.seat]
+        if chunk.blocks:
+            seat.blocks = np.concatenate([seat.blocks, chunk.blocks])
+        if seat.opening.sampling.penalised:
+            seat.history.write(chunk.position, chunk.tokens)
+        seat.length = chunk.position + len(chunk.tokens)
+        seat.settled = seat.length - max(0, chunk.draws - 1)
+        return seat
+
+    def _rows(self, span: Span, experts: np.ndarray) -> np.ndarray | None:
+        if not self.top_k:
+            return None
+        experts[[index - span.first for index in self.dense if index in span.layers]] = 0
+        if experts.min() < 0:
+            raise RuntimeError(f"A layer of {span} did not record its experts")
+        return experts.transpose(1, 0, 2).astype(self.id_type, order="C")
+
+    def _score(self, chunk: Chunk, hidden: Tensor, start: int) -> list[Token]:
+        if chunk.targets is None:
+            return []
+        first, targets = chunk.targets
+        alternatives, tokens = self.seats[chunk.seat].opening.sampling.logprobs or 0, []
+        for at in range(0, len(targets), LOGIT_ROWS):
+            ids, row = targets[at : at + LOGIT_ROWS], start + first + at
+            tokens += score(self.backend.logits(hidden[row : row + len(ids)]), ids, [alternatives] * len(ids))
+            self._progress()
+        return tokens
+
+    def _draw(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
+        """Draws after every draft too. A draft stands as long as it is what was drawn anyway."""
+        rows, draws = [], []
+        for chunk, end in zip(chunks, batch.starts[1:].tolist()):
+            seat = self.seats[chunk.seat]
+            for back in range(chunk.draws - 1, -1, -1):
+                rows.append(end - 1 - back)
+                sampling, prompt_len = seat.opening[:2]
+                draws.append(Draw(sampling, seat.length - back, prompt_len, seat.history, chunk.allowed))
+        if not rows:
+            return [[] for _ in chunks]
+        tokens = iter(sample(self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows]), draws))
+        drawn = []
+        for chunk in chunks:
+            own = [next(tokens) for _ in range(chunk.draws)]
+            drafts = chunk.tokens[len(chunk.tokens) - chunk.draws + 1 :]
+            wrong = next((i for i, draft in enumerate(drafts) if draft != own[i].id), len(drafts))
+            drawn.append(own[: wrong + 1])
+        return drawn
+
+
+def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
+    """The prompt chunks with NaN or infinity in a row. Their blocks must not reach the prefix cache.
+
+    Rows that draw need no check, since the sampler sees their logits.
+    """
+    if all(chunk.draws == len(chunk.tokens) for chunk in chunks):
+        return []
+    finite_rows = hidden.isfinite().all(1).cpu().numpy()
+    return np.flatnonzero(~np.logical_and.reduceat(finite_rows, batch.starts[:-1])).tolist()
+
+
+def _to_wire(hidden: Tensor) -> np.ndarray:
+    hidden = hidden.cpu()
+    return (hidden.view(torch.uint16) if hidden.dtype == torch.bfloat16 else hidden).numpy()
+
+
+def _from_wire(wire: np.ndarray) -> Tensor:
+    hidden = torch.from_numpy(wire.copy())  # a backend may work in place
+    return hidden.view(torch.bfloat16) if hidden.dtype == torch.uint16 else hidden
