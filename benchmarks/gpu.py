@@ -24,7 +24,7 @@ from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.model.cache import Cache, CacheSize, RecurrentCache, layout_of
-from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Step
+from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step
 from shards.protocol.options import ShardOptions
 from shards.runtime.runner import Runner
 from shards.runtime.shard import plan_range
@@ -93,22 +93,25 @@ def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampl
     """Each prefill step takes `limit` tokens, of as many prompts as that needs."""
     (streams, length), device, span = prompts.shape, runner.model.device, runner.model.span
     pages, steps = -(-(length + new) // BLOCK), defaultdict(list)
-    for seat, prompt in enumerate(prompts.tolist()):
+    for seq_slot, prompt in enumerate(prompts.tolist()):
         at = 0
         while at < length:
-            number, used = divmod(seat * length + at, limit)
-            tokens, opening = prompt[at : at + limit - used], None if at else Opening(sampling, length, [], seat, -1)
-            blocks = [] if at else list(range(seat * pages, (seat + 1) * pages))
-            steps[number].append(Chunk(seat, at, tokens, blocks, opening, int(at + len(tokens) == length)))
+            number, used = divmod(seq_slot * length + at, limit)
+            tokens, init = (
+                prompt[at : at + limit - used],
+                None if at else SequenceInit(sampling, length, [], seq_slot, -1),
+            )
+            blocks = [] if at else list(range(seq_slot * pages, (seq_slot + 1) * pages))
+            steps[number].append(Chunk(seq_slot, at, tokens, blocks, init, int(at + len(tokens) == length)))
             at += len(tokens)
     began = now(device)
     outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps.values()]
-    last = [drawn[0].id for output in outputs for drawn in output.drawn if drawn]
+    last = [sampled[0].id for output in outputs for sampled in output.sampled if sampled]
     prefilled, chosen = now(device), []
     for position in range(length, length + new):
-        chunks = [Chunk(seat, position, [token], [], None, 1) for seat, token in enumerate(last)]
+        chunks = [Chunk(seq_slot, position, [token], [], None, 1) for seq_slot, token in enumerate(last)]
         output = runner.step(Step(0, "", span, chunks))
-        last = [drawn[0].id for drawn in output.drawn]
+        last = [sampled[0].id for sampled in output.sampled]
         chosen.append(output.hops[0].experts)
     decode = (now(device) - prefilled) / new
     read = [step_bytes(runner, chosen[at], streams, length + at + 1) for at in range(0, new, -(-new // 4))]

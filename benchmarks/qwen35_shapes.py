@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import MODELS
-from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Step
+from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import Shard
 
@@ -55,13 +55,13 @@ def load_shard(folder: Path, length: int) -> Generate:
     shard = Shard(ShardOptions(str(folder), max_model_len=length, max_num_seqs=1))
     if shard.info.backend == "transformers":
         raise SystemExit("The tuned kernels failed their check, so there is nothing to compare.")
-    opening, blocks = Opening(Sampling(temperature=0), len(PROMPT), [], 0, -1), list(range(-(-length // BLOCK)))
+    init, blocks = SequenceInit(Sampling(temperature=0), len(PROMPT), [], 0, -1), list(range(-(-length // BLOCK)))
 
     def generate(count: int) -> None:
-        chunk = Chunk(0, 0, PROMPT, blocks, opening, draws=1)
+        chunk = Chunk(0, 0, PROMPT, blocks, init, num_samples=1)
         for position in range(len(PROMPT), len(PROMPT) + count):
-            (token,) = shard.runner.step(Step(0, "", shard.info.layers, [chunk])).drawn[0]
-            chunk = Chunk(0, position, [token.id], [], draws=1)
+            (token,) = shard.runner.step(Step(0, "", shard.info.layers, [chunk])).sampled[0]
+            chunk = Chunk(0, position, [token.id], [], num_samples=1)
 
     return generate
 

@@ -214,7 +214,7 @@ async def long_stops(client: Client) -> str:
 
 
 @case
-async def all_seats(client: Client) -> str:
+async def all_slots(client: Client) -> str:
     body = {"prompt": ["a", "b"], "n": 128, "max_tokens": 4000, "ignore_eos": True}
     hog = asyncio.create_task(client.post(COMPLETIONS, body))
     await asyncio.sleep(3)

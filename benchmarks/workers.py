@@ -44,7 +44,7 @@ class Idle(Worker):
             options.name, options.layers, "cpu", "bfloat16", "idle", 0, 0, 1 << 19, 0, options.max_num_seqs,
             options.max_step_tokens, 1 << 17, True, {}, {},
         )  # fmt: skip
-        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, seats={}, progress_at=None))
+        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, seq_slots={}, progress_at=None))
 
     def _pass_on(self, step: Step, previous: Output | None) -> Output:
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
@@ -52,5 +52,5 @@ class Idle(Worker):
         hops = [*(previous.hops if previous else []), HopReport(step.span, rows, 0.0, 0.0, 0)]
         if step.span.last < 23:
             return Output(np.zeros((tokens, 1024), np.float32), hops, [], [])
-        drawn = [[Token(1000 + chunk.position % 1000)] * chunk.draws for chunk in step.chunks]
-        return Output(None, hops, drawn, [[] for _ in drawn])
+        sampled = [[Token(1000 + chunk.position % 1000)] * chunk.num_samples for chunk in step.chunks]
+        return Output(None, hops, sampled, [[] for _ in sampled])

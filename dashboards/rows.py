@@ -36,7 +36,7 @@ def overview() -> list[Any]:
         figure("Layers uncovered", "Above 0, nothing is generated.", most("layers_uncovered"), "red"),
         figure("Layers without a spare", "Losing their shard stops all.", most("layers_without_spare"), "orange"),
         figure("Shards up", "Workers that serve.", total("shard_up")),
-        figure("Running", "Requests with a seat.", total("num_requests_running")),
+        figure("Running", "Requests with a sequence slot.", total("num_requests_running")),
         figure("Waiting", "Requests in the queue.", total("num_requests_waiting"), "orange"),
         figure("Tokens a second", "Generated tokens.", rate("generation_tokens_total")),
     ]
@@ -53,7 +53,7 @@ def requests() -> list[Any]:
         lines("Time between tokens", "From step to step.", "s", percentiles("inter_token_latency_seconds")),
         lines("Throughput", "Tokens a second. Prompts count whole, cached or not.", "short", tokens),
         lines("Queue", "Requests.", "short", queue),
-        lines("Time in the queue", "From arrival to the first seat.", "s", percentiles("request_queue_time_seconds")),
+        lines("Time in the queue", "From arrival to admission.", "s", percentiles("request_queue_time_seconds")),
         lines("Request time", "From arrival to the end.", "s", percentiles("e2e_request_latency_seconds")),
         lines("Finish reasons", "Ended requests.", "reqps", ends),
         lines("Prefix cache", "The share of prompt tokens that were cached.", "percentunit", hits),

@@ -68,7 +68,7 @@ def _place(
     places = place(shards, cluster, quantized=bool(settings.quantization))
     demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, places)] + routers
     if cluster.nodes:  # none where it is built without Ray
-        _demand_room(demands * cluster.twins, cluster)
+        _require_room(demands * cluster.twins, cluster)
 
     placed = []
     for shard, demand, (gpus, why_cpu) in zip(shards, demands, places):
@@ -83,7 +83,7 @@ def _place(
     return placed
 
 
-def _demand_room(demands: list[Demand], cluster: Cluster) -> None:
+def _require_room(demands: list[Demand], cluster: Cluster) -> None:
     if cause := why_unplaceable(demands, cluster.taken, cluster.nodes):
         if not cluster.can_grow:
             raise SetupError(cause)
@@ -123,7 +123,7 @@ def _bind_shards(
             graceful_shutdown_timeout_s=DRAIN_SECONDS + 5, **options,
         )  # fmt: skip
         resolved = settings.options(shard, "cuda" if share else "cpu", share or 1.0)
-        bound.append(deployment.bind(resolved, service, settings.recipe, worker_class))
+        bound.append(deployment.bind(resolved, service, settings.settings_digest, worker_class))
     return bound
 
 

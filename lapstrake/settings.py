@@ -167,7 +167,7 @@ class ModelSettings(Section):
         return [] if shards is None else shards
 
     @property
-    def recipe(self) -> str:
+    def settings_digest(self) -> str:
         return hashlib.sha256(repr((self.model, self.revision, self.dtype, self.quantization)).encode()).hexdigest()
 
     def named_shards(self, num_layers: int) -> list[ShardSettings]:

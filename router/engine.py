@@ -25,7 +25,7 @@ from shards.protocol.messages import Weights
 class EngineOptions:
     """The settings of the same names."""
 
-    recipe: str
+    settings_digest: str
     enable_prefix_caching: bool
     move_hand_overs: bool
     speculation: bool
@@ -62,7 +62,7 @@ class Engine:
             clock=self.clock,
         )
         self._steps = StepLoop(self._scheduler, transport, self._tasks, options.hang_timeout_s)
-        self._membership = Membership(self._steps, directory, options.recipe, model.max_model_len)
+        self._membership = Membership(self._steps, directory, options.settings_digest, model.max_model_len)
         self._updater = Updater(self._membership, options.weight_folders, options.weights_archive)
         self.status = Status(self._membership)
         self.metrics.registry.register(Gauges(self._membership, options.max_expert_series))

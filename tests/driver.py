@@ -164,6 +164,6 @@ class Driver:
             or admission.leaving
             or self.scheduler.pending
         )
-        for pool in (pool for shard in admission.shards for pool in (shard.seats, shard.blocks, shard.states)):
+        for pool in (pool for shard in admission.shards for pool in (shard.seq_slots, shard.blocks, shard.states)):
             pool.audit()
             assert pool.available == pool.size

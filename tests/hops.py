@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shards.protocol.messages import BLOCK, Chunk, Opening, Sampling, Span, Step
+from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Span, Step
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import Shard
 from tests import oracle
 
 GREEDY = Sampling(temperature=0, logprobs=0)
-BLOCKS_PER_SEAT = 16
+BLOCKS_PER_SEQUENCE = 16
 
 
 def load(folder, layers=None, **options):
-    defaults = dict(dtype="float32", max_model_len=BLOCKS_PER_SEAT * BLOCK, max_num_seqs=4, max_step_tokens=128)
+    defaults = dict(dtype="float32", max_model_len=BLOCKS_PER_SEQUENCE * BLOCK, max_num_seqs=4, max_step_tokens=128)
     defaults["threads"] = 2  # for our kernels; torch has one
     shard = Shard(ShardOptions(str(folder), layers and Span(*layers), **defaults | options))
     if options.get("backend") != "transformers":
@@ -42,28 +42,28 @@ class Run:
 def generate(hops, prompts, count, chunk=128, sampling=GREEDY, forced=None):
     """hops: [(shard, (first, last))]. All prompts share each step. `forced` holds experts for the first one."""
     runs = [Run(list(prompt), len(prompt)) for prompt in prompts]
-    while live := [(seat, run) for seat, run in enumerate(runs) if len(run.output_tokens) < count]:
+    while live := [(seq_slot, run) for seq_slot, run in enumerate(runs) if len(run.output_tokens) < count]:
         output = None
         for shard, (first, last) in hops:
             chunks = []
-            for seat, run in live:
+            for seq_slot, run in live:
                 at, tokens = run.computed, run.tokens[run.computed : run.computed + chunk]
-                opening = Opening(sampling, run.prompt_len, [], seat if shard.info.states else -1, -1)
-                blocks = list(range(seat * BLOCKS_PER_SEAT, (seat + 1) * BLOCKS_PER_SEAT))[::-1]
-                experts = None if forced is None or seat else forced[at : at + len(tokens), first : last + 1]
-                draws = int(at + len(tokens) == len(run.tokens))
+                init = SequenceInit(sampling, run.prompt_len, [], seq_slot if shard.info.states else -1, -1)
+                blocks = list(range(seq_slot * BLOCKS_PER_SEQUENCE, (seq_slot + 1) * BLOCKS_PER_SEQUENCE))[::-1]
+                experts = None if forced is None or seq_slot else forced[at : at + len(tokens), first : last + 1]
+                num_samples = int(at + len(tokens) == len(run.tokens))
                 chunks.append(
-                    Chunk(seat, at, tokens, [] if at else blocks, None if at else opening, draws, None, experts)
+                    Chunk(seq_slot, at, tokens, [] if at else blocks, None if at else init, num_samples, None, experts)
                 )
             output = shard.runner.step(Step(0, "", Span(first, last), chunks), output)
         row = 0
-        for (_, run), sent, drawn in zip(live, chunks, output.drawn):
+        for (_, run), sent, sampled in zip(live, chunks, output.sampled):
             if output.hops[0].experts is not None:
                 run.rows.append(np.concatenate([hop.experts[row : row + len(sent.tokens)] for hop in output.hops], 1))
             row += len(sent.tokens)
             run.computed += len(sent.tokens)
-            run.tokens += [token.id for token in drawn]
-            run.logprobs += [token.logprob for token in drawn]
+            run.tokens += [token.id for token in sampled]
+            run.logprobs += [token.logprob for token in sampled]
     return runs
 
 

@@ -32,19 +32,21 @@ class BlankShard:
     info = ShardInfo("blank", Span(0, 7), "cpu", "float32", "toy", 0, 0, 1 << 15, 0, 256, 4096, CONTEXT, True, {}, {})
 
     def __init__(self):
-        self.samplings = {}  # by seat
+        self.samplings = {}  # by sequence slot
 
     def __call__(self, step, previous):
-        positions, drawn, scored = [], [], []
+        positions, sampled, prompt_logprobs = [], [], []
         for chunk in step.chunks:
-            if chunk.opening:
-                self.samplings[chunk.seat] = chunk.opening.sampling
-            sampling = self.samplings[chunk.seat]
+            if chunk.init:
+                self.samplings[chunk.seq_slot] = chunk.init.sampling
+            sampling = self.samplings[chunk.seq_slot]
             positions += range(chunk.position, chunk.position + len(chunk.tokens))
             choice = 64 if chunk.allowed is None else self._lowest(chunk.allowed)
-            drawn.append([self._token(choice, sampling)] * chunk.draws)
-            scored.append([self._token(each, sampling) for each in chunk.targets[1]] if chunk.targets else [])
-        return Output(None, [HopReport(step.span, rows_at(positions).astype(np.uint8), 0.001, 0.0, 0)], drawn, scored)
+            sampled.append([self._token(choice, sampling)] * chunk.num_samples)
+            prompt_logprobs.append([self._token(each, sampling) for each in chunk.targets[1]] if chunk.targets else [])
+        return Output(
+            None, [HopReport(step.span, rows_at(positions).astype(np.uint8), 0.001, 0.0, 0)], sampled, prompt_logprobs
+        )
 
     def _lowest(self, mask):
         return int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax())

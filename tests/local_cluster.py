@@ -11,12 +11,12 @@ from router.engine import Engine, EngineOptions
 from router.model_info import ModelInfo
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
-from shards.protocol.messages import Pulse
+from shards.protocol.messages import Heartbeat
 
 HANG_TIMEOUT, LEASE_SECONDS = 10, 3
 MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 5, 4096, frozenset(), {})
 OPTIONS = EngineOptions(
-    recipe="ours",
+    settings_digest="ours",
     enable_prefix_caching=True,
     move_hand_overs=False,
     speculation=False,
@@ -63,11 +63,11 @@ def write_weights(folder, digest):
 class LocalWorker:
     """Answers as shards/actor/worker.py does. Set its attributes to make it fail."""
 
-    def __init__(self, shard, name, folder=None, recipe="ours", step_seconds=0.01):
+    def __init__(self, shard, name, folder=None, settings_digest="ours", step_seconds=0.01):
         self.shard, self.folder, self.step_seconds = shard, folder, step_seconds
-        self.info = replace(shard.info, name=name, hardware=name, identity={"precision": "float32"})
+        self.info = replace(shard.info, name=name, hardware=name, model_identity={"precision": "float32"})
         self.info = replace(self.info, digests=self._read(folder))
-        self.pulse = Pulse(name, shard.info.layers, name, 0, recipe, loaded=True)
+        self.heartbeat = Heartbeat(name, shard.info.layers, name, 0, settings_digest, loaded=True)
         self.fence, self.busy = Fence(), asyncio.Lock()
         self.router_seen_at = self.running_step = None
         self.steps_run = 0
@@ -94,9 +94,9 @@ class LocalWorker:
         now = asyncio.get_running_loop().time()
         if router == self.fence.epoch:
             self.router_seen_at = now
-            self.pulse = self.pulse._replace(**news)
+            self.heartbeat = self.heartbeat._replace(**news)
         router_alive = bool(self.fence.epoch) and now - self.router_seen_at < LEASE_SECONDS
-        return self.pulse._replace(
+        return self.heartbeat._replace(
             epoch=self.fence.epoch, router_alive=router_alive, oldest_recent_step=self.running_step
         )
 

@@ -13,13 +13,13 @@ TOKEN = 263  # in no prompt of `oracle.prompt`
 @torch.inference_mode()
 def run(shard, chunks, positions):
     """One step of request i in blocks 2i and 2i + 1 and state slot i. Returns each one's logits, and all experts."""
-    backend, layers, seats = shard.runner.backend, shard.model.span.layers, np.arange(len(chunks))
+    backend, layers, seq_slots = shard.runner.backend, shard.model.span.layers, np.arange(len(chunks))
     starts = np.cumsum([0, *map(len, chunks)])
     places = np.concatenate([first + np.arange(len(chunk)) for first, chunk in zip(positions, chunks)])
-    for seat in seats[np.array(positions) == 0]:
-        shard.runner.cache.copy_state(layers, -1, seat)
+    for seq_slot in seq_slots[np.array(positions) == 0]:
+        shard.runner.cache.copy_state(layers, -1, seq_slot)
     experts = np.full((len(layers), starts[-1], shard.model.config.top_k), -1)
-    batch = Batch(places, starts, np.stack([2 * seats, 2 * seats + 1], 1), seats)
+    batch = Batch(places, starts, np.stack([2 * seq_slots, 2 * seq_slots + 1], 1), seq_slots)
     hidden = backend.run(layers, backend.embed(np.concatenate(chunks)), batch, experts, lambda: None)
     return backend.logits(hidden).cpu().split(np.diff(starts).tolist()), experts
 
@@ -39,8 +39,8 @@ def assert_contained(folder, shard, value, tolerance=1e-4):
     assert not prefill[1][1:].isfinite().all(1).any() and not decode[1].isfinite().all()
     experts = np.concatenate([first_experts[-1], last_experts[-1]])
     assert ((experts >= 0) & (experts < shard.model.config.num_experts)).all()
-    for seat, prompt in ((0, before), (2, after)):
+    for seq_slot, prompt in ((0, before), (2, after)):
         expected, _ = oracle.forward(oracle.load(str(folder)), prompt)
-        errors = np.abs(torch.cat([prefill[seat], decode[seat]]).log_softmax(-1).numpy() - expected).max(1)
+        errors = np.abs(torch.cat([prefill[seq_slot], decode[seq_slot]]).log_softmax(-1).numpy() - expected).max(1)
         assert np.isfinite(errors).all()
         assert (errors.max() if shard.info.dtype == "float32" else np.median(errors)) < tolerance  # near-ties may flip

@@ -1,4 +1,4 @@
-"""Who gets a seat, and how long a request may grow, over toy shards."""
+"""Who gets a sequence slot, and how long a request may grow, over toy shards."""
 
 from collections import Counter
 
@@ -84,7 +84,7 @@ def test_what_only_a_lost_shard_could_hold_waits_for_it(returns):
     assert new.finish == Finish("length") if returns else "context_length_exceeded" in new.finish.error.message
 
 
-def seats_by_call(driver, *calls):
+def slots_by_call(driver, *calls):
     held = Counter(each.call for each in driver.admission.running)
     return [held[call[0].call] for call in calls]
 
@@ -95,7 +95,7 @@ def call_of(driver, count, token, max_tokens=40):
     return requests
 
 
-@pytest.mark.parametrize("limit", [{"seats": 64, "blocks": 999}, {"seats": 999, "blocks": 64}])
+@pytest.mark.parametrize("limit", [{"seq_slots": 64, "blocks": 999}, {"seq_slots": 999, "blocks": 64}])
 def test_a_call_that_fills_the_service_lets_a_newcomer_in_at_once(limit):
     driver = Driver()
     join(driver, 0, 7, step_tokens=256, **limit)
@@ -109,31 +109,31 @@ def test_a_call_that_fills_the_service_lets_a_newcomer_in_at_once(limit):
     driver.assert_empty()
 
 
-def test_large_calls_share_the_seats_evenly():
+def test_large_calls_share_the_slots_evenly():
     driver = Driver()
-    join(driver, 0, 7, seats=60, blocks=999, step_tokens=256)
+    join(driver, 0, 7, seq_slots=60, blocks=999, step_tokens=256)
     calls = []
     for token, shares in enumerate(([60], [30, 30], [20, 20, 20])):
         calls.append(call_of(driver, 100, token))
         steps = len(driver.sent)
         driver.run(until=lambda steps=steps: len(driver.sent) > steps + 4)
-        assert seats_by_call(driver, *calls) == shares
+        assert slots_by_call(driver, *calls) == shares
     driver.run()
     assert_complete(*(each for call in calls for each in call))
 
 
 def test_rollout_groups_run_together_and_in_order():
     driver = Driver()
-    join(driver, 0, 7, seats=32, blocks=999, step_tokens=256)
+    join(driver, 0, 7, seq_slots=32, blocks=999, step_tokens=256)
     calls = [call_of(driver, 8, index % 5) for index in range(12)]
-    assert seats_by_call(driver, *calls) == [8] * 4 + [0] * 8
+    assert slots_by_call(driver, *calls) == [8] * 4 + [0] * 8
     driver.run()
     assert driver.count("num_preemptions") == 0
 
 
 def test_a_newcomer_that_needs_the_whole_cache_does_not_wait_for_a_whole_call():
     driver = Driver()
-    join(driver, 0, 7, blocks=12, seats=64)
+    join(driver, 0, 7, blocks=12, seq_slots=64)
     large = call_of(driver, 50, 1, 10)
     (long,) = driver.run([request([2] * 180, 2)], until=lambda: driver.sent)
     driver.run(until=lambda: long.finish)
@@ -144,7 +144,7 @@ def test_a_newcomer_that_needs_the_whole_cache_does_not_wait_for_a_whole_call():
 
 def test_calls_take_turns_at_computing_prompts():
     driver = Driver()
-    join(driver, 0, 7, seats=64, blocks=999)
+    join(driver, 0, 7, seq_slots=64, blocks=999)
     large = [request([1] * 90, 1, salt=str(index)) for index in range(20)]
     driver.scheduler.add(large)
     (small,) = driver.run([request([2] * 90, 1)], until=lambda: driver.sent)

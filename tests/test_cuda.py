@@ -135,12 +135,12 @@ def test_a_row_that_is_not_finite_reaches_no_other_request(short, family):
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
-def test_some_rows_are_imposed_and_the_rest_routed(short, family):
+def test_some_rows_are_forced_and_the_rest_routed(short, family):
     folder = short(family)
-    imposed = (oracle.greedy(folder, PROMPTS[0], 1).experts[:11] + 3) % 8
+    forced = (oracle.greedy(folder, PROMPTS[0], 1).experts[:11] + 3) % 8
     shards = gpu.load(folder), hops.load(folder, backend="transformers")
-    (found,), (expected,) = (hops.generate([(shard, (0, 1))], PROMPTS[:1], 1, forced=imposed) for shard in shards)
-    np.testing.assert_array_equal(found.experts[:11, 1], imposed[:, 1])
+    (found,), (expected,) = (hops.generate([(shard, (0, 1))], PROMPTS[:1], 1, forced=forced) for shard in shards)
+    np.testing.assert_array_equal(found.experts[:11, 1], forced[:, 1])
     np.testing.assert_array_equal(np.sort(found.experts), np.sort(expected.experts))
     assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 

@@ -68,12 +68,12 @@ def compile_for(monkeypatch):
 
         for module in (jit, target_info):
             monkeypatch.setattr(module, "driver", SimpleNamespace(active=active))
-        pdl.early.cache_clear()
+        pdl.pdl_enabled.cache_clear()
         monkeypatch.setattr(jit.JITFunction, "run", build)
         return compiled
 
     yield install
-    pdl.early.cache_clear()
+    pdl.pdl_enabled.cache_clear()
 
 
 CASES = [(name, "bfloat16", capability) for name in SPANS for capability in SHARED_MEMORY]

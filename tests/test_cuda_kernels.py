@@ -17,7 +17,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from shards.backends.batch import Batch
 from shards.backends.cuda import attention, moe_gemm, recurrence, rotary, routing, split_kv
-from shards.backends.cuda.input_buffers import Stage
+from shards.backends.cuda.input_buffers import InputBuffers
 from shards.backends.cuda.norms import Norm, Update, rms_norm
 from shards.model.cache import PagedCache
 from shards.model.layer_range import zeros
@@ -46,7 +46,7 @@ def batch_of(requests, first_block=0, first_state=0):
 
 
 def staged(batch, *geometries):
-    stage = Stage(geometries, torch.empty(0, 1, device=DEVICE))
+    stage = InputBuffers(geometries, torch.empty(0, 1, device=DEVICE))
     step = stage.view(stage.send(batch, np.empty((0, len(batch.positions), 0))))
     step.cos, step.sin = (torch.full((len(step.x), 1), value, device=DEVICE) for value in (1.0, 0.0))  # turns nothing
     return step

@@ -85,7 +85,7 @@ async def test_a_draining_shard_hands_its_requests_over():
     tail.step_seconds = 0.5
     engine = await serve(workers)
     requests = await under_way(engine)
-    tail.pulse = tail.pulse._replace(draining=True)
+    tail.heartbeat = tail.heartbeat._replace(draining=True)
     await until(lambda: metric(engine, "recoveries_total"))
     assert states(engine)["tail"] == "draining"
     await assert_finish(engine, requests)
@@ -168,7 +168,7 @@ async def test_a_router_takes_back_workers_whose_later_router_is_gone():
 
 @simulated
 async def test_a_spare_with_other_settings_waits_until_it_can_be_compared():
-    workers = [worker("head"), worker("copy", recipe="theirs")]
+    workers = [worker("head"), worker("copy", settings_digest="theirs")]
     engine = LocalCluster(workers).engine()
     await until(lambda: "has loaded layers 5-7" in reason(engine, "copy"))
     workers.append(worker("tail"))
@@ -179,9 +179,9 @@ async def test_a_spare_with_other_settings_waits_until_it_can_be_compared():
 async def test_a_shard_is_refused_with_the_cause_and_joins_when_that_goes(tmp_path):
     workers = [worker("head"), worker("tail")]
     engine = await serve(workers)
-    coarse = worker("head", recipe="theirs")
-    coarse.info = replace(coarse.info, identity={"precision": "bfloat16"})
-    coarse.pulse = coarse.pulse._replace(name="coarse")
+    coarse = worker("head", settings_digest="theirs")
+    coarse.info = replace(coarse.info, model_identity={"precision": "bfloat16"})
+    coarse.heartbeat = coarse.heartbeat._replace(name="coarse")
     workers += [worker("copy", folder=write_weights(tmp_path, "another fine-tune")), coarse]
     await asyncio.sleep(600)
     assert "weights differ" in reason(engine, "copy") and "precision is bfloat16" in reason(engine, "coarse")

@@ -241,7 +241,7 @@ def test_a_row_that_is_not_finite_fails_its_own_request_and_leaves_the_cache():
         def run(step, previous):
             output = toy_shard(step, previous)
             broken = [[Token(NOT_FINITE)] if POISON in chunk.tokens else None for chunk in step.chunks]
-            return output._replace(drawn=[bad or good for bad, good in zip(broken, output.drawn)])
+            return output._replace(sampled=[bad or good for bad, good in zip(broken, output.sampled)])
 
         return run
 

@@ -74,15 +74,15 @@ def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     sampling = Sampling(seed=7, frequency_penalty=0.5, repetition_penalty=1.3, logprobs=0)
     split(driver, folder)
     (calm,) = driver.run([Request(list(prompt), sampling, 12, salt="calm")])
-    moved = Request(list(prompt), sampling, 12, score_from=1)
-    driver.run([moved], until=lambda: moved.scored)
+    moved = Request(list(prompt), sampling, 12, prompt_logprobs_from=1)
+    driver.run([moved], until=lambda: moved.prompt_logprobs)
     for layers, until in (((0, 2), lambda: len(moved.output_tokens) > 5), ((3, 7), lambda: False)):
         driver.kill(next(shard for shard in driver.admission.shards if (shard.layers.first == 0) == (layers[0] == 0)))
         driver.join_shard(hops.load(folder, layers))
         driver.run(until=until)
     assert moved.restarts == 2 and moved.tokens == calm.tokens
     logprobs, experts = oracle.forward(oracle.load(str(folder)), moved.tokens[:-1])
-    found = [token.logprob for token in moved.scored + moved.output_tokens]
+    found = [token.logprob for token in moved.prompt_logprobs + moved.output_tokens]
     np.testing.assert_allclose(found, logprobs[np.arange(len(logprobs)), moved.tokens[1:]], atol=1e-4)
     np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
 

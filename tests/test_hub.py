@@ -93,7 +93,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
 def test_a_shard_downloads_only_its_files_and_then_needs_no_hub(hub, checkpoint, monkeypatch):
     head = hops.load(MODEL, (0, 1))
     assert hub.downloads == ["config.json", INDEX, FILES[0]]
-    assert head.info.identity["revision"] == COMMIT
+    assert head.info.model_identity["revision"] == COMMIT
     hops.load(MODEL, (2, 7))
     assert hub.downloads[3:] == FILES[1:]
     hub.shutdown()

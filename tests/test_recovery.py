@@ -28,12 +28,12 @@ from tests.serving import ON_HEAD, Server, kill_router, rows_of, until
 STAGES = ["0-3", "2-5", "5-7"]
 GPU_SHARDS = {"head": "0-4", "tail": "3-7", "tail-spare": "4-7"}
 SAMPLED = {"temperature": 1.0, "seed": 11, "presence_penalty": 0.5, "stop": ["never ever"], "ignore_eos": True}
-WISHES = {"logprobs": 0, "return_token_ids": True, "return_routed_experts": True}
+EXTRA_FIELDS = {"logprobs": 0, "return_token_ids": True, "return_routed_experts": True}
 
 
 def stream(server, body, events):
     """Fills `events` as they come, so that the test can watch."""
-    for event in server.events("/v1/completions", body | WISHES | {"stream_options": {"include_usage": True}}):
+    for event in server.events("/v1/completions", body | EXTRA_FIELDS | {"stream_options": {"include_usage": True}}):
         events.append(event)
     *chunks, experts, usage = events
     choices = [chunk["choices"][0] for chunk in chunks]
@@ -45,7 +45,7 @@ def stream(server, body, events):
 
 def assert_undisturbed(server, folder, body, found):
     tokens, logprobs, rows, text = found
-    (calm,) = server.call("/v1/completions", body | WISHES)["choices"]
+    (calm,) = server.call("/v1/completions", body | EXTRA_FIELDS)["choices"]
     assert (tokens, text) == (calm["token_ids"], calm["text"])
     truth = oracle.Truth(tokens, *oracle.forward(oracle.load(str(folder)), body["prompt"] + tokens[:-1]))
     oracle.assert_matches(truth, tokens, logprobs, rows)
@@ -326,7 +326,7 @@ def test_no_state_is_a_dead_end(site, checkpoint, tmp_path):
     serve.run(lapstrake.build_shard(args), name="spare", route_prefix=None)
 
     def assert_serves(weights):
-        body = {"prompt": oracle.prompt(9), "temperature": 0, "max_tokens": 4, "ignore_eos": True} | WISHES
+        body = {"prompt": oracle.prompt(9), "temperature": 0, "max_tokens": 4, "ignore_eos": True} | EXTRA_FIELDS
         (choice,) = server.call("/v1/completions", body)["choices"]
         truth = oracle.greedy(weights, body["prompt"], 4)
         oracle.assert_matches(truth, choice["token_ids"], choice["logprobs"]["token_logprobs"])

@@ -209,14 +209,14 @@ def test_an_abort_returns_what_was_made_with_its_rows(server, folder, path, fiel
 
 
 @pytest.mark.parametrize(("mode", "seated"), [("retract", 0), ("in_place", 1)])
-def test_a_pause_holds_requests(server, folder, mode, seated):
+def test_a_pause_holds_requests(server, folder, mode, admitted):
     with ThreadPoolExecutor() as pool:
         answer = under_way(server, pool, 300)
         server.call("/pause_generation", {"mode": mode})
         made, late = server.metric("generation_tokens_total"), pool.submit(server.call, "/generate", body())
-        until(lambda: server.metric("num_requests_waiting") == 2 - seated)
+        until(lambda: server.metric("num_requests_waiting") == 2 - admitted)
         server.call("/flush_cache")
-        assert server.metric("generation_tokens_total") == made and server.shards()["layers-0-4"]["running"] == seated
+        assert server.metric("generation_tokens_total") == made and server.shards()["layers-0-4"]["running"] == admitted
         server.call("/continue_generation", {})
         for each in (answer, late):
             assert_from(folder, each.result())

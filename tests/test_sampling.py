@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from shards.protocol.messages import NOT_FINITE, Sampling
 from shards.runtime.history import History
-from shards.runtime.sampling import Draw, sample, score
+from shards.runtime.sampling import SampleRequest, sample, score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]
@@ -32,7 +32,7 @@ def expected(row, sampling):
 def draw(row, sampling, count=1):
     return sample(
         row.repeat(count, 1).to(DEVICE),
-        [Draw(sampling, len(HISTORY) + at, 2, History(HISTORY, 2)) for at in range(count)],
+        [SampleRequest(sampling, len(HISTORY) + at, 2, History(HISTORY, 2)) for at in range(count)],
     )
 
 
@@ -59,8 +59,10 @@ def test_a_draw_depends_on_seed_and_position_alone():
     alone = [token.id for token in draw(logits(), Sampling(seed=5), 20)]
     others = [Sampling(temperature=0), Sampling(top_k=3, seed=1), Sampling(top_p=0.5)]
     for at, token in enumerate(alone):
-        draws = [Draw(each, len(HISTORY) + at, 2, History(HISTORY, 2)) for each in (*others, Sampling(seed=5))]
-        assert sample(logits().repeat(4, 1).to(DEVICE), draws)[-1].id == token
+        requests = [
+            SampleRequest(each, len(HISTORY) + at, 2, History(HISTORY, 2)) for each in (*others, Sampling(seed=5))
+        ]
+        assert sample(logits().repeat(4, 1).to(DEVICE), requests)[-1].id == token
     assert alone != [token.id for token in draw(logits(), Sampling(seed=6), 20)]
 
 
@@ -72,11 +74,13 @@ def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
         dict(stop_ids=frozenset(range(4000)), min_tokens=9, logprobs=2, scale_logprobs=True),
     ]  # fmt: skip
     samplings = [Sampling(**fields, seed=seed, report_kept=True) for seed in range(5) for fields in settings]
-    draws = [Draw(each, len(HISTORY), 2, History(HISTORY, 2), odd if each.seed == 3 else None) for each in samplings]
-    rows = torch.randn(len(draws), 5000, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    requests = [
+        SampleRequest(each, len(HISTORY), 2, History(HISTORY, 2), odd if each.seed == 3 else None) for each in samplings
+    ]
+    rows = torch.randn(len(requests), 5000, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     rows[4] = rows[2, 7] = rows[7, 4500] = torch.nan
     rows[8, 1], rows[9] = torch.inf, -torch.inf
-    for at, (row, one, token) in enumerate(zip(rows.clone(), draws, sample(rows, draws))):
+    for at, (row, one, token) in enumerate(zip(rows.clone(), requests, sample(rows, requests))):
         (alone,) = sample(row[None], [one])
         assert (token.id == NOT_FINITE) == (at in (2, 4, 7, 8, 9))
         assert one.allowed is None or token.id % 2

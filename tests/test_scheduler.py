@@ -110,7 +110,7 @@ def test_requests_wait_for_missing_layers_until_the_timeout():
 
 def test_the_queue_is_bounded():
     driver = Driver(max_queued=2)
-    join(driver, 0, 7, seats=2)
+    join(driver, 0, 7, seq_slots=2)
     accepted = [request([index], 3) for index in range(4)]
     driver.scheduler.add(accepted[:3])
     for count in (2, 1):
@@ -154,7 +154,7 @@ def test_under_load_equal_shards_share_the_layers_evenly():
 
 def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotten():
     driver = Driver()
-    slow, _ = join(driver, 0, 6, seconds=0.002, seats=8), join(driver, 1, 7, seconds=0.001, seats=8)
+    slow, _ = join(driver, 0, 6, seconds=0.002, seq_slots=8), join(driver, 1, 7, seconds=0.001, seq_slots=8)
     driver.run([request([index], 60) for index in range(8)])
     for index in range(8):
         driver.scheduler.add([request([index], 9)])
@@ -170,7 +170,7 @@ def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotte
 @pytest.mark.parametrize("together", [True, False])
 def test_the_first_request_of_a_burst_follows_the_hand_over(together):
     driver = Driver()
-    join(driver, 0, 6, seats=13), join(driver, 1, 7, seats=13)
+    join(driver, 0, 6, seq_slots=13), join(driver, 1, 7, seq_slots=13)
     first, *others = burst = [request([index] * 20, 9) for index in range(12)]
     if not together:
         driver.run([first], until=lambda: driver.sent)
@@ -194,7 +194,7 @@ def test_a_request_with_more_to_compute_again_than_to_gain_keeps_its_hand_over()
 
 def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
     driver = Driver()
-    join(driver, 0, 6, seats=12), join(driver, 1, 7, seats=12)
+    join(driver, 0, 6, seq_slots=12), join(driver, 1, 7, seq_slots=12)
     driver.run([request([0], 12)], until=lambda: driver.count("generation_tokens"))
     driver.scheduler.add([request([index], 9) for index in range(11)])
     assert [len(on_route) for on_route in driver.admission.running_by_route.values()] == [1, 11]
@@ -204,8 +204,8 @@ def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
 
 def test_copies_share_the_load_by_their_speed():
     driver = Driver()
-    join(driver, 0, 3, seats=32)
-    fast, slow = (join(driver, 4, 7, seconds=seconds, seats=32) for seconds in (0.001, 0.004))
+    join(driver, 0, 3, seq_slots=32)
+    fast, slow = (join(driver, 4, 7, seconds=seconds, seq_slots=32) for seconds in (0.001, 0.004))
     driver.run([request([index], 40) for index in range(2)])
     driver.scheduler.add([request([index], 9) for index in range(20)])
     assert fast.running > 2 * slow.running > 0

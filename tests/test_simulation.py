@@ -52,7 +52,7 @@ class World:
             span,
             blocks=choose.choice(CACHES),
             states=self.states,
-            seats=choose.choice([2, 8]),
+            seq_slots=choose.choice([2, 8]),
             step_tokens=choose.choice([5, 32]),
             seconds=choose.choice([0.001, 0.003]),
         )

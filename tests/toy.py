@@ -27,33 +27,47 @@ def answer(prompt, count):
 
 
 class ToyShard:
-    def __init__(self, layers, blocks=64, states=0, seats=8, step_tokens=32, seconds=0.001, name="toy"):
+    def __init__(self, layers, blocks=64, states=0, seq_slots=8, step_tokens=32, seconds=0.001, name="toy"):
         self.info = ShardInfo(
-            name, layers, "cpu", "float32", "toy", 0, 0, blocks, states, seats, step_tokens, 4096, not states, {}, {}
+            name,
+            layers,
+            "cpu",
+            "float32",
+            "toy",
+            0,
+            0,
+            blocks,
+            states,
+            seq_slots,
+            step_tokens,
+            4096,
+            not states,
+            {},
+            {},
         )
-        self.seconds, self.seats, self.pages, self.states = seconds, {}, {}, {}
+        self.seconds, self.seq_slots, self.pages, self.states = seconds, {}, {}, {}
 
     def __call__(self, step, previous):
-        hidden, rows, drawn, inputs = [], [], [], previous and iter(previous.hidden)
+        hidden, rows, sampled, inputs = [], [], [], previous and iter(previous.hidden)
         for chunk in step.chunks:
             own = self._chunk(
                 step.span, chunk, [next(inputs) for _ in chunk.tokens] if previous else chunk.tokens, rows
             )
             hidden += own
-            tokens = [value % VOCABULARY for value in own[len(own) - chunk.draws :]]
-            drafts = chunk.tokens[len(own) - chunk.draws + 1 :]
+            tokens = [value % VOCABULARY for value in own[len(own) - chunk.num_samples :]]
+            drafts = chunk.tokens[len(own) - chunk.num_samples + 1 :]
             right = next((at for at, draft in enumerate(drafts) if draft != tokens[at]), len(drafts))
-            drawn.append([Token(token) for token in tokens[: right + 1]])
+            sampled.append([Token(token) for token in tokens[: right + 1]])
         report = HopReport(step.span, np.array(rows, np.uint8), self.seconds * len(step.span.layers), 0.0, 0)
-        return Output(hidden, [*(previous.hops if previous else []), report], drawn, [[] for _ in drawn])
+        return Output(hidden, [*(previous.hops if previous else []), report], sampled, [[] for _ in sampled])
 
     def _chunk(self, span, chunk, inputs, rows):
-        if opening := chunk.opening:
-            self.seats[chunk.seat] = opening.state, []
-            self.states[opening.state] = dict(self.states.get(opening.restore, {}) if opening.restore >= 0 else {})
-        if chunk.seat not in self.seats:
+        if init := chunk.init:
+            self.seq_slots[chunk.seq_slot] = init.state, []
+            self.states[init.state] = dict(self.states.get(init.restore, {}) if init.restore >= 0 else {})
+        if chunk.seq_slot not in self.seq_slots:
             raise StaleStep
-        slot, table = self.seats[chunk.seat]
+        slot, table = self.seq_slots[chunk.seq_slot]
         table += chunk.blocks
         outputs = []
         for position, hidden in enumerate(inputs, chunk.position):

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         print("\n".join(check(config, local)), flush=True)
     _anchor_paths(config)
     if local:
-        _demand_port(config["http_options"]["host"], int(config["http_options"]["port"]))
+        _require_port(config["http_options"]["host"], int(config["http_options"]["port"]))
     # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
     with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder):
         Path("serve_config.yaml").write_text(yaml.safe_dump(config))
@@ -118,7 +118,7 @@ def _absolute(path: str) -> str:
     return path if path.startswith("~") else os.path.abspath(path)
 
 
-def _demand_port(host: str, port: int) -> None:
+def _require_port(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:

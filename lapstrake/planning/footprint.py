@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from shards.checkpoint.config import ModelConfig
-from shards.model.cache import SLOTS_PER_SEAT, Layout, layout_of, size_cache
+from shards.model.cache import STATES_PER_SEQUENCE, Layout, layout_of, size_cache
 from shards.protocol.messages import BLOCK, Span
 from shards.protocol.options import ShardOptions
 from shards.runtime.memory import GIB
@@ -43,7 +43,7 @@ class Footprint:
         """Of weights and of cache, over the layers before each index."""
         blocks = math.ceil(self.context / BLOCK)
         caches = (
-            each.nbytes * self.concurrency * (SLOTS_PER_SEAT if each.slotted else blocks) for each in self.layouts
+            each.nbytes * self.concurrency * (STATES_PER_SEQUENCE if each.slotted else blocks) for each in self.layouts
         )
         return [0, *accumulate(self.layers)], [0, *accumulate(caches)]
 

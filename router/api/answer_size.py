@@ -12,7 +12,7 @@ from router.scheduling.request import Request
 
 # Bytes, as Python objects and as JSON together.
 ALTERNATIVE_BYTES = 160
-SCORED_TOKEN_BYTES = 250
+PROMPT_LOGPROB_BYTES = 250
 KEPT_ID_BYTES = 10
 ECHOED_ID_BYTES = 7
 
@@ -57,9 +57,9 @@ class AnswerSize:
 
 def _prompt_bytes(params: GenerationParams) -> int:
     size = len(params.echo) + params.returns_prompt * len(params.tokens) * ECHOED_ID_BYTES
-    if params.score_from is not None:
-        scored = max(0, len(params.tokens) - params.score_from)
-        size += scored * (SCORED_TOKEN_BYTES + (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES)
+    if params.prompt_logprobs_from is not None:
+        num_prompt_logprobs = max(0, len(params.tokens) - params.prompt_logprobs_from)
+        size += num_prompt_logprobs * (PROMPT_LOGPROB_BYTES + (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES)
     return size
 
 

@@ -46,7 +46,7 @@ class Completion(Answer):
                 grammar=grammar,
                 logprobs=body.logprobs,
                 default_max_tokens=DEFAULT_MAX_TOKENS,
-                score_from=1 if body.echo and body.logprobs is not None else None,
+                prompt_logprobs_from=1 if body.echo and body.logprobs is not None else None,
                 echo=echo,
                 returns_prompt=body.return_token_ids or body.return_prompt_token_ids,
             )
@@ -71,7 +71,7 @@ class Completion(Answer):
                 piece["prompt_token_ids"] = array(params.tokens)
             if body.echo:
                 piece["text"] = params.echo + text
-                tokens = [Token(params.tokens[0]), *choice.request.scored, *tokens]
+                tokens = [Token(params.tokens[0]), *choice.request.prompt_logprobs, *tokens]
         if body.logprobs is not None:
             piece["logprobs"] = self._logprobs(index, choice, tokens, body.logprobs)
         return piece

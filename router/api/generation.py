@@ -159,7 +159,7 @@ class Service:
                 params.max_tokens,
                 id=params.id,
                 salt=params.salt,
-                score_from=params.score_from,
+                prompt_logprobs_from=params.prompt_logprobs_from,
                 reader=detokenizer,
                 constraint=constraints[params.grammar].pop() if params.grammar else None,
                 twin=request,

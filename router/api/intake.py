@@ -31,7 +31,7 @@ class GenerationParams:
     max_tokens: int
     id: str
     salt: str = ""
-    score_from: int | None = None
+    prompt_logprobs_from: int | None = None
     keep_stop: bool = False
     starts_text: bool = False
     markers: frozenset[int] = frozenset()

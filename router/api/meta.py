@@ -53,7 +53,7 @@ def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None)
 
     sides = {"input": [], "output": request.output_tokens}
     if input_from is not None and input_from < request.prompt_len:
-        sides["input"] = [Token(request.tokens[input_from]), *request.scored]
+        sides["input"] = [Token(request.tokens[input_from]), *request.prompt_logprobs]
     fields: dict[str, Any] = {"output_token_logprobs_length": len(request.output_tokens)}
     for side, tokens in sides.items():
         fields[f"{side}_token_logprobs"] = array(tokens, lambda token: entry(token.id, token.logprob))

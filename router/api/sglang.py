@@ -74,7 +74,7 @@ class Generation:
             max_tokens,
             rid or uuid.uuid4().hex,
             salt=json.dumps([body.cache_salt, body.extra_key]) if body.extra_key else body.cache_salt,
-            score_from=None if self.input_from is None else self.input_from + 1,
+            prompt_logprobs_from=None if self.input_from is None else self.input_from + 1,
             grammar=grammar,
         )
         if body.return_routed_experts:
@@ -105,7 +105,7 @@ class Generation:
             for index in changed:
                 choice = call.choices[index]
                 request = choice.request
-                size = choice.shown + len(request.scored)
+                size = choice.shown + len(request.prompt_logprobs)
                 growth = GROWTH if repeated < REPEATED_ENTRIES else 1
                 if request.finish or len(request.output_tokens) - choice.shown >= size // growth:
                     repeated += size * entry_weight

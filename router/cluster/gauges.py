@@ -26,7 +26,7 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         admission, shards = self.admission, self.admission.shards
         whole = {
-            "num_requests_running": ("Requests with a seat", len(admission.running)),
+            "num_requests_running": ("Requests that were admitted", len(admission.running)),
             "num_requests_waiting": ("Requests in the queue", len(admission.waiting)),
             "kv_cache_usage_perc": (
                 "The fullest shard's cache, 0 to 1",
@@ -50,7 +50,7 @@ class Gauges(Collector):
             "first_layer": ("The start of its range", {name: span.first for name, span in ranges.items()}),
             "last_layer": ("The end of its range", {name: span.last for name, span in ranges.items()}),
             "cache_usage_perc": ("Cache held by running requests, 0 to 1", {p.name: p.cache_used for p in shards}),
-            "requests_running": ("Requests with a seat on it", {p.name: p.running for p in shards}),
+            "requests_running": ("Requests that run on it", {p.name: p.running for p in shards}),
             "weight_bytes": ("Its weights", {p.name: p.info.weight_bytes for p in shards}),
             "slowness": ("Its time for a layer, against the others'", {p.name: p.slowness for p in shards}),
             "max_step_tokens": ("The largest step that it is sent", {p.name: p.step_limit.tokens for p in shards}),

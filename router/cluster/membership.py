@@ -11,8 +11,8 @@ from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHan
 from router.scheduling.routes import format_spans, held_by_fewer
 from router.scheduling.shard_state import ShardState
 from shards.protocol.fence import epoch_after
-from shards.protocol.messages import Pulse, ShardInfo, Span, Weights
-from shards.protocol.timeouts import patiently
+from shards.protocol.messages import Heartbeat, ShardInfo, Span, Weights
+from shards.protocol.timeouts import wait_for_ticks
 
 log = logging.getLogger("lapstrake")
 POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
@@ -26,7 +26,7 @@ class Member:
     """A worker, whether or not it serves."""
 
     worker: WorkerHandle
-    pulse: Pulse | None = None
+    heartbeat: Heartbeat | None = None
     info: ShardInfo | None = None  # once attached
     shard: ShardState | None = None  # while it serves
     refusal: str | None = None
@@ -52,26 +52,26 @@ class Member:
             return "It does not answer, or makes no progress."
         if self.refusal:
             return self.refusal
-        if self.pulse and not self.pulse.loaded:
+        if self.heartbeat and not self.heartbeat.loaded:
             return "It is loading its weights and compiling its kernels."
         return self.waits_for or "It is about to join."
 
     @property
     def has_router(self) -> bool:
-        return bool(self.pulse and self.pulse.router_alive and not self.silent)
+        return bool(self.heartbeat and self.heartbeat.router_alive and not self.silent)
 
 
 class Membership:
-    def __init__(self, steps: StepLoop, directory: Directory, recipe: str, max_model_len: int) -> None:
+    def __init__(self, steps: StepLoop, directory: Directory, settings_digest: str, max_model_len: int) -> None:
         self.steps = steps
         self.scheduler = steps.scheduler
         self.admission = steps.scheduler.admission
         self.directory = directory
-        self.recipe = recipe
+        self.settings_digest = settings_digest
         self.max_model_len = max_model_len
         self.members: dict[str, Member] = {}
         self.weights = Weights()
-        self.identity: dict[str, str] = {}
+        self.model_identity: dict[str, str] = {}
         self.digests: dict[int, str] = {}
         self.ranges: dict[str, Span] = {}  # by shard name, for all that ever served and did not leave in order
         self.has_experts: dict[int, bool] = {}
@@ -98,9 +98,11 @@ class Membership:
                 look_is_over = self.scheduler.clock() - began > FIRST_LOOK_SECONDS
                 members = self.members.values()
                 if not self.steps.epoch:
-                    if (look_is_over or all(each.pulse for each in members)) and self._take_over():
+                    if (look_is_over or all(each.heartbeat for each in members)) and self._take_over():
                         began = self.scheduler.clock()
-                elif look_is_over or all(each.info or (each.pulse and not each.pulse.loaded) for each in members):
+                elif look_is_over or all(
+                    each.info or (each.heartbeat and not each.heartbeat.loaded) for each in members
+                ):
                     self._looked.set()
             await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
 
@@ -111,15 +113,15 @@ class Membership:
             for member in members:
                 member.waits_for = "Another router is using the service's shards: this one takes over when it stops."
             return False
-        self.steps.epoch = epoch_after(max((each.pulse.epoch for each in members if each.pulse), default=""))
+        self.steps.epoch = epoch_after(max((each.heartbeat.epoch for each in members if each.heartbeat), default=""))
         return True
 
     async def _watch(self, member: Member) -> None:
         while not self.scheduler.superseded:
             try:
-                pulse = await self._ping(member)
+                heartbeat = await self._ping(member)
                 if self.steps.epoch:
-                    await self._follow(member, pulse)
+                    await self._follow(member, heartbeat)
             except (WorkerError, TimeoutError):
                 if member.shard:
                     log.warning("Lost the shard %s", member.shard)
@@ -127,44 +129,44 @@ class Membership:
                 member.silent, member.info = True, None
             await asyncio.sleep(POLL_SECONDS if self.steps.epoch else 0.2)
 
-    async def _follow(self, member: Member, pulse: Pulse) -> None:
-        if pulse.epoch > self.steps.epoch:
-            if pulse.router_alive:
+    async def _follow(self, member: Member, heartbeat: Heartbeat) -> None:
+        if heartbeat.epoch > self.steps.epoch:
+            if heartbeat.router_alive:
                 return self.steps.resign()
-            self.steps.epoch = epoch_after(pulse.epoch)  # that router is gone: all workers are attached anew
+            self.steps.epoch = epoch_after(heartbeat.epoch)  # that router is gone: all workers are attached anew
             for other in self.members.values():
                 self.dismiss(other, blame=False)
-        if member.shard not in self.admission.shards or pulse.epoch != self.steps.epoch:
+        if member.shard not in self.admission.shards or heartbeat.epoch != self.steps.epoch:
             self.dismiss(member, blame=False)  # the step loop found it gone first
         if member.shard:
-            member.shard.draining = pulse.draining
-        elif pulse.draining:
+            member.shard.draining = heartbeat.draining
+        elif heartbeat.draining:
             member.waits_for = "It is stopping."
-        elif pulse.loaded:
-            await self._consider(member, pulse)
+        elif heartbeat.loaded:
+            await self._consider(member, heartbeat)
 
-    async def _ping(self, member: Member) -> Pulse:
+    async def _ping(self, member: Member) -> Heartbeat:
         shard = member.shard
         began = self.scheduler.clock()
         news: dict[str, Any] = {"running": 0, "demand": 0.0}
         if shard:
             copies = sum(other.layers == shard.layers for other in self.admission.shards)
             demand = shard.running + len(self.admission.waiting) / max(1, copies)
-            news = {"running": shard.running, "demand": demand, "recipe": self.recipe}
+            news = {"running": shard.running, "demand": demand, "settings_digest": self.settings_digest}
 
         def waiting(seconds: float) -> None:
             if shard:  # new requests avoid it long before it counts as lost
                 shard.link_seconds = max(shard.link_seconds, seconds)
 
         answer = member.worker.ping(router=self.steps.epoch, **news)
-        pulse = await patiently(answer, self.steps.hang_timeout, waiting)
-        if pulse.stalled:
+        heartbeat = await wait_for_ticks(answer, self.steps.hang_timeout, waiting)
+        if heartbeat.stalled:
             raise TimeoutError
         if shard:  # queueing only ever adds, so the estimate falls at once and rises slowly
             one_way = (self.scheduler.clock() - began) / 2
             shard.link_seconds = min(one_way, 1.1 * shard.link_seconds + 1e-4)
-        member.pulse, member.silent = pulse, False
-        return pulse
+        member.heartbeat, member.silent = heartbeat, False
+        return heartbeat
 
     def dismiss(self, member: Member, blame: bool = True) -> None:
         if member.shard:
@@ -178,19 +180,21 @@ class Membership:
         self.scheduler.version = weights.version
         self.digests |= dict(weights.digests)
 
-    async def _consider(self, member: Member, pulse: Pulse) -> None:
+    async def _consider(self, member: Member, heartbeat: Heartbeat) -> None:
         member.waits_for = None
         if self.lock.locked():
             member.waits_for = "It joins once the weights have changed."
             return
         if member.refusal and member.refused_at == self.weights.serial and self.scheduler.clock() < member.retry_at:
             return
-        trusted = pulse.recipe == self.recipe  # built with this router's settings, or let in by one like it
+        trusted = (
+            heartbeat.settings_digest == self.settings_digest
+        )  # built with this router's settings, or let in by one like it
         epoch = self.steps.epoch
-        info = member.info = await patiently(member.worker.attach(epoch), self.steps.hang_timeout)
-        linked = await self.steps.transport.connect(pulse.node_id, info.address)
+        info = member.info = await wait_for_ticks(member.worker.attach(epoch), self.steps.hang_timeout)
+        linked = await self.steps.transport.connect(heartbeat.node_id, info.address)
         if trusted and not self.lock.locked():
-            self.identity = self.identity or info.identity
+            self.model_identity = self.model_identity or info.model_identity
             if info.weights.serial > self.weights.serial:
                 self._catch_up(info.weights)
         await self._looked.wait()
@@ -228,7 +232,7 @@ class Membership:
         known = (Span(layer, layer) for layer in self.digests if layer >= 0)
         gaps = held_by_fewer(1, known, self.admission.num_layers)
         unknown = [gap for gap in gaps if gap.first <= info.layers.last and info.layers.first <= gap.last]
-        if self.identity and self.digests.keys() >= info.digests.keys():
+        if self.model_identity and self.digests.keys() >= info.digests.keys():
             return None
         layers = format_spans(unknown or [info.layers])
         return (
@@ -252,9 +256,9 @@ class Membership:
         return next(each for at in count() if (each := f"{name}.{at}" if at else name) not in taken)
 
     def mismatch(self, info: ShardInfo) -> str | None:
-        for key, value in self.identity.items():
-            if info.identity.get(key) != value:
-                return f"Its {key} is {info.identity.get(key)}, but the service's is {value}: make them equal."
+        for key, value in self.model_identity.items():
+            if info.model_identity.get(key) != value:
+                return f"Its {key} is {info.model_identity.get(key)}, but the service's is {value}: make them equal."
         if info.max_model_len < self.max_model_len:
             return f"Its `max_model_len` is {info.max_model_len}, but the service's is {self.max_model_len}: raise it."
         return None

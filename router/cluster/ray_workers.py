@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
-from shards.protocol.messages import NAMESPACE, Pulse, ShardInfo, Weights
+from shards.protocol.messages import NAMESPACE, Heartbeat, ShardInfo, Weights
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -21,7 +21,7 @@ class RayWorker:
     def __init__(self, actor: ray.actor.ActorHandle) -> None:
         self.actor = actor
 
-    async def ping(self, **news: Any) -> Pulse:
+    async def ping(self, **news: Any) -> Heartbeat:
         return await _result(self.actor.ping.remote(**news))
 
     async def attach(self, epoch: str) -> ShardInfo:

@@ -26,7 +26,7 @@ class Status:
         return _hops(self._admission.next_route() or ())
 
     def shards(self) -> list[dict[str, Any]]:
-        entries = [_shard(member) for member in self._membership.members.values() if member.pulse]
+        entries = [_shard(member) for member in self._membership.members.values() if member.heartbeat]
         return sorted(entries, key=lambda entry: (entry["layers"], entry["shard"]))
 
     def overview(self) -> dict[str, Any]:
@@ -56,15 +56,15 @@ def _hops(route: Route) -> list[dict[str, Any]]:
 
 def _shard(member: Member) -> dict[str, Any]:
     """A worker that is still loading has told only who it is."""
-    pulse = member.pulse
+    heartbeat = member.heartbeat
     shard = member.shard
-    assert pulse
+    assert heartbeat
     return {
-        "shard": (shard or pulse).name,
-        "layers": pulse.layers,
+        "shard": (shard or heartbeat).name,
+        "layers": heartbeat.layers,
         "state": member.state,
-        "node_id": pulse.node_id,
-        "pid": pulse.pid,
+        "node_id": heartbeat.node_id,
+        "pid": heartbeat.pid,
         **{name: getattr(member.info, name, None) for name in SHARD_FIELDS},
         "cache_used": shard.cache_used if shard else 0.0,
         "running": shard.running if shard else 0,

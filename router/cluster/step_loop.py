@@ -94,7 +94,9 @@ class StepLoop:
         findings = await self._examine(step, test_links=True)
         if step.dropped or step.outcome is not None:
             return
-        if not self._deadlines.extend(step, (pulse.oldest_recent_step for pulse in findings.pulses.values())):
+        if not self._deadlines.extend(
+            step, (heartbeat.oldest_recent_step for heartbeat in findings.heartbeats.values())
+        ):
             self._put(step, TimeoutError("It is overdue, and no shard is working on it"))
 
     async def _examine(self, step: PendingStep, test_links: bool) -> Findings:
@@ -102,9 +104,9 @@ class StepLoop:
         chain = chain_of(step.route)
         findings = await examine(chain, self.hang_timeout, test_links)
         for shard in chain:
-            if shard not in findings.pulses:
+            if shard not in findings.heartbeats:
                 self.lose(shard)
-            elif findings.pulses[shard].epoch != self.epoch:  # another router has attached it
+            elif findings.heartbeats[shard].epoch != self.epoch:  # another router has attached it
                 self.lose(shard, blame=False)
         for sender, receiver in findings.broken_links:
             if self._both_serve(sender, receiver) and receiver not in sender.unreachable:

@@ -15,7 +15,7 @@ import ray
 from router.cluster.ray_workers import cause_of
 from router.cluster.workers import Outcome
 from router.scheduling.steps import PendingStep
-from shards.protocol.sockets import Links, Parcel
+from shards.protocol.sockets import Envelope, LocalSockets
 
 MAX_SOCKET_TOKENS = 32  # a step's activations should fit in a socket's buffer
 
@@ -31,7 +31,7 @@ class RayTransport:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._node_id = ray.get_runtime_context().get_node_id()
-        self._sockets = Links(self._on_envelope, self._on_socket_closed)
+        self._sockets = LocalSockets(self._on_envelope, self._on_socket_closed)
         self._in_flight: dict[int, InFlight] = {}  # by step id
 
     async def listen(self) -> None:
@@ -52,7 +52,7 @@ class RayTransport:
         # Sockets and actor calls have no order between them, so only a step that needs none may take the sockets.
         if is_local and step.tokens <= MAX_SOCKET_TOKENS and step.is_independent:
             self._in_flight[step.id] = InFlight(deliver, addresses=addresses)
-            self._sockets.send(addresses[0], Parcel(step.id, list(zip(addresses, messages)), self._sockets.address))
+            self._sockets.send(addresses[0], Envelope(step.id, list(zip(addresses, messages)), self._sockets.address))
         else:
             refs = self._call(step, messages)
             self._in_flight[step.id] = InFlight(deliver, refs=refs)
@@ -80,9 +80,11 @@ class RayTransport:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._deliver, step_id, outcome, context=contextvars.Context())
 
-    def _on_envelope(self, parcel: Parcel) -> None:
-        assert parcel.outcome is not None
-        self._deliver(parcel.id, pickle.loads(parcel.outcome) if isinstance(parcel.outcome, bytes) else parcel.outcome)
+    def _on_envelope(self, envelope: Envelope) -> None:
+        assert envelope.outcome is not None
+        self._deliver(
+            envelope.id, pickle.loads(envelope.outcome) if isinstance(envelope.outcome, bytes) else envelope.outcome
+        )
 
     def _on_socket_closed(self, address: str) -> None:
         """A worker's socket closes when it dies, and the steps that it held go with it."""

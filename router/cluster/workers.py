@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from router.scheduling.steps import PendingStep
-from shards.protocol.messages import Output, Pulse, ShardInfo, Weights
+from shards.protocol.messages import Heartbeat, Output, ShardInfo, Weights
 
 Outcome = Output | BaseException
 
@@ -25,7 +25,7 @@ class CallFailed(WorkerError):
 class WorkerHandle(Protocol):
     """One incarnation of a worker. shards/actor/worker.py describes the calls, which raise only `WorkerError`."""
 
-    async def ping(self, **news: Any) -> Pulse: ...
+    async def ping(self, **news: Any) -> Heartbeat: ...
 
     async def attach(self, epoch: str) -> ShardInfo: ...
 

@@ -75,8 +75,8 @@ class Admission:
         others = (shard for shard in self.ready if shard not in shards)
         return largest_cache(others, self.num_layers) >= len(request.tokens)
 
-    def free_seats(self) -> int:
-        return min(sum(shard.seats.available for shard in shards) for shards in self._holders())
+    def free_seq_slots(self) -> int:
+        return min(sum(shard.seq_slots.available for shard in shards) for shards in self._holders())
 
     def on(self, shard: ShardState) -> list[Allocation]:
         return [
@@ -107,9 +107,9 @@ class Admission:
         admitted = self._admit_in_order(capacity)
         while self._full:
             num_running = len(self.running)
-            if self._share_seats(capacity):
+            if self._share_slots(capacity):
                 admitted += self._admit_in_order(capacity)
-            if len(self.running) >= num_running:  # else seats were yielded, but too few for a long prompt
+            if len(self.running) >= num_running:  # else sequence slots were yielded, but too few for a long prompt
                 break
         return [allocation for allocation in admitted if not allocation.closed]
 
@@ -141,7 +141,7 @@ class Admission:
             return admitted + self._admit_in_order(capacity)
         return admitted
 
-    def _share_seats(self, capacity: int) -> bool:
+    def _share_slots(self, capacity: int) -> bool:
         """Round robin: calls that have their share go to the back of the queue, and yield what they hold beyond it."""
         if all(request.call.size == 1 for request in self.running):
             return False
@@ -207,7 +207,7 @@ class Admission:
         shards = [
             shard
             for shard in self.ready
-            if shard.seats.available and shard.positions >= positions and shard not in avoided
+            if shard.seq_slots.available and shard.positions >= positions and shard not in avoided
             if shard.states.available or not shard.states.size
         ]
         load = self._load()

@@ -1,4 +1,4 @@
-"""A request's stay on one route: the seat, blocks and state slots that it holds on each hop."""
+"""A request's stay on one route: the sequence slot, blocks and state slots that it holds on each hop."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
 from router.scheduling.shard_state import ShardState
-from shards.protocol.messages import BLOCK, Chunk, Opening, Span
+from shards.protocol.messages import BLOCK, Chunk, SequenceInit, Span
 
 
 class Prefix(NamedTuple):
@@ -58,7 +58,7 @@ def fits(request: Request, route: Route, prefix: Prefix) -> bool:
 class HopAllocation:
     shard: ShardState
     span: Span
-    seat: int
+    seq_slot: int
     blocks: list[int] = field(default_factory=list)
     num_blocks_sent: int = 0  # how many of the blocks the shard knows of
     state: int = -1
@@ -87,7 +87,7 @@ class Allocation:
         self.chunks: list[ScheduledChunk] = []  # in flight, oldest first
         self.backlog = 0  # the peak prefill backlog of its route, in tokens, while it was prefilling
         self.closed = False  # its results are ignored, and its cache is freed once no chunk is in flight
-        self.hops = [HopAllocation(shard, span, shard.seats.take()) for shard, span in route]
+        self.hops = [HopAllocation(shard, span, shard.seq_slots.take()) for shard, span in route]
         self.takes_snapshots = caching and any(shard.states.size for shard, _ in route)
         # Snapshots that stay: where this request leaves a shared prefix, and where its prompt ends.
         self.pinned_snapshots = {prefix.stored * BLOCK, (request.prompt_len - 1) // BLOCK * BLOCK}
@@ -134,19 +134,19 @@ class Allocation:
         request = self.request
         position = self.num_scheduled
         tokens = request.tokens[position:end] + drafts
-        draws = 1 + len(drafts) if end == len(request.tokens) else 0
-        allowed = request.constraint.mask() if draws and request.constraint else None
+        num_samples = 1 + len(drafts) if end == len(request.tokens) else 0
+        allowed = request.constraint.mask() if num_samples and request.constraint else None
         targets = self._logprob_targets(position, end)
         forced = self._forced_experts(position, end)
         chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(position + len(tokens)))
         hop_chunks = [
             Chunk(
-                seat=hop.seat,
+                seq_slot=hop.seq_slot,
                 position=position,
                 tokens=tokens,
                 blocks=hop.blocks[hop.num_blocks_sent :],
-                opening=self._opening(hop) if position == self.start else None,
-                draws=draws,
+                init=self._sequence_init(hop) if position == self.start else None,
+                num_samples=num_samples,
                 targets=targets,
                 experts=None if forced is None else forced[:, hop.span.first : hop.span.last + 1],
                 allowed=allowed if hop is self.hops[-1] else None,
@@ -160,17 +160,17 @@ class Allocation:
         self.chunks.append(chunk)
         return chunk, hop_chunks
 
-    def _opening(self, hop: HopAllocation) -> Opening:
+    def _sequence_init(self, hop: HopAllocation) -> SequenceInit:
         request = self.request
         history = request.tokens[: self.start] if request.sampling.penalised else []
-        return Opening(request.sampling, request.prompt_len, history, hop.state, hop.restore)
+        return SequenceInit(request.sampling, request.prompt_len, history, hop.state, hop.restore)
 
     def _logprob_targets(self, position: int, end: int) -> tuple[int, list[int]] | None:
         """The prompt tokens whose logprobs this chunk gives, and the row that predicts the first of them."""
         request = self.request
-        if request.next_scored is None:
+        if request.next_prompt_logprob is None:
             return None
-        first = max(request.next_scored, position + 1)
+        first = max(request.next_prompt_logprob, position + 1)
         last = min(end, request.prompt_len - 1)
         return (first - 1 - position, request.tokens[first : last + 1]) if first <= last else None
 
@@ -238,4 +238,4 @@ class Allocation:
                 hop.shard.blocks.release(number)
             if hop.state >= 0:
                 hop.shard.states.release(hop.state)
-            hop.shard.seats.release(hop.seat)
+            hop.shard.seq_slots.release(hop.seq_slot)

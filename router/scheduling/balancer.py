@@ -28,14 +28,14 @@ class Balancer:
         self.recent: dict[Route, None] = {}  # oldest first
         self.crowds: dict[Chain, float] = {}  # the most requests that each has had lately
 
-    def measure(self, route: Route, tokens: int, draws: int, reports: Sequence[HopReport]) -> None:
+    def measure(self, route: Route, tokens: int, num_samples: int, reports: Sequence[HopReport]) -> None:
         """A step's time depends on its size too, so each hop is compared with what is usual for that size."""
         seconds = [max(report.layer_seconds, 1e-7) / len(report.span.layers) for report in reports]
         level = geometric_mean(each / hop.shard.slowness for each, hop in zip(seconds, route))
         usual = self.usual[tokens.bit_length()] = _toward(self.usual.get(tokens.bit_length(), level), level, 0.25)
         for each, hop in zip(seconds, route):
             hop.shard.slowness = _toward(hop.shard.slowness, each / usual, 0.08)
-        if draws == tokens:
+        if num_samples == tokens:
             self.head_layers = _toward(self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08)
 
     def age(self, shards: Sequence[ShardState], seconds: float) -> None:

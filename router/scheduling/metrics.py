@@ -43,7 +43,7 @@ class Metrics:
         self.expert_bytes_saved = counter("routed_experts_saved_bytes", "Routed experts that an offset left out")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
         self.between_tokens = histogram("inter_token_latency_seconds", "From one step's tokens to the next's")
-        self.queue_time = histogram("request_queue_time_seconds", "From arrival to the first seat")
+        self.queue_time = histogram("request_queue_time_seconds", "From arrival to admission")
         self.latency = histogram("e2e_request_latency_seconds", "From arrival to the end")
         self.pauses = histogram("recovery_pause_seconds", "From losing a shard to the request's next token")
         self.prompt_lengths = histogram("request_prompt_tokens", "Prompt length", TOKENS)
@@ -72,7 +72,7 @@ class Metrics:
         self.cache_queries.inc(request.prompt_len)
         self.cache_hits.inc(request.cached_tokens or 0)
 
-    def drew(self, request: Request, count: int, drafts: int, now: float) -> None:
+    def sampled(self, request: Request, count: int, drafts: int, now: float) -> None:
         self.generation_tokens.inc(count)
         if len(request.output_tokens) == count:
             self.first_token.observe(now - request.arrived_at)

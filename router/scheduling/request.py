@@ -22,7 +22,7 @@ class Finish(NamedTuple):
 
 
 class Reader(Protocol):
-    """Turns the drawn tokens into text."""
+    """Turns the sampled tokens into text."""
 
     def push(self, token: int, is_stop: bool, may_stop: bool) -> str | None:
         """Returns the stop string that this token completed."""
@@ -41,7 +41,7 @@ class Constraint(Protocol):
 
 @dataclass(eq=False)
 class Call:
-    """What the requests of one HTTP request have in common. Seats and prompt steps are shared between calls."""
+    """What the requests of one HTTP request have in common. Calls share slots and prefill steps fairly."""
 
     size: int = 1
     turn: int = 0  # its place among the calls that have prompts to compute
@@ -49,12 +49,12 @@ class Call:
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt, then what was drawn
+    tokens: list[int]  # the prompt, then what was sampled
     sampling: Sampling
     max_tokens: int
     id: str = ""
     salt: str = ""
-    score_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
+    prompt_logprobs_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
     reader: Reader | None = None
     constraint: Constraint | None = None
     drafter: NgramDrafter | None = None
@@ -62,7 +62,7 @@ class Request:
     twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
 
     output_tokens: list[Token] = field(default_factory=list)
-    scored: list[Token] = field(default_factory=list)
+    prompt_logprobs: list[Token] = field(default_factory=list)
     routed_experts: RoutedExperts = field(default_factory=RoutedExperts)
     versions: list[tuple[str, int]] = field(default_factory=list)  # each weight version, and its first output token
     finish: Finish | None = None
@@ -102,20 +102,23 @@ class Request:
 
     @property
     def most_positions(self) -> int:
-        """The cache it can come to need. The last token drawn is never computed."""
+        """The cache it can come to need. The last token sampled is never computed."""
         return self.prompt_len + max(0, self.max_tokens - 1)
 
     @property
-    def next_scored(self) -> int | None:
+    def next_prompt_logprob(self) -> int | None:
         """The next prompt token that needs a logprob."""
-        if self.score_from is None or self.score_from + len(self.scored) >= self.prompt_len:
+        if (
+            self.prompt_logprobs_from is None
+            or self.prompt_logprobs_from + len(self.prompt_logprobs) >= self.prompt_len
+        ):
             return None
-        return self.score_from + len(self.scored)
+        return self.prompt_logprobs_from + len(self.prompt_logprobs)
 
     @property
     def reusable_blocks(self) -> int:
         """A position whose logits are needed must be computed, cached or not."""
-        return 0 if self.skip_prefix_cache else ((self.next_scored or len(self.tokens)) - 1) // BLOCK
+        return 0 if self.skip_prefix_cache else ((self.next_prompt_logprob or len(self.tokens)) - 1) // BLOCK
 
     def append(self, token: Token, version: str) -> Finish | None:
         if self.max_tokens == 0:

@@ -84,16 +84,16 @@ class Scheduler:
             request.order = next(self.admission.orders)
             request.arrived_at = self.clock()
             self.admission.enqueue(request)
-        self.admission.retry()  # it may have a claim to another call's seats
+        self.admission.retry()  # it may have a claim to another call's sequence slots
         self._admit()
 
     def require_room(self, count: int) -> None:
         if self.superseded:
             raise RequestError(SUPERSEDED_MESSAGE, status=503)
         num_waiting = len(self.admission.waiting)
-        free_seats = 0 if self.paused else self.admission.free_seats()
+        free_seq_slots = 0 if self.paused else self.admission.free_seq_slots()
         is_idle = not (num_waiting or self.admission.running)  # then even a call above the limit is taken
-        is_full = num_waiting >= max(1, self.max_queued) or num_waiting + count > self.max_queued + free_seats
+        is_full = num_waiting >= max(1, self.max_queued) or num_waiting + count > self.max_queued + free_seq_slots
         if is_full and not is_idle:
             self.metrics.rejections.inc()
             raise RequestError("The queue is full: try again shortly.", status=429)
@@ -136,7 +136,7 @@ class Scheduler:
     def _has_room(self, route: Route, stages: int) -> bool:
         """Pipeline parallelism: a micro-batch for each stage. Pure prefill gets one more, to keep the first busy."""
         pending = self.pending.get(route, ())
-        return len(pending) < stages or (1 < stages == len(pending) and not any(each.draws for each in pending))
+        return len(pending) < stages or (1 < stages == len(pending) and not any(each.num_samples for each in pending))
 
     def _admit(self) -> None:
         for allocation in [] if self.paused else self.admission.admit():
@@ -179,27 +179,31 @@ class Scheduler:
         first = 0  # the chunk's first row
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None  # [tokens, layers, top_k]
-        for chunk, drawn, scored in zip(step.chunks, output.drawn, output.scored):
-            if not chunk.allocation.closed and (drawn or scored) and NOT_FINITE in (each.id for each in drawn + scored):
+        for chunk, sampled, prompt_logprobs in zip(step.chunks, output.sampled, output.prompt_logprobs):
+            if (
+                not chunk.allocation.closed
+                and (sampled or prompt_logprobs)
+                and NOT_FINITE in (each.id for each in sampled + prompt_logprobs)
+            ):
                 chunk.allocation.withdraw()
                 self.fail(chunk.allocation.request, RequestError(NOT_FINITE_MESSAGE, status=500))
             if not chunk.allocation.closed:
-                chunk.allocation.request.scored += scored
-                self._advance(chunk, None if rows is None else rows[first : first + chunk.length], drawn, now)
+                chunk.allocation.request.prompt_logprobs += prompt_logprobs
+                self._advance(chunk, None if rows is None else rows[first : first + chunk.length], sampled, now)
             chunk.allocation.settle(chunk)
             self.admission.sweep(chunk.allocation)
             first += chunk.length
         for shard, _ in step.route:
             shard.step_limit.succeeded(step.tokens)
-        self.admission.balancer.measure(step.route, step.tokens, sum(map(len, output.drawn)), output.hops)
+        self.admission.balancer.measure(step.route, step.tokens, sum(map(len, output.sampled)), output.hops)
         self.metrics.stepped(step.route, output.hops, rows, step.tokens, now - step.sent_at)
 
-    def _advance(self, chunk: ScheduledChunk, rows: np.ndarray | None, drawn: list[Token], now: float) -> None:
+    def _advance(self, chunk: ScheduledChunk, rows: np.ndarray | None, sampled: list[Token], now: float) -> None:
         request = chunk.allocation.request
         before = len(request.output_tokens)
         finish = None
         try:
-            for token in drawn:
+            for token in sampled:
                 if finish := request.append(token, self.version):
                     break
         except RequestError as error:
@@ -213,9 +217,9 @@ class Scheduler:
             request.max_computed = chunk.position + num_accepted
             self.quarantine.clear(request)
         if chunk.drafts and request.drafter:
-            request.drafter.learn(chunk.drafts, len(drawn) - 1)
+            request.drafter.learn(chunk.drafts, len(sampled) - 1)
         if num_new:
-            self.metrics.drew(request, num_new, chunk.drafts, now)
+            self.metrics.sampled(request, num_new, chunk.drafts, now)
             request.token_at, request.interrupted_at = now, None
             if not before:  # its call has had a prompt computed, so the others' prompts come next
                 request.call.turn = next(self.admission.orders)

@@ -15,7 +15,7 @@ class ShardState:
         self.worker = worker  # the cluster's handle, which scheduling never touches
         self.name = info.name
         self.layers = info.layers
-        self.seats = BlockPool(info.seats)
+        self.seq_slots = BlockPool(info.seq_slots)
         self.blocks = BlockPool(info.blocks)
         self.states = BlockPool(info.states)
         self.step_limit = StepLimit(info.max_step_tokens)
@@ -27,7 +27,7 @@ class ShardState:
 
     @property
     def running(self) -> int:
-        return len(self.seats.holders)
+        return len(self.seq_slots.holders)
 
     @property
     def positions(self) -> int:

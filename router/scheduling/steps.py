@@ -20,7 +20,7 @@ class PendingStep:
     chunks: list[ScheduledChunk] = field(default_factory=list)
     hop_chunks: list[list[Chunk]] = field(default_factory=list)  # the messages: [chunk][hop]
     tokens: int = 0
-    draws: int = 0
+    num_samples: int = 0
     id: int = 0
     live: tuple[int, ...] = ()
     after: list["PendingStep"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
@@ -33,7 +33,7 @@ class PendingStep:
     @property
     def is_independent(self) -> bool:
         """It needs no order with other steps: it continues none in flight, and every chunk samples a token."""
-        return not self.after and all(hop_chunks[0].draws for hop_chunks in self.hop_chunks)
+        return not self.after and all(hop_chunks[0].num_samples for hop_chunks in self.hop_chunks)
 
     def messages(self, epoch: str, now: float = 0.0) -> list[Step]:
         by_hop = zip(self.route, zip(*self.hop_chunks))
@@ -58,7 +58,11 @@ def pack(
     decoding = [each for each in allocations if len(each.request.tokens) - each.num_scheduled == 1][:quota]
     prefilling = [each for each in allocations if len(each.request.tokens) - each.num_scheduled > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
-    drafting = not prefilling and len(decoding) <= DRAFT_WITH_AT_MOST and all(hop.shard.info.rewinds for hop in route)
+    drafting = (
+        not prefilling
+        and len(decoding) <= DRAFT_WITH_AT_MOST
+        and all(hop.shard.info.supports_rollback for hop in route)
+    )
     if prefilling:
         budget = min(budget, len(decoding) + prompt_step(route, _peak_backlog(prefilling)))
     for allocation in (*decoding, *prefilling):
@@ -78,7 +82,7 @@ def pack(
         step.chunks.append(chunk)
         step.hop_chunks.append(hop_chunks)
         step.tokens += chunk.length
-        step.draws += hop_chunks[0].draws
+        step.num_samples += hop_chunks[0].num_samples
     return step if step.chunks else None
 
 

@@ -11,17 +11,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shards.protocol.errors import StaleStep, StepError
-from shards.protocol.sockets import Links, Parcel
+from shards.protocol.sockets import Envelope, LocalSockets
 
 Result = TypeVar("Result")
 
 
-class Relay:
+class ComputeThread:
     def __init__(self, step: Callable[[bytes, bytes | None], bytes]) -> None:
-        self.step, self.links, self.loop = step, Links(self._receive), asyncio.new_event_loop()
+        self.step, self.sockets, self.loop = step, LocalSockets(self._receive), asyncio.new_event_loop()
         self._tasks: set[asyncio.Task] = set()
         threading.Thread(target=self.loop.run_forever, name="steps", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(self.links.listen(), self.loop).result()
+        asyncio.run_coroutine_threadsafe(self.sockets.listen(), self.loop).result()
 
     def call(self, work: Callable[..., Result], *args: Any) -> Result:
         async def run() -> Result:
@@ -29,29 +29,29 @@ class Relay:
 
         return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
 
-    def _receive(self, parcel: Parcel) -> None:
-        (_, step), *legs = parcel.legs
-        assert not isinstance(parcel.outcome, BaseException)
+    def _receive(self, envelope: Envelope) -> None:
+        (_, step), *hops = envelope.hops
+        assert not isinstance(envelope.outcome, BaseException)
         try:
-            self._pass_on(parcel._replace(legs=legs, outcome=self.step(step, parcel.outcome)))
+            self._pass_on(envelope._replace(hops=hops, outcome=self.step(step, envelope.outcome)))
         except Exception as error:
             if not isinstance(error, StaleStep | StepError):
                 logging.getLogger("lapstrake").exception("A step failed")
-            self._pass_on(parcel._replace(legs=[], outcome=_portable(error)))
+            self._pass_on(envelope._replace(hops=[], outcome=_portable(error)))
 
-    def _pass_on(self, parcel: Parcel) -> None:
-        address = parcel.legs[0][0] if parcel.legs else parcel.home
-        if address in self.links.open:
-            return self.links.send(address, parcel)
-        task = self.loop.create_task(self._connect(address, parcel))
+    def _pass_on(self, envelope: Envelope) -> None:
+        address = envelope.hops[0][0] if envelope.hops else envelope.reply_to
+        if address in self.sockets.open:
+            return self.sockets.send(address, envelope)
+        task = self.loop.create_task(self._connect(address, envelope))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _connect(self, address: str, parcel: Parcel) -> None:
-        if await self.links.connect(address):
-            self.links.send(address, parcel)
-        elif parcel.legs:
-            self._pass_on(parcel._replace(legs=[], outcome=ConnectionError("The next hop cannot be reached")))
+    async def _connect(self, address: str, envelope: Envelope) -> None:
+        if await self.sockets.connect(address):
+            self.sockets.send(address, envelope)
+        elif envelope.hops:
+            self._pass_on(envelope._replace(hops=[], outcome=ConnectionError("The next hop cannot be reached")))
 
 
 def _portable(error: Exception) -> Exception:

@@ -18,9 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shards.actor.worker import LOAD_TIMEOUTS, Worker
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import NAMESPACE, Pulse
+from shards.protocol.messages import NAMESPACE, Heartbeat
 from shards.protocol.options import ShardOptions
-from shards.protocol.timeouts import patiently
+from shards.protocol.timeouts import wait_for_ticks
 from shards.runtime.gpus import GpuUnfit
 
 log = logging.getLogger("ray.serve")
@@ -31,18 +31,22 @@ NOTICE_SECONDS = 2.5  # for the router to hear of a drain, and say what runs her
 
 class ShardReplica:
     async def __init__(  # type: ignore[misc]
-        self, options: ShardOptions, service: str | None, recipe: str, worker_class: type[Worker] = Worker
+        self, options: ShardOptions, service: str | None, settings_digest: str, worker_class: type[Worker] = Worker
     ) -> None:
-        self.options, self.service, self.recipe = options, service or serve.get_replica_context().app_name, recipe
+        self.options, self.service, self.settings_digest = (
+            options,
+            service or serve.get_replica_context().app_name,
+            settings_digest,
+        )
         self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
         self.worker: Any = None
-        self.pulse: Pulse | None = None
+        self.heartbeat: Heartbeat | None = None
         self.watching: asyncio.Task | None = None
         await self._spawn()
         self.watching = asyncio.create_task(self._watch())
 
     async def _spawn(self) -> None:
-        self.pulse = None
+        self.heartbeat = None
         self.worker = self.actor_class.options(
             name=f"{self.service}/{uuid.uuid4().hex}",
             namespace=NAMESPACE,
@@ -52,7 +56,9 @@ class ShardReplica:
             allow_out_of_order_execution=True,
             enable_task_events=False,
         ).remote(
-            self.options, os.environ.get("CUDA_VISIBLE_DEVICES", "") * (self.options.device == "cuda"), self.recipe
+            self.options,
+            os.environ.get("CUDA_VISIBLE_DEVICES", "") * (self.options.device == "cuda"),
+            self.settings_digest,
         )
         try:
             await self._load()
@@ -79,8 +85,8 @@ class ShardReplica:
         try:
             while not loading.done():
                 await asyncio.wait([loading], timeout=WATCH_SECONDS)
-                self.pulse = await patiently(self.worker.ping.remote(), self._load_timeout)
-                if self.pulse and self.pulse.stalled:
+                self.heartbeat = await wait_for_ticks(self.worker.ping.remote(), self._load_timeout)
+                if self.heartbeat and self.heartbeat.stalled:
                     raise TimeoutError
             loading.result()
         finally:
@@ -88,19 +94,19 @@ class ShardReplica:
 
     def _kill(self) -> None:
         """By signal too, since Ray only asks, and a stopped process does not hear."""
-        if self.pulse:
+        if self.heartbeat:
             with suppress(ProcessLookupError):
-                os.kill(self.pulse.pid, signal.SIGKILL)
+                os.kill(self.heartbeat.pid, signal.SIGKILL)
         ray.kill(self.worker)
 
     async def _watch(self) -> None:
         """Quicker than Serve's health check, which takes over only when no new worker can start."""
         while True:
             try:
-                while not (self.pulse and self.pulse.stalled):
+                while not (self.heartbeat and self.heartbeat.stalled):
                     await asyncio.sleep(WATCH_SECONDS)
                     # Twice the router's patience: a worker that wakes up meanwhile need not load again.
-                    self.pulse = await patiently(self.worker.ping.remote(), 2 * self.options.hang_timeout_s)
+                    self.heartbeat = await wait_for_ticks(self.worker.ping.remote(), 2 * self.options.hang_timeout_s)
                 raise TimeoutError
             except TimeoutError:
                 log.error("The worker of %s hangs, so it is killed", self.options.name)
@@ -115,7 +121,7 @@ class ShardReplica:
             self.watching.result()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"demand": self.pulse.demand if self.pulse else 0.0}
+        return {"demand": self.heartbeat.demand if self.heartbeat else 0.0}
 
     async def __del__(self) -> None:
         """Serve awaits this, and the worker stays callable meanwhile: time for the router to move its requests."""
@@ -126,8 +132,8 @@ class ShardReplica:
         self.watching, began = None, time.monotonic()
         with suppress(RayError, TimeoutError):
             while (waited := time.monotonic() - began) < DRAIN_SECONDS:
-                pulse = await patiently(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)
-                if not pulse.running and (waited > NOTICE_SECONDS or not pulse.epoch):
+                heartbeat = await wait_for_ticks(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)
+                if not heartbeat.running and (waited > NOTICE_SECONDS or not heartbeat.epoch):
                     break
                 await asyncio.sleep(0.1)
 

@@ -15,11 +15,11 @@ from typing import Any
 
 import ray
 
-from shards.actor.compute_thread import Relay
+from shards.actor.compute_thread import ComputeThread
 from shards.actor.load_watch import LoadWatch
 from shards.protocol.errors import SetupError, StaleStep, StepError
 from shards.protocol.fence import Fence
-from shards.protocol.messages import Output, Pulse, ShardInfo, Step, Weights
+from shards.protocol.messages import Heartbeat, Output, ShardInfo, Step, Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.hardware import claim, keep_freed_memory
 
@@ -29,22 +29,22 @@ LEASE_SECONDS = 3.0  # a router pings every second, so after this it counts as g
 PROBE_BYTES = 256 << 10  # Ray sends an object below 100 KiB through its owner, and not from node to node
 
 
-def _relayed(method: Callable) -> Any:
+def _on_compute_thread(method: Callable) -> Any:
     """Runs on the thread that computes, between two steps."""
 
     @wraps(method)
     def call(self: "Worker", *args: Any, **options: Any) -> Any:
-        return self.relay.call(partial(method, self, *args, **options))
+        return self.compute_thread.call(partial(method, self, *args, **options))
 
     return call
 
 
 class Worker:
-    def __init__(self, options: ShardOptions, gpus: str, recipe: str) -> None:
+    def __init__(self, options: ShardOptions, gpus: str, settings_digest: str) -> None:
         assert options.layers
         self.options, self.gpus = options, gpus
         node_id = ray.get_runtime_context().get_node_id()
-        self.pulse = Pulse(options.name, options.layers, node_id, os.getpid(), recipe)
+        self.heartbeat = Heartbeat(options.name, options.layers, node_id, os.getpid(), settings_digest)
         self.shard: Any = None
         self.fence = Fence()
         self.longest_step = self.free_at = 0.0
@@ -53,9 +53,9 @@ class Worker:
         self.running_step: int | None = None
         self.load_watch = LoadWatch()
         self.loaded_files: list[tuple[str, int, int]] = []
-        self.relay = Relay(self._step)
+        self.compute_thread = ComputeThread(self._step)
 
-    @_relayed
+    @_on_compute_thread
     def load(self) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
@@ -67,7 +67,7 @@ class Worker:
         gc.freeze()
         gc.enable()
         keep_freed_memory()
-        shard.info = replace(shard.info, hardware=hardware, address=self.relay.links.address)
+        shard.info = replace(shard.info, hardware=hardware, address=self.compute_thread.sockets.address)
         self.shard = shard
 
     def open(self, options: ShardOptions) -> Any:
@@ -76,18 +76,18 @@ class Worker:
         return Shard(options)
 
     @ray.method(concurrency_group="control")
-    def ping(self, router: str | None = None, **news: Any) -> Pulse:
-        """`news` are fields of the pulse that the replica knows better, or the router whose epoch is `router`."""
+    def ping(self, router: str | None = None, **news: Any) -> Heartbeat:
+        """`news` are fields of the heartbeat that the replica knows better, or the router whose epoch is `router`."""
         now = time.monotonic()
         if router == self.fence.epoch:
             self.router_seen_at = now
         if router in (None, self.fence.epoch):
-            self.pulse = self.pulse._replace(**news)
+            self.heartbeat = self.heartbeat._replace(**news)
         running = self.running_step  # read first: a step enters `recent_steps` before it leaves here
         steps = [step for step, ended_at in self.recent_steps.copy() if now - ended_at < self.options.hang_timeout_s]
         if self.load_watch.is_loading:  # steps queue behind a check of new weights
             running = 0
-        return self.pulse._replace(
+        return self.heartbeat._replace(
             loaded=self.shard is not None,
             stalled=self._stalled(),
             epoch=self.fence.epoch,
@@ -109,18 +109,18 @@ class Worker:
     def receive_probe(self, probe: bytes) -> int:
         return len(probe)
 
-    @_relayed
+    @_on_compute_thread
     def attach(self, epoch: str) -> ShardInfo:
         """From now on only this router's steps run. It owns the whole cache, so nothing stays orphaned."""
         self.fence.attach(epoch)
         self.router_seen_at = time.monotonic()
         self.recent_steps.clear()
-        self.shard.runner.seats.clear()
+        self.shard.runner.sequences.clear()
         return self.shard.info
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
         """Messages are pickled here, since Ray passes bytes much faster. `after` only makes it wait for those steps."""
-        return self.relay.call(self._step, step, previous)
+        return self.compute_thread.call(self._step, step, previous)
 
     def _step(self, step: bytes, previous: bytes | None) -> bytes:
         return pickle.dumps(self.run(pickle.loads(step), pickle.loads(previous) if previous else None), -1)
@@ -154,12 +154,12 @@ class Worker:
                 os._exit(1)
         return failure
 
-    @_relayed
+    @_on_compute_thread
     def check_weights(self, weights: Weights) -> None:
         with self.load_watch.loading():
             self.shard.check_weights(_nearest(weights))
 
-    @_relayed
+    @_on_compute_thread
     def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo:
         """Loads them unless only their name or notes are new. With `if_changed`, also where their files are."""
         shard = self.shard

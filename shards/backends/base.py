@@ -21,7 +21,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Runs `layers` on [T, hidden] of any float type, and calls `progress` after each.
 
-        `experts` is int64 [layers, T, top_k]. A row of -1 is routed and then filled in; any other row is imposed.
+        `experts` is int64 [layers, T, top_k]. A row of -1 is routed and then filled in; any other row is forced.
         Dense layers leave theirs alone.
         """
 

@@ -39,12 +39,12 @@ def choose_backend(reference: ReferenceBackend, setting: str, threads: int) -> B
     except Exception as error:
         log.error("THE TUNED KERNELS FAILED THEIR CHECK, so the slower transformers backend runs: %r", error)
         if device.type == "cuda":
-            _demand_usable(device)
+            _require_usable(device)
         return reference
     return tuned
 
 
-def _demand_usable(device: torch.device) -> None:
+def _require_usable(device: torch.device) -> None:
     """After an illegal access, every later call on the device fails, the reference's too."""
     try:
         torch.cuda.synchronize(device)

@@ -143,7 +143,7 @@ class ModelConfig:
         """Equal for configs that describe the same model."""
         return hashlib.sha256(json.dumps(self.options, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
-    def demand_same(self, other: "ModelConfig") -> None:
+    def require_same(self, other: "ModelConfig") -> None:
         """Refuses a checkpoint whose weights would mean something else in this model."""
         ours, theirs = ({**config.options, "quantization_config": config.quantization} for config in (self, other))
         for name in ("model_type", *sorted(ours | theirs, key=lambda name: (name == "layer_types", name))):

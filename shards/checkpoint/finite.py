@@ -10,7 +10,7 @@ from shards.protocol.errors import SetupError
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # scales stored as a byte s, which means 2^(s-127); 255 is NaN
 
 
-def demand_finite(key: str, values: Tensor, held_as: torch.dtype = torch.float32) -> None:
+def require_finite(key: str, values: Tensor, held_as: torch.dtype = torch.float32) -> None:
     peak = _peak(values) if values.numel() else 0.0
     if not math.isfinite(peak):
         raise SetupError(f"The tensor {key} is not finite (it holds NaN or infinity): use a checkpoint that is.")

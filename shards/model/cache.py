@@ -15,7 +15,7 @@ from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK
 
 STATE_SHARE = 0.5  # the most of a mixed cache that goes to state slots
-SLOTS_PER_SEAT = 3  # the live state, and snapshots of the prompt's end and of the answer's
+STATES_PER_SEQUENCE = 3  # the live state, and snapshots of the prompt's end and of the answer's
 
 
 @dataclass
@@ -173,21 +173,21 @@ class CacheSize(NamedTuple):
     nbytes: int
 
 
-def size_cache(layouts: list[Layout], budget: int, seats: int, max_len: int) -> CacheSize:
-    """Divides `budget` bytes between blocks and state slots, and takes no more than the seats could use."""
+def size_cache(layouts: list[Layout], budget: int, seq_slots: int, max_len: int) -> CacheSize:
+    """Divides `budget` bytes between blocks and state slots, and takes no more than the sequence slots could use."""
     block_bytes = sum(layout.nbytes for layout in layouts if not layout.slotted)
     state_bytes = sum(layout.nbytes for layout in layouts if layout.slotted)
     states = 0
     if state_bytes:
         state_budget = int(budget * STATE_SHARE) if block_bytes else budget
-        states = min(SLOTS_PER_SEAT * seats, max(1, state_budget // state_bytes))
+        states = min(STATES_PER_SEQUENCE * seq_slots, max(1, state_budget // state_bytes))
     spare = budget - states * state_bytes
     if spare < block_bytes:
         need = (block_bytes + state_bytes) / 2**30
         raise SetupError(f"The cache cannot hold a single request: raise `cache_gib` well above {need:.2g}.")
     # Blocks also index the prefix cache, so a range with no paged layer still has some.
     affordable = spare // block_bytes if block_bytes else 1 << 18
-    blocks = min(seats * math.ceil(max_len / BLOCK), affordable)
+    blocks = min(seq_slots * math.ceil(max_len / BLOCK), affordable)
     return CacheSize(blocks, states, blocks * block_bytes + states * state_bytes)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shards.checkpoint.config import ModelConfig
-from shards.checkpoint.finite import EXPONENTS, demand_finite
+from shards.checkpoint.finite import EXPONENTS, require_finite
 from shards.checkpoint.quant_config import FP8_SCALES, SCALE_SUFFIXES
 from shards.checkpoint.tensors import Checkpoint
 from shards.model import hf
@@ -38,7 +38,7 @@ class LoadPlan:
         self.model, self.checkpoint = model, checkpoint
         self.quantization = model.config.quantization
         if checkpoint.source is not model.config.source:
-            model.config.demand_same(ModelConfig.read(checkpoint.source))
+            model.config.require_same(ModelConfig.read(checkpoint.source))
         pieces = self._map()
         if model.device.type == "meta":
             self._shape_model(pieces)
@@ -46,7 +46,7 @@ class LoadPlan:
         try:
             for name, destination in self._destinations().items():
                 if 0 not in destination.shape:  # as with no shared experts, whose empty tensors may be left out
-                    _demand_once(name, destination.shape[0], self.pieces[name])
+                    _require_once(name, destination.shape[0], self.pieces[name])
         except SetupError as error:
             if key := checkpoint.unlisted_key():
                 raise SetupError(f"{error} The index is stale, since its files also hold {key}: replace it.") from None
@@ -116,13 +116,13 @@ class LoadPlan:
                 shape = _piece_shape(destination.shape, piece.target)
                 self._check_type(piece, format in ("fp8", "mxfp4"), mxfp4)
                 stored = (*shape[:-1], shape[-1] // MXFP4_GROUP, MXFP4_GROUP // 2) if mxfp4 else shape
-                _demand_shape(piece.key, self.checkpoint.locate(piece.key).shape, stored)
+                _require_shape(piece.key, self.checkpoint.locate(piece.key).shape, stored)
                 if piece.scale:
                     self._check_scales(piece.scale, shape, mxfp4)
         if self.model.device.type != "meta":
             self._scan()
         for head in self._second_head:
-            self._demand_equal(head.key, self.pieces[EMBEDDING][0].key)
+            self._require_equal(head.key, self.pieces[EMBEDDING][0].key)
 
     def _scan(self) -> None:
         """Reads every value. An update is validated several times, so the model remembers which files passed."""
@@ -154,9 +154,9 @@ class LoadPlan:
         rows, columns = (1, MXFP4_GROUP) if mxfp4 else self._block or (1, shape[-1])
         if mxfp4 or self._block or grid not in ((), (1,), (1, 1)):  # else one scale serves the whole tensor
             wanted = (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
-            _demand_shape(key, grid if len(grid) > 1 or self._block else (*grid, 1), wanted)
+            _require_shape(key, grid if len(grid) > 1 or self._block else (*grid, 1), wanted)
 
-    def _demand_equal(self, head: str, embedding: str) -> None:
+    def _require_equal(self, head: str, embedding: str) -> None:
         """An update may spell out a head that this shard holds as one tensor with the embeddings."""
         checkpoint = self.checkpoint
         alike = checkpoint.locate(head)[2:] == checkpoint.locate(embedding)[2:]
@@ -207,14 +207,14 @@ class LoadPlan:
                 group = self._block[1] if self._block else columns
                 data = data.float() * scales[rows].repeat_interleave(group, -1)[..., :columns]
             if format != "mxfp4":  # all of its codes are numbers
-                demand_finite(piece.key, data, held_as)
+                require_finite(piece.key, data, held_as)
             yield rows, data, scales[rows] if format and scales is not None else None
 
     def _row_scales(self, piece: Piece, format: str) -> Tensor:
         """[..., rows, groups]. Blocks come from the config: a grid cannot tell how large its ragged last one is."""
         assert piece.scale is not None
         scales, shape = self.checkpoint.read(piece.scale), self.checkpoint.locate(piece.key).shape
-        demand_finite(piece.scale, scales)
+        require_finite(piece.scale, scales)
         if format == "mxfp4":
             return scales.view(torch.uint8)
         scales = torch.exp2(scales.view(torch.uint8).float() - 127) if scales.dtype in EXPONENTS else scales.float()
@@ -231,14 +231,14 @@ def _piece_shape(shape: tuple[int, ...], target: hf.Target) -> tuple[int, ...]:
     return tuple(shape) if target.expert is None else (shape[1] // target.parts, *shape[2:])
 
 
-def _demand_shape(key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+def _require_shape(key: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
     if found != wanted:
         raise SetupError(
             f"The tensor {key} has shape {list(found)}, but config.json implies {list(wanted)}: make them agree."
         )
 
 
-def _demand_once(name: str, experts: int, pieces: list[Piece]) -> None:
+def _require_once(name: str, experts: int, pieces: list[Piece]) -> None:
     if not pieces:
         raise SetupError(f"The checkpoint has no tensor for {name}: restore it, or correct config.json.")
     whole = any(piece.target.expert is None for piece in pieces)

@@ -35,9 +35,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0
-    stop_ids: frozenset[int] = frozenset()  # end the request, and cannot be drawn before min_tokens
+    stop_ids: frozenset[int] = frozenset()  # end the request, and cannot be sampled before min_tokens
     logprobs: int | None = None  # alternatives to report per token; None reports no logprobs at all
-    scale_logprobs: bool = False  # report drawn tokens after penalties and temperature, as SGLang does
+    scale_logprobs: bool = False  # report sampled tokens after penalties and temperature, as SGLang does
     report_kept: bool = False  # report the ids that survive top_k, top_p and min_p, and logprobs among them
 
     @property
@@ -55,8 +55,8 @@ class Token(NamedTuple):
 NOT_FINITE = -1  # a token's id where its logits held NaN or infinity
 
 
-class Opening(NamedTuple):
-    """Starts a request's life in a seat, and replaces whatever the seat held."""
+class SequenceInit(NamedTuple):
+    """Starts a request's life in a sequence slot, and replaces whatever the sequence slot held."""
 
     sampling: Sampling
     prompt_len: int
@@ -68,14 +68,14 @@ class Opening(NamedTuple):
 class Chunk(NamedTuple):
     """One request's part of a step, as one shard sees it."""
 
-    seat: int
+    seq_slot: int
     position: int  # of tokens[0]
     tokens: list[int]
-    blocks: list[int]  # added to the seat's block table
-    opening: Opening | None = None
-    draws: int = 0  # trailing positions to draw a next token at; those after the first hold drafted tokens
+    blocks: list[int]  # added to the sequence slot's block table
+    init: SequenceInit | None = None
+    num_samples: int = 0  # trailing positions to draw a next token at; those after the first hold drafted tokens
     targets: tuple[int, list[int]] | None = None  # (first row, the token after each row from there) to score
-    experts: np.ndarray | None = None  # [n, span, top_k], imposed on the first n tokens
+    experts: np.ndarray | None = None  # [n, span, top_k], forced on the first n tokens
     allowed: np.ndarray | None = None  # bit mask over the vocabulary for the draw
     save: int = -1  # slot that takes a snapshot of the state after this chunk
 
@@ -99,12 +99,12 @@ class HopReport(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A hop's result, and the next hop's input. Only the last hop fills `drawn` and `scored`, per chunk."""
+    """A hop's result, and the next hop's input. Only the last hop fills `sampled` and `prompt_logprobs`, per chunk."""
 
     hidden: np.ndarray | None  # [tokens, hidden]; uint16 holds bfloat16
     hops: list[HopReport]
-    drawn: list[list[Token]]
-    scored: list[list[Token]]
+    sampled: list[list[Token]]
+    prompt_logprobs: list[list[Token]]
     ready_at: float = 0.0  # wall clock
 
 
@@ -132,11 +132,11 @@ class ShardInfo:
     cache_bytes: int
     blocks: int
     states: int  # 0 where no layer of the range has a window or a recurrent state
-    seats: int
+    seq_slots: int
     max_step_tokens: int
     max_model_len: int
-    rewinds: bool  # whether rejected draft tokens can be taken back
-    identity: dict[str, str]  # must be equal on all shards of a service
+    supports_rollback: bool  # whether rejected draft tokens can be taken back
+    model_identity: dict[str, str]  # must be equal on all shards of a service
     digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None
     dense: tuple[int, ...] = ()  # its layers that have no experts
@@ -147,14 +147,14 @@ class ShardInfo:
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """A worker's answer to a ping. It comes at once, whatever the worker is doing."""
 
     name: str
     layers: Span
     node_id: str
     pid: int
-    recipe: str  # digest of the model settings under which it was built, or last accepted by a router
+    settings_digest: str  # digest of the model settings under which it was built, or last accepted by a router
     loaded: bool = False
     stalled: bool = False  # a step or a load has stopped making progress
     draining: bool = False

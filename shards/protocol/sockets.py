@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 LENGTH, CREDENTIALS = struct.Struct("<Q"), struct.Struct("3i")  # the latter: pid, uid, gid
 
 
-class Parcel(NamedTuple):
+class Envelope(NamedTuple):
     """A step on its way along a route and back to the router."""
 
     id: int
-    legs: list[tuple[str, bytes]]  # each remaining hop's address and its pickled `Step`
-    home: str
+    hops: list[tuple[str, bytes]]  # each remaining hop's address and its pickled `Step`
+    reply_to: str
     outcome: bytes | BaseException | None = None  # the previous hop's pickled `Output`
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, receive: Callable[[Parcel], None], closed: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, receive: Callable[[Envelope], None], closed: Callable[[], None] = lambda: None) -> None:
         self.receive, self.closed, self.data = receive, closed, bytearray()
 
     def connection_made(self, transport: Any) -> None:
@@ -42,9 +42,9 @@ class _Connection(asyncio.Protocol):
             end = LENGTH.size + LENGTH.unpack_from(self.data)[0]
             if len(self.data) < end:
                 return
-            parcel = pickle.loads(self.data[LENGTH.size : end])
+            envelope = pickle.loads(self.data[LENGTH.size : end])
             del self.data[:end]
-            self.receive(parcel)
+            self.receive(envelope)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.closed()
@@ -55,10 +55,10 @@ def _same_user(connection: Any) -> bool:
     return user == os.geteuid()
 
 
-class Links:
+class LocalSockets:
     """One process's address, and its connections to others. It belongs to one event loop, which it never blocks."""
 
-    def __init__(self, receive: Callable[[Parcel], None], broken: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, receive: Callable[[Envelope], None], broken: Callable[[str], None] = lambda _: None) -> None:
         """`broken` hears the address of a connection that has closed."""
         self.receive, self.broken = receive, broken
         self.address = ""  # stays empty where the system has no abstract sockets
@@ -94,8 +94,8 @@ class Links:
                     self.open[address] = transport
         return address in self.open
 
-    def send(self, address: str, parcel: Parcel) -> None:
-        data = pickle.dumps(parcel, -1)
+    def send(self, address: str, envelope: Envelope) -> None:
+        data = pickle.dumps(envelope, -1)
         self.open[address].write(LENGTH.pack(len(data)) + data)
 
     def close(self) -> None:

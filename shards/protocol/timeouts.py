@@ -7,7 +7,7 @@ from typing import Any
 TICK_SECONDS = 0.25
 
 
-async def patiently(answer: Awaitable[Any], seconds: float, waiting: Callable[[float], None] | None = None) -> Any:
+async def wait_for_ticks(answer: Awaitable[Any], seconds: float, waiting: Callable[[float], None] | None = None) -> Any:
     """Counts ticks of this event loop rather than the clock. `waiting` hears how long it has been."""
     future = asyncio.ensure_future(answer)
     try:

@@ -1,4 +1,4 @@
-"""Runs steps on a loaded range: keeps each request's seat, packs the batch, and samples after the last layer."""
+"""Runs steps on a loaded range: keeps each sequence's state, packs the batch, and samples after the last layer."""
 
 import time
 from dataclasses import dataclass, field
@@ -12,18 +12,18 @@ from shards.backends.batch import Batch
 from shards.model.cache import Cache
 from shards.model.layer_range import LayerRange, feed_forward_of, router_of
 from shards.protocol.errors import StaleStep
-from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Opening, Output, Span, Step, Token
+from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output, SequenceInit, Span, Step, Token
 from shards.runtime.history import History
-from shards.runtime.sampling import Draw, sample, score
+from shards.runtime.sampling import SampleRequest, sample, score
 
 LOGIT_ROWS = 64  # of a prompt at a time, to bound memory
 
 
 @dataclass
-class Seat:
+class SequenceState:
     """What the shard remembers of a request, so that a step's size does not grow with its context."""
 
-    opening: Opening
+    init: SequenceInit
     span: Span
     length: int  # positions computed
     settled: int  # of those, the ones that were not drafts
@@ -34,7 +34,7 @@ class Seat:
 class Runner:
     def __init__(self, model: LayerRange, cache: Cache, backend: Backend) -> None:
         self.model, self.cache, self.backend = model, cache, backend
-        self.seats: dict[int, Seat] = {}
+        self.sequences: dict[int, SequenceState] = {}
         self.progress_at: float | None = None  # when the running step last finished a layer
         self.top_k, self.last_layer = model.config.top_k, model.config.num_layers - 1
         self.id_type = np.uint8 if model.config.num_experts <= 256 else np.uint16
@@ -69,48 +69,50 @@ class Runner:
         hidden = self.backend.run(span.layers, hidden, batch, experts, self._progress)
         for chunk in chunks:
             if chunk.save >= 0:
-                self.cache.copy_state(span.layers, self.seats[chunk.seat].opening.state, chunk.save)
+                self.cache.copy_state(span.layers, self.sequences[chunk.seq_slot].init.state, chunk.save)
         rows = self._rows(span, experts)
         hops = previous.hops if previous else []
         if span.last < self.last_layer:
             wire = _to_wire(hidden)
             return Output(wire, [*hops, HopReport(span, rows, time.perf_counter() - began, 0.0, wire.nbytes)], [], [])
         layers_done = time.perf_counter()
-        scored = [self._score(chunk, hidden, start) for chunk, start in zip(chunks, batch.starts.tolist())]
-        drawn = self._draw(chunks, hidden, batch)
+        prompt_logprobs = [self._score(chunk, hidden, start) for chunk, start in zip(chunks, batch.starts.tolist())]
+        sampled = self._sample(chunks, hidden, batch)
         for index in _not_finite(chunks, hidden, batch):
-            drawn[index] = [Token(NOT_FINITE)]
+            sampled[index] = [Token(NOT_FINITE)]
         report = HopReport(span, rows, layers_done - began, time.perf_counter() - layers_done, 0)
-        return Output(None, [*hops, report], drawn, scored)
+        return Output(None, [*hops, report], sampled, prompt_logprobs)
 
     def _pack(self, span: Span, chunks: list[Chunk]) -> Batch:
         for chunk in chunks:
-            seat = self.seats.get(chunk.seat)
-            if not chunk.opening and not (seat and seat.span == span and seat.settled <= chunk.position <= seat.length):
-                raise StaleStep(f"Position {chunk.position} does not continue the request in seat {chunk.seat}")
-        seats = [self._advance(span, chunk) for chunk in chunks]
+            sequence = self.sequences.get(chunk.seq_slot)
+            if not chunk.init and not (
+                sequence and sequence.span == span and sequence.settled <= chunk.position <= sequence.length
+            ):
+                raise StaleStep(f"Position {chunk.position} does not continue the request in slot {chunk.seq_slot}")
+        sequences = [self._advance(span, chunk) for chunk in chunks]
         counts = [len(chunk.tokens) for chunk in chunks]
         starts = np.cumsum([0, *counts])
         positions = np.arange(starts[-1]) + np.repeat([chunk.position for chunk in chunks] - starts[:-1], counts)
-        blocks = np.zeros((len(seats), max(len(seat.blocks) for seat in seats)), np.int64)
-        for table, seat in zip(blocks, seats):
-            assert len(seat.blocks) * BLOCK >= seat.length  # kernels do not check bounds
-            table[: len(seat.blocks)] = seat.blocks
-        return Batch(positions, starts, blocks, np.array([seat.opening.state for seat in seats]))
+        blocks = np.zeros((len(sequences), max(len(sequence.blocks) for sequence in sequences)), np.int64)
+        for table, sequence in zip(blocks, sequences):
+            assert len(sequence.blocks) * BLOCK >= sequence.length  # kernels do not check bounds
+            table[: len(sequence.blocks)] = sequence.blocks
+        return Batch(positions, starts, blocks, np.array([sequence.init.state for sequence in sequences]))
 
-    def _advance(self, span: Span, chunk: Chunk) -> Seat:
-        if opening := chunk.opening:
-            self.seats[chunk.seat] = Seat(opening, span, 0, 0, History(opening.history, opening.prompt_len))
-            if opening.state >= 0:
-                self.cache.copy_state(span.layers, opening.restore, opening.state)
-        seat = self.seats[chunk.seat]
+    def _advance(self, span: Span, chunk: Chunk) -> SequenceState:
+        if init := chunk.init:
+            self.sequences[chunk.seq_slot] = SequenceState(init, span, 0, 0, History(init.history, init.prompt_len))
+            if init.state >= 0:
+                self.cache.copy_state(span.layers, init.restore, init.state)
+        sequence = self.sequences[chunk.seq_slot]
         if chunk.blocks:
-            seat.blocks = np.concatenate([seat.blocks, chunk.blocks])
-        if seat.opening.sampling.penalised:
-            seat.history.write(chunk.position, chunk.tokens)
-        seat.length = chunk.position + len(chunk.tokens)
-        seat.settled = seat.length - max(0, chunk.draws - 1)
-        return seat
+            sequence.blocks = np.concatenate([sequence.blocks, chunk.blocks])
+        if sequence.init.sampling.penalised:
+            sequence.history.write(chunk.position, chunk.tokens)
+        sequence.length = chunk.position + len(chunk.tokens)
+        sequence.settled = sequence.length - max(0, chunk.num_samples - 1)
+        return sequence
 
     def _rows(self, span: Span, experts: np.ndarray) -> np.ndarray | None:
         if not self.top_k:
@@ -124,32 +126,34 @@ class Runner:
         if chunk.targets is None:
             return []
         first, targets = chunk.targets
-        alternatives, tokens = self.seats[chunk.seat].opening.sampling.logprobs or 0, []
+        alternatives, tokens = self.sequences[chunk.seq_slot].init.sampling.logprobs or 0, []
         for at in range(0, len(targets), LOGIT_ROWS):
             ids, row = targets[at : at + LOGIT_ROWS], start + first + at
             tokens += score(self.backend.logits(hidden[row : row + len(ids)]), ids, [alternatives] * len(ids))
             self._progress()
         return tokens
 
-    def _draw(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
-        """Draws after every draft too. A draft stands as long as it is what was drawn anyway."""
-        rows, draws = [], []
+    def _sample(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
+        """Draws after every draft too. A draft stands as long as it is what was sampled anyway."""
+        rows, requests = [], []
         for chunk, end in zip(chunks, batch.starts[1:].tolist()):
-            seat = self.seats[chunk.seat]
-            for back in range(chunk.draws - 1, -1, -1):
+            sequence = self.sequences[chunk.seq_slot]
+            for back in range(chunk.num_samples - 1, -1, -1):
                 rows.append(end - 1 - back)
-                sampling, prompt_len = seat.opening[:2]
-                draws.append(Draw(sampling, seat.length - back, prompt_len, seat.history, chunk.allowed))
+                sampling, prompt_len = sequence.init[:2]
+                requests.append(
+                    SampleRequest(sampling, sequence.length - back, prompt_len, sequence.history, chunk.allowed)
+                )
         if not rows:
             return [[] for _ in chunks]
-        tokens = iter(sample(self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows]), draws))
-        drawn = []
+        tokens = iter(sample(self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows]), requests))
+        sampled = []
         for chunk in chunks:
-            own = [next(tokens) for _ in range(chunk.draws)]
-            drafts = chunk.tokens[len(chunk.tokens) - chunk.draws + 1 :]
+            own = [next(tokens) for _ in range(chunk.num_samples)]
+            drafts = chunk.tokens[len(chunk.tokens) - chunk.num_samples + 1 :]
             wrong = next((i for i, draft in enumerate(drafts) if draft != own[i].id), len(drafts))
-            drawn.append(own[: wrong + 1])
-        return drawn
+            sampled.append(own[: wrong + 1])
+        return sampled
 
 
 def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
@@ -157,7 +161,7 @@ def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
 
     Rows that draw need no check, since the sampler sees their logits.
     """
-    if all(chunk.draws == len(chunk.tokens) for chunk in chunks):
+    if all(chunk.num_samples == len(chunk.tokens) for chunk in chunks):
         return []
     finite_rows = hidden.isfinite().all(1).cpu().numpy()
     return np.flatnonzero(~np.logical_and.reduceat(finite_rows, batch.starts[:-1])).tolist()

@@ -14,10 +14,10 @@ from shards.runtime.history import History
 
 GREEDY_BELOW = 1e-5
 CANDIDATES = (64, 2048)  # top_p looks among this many before it sorts the whole vocabulary
-DRAWN_ROWS = 32  # at a time, to bound memory
+SAMPLED_ROWS = 32  # at a time, to bound memory
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """One token to draw."""
 
     sampling: Sampling
@@ -43,36 +43,38 @@ def score(logits: Tensor, ids: list[int], alternatives: list[int]) -> list[Token
     ]
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[Token]:
+def sample(logits: Tensor, requests: list[SampleRequest]) -> list[Token]:
     """logits: float32 [draws, vocabulary]; overwritten. A row that is not finite gives NOT_FINITE."""
-    reported = [i for i, draw in enumerate(draws) if draw.sampling.logprobs is not None]
+    reported = [i for i, request in enumerate(requests) if request.sampling.logprobs is not None]
     basis = logits[_send(reported, logits)] if reported else logits[:0]  # a copy, from before any penalty
-    _adjust(logits, draws)
+    _adjust(logits, requests)
     # Such a row has no probability mass, and all rows share one cumulative sum: it would draw from its neighbour's.
     broken = [i for i, peak in enumerate(logits.amax(1).tolist()) if not math.isfinite(peak)]
     if broken:
         logits[_send(broken, logits)] = 0
-    if scaled := [at for at, i in enumerate(reported) if draws[i].sampling.scale_logprobs]:
+    if scaled := [at for at, i in enumerate(reported) if requests[i].sampling.scale_logprobs]:
         basis[_send(scaled, logits)] = logits[_send([reported[at] for at in scaled], logits)]
-    random = [i for i, draw in enumerate(draws) if draw.sampling.temperature >= GREEDY_BELOW]
-    tokens = [Token(NOT_FINITE)] * len(draws)
-    if len(random) < len(draws):
+    random = [i for i, request in enumerate(requests) if request.sampling.temperature >= GREEDY_BELOW]
+    tokens = [Token(NOT_FINITE)] * len(requests)
+    if len(random) < len(requests):
         best = logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)  # numpy's is vectorised
         for i, token in enumerate(best.tolist()):
-            tokens[i] = Token(token, kept=np.array([token], np.int32) if draws[i].sampling.report_kept else None)
-    for at in range(0, len(random), DRAWN_ROWS):
-        rows = random[at : at + DRAWN_ROWS]
-        own = logits if len(rows) == len(draws) else logits[_send(rows, logits)]
-        for i, drawn in zip(rows, _draw(own, [draws[i] for i in rows])):
-            tokens[i] = drawn
+            tokens[i] = Token(token, kept=np.array([token], np.int32) if requests[i].sampling.report_kept else None)
+    for at in range(0, len(random), SAMPLED_ROWS):
+        rows = random[at : at + SAMPLED_ROWS]
+        own = logits if len(rows) == len(requests) else logits[_send(rows, logits)]
+        for i, sampled in zip(rows, _sample_randomly(own, [requests[i] for i in rows])):
+            tokens[i] = sampled
     for at, i in enumerate(reported):
         # A trainer that replays top_p normalises over the same ids. A greedy draw stays as it is, as in SGLang.
-        if (kept := tokens[i].kept) is not None and draws[i].sampling.temperature >= GREEDY_BELOW:
+        if (kept := tokens[i].kept) is not None and requests[i].sampling.temperature >= GREEDY_BELOW:
             _keep_only(basis[at], _send(kept, basis))
     if reported:
-        scored = score(basis, [tokens[i].id for i in reported], [draws[i].sampling.logprobs or 0 for i in reported])
-        for i, drawn in zip(reported, scored):
-            tokens[i] = drawn._replace(kept=tokens[i].kept)
+        with_logprobs = score(
+            basis, [tokens[i].id for i in reported], [requests[i].sampling.logprobs or 0 for i in reported]
+        )
+        for i, sampled in zip(reported, with_logprobs):
+            tokens[i] = sampled._replace(kept=tokens[i].kept)
     for i in broken:
         tokens[i] = Token(NOT_FINITE)
     return tokens
@@ -95,10 +97,10 @@ def _entries(logits: Tensor, rows: dict[int, tuple[ArrayLike, ArrayLike]]) -> tu
     return _send(np.concatenate(at), logits), _send(np.concatenate(values), logits, np.float32)
 
 
-def _adjust(logits: Tensor, draws: list[Draw]) -> None:
+def _adjust(logits: Tensor, requests: list[SampleRequest]) -> None:
     """Penalties, biases, masks and temperature, each applied to all its rows at once."""
     repeated, counted, biased, barred = (dict[int, tuple[ArrayLike, ArrayLike]]() for _ in range(4))
-    for row, (sampling, position, prompt_len, history, _) in enumerate(draws):
+    for row, (sampling, position, prompt_len, history, _) in enumerate(requests):
         if sampling.repetition_penalty != 1:
             repeated[row] = history.seen(position), sampling.repetition_penalty
         if (sampling.frequency_penalty or sampling.presence_penalty) and position > prompt_len:
@@ -116,21 +118,25 @@ def _adjust(logits: Tensor, draws: list[Draw]) -> None:
         flat.index_add_(0, *_entries(logits, added))
     if barred:
         flat.index_copy_(0, *_entries(logits, barred))
-    if masks := {row: draw.allowed.view(np.uint8) for row, draw in enumerate(draws) if draw.allowed is not None}:
+    if masks := {
+        row: request.allowed.view(np.uint8) for row, request in enumerate(requests) if request.allowed is not None
+    }:
         bits = np.stack([np.unpackbits(mask, count=logits.shape[1], bitorder="little") for mask in masks.values()])
         rows = _send(list(masks), logits)
         logits[rows] = logits[rows].masked_fill_(_send(bits == 0, logits, bool), -torch.inf)
-    temperatures = [draw.sampling.temperature if draw.sampling.temperature >= GREEDY_BELOW else 1 for draw in draws]
+    temperatures = [
+        request.sampling.temperature if request.sampling.temperature >= GREEDY_BELOW else 1 for request in requests
+    ]
     if set(temperatures) != {1}:
         logits /= _send(temperatures, logits, np.float32)[:, None]
 
 
-def _draw(logits: Tensor, draws: list[Draw]) -> list[Token]:
+def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> list[Token]:
     """Filters in transformers' order (top_k, top_p, min_p), then inverts the cumulative distribution.
 
     That runs in id order, so that near-ties which round differently do not swap places.
     """
-    probs, size, samplings = logits.softmax(-1), logits.shape[1], [draw.sampling for draw in draws]
+    probs, size, samplings = logits.softmax(-1), logits.shape[1], [request.sampling for request in requests]
     if cut := [i for i, sampling in enumerate(samplings) if 0 < sampling.top_k < size or sampling.top_p < 1]:
         rows = _send(cut, probs)
         probs[rows] = _truncate(probs[rows], [samplings[i] for i in cut])
@@ -141,7 +147,7 @@ def _draw(logits: Tensor, draws: list[Draw]) -> list[Token]:
     mass = (probs * 2.0**52).long().view(-1).cumsum(0)
     ends = mass[size - 1 :: size]
     totals = ends.diff(prepend=ends.new_zeros(1))
-    shares = _send([uniform(draw.sampling.seed, draw.position) for draw in draws], probs, np.float64)
+    shares = _send([uniform(request.sampling.seed, request.position) for request in requests], probs, np.float64)
     thresholds = ends - (totals - (totals * shares).long()).clamp_(min=1)
     ids = (torch.searchsorted(mass, thresholds, right=True) % size).tolist()
     kept = {}

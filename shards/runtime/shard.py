@@ -99,9 +99,9 @@ class Shard:
         self.info = ShardInfo(
             name=options.name, layers=model.span, device=device.type, dtype=dtype, backend=self.runner.backend.name,
             weight_bytes=model.weight_bytes, cache_bytes=size.nbytes, blocks=size.blocks, states=size.states,
-            seats=options.max_num_seqs, max_step_tokens=options.max_step_tokens, max_model_len=max_len,
-            rewinds=all(layout.supports_rollback for layout in layouts.values()),
-            identity={
+            seq_slots=options.max_num_seqs, max_step_tokens=options.max_step_tokens, max_model_len=max_len,
+            supports_rollback=all(layout.supports_rollback for layout in layouts.values()),
+            model_identity={
                 "config": config.digest,
                 "revision": str(config.source.revision) if config.source.on_hub else "",
                 "precision": f"{dtype}/{quantization}",

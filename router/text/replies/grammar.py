@@ -66,7 +66,7 @@ class Grammars:
         schemas = [_schema(each, f"The parameters of tool {name}", "tools") for name, each in functions.items()]
         if schema is not None and schema != ANY_OBJECT:
             schemas.insert(0, _schema(schema, "The schema of response_format", "response_format"))
-        _, writer = self._demand_loaded(param)
+        _, writer = self._require_loaded(param)
         # A named choice asks for exactly one call.
         lark = self._write(writer, schema, functions, parallel and isinstance(tool_choice, str), prompt_tail)
         return Grammar(lark, param, tuple(schemas))
@@ -83,7 +83,7 @@ class Grammars:
         effort = Effort()
         built = {}
         for grammar, count in counts.items():
-            vocabulary, _ = self._demand_loaded(grammar.param)
+            vocabulary, _ = self._require_loaded(grammar.param)
             matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar.lark), log_level=0)
             if matcher.is_error():
                 raise RequestError(f"{grammar.param} cannot be enforced: {_reason(matcher.get_error())}", grammar.param)
@@ -121,7 +121,7 @@ class Grammars:
         """Reads the vocabulary now. That holds the GIL for up to seconds, so it is best done before any stream."""
         _ = self._loaded
 
-    def _demand_loaded(self, param: str) -> tuple[LLTokenizer, LarkWriter]:
+    def _require_loaded(self, param: str) -> tuple[LLTokenizer, LarkWriter]:
         if self._loaded is None:
             raise RequestError(f"{param} cannot be enforced with this model's tokenizer.", param)
         return self._loaded

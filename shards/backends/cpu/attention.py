@@ -9,7 +9,16 @@ from numba import prange
 
 from shards.backends.cpu.codegen.dispatch import dots
 from shards.backends.cpu.codegen.gemm_tile import TILE_TOKENS
-from shards.backends.cpu.codegen.intrinsics import BLEND_COLUMNS, BLEND_ROWS, blend, exp, fetch, largest, narrow, take
+from shards.backends.cpu.codegen.intrinsics import (
+    BLEND_COLUMNS,
+    BLEND_ROWS,
+    exp,
+    fetch,
+    largest,
+    narrow,
+    take,
+    weighted_sum,
+)
 from shards.backends.cpu.jit import kernel
 from shards.protocol.messages import BLOCK
 
@@ -39,7 +48,7 @@ def rotate(x: Array, width: int, first: int, cos: Array, sin: Array, interleaved
 
 
 @kernel()
-def store(cache: Array, x: Array, pages: Array, positions: Array, turned: bool) -> None:
+def store(cache: Array, x: Array, pages: Array, positions: Array, transposed: bool) -> None:
     """cache: [pages, heads, BLOCK, width], though a turned page holds [width, BLOCK]; x: [T, heads * width]."""
     heads, width = cache.shape[1], cache.shape[3]
     columns = cache.reshape(len(cache), heads, width, BLOCK)
@@ -47,7 +56,7 @@ def store(cache: Array, x: Array, pages: Array, positions: Array, turned: bool) 
         page, row = pages[token], positions[token] % BLOCK
         for head in range(heads):
             source = x[token, head * width :]
-            if turned:
+            if transposed:
                 for i in range(width):
                     columns[page, head, i, row] = narrow(source[i], cache)
             else:
@@ -56,7 +65,7 @@ def store(cache: Array, x: Array, pages: Array, positions: Array, turned: bool) 
 
 
 @kernel()
-def _soften(scores: Array, low: int, high: int, peak: np.float32) -> tuple[np.float32, np.float32]:
+def _softmax_update(scores: Array, low: int, high: int, peak: np.float32) -> tuple[np.float32, np.float32]:
     """Turns scores[low:high] into exp(score - new peak), and the rest into 0. Returns that peak and their sum."""
     low, high = min(max(low, 0), STRETCH), min(max(high, 0), STRETCH)
     for i in range(low):
@@ -99,18 +108,20 @@ def _tile(
             for page in range(count):  # pages are too short for the CPU to see them coming
                 fetch(values, places[page], size)
             for row in range(0, rows, BLEND_ROWS):
-                blend(q[row : row + BLEND_ROWS], keys, key_rows, places[:count], scores[row:, low - start :], False)
+                weighted_sum(
+                    q[row : row + BLEND_ROWS], keys, key_rows, places[:count], scores[row:, low - start :], False
+                )
             for at in range(high, min(high + STRETCH, end), BLOCK):
                 fetch(keys, (table[at // BLOCK] * keys.shape[1] + head) * size, size)
         for row in range(rows):
-            peak, total = _soften(scores[row], ends[row] - window - start, ends[row] - start, peaks[row])
-            fade = exp(peaks[row] - peak)
-            peaks[row], totals[row] = peak, totals[row] * fade + total
+            peak, total = _softmax_update(scores[row], ends[row] - window - start, ends[row] - start, peaks[row])
+            rescale = exp(peaks[row] - peak)
+            peaks[row], totals[row] = peak, totals[row] * rescale + total
             for i in range(out.shape[1]):
-                out[row, i] *= fade
+                out[row, i] *= rescale
         for row in range(0, rows, BLEND_ROWS):
             weights = scores[row : min(row + BLEND_ROWS, rows), low - start :]
-            blend(weights, values, value_rows[: high - low], value_columns, out[row:], True)
+            weighted_sum(weights, values, value_rows[: high - low], value_columns, out[row:], True)
 
 
 @kernel()
@@ -176,7 +187,7 @@ def absorb(q: Array, up: Array, nope: int) -> Array:
     rows, columns = np.arange(0, nope * rank, rank), np.arange(0, rank, BLEND_COLUMNS)
     for head in prange(heads):
         for token in range(0, tokens, BLEND_ROWS):
-            blend(q[token : token + BLEND_ROWS, head], up[head], rows, columns, out[token:, head], False)
+            weighted_sum(q[token : token + BLEND_ROWS, head], up[head], rows, columns, out[token:, head], False)
         for token in range(tokens):
             for i in range(width - nope):
                 out[token, head, rank + i] = q[token, head, nope + i]

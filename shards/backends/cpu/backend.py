@@ -14,7 +14,7 @@ from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import linear
 from shards.backends.cpu.mixers import Attention, DeltaNet, LatentAttention, Places
 from shards.backends.cpu.pointwise import rms_norm
-from shards.backends.cpu.residual import enter, leave
+from shards.backends.cpu.residual import add_residual, pre_norm
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, residual_of
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.backends.tuned import Block, Head, TorchCode, TunedBackend
@@ -90,8 +90,8 @@ class CpuBackend(TunedBackend[Array, Places, Array]):
         connection = residual_of(residual)
 
         def block(x: Array, places: Places, ids: Array) -> None:
-            normed = torch.from_numpy(enter(connection, x))
-            leave(connection, x, floats(code(normed, places.batch, ids)))
+            normed = torch.from_numpy(pre_norm(connection, x))
+            add_residual(connection, x, floats(code(normed, places.batch, ids)))
 
         return block
 

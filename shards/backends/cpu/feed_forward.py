@@ -11,7 +11,7 @@ from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import Matrix, grouped, linear
 from shards.backends.cpu.mixers import Places
 from shards.backends.cpu.pointwise import combine, gated, route, sort_by_expert
-from shards.backends.cpu.residual import Residual, enter, leave
+from shards.backends.cpu.residual import Residual, add_residual, pre_norm
 from shards.backends.cpu.weights import floats, matrix_of
 from shards.backends.fusion import fuse
 from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec
@@ -35,7 +35,7 @@ class Dense:
         self.mlp = _box_mlp(spec, threads)
 
     def __call__(self, x: Array, places: Places, ids: Array) -> None:
-        leave(self.residual, x, _mlp(self.mlp, enter(self.residual, x)))
+        add_residual(self.residual, x, _mlp(self.mlp, pre_norm(self.residual, x)))
 
 
 class ExpertWeights(NamedTuple):
@@ -80,9 +80,9 @@ class MoeWeights(NamedTuple):
 def _add_routed(moe: Box, x: Array, ids: Array) -> Array:
     """Norm, routing, experts and residual sum in one call. Returns the normed input, for the shared experts."""
     residual, router, rule, experts = moe.value
-    normed = enter(residual, x)
+    normed = pre_norm(residual, x)
     weights = route(linear(router, normed), ids, *rule)
-    leave(residual, x, _experts(experts, normed, ids, weights))
+    add_residual(residual, x, _experts(experts, normed, ids, weights))
     return normed
 
 
@@ -109,4 +109,4 @@ class Moe:
             shared = _mlp(self.shared, normed)
             if self.shared_gate:
                 shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))  # a sigmoid that cannot overflow
-            leave(self.residual, x, shared)
+            add_residual(self.residual, x, shared)

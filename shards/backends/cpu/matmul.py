@@ -35,9 +35,9 @@ def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, e
     """The dtype of `codes` names their format. `exact` keeps the tokens in float32, where bfloat16 would be faster."""
     format, form = FORMATS[str(codes.dtype)], layouts.FLOAT32
     if format in ("int8", "int4"):
-        form = layouts.WHOLES
+        form = layouts.INT16
     elif format == "bfloat16" and codes.shape[-1] % 32 == 0:
-        form = layouts.BFLOAT16 if BFLOAT_PAIRS and not exact else layouts.HALVES
+        form = layouts.BFLOAT16 if BFLOAT_PAIRS and not exact else layouts.DEINTERLEAVED
     codes, scales = ((each if each.ndim == 3 else each[None]).view(np.uint8) for each in (codes, scales))
     return Matrix(tile_loop(format, form), form, codes, scales, group, bias, threads)
 
@@ -54,7 +54,7 @@ def _task(
         own, place = index[token : token + count], out[token : token + count, first:end]
         dots(m.loop, block, scales, m.group, x, own, place, (turn, turns))
         token += count
-    if m.form == layouts.WHOLES:
+    if m.form == layouts.INT16:
         for token in range(bounds[expert], stop):
             results, factor = out[token, first:end], factors[index[token]]
             for row in range(len(results)):

@@ -14,8 +14,8 @@ from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import Matrix, linear
 from shards.backends.cpu.pointwise import Norm, rms_norm, times_sigmoid
-from shards.backends.cpu.residual import Residual, enter, leave
-from shards.backends.cpu.weights import demand_vectors, floats, matrix_of, norm_of, stored
+from shards.backends.cpu.residual import Residual, add_residual, pre_norm
+from shards.backends.cpu.weights import floats, matrix_of, norm_of, require_vectors, stored
 from shards.backends.fusion import fuse
 from shards.model.cache import PagedCache, RecurrentCache
 from shards.model.spec import AttentionSpec, DeltaNetSpec, MlaSpec
@@ -88,7 +88,7 @@ def _add_attention(weights: Box, x: Array, places: Box) -> None:
     _, kv_heads, _, width = a.values.shape
     zero, no, yes = np.int64(0), np.bool_(False), np.bool_(True)  # for a literal, Numba compiles the callee again
 
-    qkv = linear(a.qkv, enter(a.residual, x))
+    qkv = linear(a.qkv, pre_norm(a.residual, x))
     stride = width * (1 + a.gated)
     q = _pick(qkv, zero, a.num_heads, width, stride)
     k = _pick(qkv, a.num_heads * stride, kv_heads, width, width)
@@ -110,12 +110,12 @@ def _add_attention(weights: Box, x: Array, places: Box) -> None:
     )
     if a.gated:
         times_sigmoid(mixed, _pick(qkv, width, a.num_heads, width, stride))
-    leave(a.residual, x, linear(a.out, mixed))
+    add_residual(a.residual, x, linear(a.out, mixed))
 
 
 class Attention:
     def __init__(self, spec: AttentionSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
-        demand_vectors(spec.head_dim)
+        require_vectors(spec.head_dim)
         qkv = matrix_of(fuse(spec.q, spec.k, spec.v), threads)
         out = matrix_of(spec.out, threads)
         cache.transpose_key_pages()  # one vector then scores a query against a whole page
@@ -147,7 +147,7 @@ class Attention:
 def _project_down(down: Box, x: Array) -> tuple[Array, Array]:
     """MLA's fused first projection: the queries or their low-rank form, and the latent with its rotary key."""
     residual, matrix, q_width = down.value
-    both = linear(matrix, enter(residual, x))
+    both = linear(matrix, pre_norm(residual, x))
     zero, one = np.int64(0), np.int64(1)
     return _pick(both, zero, one, q_width, zero), _pick(both, q_width, one, both.shape[1] - q_width, zero)
 
@@ -156,7 +156,7 @@ class LatentAttention:
     """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
 
     def __init__(self, spec: MlaSpec, residual: Residual, cache: PagedCache, threads: int) -> None:
-        demand_vectors(spec.rank, spec.rope_dim)
+        require_vectors(spec.rank, spec.rope_dim)
         self.spec = spec
         self.residual = residual
         self.threads = threads
@@ -192,7 +192,7 @@ class LatentAttention:
             self.threads, self.loop,
         )  # fmt: skip
         values = attention.expand(mixed.reshape(by_head), self.kv_up, spec.nope_dim, self.loop)
-        leave(self.residual, x, linear(self.out, values))
+        add_residual(self.residual, x, linear(self.out, values))
 
 
 class DeltaNet:
@@ -212,7 +212,7 @@ class DeltaNet:
 
     def __call__(self, x: Array, places: Places, ids: Array) -> None:
         batch = places.batch
-        projected = linear(self.project, enter(self.residual, x))
+        projected = linear(self.project, pre_norm(self.residual, x))
         qkv, z, b, a = (contiguous(projected[:, columns]) for columns in self.columns)
         decay = np.exp(self.rate * np.logaddexp(0, a + self.dt_bias))  # logaddexp(0, x) is softplus
         beta = np.exp(-np.logaddexp(0, -b))  # sigmoid
@@ -220,4 +220,4 @@ class DeltaNet:
         mixed = recurrence.delta_rule(qkv, decay, beta, self.state, batch.starts, batch.states)
         mixed = rms_norm(self.norm, mixed) * z
         times_sigmoid(mixed, z)
-        leave(self.residual, x, linear(self.out, mixed))
+        add_residual(self.residual, x, linear(self.out, mixed))

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from shards.backends.cpu.codegen.activation_layouts import WHOLE_GROUP
+from shards.backends.cpu.codegen.activation_layouts import INT_GROUP
 from shards.backends.cpu.codegen.intrinsics import narrow
 from shards.backends.cpu.jit import kernel
 
@@ -16,12 +16,12 @@ FITS = 4  # rounds of least squares
 def to_int8(w: Array, codes: Array, scales: Array) -> None:
     for row in prange(len(w)):
         for group in range(scales.shape[1]):
-            values, out = w[row, group * WHOLE_GROUP :], codes[row, group * WHOLE_GROUP :]
+            values, out = w[row, group * INT_GROUP :], codes[row, group * INT_GROUP :]
             peak = F(1e-30)
-            for i in range(WHOLE_GROUP):
+            for i in range(INT_GROUP):
                 peak = max(peak, abs(values[i]))
             scales[row, group] = peak / F(127)
-            for i in range(WHOLE_GROUP):
+            for i in range(INT_GROUP):
                 out[i] = np.int32(np.rint(values[i] * (F(127) / peak)))
 
 
@@ -55,7 +55,7 @@ def _int4_row(w: Array, words: Array, scales: Array) -> None:
     for group in range(len(scales)):
         block, column = group // 4, group % 4 * 8
         for i in range(32):
-            values[i] = w[block * WHOLE_GROUP + i // 8 * 32 + column + i % 8]
+            values[i] = w[block * INT_GROUP + i // 8 * 32 + column + i % 8]
         scale, least = _fit(values)
         halves[2 * group], halves[2 * group + 1] = narrow(least, halves), narrow(scale, halves)
         wide[0], wide[1] = np.uint32(halves[2 * group]) << 16, np.uint32(halves[2 * group + 1]) << 16

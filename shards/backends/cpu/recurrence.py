@@ -64,7 +64,7 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
         _unit(qkv[token, key_at:], q, key_width**-0.5)
         _unit(qkv[token, keys + key_at :], k, 1.0)
         v, target = qkv[token, 2 * keys + head * value_width :], out[token, head * value_width :]
-        fade, rate = decay[token, head], beta[token, head]
+        rescale, rate = decay[token, head], beta[token, head]
         for j in range(value_width):
             delta[j], target[j] = 0, 0
         for i in range(key_width):
@@ -72,11 +72,11 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
             for j in range(value_width):
                 delta[j] += key * row[j]
         for j in range(value_width):
-            delta[j] = rate * (v[j] - fade * delta[j])
+            delta[j] = rate * (v[j] - rescale * delta[j])
         for i in range(key_width):
             row, key, query = state[i], k[i], q[i]
             for j in range(value_width):
-                value = fade * row[j] + key * delta[j]
+                value = rescale * row[j] + key * delta[j]
                 row[j] = value
                 target[j] += query * value
 

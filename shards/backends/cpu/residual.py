@@ -16,12 +16,12 @@ class Residual(NamedTuple):
 
 
 @kernel()
-def enter(residual: Residual, x: Array) -> Array:
+def pre_norm(residual: Residual, x: Array) -> Array:
     return rms_norm(residual.norm, x)
 
 
 @kernel()
-def leave(residual: Residual, x: Array, added: Array) -> None:
+def add_residual(residual: Residual, x: Array, added: Array) -> None:
     scale = np.float32(residual.scale)
     for token in range(len(x)):
         for i in range(x.shape[1]):

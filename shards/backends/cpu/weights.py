@@ -27,7 +27,7 @@ def floats(tensor: Tensor) -> np.ndarray:
     return tensor.float().contiguous().numpy()
 
 
-def demand_vectors(*widths: int) -> None:
+def require_vectors(*widths: int) -> None:
     for width in widths:
         if width % WIDTH_MULTIPLE:
             raise NoKernel(f"a width of {width} is not a multiple of {WIDTH_MULTIPLE}")
@@ -45,7 +45,7 @@ def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
         codes = stored(weight)
         scales = NO_SCALES
         group = 0
-    demand_vectors(columns, group)
+    require_vectors(columns, group)
     bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
     return matrix(codes, scales, group, bias, threads, exact)
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.input_buffers import Staged
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.input_buffers import DeviceBatch
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.split_kv import PROGRAMS, Geometry
 from shards.model.cache import PagedCache
 from shards.protocol.messages import BLOCK
@@ -34,7 +34,7 @@ def _attend(
     WIDTH: tl.constexpr, TAIL: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TAIL_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     part, key_head = parts + tl.program_id(0) * 6, tl.program_id(1)
     end_row, first_key, end_key = tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
     first_page, slot = tl.load(part + 4), tl.load(part + 5)
@@ -93,7 +93,7 @@ def _merge(
     sums: tl.tensor, stats: tl.tensor, sinks: tl.tensor, out: tl.tensor, merges: tl.tensor, KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     merge, key_head, rank, rows = merges + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     row, count = tl.load(merge) + rank, tl.load(merge + 3)
     if row < tl.load(merge + 1):
@@ -116,7 +116,7 @@ def _merge(
 
 
 def attend(
-    q: Tensor, cache: PagedCache, geometry: Geometry, step: Staged, scale: float, sinks: Tensor | None = None,
+    q: Tensor, cache: PagedCache, geometry: Geometry, step: DeviceBatch, scale: float, sinks: Tensor | None = None,
     tails: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """[T, heads, width] -> the same shape. The step's own keys are in the cache already.
@@ -135,11 +135,11 @@ def attend(
             q, tails, cache.keys, cache.values, sinks, out, sums, stats, parts, step.blocks, step.positions, scale,
             q.stride(0), q.stride(1), key_heads, group, width, tail, window, ring, BLOCK, rows,
             16 if q.itemsize == 4 else keys, columns, tail_columns, num_warps=8 if rows * columns > 8192 else 4,
-            num_stages=1 if q.itemsize == 4 else 2, launch_pdl=early(),
+            num_stages=1 if q.itemsize == 4 else 2, launch_pdl=pdl_enabled(),
         )  # fmt: skip
         if len(merges):
             _merge[len(merges), key_heads, rows](
                 sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, min(128, MERGED // columns),
-                columns, launch_pdl=early(),
+                columns, launch_pdl=pdl_enabled(),
             )  # fmt: skip
     return out

@@ -13,7 +13,7 @@ from torch import Tensor
 from shards.backends.batch import Batch
 from shards.backends.cuda.feed_forward import Dense, Moe, RoutedExperts
 from shards.backends.cuda.graphs import Graphs
-from shards.backends.cuda.input_buffers import Stage, Staged
+from shards.backends.cuda.input_buffers import DeviceBatch, InputBuffers
 from shards.backends.cuda.mixers import Attention, DeltaNet, LatentAttention
 from shards.backends.cuda.norms import Norm, Update, rms_norm
 from shards.backends.cuda.split_kv import Geometry
@@ -50,14 +50,14 @@ class ResidualStream:
             self.pending = None
 
 
-CudaBlock = Block[ResidualStream, Staged, Tensor]
-Body = Callable[[Tensor, Staged, Tensor], Update]  # takes the normed [T, hidden], the step and the experts' ids
+CudaBlock = Block[ResidualStream, DeviceBatch, Tensor]
+Body = Callable[[Tensor, DeviceBatch, Tensor], Update]  # takes the normed [T, hidden], the step and the experts' ids
 
 
 def _in_residual(body: Body, residual: ResidualSpec) -> CudaBlock:
     norm = norm_of(residual.norm)
 
-    def block(stream: ResidualStream, step: Staged, ids: Tensor) -> None:
+    def block(stream: ResidualStream, step: DeviceBatch, ids: Tensor) -> None:
         stream.pending = body(rms_norm(stream.x, norm, stream.pending, stream.scale), step, ids)
         stream.scale = residual.scale
         stream.norm = norm
@@ -65,7 +65,7 @@ def _in_residual(body: Body, residual: ResidualSpec) -> CudaBlock:
     return block
 
 
-class CudaBackend(TunedBackend[ResidualStream, Staged, Tensor]):
+class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
     name = "cuda"
 
     def __init__(self, reference: ReferenceBackend) -> None:
@@ -75,7 +75,7 @@ class CudaBackend(TunedBackend[ResidualStream, Staged, Tensor]):
         torch.cuda.empty_cache()  # fusing matrices freed their parts, and cuBLAS and Triton allocate outside torch
         self.rope = rope_of(self.model.module)
         like = self.rope.inv_freq.new_empty((0, self.model.config.text.hidden_size), dtype=self.model.dtype)
-        self.stage = Stage(self.geometries, like, padded=self.capturable)
+        self.stage = InputBuffers(self.geometries, like, padded=self.capturable)
         self.graphs = Graphs(enabled=like.is_cuda and self.capturable)
 
     def refresh(self) -> None:
@@ -101,7 +101,7 @@ class CudaBackend(TunedBackend[ResidualStream, Staged, Tensor]):
             torch.cuda.synchronize(x.device)
         return x
 
-    def queue(self, layers: range, step: Staged, progress: Callable[[], None]) -> None:
+    def queue(self, layers: range, step: DeviceBatch, progress: Callable[[], None]) -> None:
         """Advances step.x in place. Only a block that fell back waits for the device."""
         angles = step.positions[:, None] * self.rope.inv_freq.float()
         step.cos = angles.cos() * self.rope.scale
@@ -126,13 +126,13 @@ class CudaBackend(TunedBackend[ResidualStream, Staged, Tensor]):
     def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CudaBlock:
         self.capturable = False
 
-        def run(x: Tensor, step: Staged, ids: Tensor) -> Tensor:
+        def run(x: Tensor, step: DeviceBatch, ids: Tensor) -> Tensor:
             on_host = ids.cpu().long()
             output = code(x, step.batch, on_host.numpy())
             ids.copy_(on_host)
             return output
 
-        def whole_layer(stream: ResidualStream, step: Staged, ids: Tensor) -> None:
+        def whole_layer(stream: ResidualStream, step: DeviceBatch, ids: Tensor) -> None:
             stream.flush()
             stream.x.copy_(run(stream.x, step, ids))
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.backends.cuda import moe_gemm, routing
-from shards.backends.cuda.input_buffers import Staged
+from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.norms import Update
 from shards.backends.cuda.weights import Linear, stack_of
 from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec
@@ -15,7 +15,7 @@ class Dense:
         self.gate_up = Linear(spec.gate, spec.up)
         self.down = Linear(spec.down)
 
-    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
         gate, up = self.gate_up(x).chunk(2, 1)
         return Update(self.down(F.silu(gate).mul_(up)))
 
@@ -46,7 +46,7 @@ class Moe:
         self.shared = Dense(spec.shared) if spec.shared else None
         self.shared_gate = Linear(spec.shared_gate) if spec.shared_gate else None
 
-    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
         """The weighted sum is left to the next norm's kernel."""
         weights = routing.route(self.router(x.float()), ids, self.routing)
         outputs = self.experts.outputs(x, ids)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shards.backends.cuda.input_buffers import Staged
+from shards.backends.cuda.input_buffers import DeviceBatch
 
 log = logging.getLogger("lapstrake")
 KEPT = 256  # shapes of step; the one that was used longest ago goes
@@ -16,8 +16,8 @@ RECORDED_AT = 2  # runs. Recording takes about as long as two, so a shape must f
 
 
 @dataclass
-class Known:
-    step: Staged  # also keeps the buffers alive that the graph points into
+class GraphEntry:
+    step: DeviceBatch  # also keeps the buffers alive that the graph points into
     runs: int = 0
     graph: torch.cuda.CUDAGraph | None = None
 
@@ -25,18 +25,18 @@ class Known:
 class Graphs:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self.known: OrderedDict[Hashable, Known] = OrderedDict()
+        self.known: OrderedDict[Hashable, GraphEntry] = OrderedDict()
         self._stream: torch.cuda.Stream | None = None
 
-    def find(self, shape: Hashable, make: Callable[[], Staged]) -> Known:
+    def find(self, shape: Hashable, make: Callable[[], DeviceBatch]) -> GraphEntry:
         if shape not in self.known:
-            self.known[shape] = Known(make())
+            self.known[shape] = GraphEntry(make())
             if len(self.known) > KEPT:
                 self.known.popitem(last=False)
         self.known.move_to_end(shape)
         return self.known[shape]
 
-    def run(self, known: Known, queue: Callable[[], None]) -> None:
+    def run(self, known: GraphEntry, queue: Callable[[], None]) -> None:
         known.runs += 1
         if self.enabled and known.runs == RECORDED_AT and len(known.step.x) <= MOST_TOKENS:
             try:

@@ -16,7 +16,7 @@ from shards.backends.cuda.split_kv import PROGRAMS, Geometry, divide
 from shards.protocol.messages import BLOCK
 
 ALIGN = 4  # int32s. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-NO_EXPERT = 1 << 30  # is imposed on padding, which therefore reads no weights
+NO_EXPERT = 1 << 30  # is forced on padding, which therefore reads no weights
 FREE_ROWS = 128  # up to here a product's time is that of reading its matrix, and padding costs nothing
 
 
@@ -45,7 +45,7 @@ class Launch(NamedTuple):
     merges: Tensor
 
 
-class Staged:
+class DeviceBatch:
     """A shape of batch on the device. Integers are int32: kernels widen whatever they multiply into an offset."""
 
     batch: Batch  # the latest of this shape
@@ -67,7 +67,7 @@ class Staged:
         return [Launch(rows, fields["parts", geometry, rows], fields["merges", geometry, rows]) for rows in sizes]
 
 
-class Stage:
+class InputBuffers:
     """Owns the buffers. Each step overwrites the last, which must have finished."""
 
     def __init__(self, geometries: Iterable[Geometry], like: Tensor, padded: bool = True) -> None:
@@ -95,9 +95,9 @@ class Stage:
         shapes = tuple((name, start, field.shape) for (name, field), start in zip(fields.items(), starts))
         return Layout(tokens, shapes, starts[-1], (len(self._x), len(self._sent)))
 
-    def view(self, layout: Layout) -> Staged:
+    def view(self, layout: Layout) -> DeviceBatch:
         fields = {name: self._sent[at : at + math.prod(shape)].view(shape) for name, at, shape in layout.fields}
-        return Staged(self._x[: layout.tokens], fields, self._sent[layout.blocks_at :])
+        return DeviceBatch(self._x[: layout.tokens], fields, self._sent[layout.blocks_at :])
 
     def _fields(self, batch: Batch, experts: np.ndarray) -> dict[Hashable, Field]:
         count, requests = len(batch.positions), len(batch.states)

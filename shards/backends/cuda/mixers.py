@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shards.backends.cuda import attention, recurrence
-from shards.backends.cuda.input_buffers import Staged
+from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.norms import Update, rms_norm
 from shards.backends.cuda.rotary import Rotation, rotate
 from shards.backends.cuda.weights import Linear, norm_of
@@ -13,14 +13,14 @@ from shards.model.spec import AttentionSpec, DeltaNetSpec, MlaSpec
 from shards.protocol.errors import NoKernel
 
 
-def _demand_narrow(width: int) -> None:
+def _require_narrow(width: int) -> None:
     if width > attention.MAX_WIDTH:
         raise NoKernel(f"its heads are wider than {attention.MAX_WIDTH}")
 
 
 class Attention:
     def __init__(self, spec: AttentionSpec, cache: PagedCache) -> None:
-        _demand_narrow(spec.head_dim)
+        _require_narrow(spec.head_dim)
         self.spec = spec
         self.cache = cache
         self.geometry = attention.geometry_of(cache, spec.num_heads)
@@ -37,7 +37,7 @@ class Attention:
             rotary=spec.rope != "none",
         )
 
-    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
         spec = self.spec
         q, k, v = self.qkv(x).split(self.qkv.sizes, 1)
         if self.unfused_norms:
@@ -57,7 +57,7 @@ class LatentAttention:
     """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
 
     def __init__(self, spec: MlaSpec, cache: PagedCache) -> None:
-        _demand_narrow(spec.rank)
+        _require_narrow(spec.rank)
         self.spec = spec
         self.cache = cache
         self.geometry = attention.geometry_of(cache, spec.num_heads)
@@ -69,7 +69,7 @@ class LatentAttention:
         self.to_values = kv_up[:, spec.nope_dim :]
         self.out = Linear(spec.out)
 
-    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
         spec = self.spec
         q, latent = self.down(x).split(self.down.sizes, 1)
         if self.q_up:
@@ -93,7 +93,7 @@ class DeltaNet:
         self.norm = norm_of(spec.norm)
         self.out = Linear(spec.out)
 
-    def __call__(self, x: Tensor, step: Staged, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
         spec = self.spec
         projected = self.project(x)
         if self.order is not None:

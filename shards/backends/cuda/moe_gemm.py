@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.routing import FEW_TOKENS, Choices
 
 MIN_DEPTH = 16  # the smallest matrix product
@@ -110,7 +110,7 @@ def _multiply(
     LIMIT: tl.constexpr, EXPERTS: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     if order is None:
         expert, choice = _unsorted_tile(ids, choices, E, TOP, RANKS, ROWS)
     else:
@@ -175,6 +175,6 @@ def multiply(x: Tensor, stack: Stack, chosen: Choices, gating: Gating | None = N
     _multiply[triton.cdiv(n, columns), min(choices, full + experts)](
         x, stack.codes, stack.scales, stack.bias, out, *chosen, choices, experts, n, k, stack.format, stack.group or k,
         top_k, gating is not None, *(gating or (1.0, 0.0)), triton.next_power_of_2(experts),
-        triton.next_power_of_2(top_k), rows, columns, depth, swap, num_stages=stages, launch_pdl=early(),
+        triton.next_power_of_2(top_k), rows, columns, depth, swap, num_stages=stages, launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return out

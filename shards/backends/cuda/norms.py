@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 
 TILE = 2048  # elements that one program takes, unless a single row is wider
 
@@ -40,7 +40,7 @@ def _rms_norm(
     STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, live = head * WIDTH + column, (head < HEADS) & (column < WIDTH)
@@ -78,6 +78,6 @@ def rms_norm(
     _rms_norm[len(x), triton.cdiv(heads, rows)](
         x, out, norm.weight, *update, gate, norm.eps, norm.offset, scale, top_k, x.stride(0),
         0 if gate is None else gate.stride(0), heads, width, rows, columns,
-        num_warps=min(16, max(4, rows * columns // 256)), launch_pdl=early(),
+        num_warps=min(16, max(4, rows * columns // 256)), launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return out

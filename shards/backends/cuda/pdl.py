@@ -8,13 +8,13 @@ from triton.language.target_info import cuda_capability_geq
 
 
 @cache
-def early() -> bool:
+def pdl_enabled() -> bool:
     """The `launch_pdl` option, for kernels that begin with `take_turn`."""
     return bool(cuda_capability_geq(9, 0))
 
 
 @triton.jit
-def take_turn() -> None:
+def pdl_wait() -> None:
     """Waits for the kernels before this one. No memory may be touched earlier."""
     if cuda_capability_geq(9, 0):
         gdc_wait()

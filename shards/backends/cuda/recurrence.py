@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.input_buffers import Staged
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.input_buffers import DeviceBatch
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 
 TOKENS, CHANNELS = 16, 128  # of one turn of the convolution
 VALUES = 16  # columns of a head's state that one program keeps in its registers
@@ -28,7 +28,7 @@ def _convolve(
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, DEPTH_ROWS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     request, channel = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = tl.load(starts + request)
     count = tl.load(starts + request + 1) - first
@@ -50,12 +50,12 @@ def _convolve(
     tl.store(past + row * WIDTH, latest, kept)
 
 
-def convolve(x: Tensor, taps: Tensor, pasts: Tensor, step: Staged) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, pasts: Tensor, step: DeviceBatch) -> Tensor:
     """Causal depthwise convolution, then SiLU. x: [T, C]; taps: [C, 1, kernel]; pasts: [slots, kernel - 1, C]."""
     out, (_, depth, width) = x.new_empty(x.shape, dtype=torch.float32), pasts.shape
     _convolve[len(step.states), triton.cdiv(width, CHANNELS)](
         x, taps, pasts, out, step.starts, step.states, x.stride(0), width, depth, triton.next_power_of_2(depth),
-        TOKENS, CHANNELS, launch_pdl=early(),
+        TOKENS, CHANNELS, launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return out
 
@@ -67,7 +67,7 @@ def _delta_rule(
     KEY: tl.constexpr, VALUE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. Columns of S do not affect each other."""
-    take_turn()
+    pdl_wait()
     head, request = tl.program_id(1), tl.program_id(2)
     slot = tl.load(slots + request).to(tl.int64)
     if slot < 0:
@@ -98,12 +98,14 @@ def _delta_rule(
     tl.store(held, state, live)
 
 
-def delta_rule(qkv: Tensor, gates: Tensor, log_rates: Tensor, biases: Tensor, states: Tensor, step: Staged) -> Tensor:
+def delta_rule(
+    qkv: Tensor, gates: Tensor, log_rates: Tensor, biases: Tensor, states: Tensor, step: DeviceBatch
+) -> Tensor:
     """qkv: float32 [T, 2 * keys + values]; gates: [T, 2 * heads], b then a; states: [slots, heads, key, value]."""
     _, heads, key, value = states.shape
     out, key_heads = gates.new_empty((len(qkv), heads * value)), (qkv.shape[1] - heads * value) // (2 * key)
     _delta_rule[triton.cdiv(value, VALUES), heads, len(step.states)](
         qkv, gates, log_rates, biases, states, out, step.starts, step.states, gates.stride(0), key_heads, heads, key,
-        value, key**-0.5, triton.next_power_of_2(key), VALUES, num_warps=1, launch_pdl=early(),
+        value, key**-0.5, triton.next_power_of_2(key), VALUES, num_warps=1, launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return out

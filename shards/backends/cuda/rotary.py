@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.input_buffers import Staged
+from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.norms import Norm, tile_of
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.model.cache import PagedCache
 from shards.protocol.messages import BLOCK
 
@@ -62,7 +62,7 @@ def _rotate(
     NORMED: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's first programs take its keys, and the others its queries."""
-    take_turn()
+    pdl_wait()
     token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cos, sin = cos + token * PAIRS, sin + token * PAIRS
     if tile * ROWS < HEADS:
@@ -82,7 +82,7 @@ def _rotate(
         tl.store(out + (token * Q_HEADS + q_head) * Q_WIDTH + q_column, query, q_live)
 
 
-def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: PagedCache, step: Staged) -> Tensor:
+def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: PagedCache, step: DeviceBatch) -> Tensor:
     """Returns the turned q [T, heads, width]. The turned k, and v, both [T, key heads * width], go to the cache."""
     out, (_, heads, _, width) = torch.empty(q.shape, dtype=q.dtype, device=q.device), cache.keys.shape
     (q_rows, q_columns), (rows, columns) = tile_of(*q.shape[1:]), tile_of(heads, width)
@@ -93,6 +93,6 @@ def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: Pa
         step.places(cache.ring), step.cos, step.sin, eps, offset, *q.stride()[:2], *q.shape[1:], q_rows, q_columns,
         k.stride(0), 0 if v is None else v.stride(0), heads, width, rows, columns,
         0 if k_weight is None else len(k_weight), rotation.first, pairs, rotation.interleaved, BLOCK,
-        num_warps=8, launch_pdl=early(),
+        num_warps=8, launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.pdl import early, take_turn
+from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.model.routing import Routing
 
 SCANNED = 4096  # choices in one turn of the sort
@@ -43,7 +43,7 @@ def _route(
     K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
     EXPERTS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn()
+    pdl_wait()
     token, expert, rank = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS), tl.arange(0, RANKS)
     logit = tl.load(logits + token * E + expert, expert < E, float("-inf")).to(tl.float32)
     if SIGMOID:
@@ -80,7 +80,7 @@ def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
     _route[(len(ids),)](
         logits, rule.correction, ids, weights, rule.scale, experts, top_k, rule.sigmoid, rule.renormalise, rule.groups,
         rule.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
-        launch_pdl=early(),
+        launch_pdl=pdl_enabled(),
     )  # fmt: skip
     return weights
 
@@ -88,7 +88,7 @@ def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
 @triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["ids"])
 def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, choices: tl.tensor, SPAN: tl.constexpr) -> None:
     """Each expert finds its own choices. With no atomics, the order is the same on every run."""
-    take_turn()
+    pdl_wait()
     expert, first = tl.program_id(0), tl.full((), 0, tl.int32)
     for at in range(0, choices, SPAN):
         choice = at + tl.arange(0, SPAN)
@@ -106,5 +106,5 @@ def sort_by_expert(ids: Tensor, experts: int) -> Choices:
     if len(ids) <= FEW_TOKENS:
         return Choices(ids)
     found = Choices(ids, ids.new_empty(ids.numel()), ids.new_empty(experts))
-    _sort[(experts,)](*found, ids.numel(), SCANNED, num_warps=8, launch_pdl=early())
+    _sort[(experts,)](*found, ids.numel(), SCANNED, num_warps=8, launch_pdl=pdl_enabled())
     return found

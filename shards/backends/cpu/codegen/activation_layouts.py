@@ -9,11 +9,11 @@ from shards.backends.cpu.jit import LANES, PARALLEL_FROM, kernel
 Array = np.ndarray
 F = np.float32
 FLOAT32 = 0
-HALVES = 1  # float32: of each 2 * LANES columns first the even ones, then the odd ones
+DEINTERLEAVED = 1  # float32: of each 2 * LANES columns first the even ones, then the odd ones
 BFLOAT16 = 2
-WHOLES = 3  # for each WHOLE_GROUP columns, their int16 values and then 16 float32 sums: see `tiles._wholes`
-WHOLE_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
-WHOLE_BYTES = 2 * WHOLE_GROUP + 64
+INT16 = 3  # for each WHOLE_GROUP columns, their int16 values and then 16 float32 sums: see `tiles._wholes`
+INT_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
+WHOLE_BYTES = 2 * INT_GROUP + 64
 
 
 @kernel()
@@ -24,14 +24,14 @@ def _as_wholes(x: Array, out: Array) -> np.float32:
         peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
     factor = np.int32(peak).view(F) / F(32767)
     scale = F(1) / factor
-    for group in range(len(x) // WHOLE_GROUP):
-        source, place = x[group * WHOLE_GROUP :], out[group * WHOLE_BYTES : (group + 1) * WHOLE_BYTES]
-        values, sums = place.view(np.int16), place[2 * WHOLE_GROUP :].view(F)
-        for i in range(WHOLE_GROUP):
+    for group in range(len(x) // INT_GROUP):
+        source, place = x[group * INT_GROUP :], out[group * WHOLE_BYTES : (group + 1) * WHOLE_BYTES]
+        values, sums = place.view(np.int16), place[2 * INT_GROUP :].view(F)
+        for i in range(INT_GROUP):
             values[i] = np.int32(np.rint(source[i] * scale))
         for lane in range(16):
             total = np.int32(0)
-            for run in range(2 * lane, WHOLE_GROUP, 32):
+            for run in range(2 * lane, INT_GROUP, 32):
                 total = np.int32(total + values[run] + values[run + 1])
             sums[lane] = total
     return factor
@@ -40,12 +40,12 @@ def _as_wholes(x: Array, out: Array) -> np.float32:
 @kernel()
 def _convert_row(x: Array, form: int, out: Array) -> np.float32:
     floats, bfloats = out.view(F), out.view(np.uint16)
-    if form == WHOLES:
+    if form == INT16:
         return _as_wholes(x, out)
     if form == BFLOAT16:
         for i in range(len(x)):
             bfloats[i] = narrow(x[i], bfloats)
-    elif form == HALVES:
+    elif form == DEINTERLEAVED:
         for first in range(0, len(x), 2 * LANES):
             source, target = x[first:], floats[first:]
             for i in range(LANES):
@@ -60,7 +60,7 @@ def _convert_row(x: Array, form: int, out: Array) -> np.float32:
 def convert(x: Array, form: int) -> tuple[Array, Array]:
     """float32 [T, columns] -> each token's bytes, and what to multiply its results by."""
     count, columns = x.shape
-    size = columns // WHOLE_GROUP * WHOLE_BYTES if form == WHOLES else columns * (2 if form == BFLOAT16 else 4)
+    size = columns // INT_GROUP * WHOLE_BYTES if form == INT16 else columns * (2 if form == BFLOAT16 else 4)
     memory, factors = np.empty(count * size + 64, np.uint8), np.empty(count, F)
     skip = -np.int64(memory.ctypes.data) % 64
     out = memory[skip : skip + count * size].reshape(count, size)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.codegen.activation_layouts import WHOLE_BYTES, WHOLE_GROUP
+from shards.backends.cpu.codegen.activation_layouts import INT_GROUP, WHOLE_BYTES
 from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I16, I32, I64, Emitter
 from shards.backends.cpu.jit import LANES
 
@@ -102,7 +102,7 @@ def _floats(tile: Tile, width: Any, group: Any) -> None:
         sweep(first, end, [e.scale(format, scales, number) for scales in tile.scales])
 
 
-def _halves(tile: Tile, width: Any, group: Any) -> None:
+def _deinterleaved(tile: Tile, width: Any, group: Any) -> None:
     """bfloat16 without its instruction. A word holds two weights, and one operation makes a float32 of either."""
     e, b = tile.e, tile.e.b
 
@@ -134,10 +134,10 @@ def _bfloat_pairs(tile: Tile, width: Any, group: Any) -> None:
         )
 
 
-def _wholes(tile: Tile, width: Any, group: Any) -> None:
+def _int16(tile: Tile, width: Any, group: Any) -> None:
     """A group is 4 runs of 32 columns. Lane l sums columns 2l and 2l + 1 of each run: see `Packed` for int4."""
     e, b, small = tile.e, tile.e.b, tile.format == "int4"
-    size, wide = WHOLE_GROUP * BITS[tile.format] // 8, ir.VectorType(I32, 2 * LANES)
+    size, wide = INT_GROUP * BITS[tile.format] // 8, ir.VectorType(I32, 2 * LANES)
 
     def dot(rows: list[Any], tokens: list[Any]) -> Any:
         """LLVM knows this pattern as one instruction per run."""
@@ -165,7 +165,7 @@ def _wholes(tile: Tile, width: Any, group: Any) -> None:
     def token(t: int, step: Any, column: int) -> tuple[list[Any], Any]:
         start = e.at(tile.tokens[t], step, WHOLE_BYTES)
         values = [e.load(e.at(start, 32 * run + column, 2), SHORTS) for run in range(4)]
-        return values, e.load(e.at(start, WHOLE_GROUP + column, 2), FLOATS) if small else None
+        return values, e.load(e.at(start, INT_GROUP + column, 2), FLOATS) if small else None
 
     def add(total: Any, row: tuple[list[Any], Any, Any], token: tuple[list[Any], Any]) -> None:
         e.add_product(total, dot(row[0], token[0]), row[1])
@@ -173,7 +173,7 @@ def _wholes(tile: Tile, width: Any, group: Any) -> None:
             e.add_product(total, token[1], row[2])
 
     scale_bytes = len(tile.rows) * (16 if small else 4)
-    with e.loop(0, b.udiv(width, I64(WHOLE_GROUP))) as (step, _):
+    with e.loop(0, b.udiv(width, I64(INT_GROUP))) as (step, _):
         tile.prefetch(step, size)
         e.prefetch(e.at(b.add(tile.scales[-1], I64(LEAD_BYTES // 4)), step, scale_bytes))
         for column in range(0, 32, 2 * LANES):
@@ -182,9 +182,9 @@ def _wholes(tile: Tile, width: Any, group: Any) -> None:
 
 SWEEPS = {
     layouts.FLOAT32: _floats,
-    layouts.HALVES: _halves,
+    layouts.DEINTERLEAVED: _deinterleaved,
     layouts.BFLOAT16: _bfloat_pairs,
-    layouts.WHOLES: _wholes,
+    layouts.INT16: _int16,
 }
 
 
@@ -209,7 +209,7 @@ def emit(e: Emitter, format: str, form: int, args: Any) -> None:
 
     def all_rows(count: int) -> None:
         addresses = [e.at(x, e.load(e.at(index, token, 8), I64), x_row) for token in range(count)]
-        height = 2 if sweep is _wholes and count > 2 else TILE_ROWS[count]  # an unpacked row takes six registers
+        height = 2 if sweep is _int16 and count > 2 else TILE_ROWS[count]  # an unpacked row takes six registers
         whole = b.sub(rows, b.urem(rows, I64(height)))
         with e.loop(0, whole, height) as (row, _):
             tile(row, height, addresses)

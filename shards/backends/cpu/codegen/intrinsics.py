@@ -14,7 +14,7 @@ BLEND_GROUPS = 4 if LANES == 16 else 1  # of BLEND_COLUMNS at a time: as many su
 
 
 @intrinsic
-def blend(typing: Any, p: Any, v: Any, rows: Any, columns: Any, out: Any, add: Any) -> Any:
+def weighted_sum(typing: Any, p: Any, v: Any, rows: Any, columns: Any, out: Any, add: Any) -> Any:
     """out (+)= p @ M, for up to BLEND_ROWS rows of p. M lies scattered in v, so that it can span cache pages.
 
     Its row k holds, for each c, the BLEND_COLUMNS elements from rows[k] + columns[c] on. Sums run in the order of k.

@@ -8,28 +8,28 @@ import sys
 
 import pytest
 
-from shards.actor.compute_thread import Relay
-from shards.protocol.sockets import LENGTH, Links, Parcel
+from shards.actor.compute_thread import ComputeThread
+from shards.protocol.sockets import LENGTH, Envelope, LocalSockets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's")
 
 
 async def listening():
-    parcels, broken = asyncio.Queue(), asyncio.Queue()
-    links = Links(parcels.put_nowait, broken.put_nowait)
+    envelopes, broken = asyncio.Queue(), asyncio.Queue()
+    links = LocalSockets(envelopes.put_nowait, broken.put_nowait)
     await links.listen()
-    return links, parcels, broken
+    return links, envelopes, broken
 
 
 def test_parcels_of_any_size_arrive_whole_and_in_order():
     async def main():
-        (one, _, _), (other, parcels, _) = await listening(), await listening()
+        (one, _, _), (other, envelopes, _) = await listening(), await listening()
         assert not await one.connect(other.address + "x") and not await one.connect("")
         assert await one.connect(other.address)
-        sent = [Parcel(at, [], "", os.urandom(size)) for at, size in enumerate([0, 5, 3_000_000, 1, 70_000])]
-        for parcel in sent:
-            one.send(other.address, parcel)
-        assert [await parcels.get() for _ in sent] == sent
+        sent = [Envelope(at, [], "", os.urandom(size)) for at, size in enumerate([0, 5, 3_000_000, 1, 70_000])]
+        for envelope in sent:
+            one.send(other.address, envelope)
+        assert [await envelopes.get() for _ in sent] == sent
 
     asyncio.run(main())
 
@@ -48,17 +48,17 @@ def test_a_closed_end_is_reported():
 
 def test_another_user_is_neither_heard_nor_called(monkeypatch):
     async def main():
-        links, parcels, _ = await listening()
+        links, envelopes, _ = await listening()
         monkeypatch.setattr(os, "geteuid", lambda own=os.geteuid(): own + 1)  # noqa: B008
         assert not await links.connect(links.address)
         with socket.socket(socket.AF_UNIX) as stranger:
             stranger.connect(links.address)
-            data = pickle.dumps(Parcel(1, [], ""))
+            data = pickle.dumps(Envelope(1, [], ""))
             stranger.sendall(LENGTH.pack(len(data)) + data)
             stranger.setblocking(False)
             with pytest.raises(ConnectionResetError):
                 await asyncio.get_running_loop().sock_recv(stranger, 1)
-        assert parcels.empty()
+        assert envelopes.empty()
 
     asyncio.run(main())
 
@@ -77,15 +77,15 @@ def append(step, previous):
 
 
 def test_a_parcel_passes_each_hop_or_comes_home_with_the_error():
-    first, second = (Relay(append).links.address for _ in range(2))
+    first, second = (ComputeThread(append).links.address for _ in range(2))
 
-    async def trip(*legs):
-        home, parcels, _ = await listening()
+    async def trip(*hops):
+        home, envelopes, _ = await listening()
         await home.connect(first)
-        home.send(first, Parcel(7, list(legs), home.address))
-        parcel = await parcels.get()
-        assert parcel.id == 7
-        return parcel.outcome
+        home.send(first, Envelope(7, list(hops), home.address))
+        envelope = await envelopes.get()
+        assert envelope.id == 7
+        return envelope.outcome
 
     assert asyncio.run(trip((first, b"a"), (second, b"b"))) == b"ab"
     assert isinstance(asyncio.run(trip((first, b"raise"), (second, b"b"))), MemoryError)
