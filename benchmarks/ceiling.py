@@ -36,14 +36,17 @@ def router_process() -> psutil.Process:
 
 def throughput(report: Report, server: serving.Server, streams: int, context: int, stream: bool) -> None:
     """The long run repeats the short one's prompts, after a first run that has cached them."""
-    target, router, batch = Target(server.url, stream=stream), router_process(), prompts(streams, context)
+    target = Target(server.url, stream=stream)
+    router = router_process()
+    batch = prompts(streams, context)
     target.run(batch, 1)
     runs = []
     for count in (20, 20 + 32_000 // streams):
         before = sum(router.cpu_times()[:2])
         runs.append((target.run(batch, count), sum(router.cpu_times()[:2]) - before))
     (short, short_cpu), (long, long_cpu) = runs
-    who, rate = f"{streams} {'streams' if stream else 'blocking'} at {context}", decode_rate(short, long)
+    who = f"{streams} {'streams' if stream else 'blocking'} at {context}"
+    rate = decode_rate(short, long)
     report.add("tokens/s", who, rate)
     report.add("ms to advance every request by a token", who, 1000 * streams / rate)
     report.add("router CPU per token, us", who, 1e6 * (long_cpu - short_cpu) / (long.completion_tokens - 20 * streams))
@@ -68,23 +71,21 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
 def cost_of_experts(report: Report, context: int) -> None:
     """The router's whole work for them, alone: HTTP's noise is larger than it is."""
     card = ModelInfo("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
-    writer, request = (
-        ExpertWriter(card, Metrics("m", 24, 32).returned_experts),
-        Request([1] * (context + 110), Sampling(), 1),
-    )
+    writer = ExpertWriter(card, Metrics("m", 24, 32).returned_experts)
+    request = Request([1] * (context + 110), Sampling(), 1)
     request.routed_experts.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
     seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
     report.add("us to read and encode a turn's experts", f"at {context}", 1e4 * seconds)
 
 
 def cost_of_metrics(report: Report, tokens: int) -> None:
-    metrics, request = Metrics("m", 24, 32), Request([1], Sampling(), 1)
-    spans, rows = (Span(0, 14), Span(15, 23)), RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
+    metrics = Metrics("m", 24, 32)
+    request = Request([1], Sampling(), 1)
+    spans = (Span(0, 14), Span(15, 23))
+    rows = RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
     infos = [ShardInfo(str(span), span, "", "", "", 0, 0, 1, 0, 1, 1, 1, True, {}, {}) for span in spans]
-    route, hops = (
-        tuple(Hop(ShardState(info), info.layers) for info in infos),
-        [HopReport(s, None, 0, 0, 0) for s in spans],
-    )
+    route = tuple(Hop(ShardState(info), info.layers) for info in infos)
+    hops = [HopReport(s, None, 0, 0, 0) for s in spans]
     began = time.perf_counter()
     for _ in range(1000):
         metrics.stepped(route, hops, rows, tokens, 0.01)

@@ -21,7 +21,9 @@ from shards.protocol.messages import Output, Step
 from tests import oracle, serving
 from tests.checkpoints import build, write_checkpoint
 
-STREAMS, PROMPTS, TOKENS = 32, 32, 150
+STREAMS = 32
+PROMPTS = 32
+TOKENS = 150
 
 
 class Paced(Worker):
@@ -43,7 +45,9 @@ def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
     truths = [oracle.greedy(folder, prompt, TOKENS) for prompt in prompts]
     shards = [{"layers": layers, "replicas": 2} for layers in ("0-4", "3-7")]
     server = site.start("chaos", folder, shards, Paced, speculation=False)
-    choose, done, moments = random.Random(0), threading.Event(), []
+    choose = random.Random(0)
+    done = threading.Event()
+    moments = []
 
     def client(index: int) -> list[Stream]:
         streams: list[Stream] = []
@@ -128,7 +132,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--requests", type=int, default=10_000)
-    args, report = parser.parse_args(), Report()
+    args = parser.parse_args()
+    report = Report()
     with tempfile.TemporaryDirectory() as root, serving.site() as site:
         folder = write_checkpoint(Path(root), *build("qwen3_5_moe"))
         if args.kills:

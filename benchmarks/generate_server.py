@@ -13,10 +13,8 @@ GATHER_SECONDS = 0.05
 
 
 def main(name: str, port: int) -> None:
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     batch: list[tuple[list[int], asyncio.Future]] = []
 
     def generate(count: int) -> None:
@@ -28,10 +26,12 @@ def main(name: str, port: int) -> None:
             )
 
     async def complete(request: Any) -> web.Response:
-        body, loop = await request.json(), asyncio.get_running_loop()
+        body = await request.json()
+        loop = asyncio.get_running_loop()
         if not batch:
             loop.call_later(GATHER_SECONDS, generate, body["max_tokens"])
-        prompt, done = body["prompt"], loop.create_future()
+        prompt = body["prompt"]
+        done = loop.create_future()
         batch.append((tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, done))
         return web.Response(text=f"data: {json.dumps({'usage': await done})}\n\n")
 

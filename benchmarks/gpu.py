@@ -58,7 +58,8 @@ def read_bandwidth(device: torch.device) -> float:
 
 def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length: int) -> float:
     """What one decode step must read: the dense weights, the experts that it chose, and its streams' cache."""
-    model, total = runner.model, float(runner.model.weight_bytes)
+    model = runner.model
+    total = float(runner.model.weight_bytes)
     if not model.tied:
         total -= model.module.model.embed_tokens.weight.nbytes
     for name, module in model.experts():
@@ -76,7 +77,9 @@ def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length:
 
 def load(name: str, args: argparse.Namespace) -> Runner:
     """The whole model, with just the cache that the streams need."""
-    device, length, streams = torch.device(args.device), args.prompt + args.new + 1, max(args.streams)
+    device = torch.device(args.device)
+    length = args.prompt + args.new + 1
+    streams = max(args.streams)
     if name in shapes.MODELS:
         model = shapes.generated_range(name, args.dtype, device)
     else:
@@ -91,23 +94,25 @@ def load(name: str, args: argparse.Namespace) -> Runner:
 
 def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampling: Sampling) -> Timing:
     """Each prefill step takes `limit` tokens, of as many prompts as that needs."""
-    (streams, length), device, span = prompts.shape, runner.model.device, runner.model.span
-    pages, steps = -(-(length + new) // BLOCK), defaultdict(list)
+    (streams, length) = prompts.shape
+    device = runner.model.device
+    span = runner.model.span
+    pages = -(-(length + new) // BLOCK)
+    steps = defaultdict(list)
     for seq_slot, prompt in enumerate(prompts.tolist()):
         at = 0
         while at < length:
             number, used = divmod(seq_slot * length + at, limit)
-            tokens, init = (
-                prompt[at : at + limit - used],
-                None if at else SequenceInit(sampling, length, [], seq_slot, -1),
-            )
+            tokens = prompt[at : at + limit - used]
+            init = None if at else SequenceInit(sampling, length, [], seq_slot, -1)
             blocks = [] if at else list(range(seq_slot * pages, (seq_slot + 1) * pages))
             steps[number].append(Chunk(seq_slot, at, tokens, blocks, init, int(at + len(tokens) == length)))
             at += len(tokens)
     began = now(device)
     outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps.values()]
     last = [sampled[0].id for output in outputs for sampled in output.sampled if sampled]
-    prefilled, chosen = now(device), []
+    prefilled = now(device)
+    chosen = []
     for position in range(length, length + new):
         chunks = [Chunk(seq_slot, position, [token], [], None, 1) for seq_slot, token in enumerate(last)]
         output = runner.step(Step(0, "", span, chunks))
@@ -121,7 +126,8 @@ def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampl
 @torch.inference_mode()
 def time_transformers(model: Any, prompts: np.ndarray, new: int, temperature: float) -> Timing:
     """Its own `generate` on the whole batch. A stopping criterion that never stops notes when each token is made."""
-    ids, made = torch.from_numpy(prompts).to(model.device), []
+    ids = torch.from_numpy(prompts).to(model.device)
+    made = []
 
     def note(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         made.append(now(model.device))
@@ -179,8 +185,10 @@ def free() -> None:
 
 def compare(name: str, args: argparse.Namespace, bandwidth: float) -> None:
     """The two take turns, so that the model need fit only once."""
-    runner, sampling = load(name, args), Sampling(temperature=args.temperature)
-    backend, vocabulary = runner.backend.name, runner.model.config.text.vocab_size
+    runner = load(name, args)
+    sampling = Sampling(temperature=args.temperature)
+    backend = runner.backend.name
+    vocabulary = runner.model.config.text.vocab_size
     batches = [np.random.default_rng(0).integers(vocabulary, size=(count, args.prompt)) for count in args.streams]
     run = partial(time_runner, runner, new=args.new, limit=args.step_tokens, sampling=sampling)
     ours = measure(run, batches, WARM_RUNS, args.repeats)
@@ -198,7 +206,8 @@ def compare(name: str, args: argparse.Namespace, bandwidth: float) -> None:
 def main() -> None:
     args = arguments()
     device = torch.device(args.device)
-    hardware, bandwidth = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", read_bandwidth(device)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    bandwidth = read_bandwidth(device)
     print(f"{hardware}, {bandwidth / 1e9:.0f} GB/s read, {args.dtype}\n")
     print("| model | backend | work | streams | tokens/s | transformers | ratio | share of bandwidth |")
     print("|---" * 8 + "|")

@@ -25,11 +25,13 @@ def measure(report: Report, quantization: str | None) -> None:
     from shards.backends.cpu import backend, feed_forward, mixers
     from shards.runtime.shard import Shard
 
-    runner, spent = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner, [0.0]
+    runner = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner
+    spent = [0.0]
 
     def timed(kernel: Callable) -> Callable:
         def call(*args: Any) -> Any:
-            began, result = time.perf_counter(), kernel(*args)
+            began = time.perf_counter()
+            result = kernel(*args)
             spent[0] += time.perf_counter() - began
             return result
 
@@ -41,7 +43,8 @@ def measure(report: Report, quantization: str | None) -> None:
                 if isinstance(kernel, Dispatcher):
                     patches.enter_context(mock.patch.object(module, name, timed(kernel)))
         for token in range(1000, 1003):
-            spent[0], who = 0.0, quantization or "bfloat16"
+            spent[0] = 0.0
+            who = quantization or "bfloat16"
             timing = time_runner(runner, np.array([[token]]), STEPS - 1, 1, Sampling(temperature=0))
             whole = timing.prefill + timing.decode * (STEPS - 1)
             report.add("ms of a decoded token in the kernels", who, 1000 * spent[0] / STEPS)

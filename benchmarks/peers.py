@@ -50,12 +50,15 @@ def copying(target: Target, prompts: Prompts) -> dict[str, float]:
     """Each server copies the same passages, so that their difficulty does not count."""
     from transformers import AutoTokenizer
 
-    tokenizer, seconds, made = AutoTokenizer.from_pretrained(MODEL), 0.0, 0
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    seconds = 0.0
+    made = 0
     for passage in Prompts(prompts.source, seed=1).take(3, 200):
         ask = f"Repeat this text word for word:\n\n{tokenizer.decode(passage)}"
         chat = tokenizer.apply_chat_template([{"role": "user", "content": ask}], add_generation_prompt=True)
         timing = target.run([chat["input_ids"]], 160)
-        seconds, made = seconds + timing.seconds - timing.first_token_seconds[0], made + timing.completion_tokens - 1
+        seconds = seconds + timing.seconds - timing.first_token_seconds[0]
+        made = made + timing.completion_tokens - 1
     return {"decode while copying the prompt, tokens/s": made / seconds}
 
 
@@ -66,7 +69,8 @@ def where_time_goes(target: Target, prompts: Prompts) -> dict[str, float]:
         names = ("shard_step_seconds_sum", "step_seconds_sum")
         return [sum(sample.value for sample in samples if sample.name == f"lapstrake_{name}") for name in names]
 
-    before, timing = sums(), target.run(prompts.take(1, 1), 128)
+    before = sums()
+    timing = target.run(prompts.take(1, 1), 128)
     shards, trip = (after - earlier for after, earlier in zip(sums(), before))
     parts = {
         "in the shards": shards,
@@ -87,7 +91,8 @@ def limits(report: Report) -> None:
             times.append(time.perf_counter() - began)
         return min(times)
 
-    memory, matrix = torch.ones(1 << 28), torch.randn(2048, 2048).bfloat16()
+    memory = torch.ones(1 << 28)
+    matrix = torch.randn(2048, 2048).bfloat16()
     report.add("read bandwidth, GB/s", "torch", memory.nbytes / best(memory.sum) / 1e9)
     for each in (matrix, matrix.float()):  # a CPU without bfloat16 instructions is faster in float32
         report.add("matrix rate, GFLOP/s", str(each.dtype), 2 * 2048**3 / best(partial(torch.mm, each, each.T)) / 1e9)
@@ -99,10 +104,12 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
     def llama(name: str, file: str, slots: int = 1, rpc: bool = False) -> Callable[[], Server] | None:
         if not args.llama_cpp:
             return None
-        gguf, context = args.gguf / f"{file}.gguf", 4352 * slots
+        gguf = args.gguf / f"{file}.gguf"
+        context = 4352 * slots
         return partial(servers.llama_cpp, name, args.llama_cpp, gguf, slots, context, args.llama_options, rpc)
 
-    ours, long_prefill = servers.lapstrake, partial(prefill, tokens=4096)
+    ours = servers.lapstrake
+    long_prefill = partial(prefill, tokens=4096)
     everything: list[Work] = [partial(prefill, tokens=512), long_prefill, many_streams, one_stream]
     return {
         "bf16": [

@@ -41,7 +41,9 @@ def by_transformers(tokens: np.ndarray, dtype: torch.dtype) -> Tensor:
 @torch.inference_mode()
 def by_lapstrake(tokens: np.ndarray, **options: Any) -> Tensor:
     shard = Shard(ShardOptions(MODEL, cache_gib=0.1, **options))
-    backend, config, parts = shard.runner.backend, shard.model.config, []
+    backend = shard.runner.backend
+    config = shard.model.config
+    parts = []
     batch = Batch(np.arange(STRETCH), np.array([0, STRETCH]), np.arange(STRETCH // BLOCK)[None], np.array([-1]))
     for row in tokens:
         experts = np.full((config.num_layers, STRETCH, config.top_k), -1)
@@ -74,8 +76,10 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-perplexity")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     args = parser.parse_args()
-    report, (text, tokens) = Report(), stretches(args.stretches)
-    truth, ours = by_transformers(tokens, torch.float32), by_lapstrake(tokens)
+    report = Report()
+    (text, tokens) = stretches(args.stretches)
+    truth = by_transformers(tokens, torch.float32)
+    ours = by_lapstrake(tokens)
     report.add("bf16 from float32", "Lapstrake", divergence(truth, ours))
     report.add("bf16 from float32", "transformers", divergence(truth, by_transformers(tokens, torch.bfloat16)))
     theirs = (

@@ -29,7 +29,8 @@ from shards.runtime.shard import Shard
 SHAPES = MODELS["Qwen3.5-35B-A3B"]
 TEXT = SHAPES.fields | {"model_type": SHAPES.model_type, "num_hidden_layers": 4, "dtype": "bfloat16"}
 ENGINES = ("lapstrake", "transformers/grouped_mm", "transformers/eager")
-PROMPT, SHORT = list(range(1, 33)), 4
+PROMPT = list(range(1, 33))
+SHORT = 4
 Generate = Callable[[int], None]
 
 
@@ -55,7 +56,8 @@ def load_shard(folder: Path, length: int) -> Generate:
     shard = Shard(ShardOptions(str(folder), max_model_len=length, max_num_seqs=1))
     if shard.info.backend == "transformers":
         raise SystemExit("The tuned kernels failed their check, so there is nothing to compare.")
-    init, blocks = SequenceInit(Sampling(temperature=0), len(PROMPT), [], 0, -1), list(range(-(-length // BLOCK)))
+    init = SequenceInit(Sampling(temperature=0), len(PROMPT), [], 0, -1)
+    blocks = list(range(-(-length // BLOCK)))
 
     def generate(count: int) -> None:
         chunk = Chunk(0, 0, PROMPT, blocks, init, num_samples=1)
@@ -90,12 +92,14 @@ def measure(engine: str, folder: Path, tokens: int) -> dict[str, float]:
     def peak() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    base, began = peak(), time.perf_counter()
+    base = peak()
+    began = time.perf_counter()
     if engine == "lapstrake":
         generate = load_shard(folder, len(PROMPT) + SHORT + tokens)
     else:
         generate = load_transformers(folder, engine.split("/")[1])
-    load, seconds = time.perf_counter() - began, []
+    load = time.perf_counter() - began
+    seconds = []
     for count in (SHORT + tokens, SHORT, SHORT + tokens):  # the first pages in the weights that transformers maps
         began = time.perf_counter()
         generate(count)
@@ -128,7 +132,8 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=TEXT["vocab_size"], help="the head is most of a step")
     parser.add_argument("--child", choices=("write", *ENGINES), help=argparse.SUPPRESS)
     args = parser.parse_args()
-    text, config = TEXT | {"num_experts": args.experts, "vocab_size": args.vocabulary}, args.folder / "config.json"
+    text = TEXT | {"num_experts": args.experts, "vocab_size": args.vocabulary}
+    config = args.folder / "config.json"
 
     def child(job: str) -> str:
         command = [sys.executable, *sys.orig_argv[1:], "--child", job]

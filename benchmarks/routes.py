@@ -20,7 +20,10 @@ from tests import serving
 
 class Bench:
     def __init__(self, site: serving.Site, rounds: int) -> None:
-        self.site, self.rounds, self.report, self.prompts = site, range(rounds), Report(), token_prompts()
+        self.site = site
+        self.rounds = range(rounds)
+        self.report = Report()
+        self.prompts = token_prompts()
 
     def start(self, name: str, ranges: Sequence[str], pinned: bool = False, **args: Any) -> serving.Server:
         return self.site.start(name, MODEL, shards_of(ranges, pinned), **{"dtype": "auto", "speculation": False} | args)
@@ -82,13 +85,15 @@ class Bench:
 
     def context(self) -> None:
         server = self.start("context", ["0-14", "10-23"])
-        target, workers = Target(server.url), [psutil.Process(shard["pid"]) for shard in server.shards().values()]
+        target = Target(server.url)
+        workers = [psutil.Process(shard["pid"]) for shard in server.shards().values()]
         target.run(self.prompts.take(1, 512), 4)
         base = sum(worker.memory_info().rss for worker in workers)
         weights = sum(shard["weight_bytes"] for shard in server.shards().values())
         self.report.add("MiB resident in each shard beyond its weights", "mean", (base - weights) / 2 / 2**20)
         for length in (1600, 4096, 16000):
-            before, (prompt,) = sum(worker.memory_info().rss for worker in workers), self.prompts.take(1, length)
+            before = sum(worker.memory_info().rss for worker in workers)
+            (prompt,) = self.prompts.take(1, length)
             cold = target.run([prompt], 1).seconds
             grown = sum(worker.memory_info().rss for worker in workers) - before
             self.report.add("KiB of memory for each token", f"at {length}", grown / length / 1024)

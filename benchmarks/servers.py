@@ -34,7 +34,9 @@ class Server:
     """Some processes and the URL at which they answer."""
 
     def __init__(self, name: str, port: int, commands: Sequence[Sequence[Any]], environment: dict[str, str]) -> None:
-        self.name, self.target, self.peak_bytes = name, Target(f"http://127.0.0.1:{port}"), 0
+        self.name = name
+        self.target = Target(f"http://127.0.0.1:{port}")
+        self.peak_bytes = 0
         self.log = Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "log"
         self.roots: list[psutil.Process] = []
         began = time.perf_counter()
@@ -103,7 +105,8 @@ def shards_of(ranges: Sequence[str], pinned: bool) -> list[dict[str, Any]]:
 
 def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool = False, **args: Any) -> Server:
     """As users start it. Speculation is off unless asked for, since a long forced answer tends to repeat itself."""
-    port, path = free_port(), Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "serve_config.yaml"
+    port = free_port()
+    path = Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "serve_config.yaml"
     args = {"model": MODEL, "shards": shards_of(ranges, pinned), "speculation": False} | args
     app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args}
     path.write_text(yaml.safe_dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}))
@@ -112,7 +115,8 @@ def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool
 
 
 def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, options: str, rpc: bool = False) -> Server:
-    port, workers = free_port(), [free_port() for _ in range(2 * rpc)]
+    port = free_port()
+    workers = [free_port() for _ in range(2 * rpc)]
     worker = next(folder.glob("*rpc-server")) if rpc else None
     commands = [[worker, "-H", "127.0.0.1", "-p", each, "-t", THREADS] for each in workers]
     main = [folder / "llama-server", "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", THREADS, "-np", slots]
@@ -123,7 +127,8 @@ def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, opt
 
 
 def vllm(python: Path) -> Server:
-    port, folder = free_port(), Source(MODEL).folder
+    port = free_port()
+    folder = Source(MODEL).folder
     command = [python.with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
     cores = ",".join(map(str, CORES))  # by default it would keep one for its front end
     environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores, "VLLM_HOST_IP": "127.0.0.1",

@@ -15,7 +15,9 @@ from lapstrake.commands.load_generator import sample_text
 
 CONTEXT = 131_072
 MIB = 1 << 20
-CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+GENERATE = "/generate"
 SMALL = {"prompt": "Hello", "max_tokens": 1}
 
 
@@ -38,7 +40,8 @@ class Client:
         """Reads the whole answer, whose status must be one of `statuses`."""
         data = json.dumps(body, separators=(",", ":")) if isinstance(body, dict) else body
         async with self.session.post(path, data=data) as response:
-            start, size = b"", 0
+            start = b""
+            size = 0
             async for piece in response.content.iter_any():
                 start += piece[: 1000 - len(start)]
                 size += len(piece)

@@ -28,8 +28,10 @@ class Slowed(Worker):
     factors: tuple[int, int]
 
     def run(self, step: Step, previous: Output | None) -> Output:
-        output, factor = super().run(step, previous), self.factors[previous is not None]
-        layers, head = output.hops[-1].layer_seconds, output.hops[-1].head_seconds
+        output = super().run(step, previous)
+        factor = self.factors[previous is not None]
+        layers = output.hops[-1].layer_seconds
+        head = output.hops[-1].head_seconds
         time.sleep((factor - 1) * (layers + head))
         output.hops[-1] = output.hops[-1]._replace(layer_seconds=factor * layers, head_seconds=factor * head)
         return output

@@ -25,7 +25,8 @@ class ServerError(Exception):
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
-        self.status, self.message = status, message
+        self.status = status
+        self.message = message
 
 
 class RoutingError(Exception):
@@ -47,7 +48,9 @@ class _History:
         self, url: str, *, api_key: str | None = None, routed_experts: bool = True, timeout: float | None = None
     ) -> None:
         self.tokens: list[int] = []
-        self._url, self._timeout, self._routed = f"{url.rstrip('/')}/generate", timeout, routed_experts
+        self._url = f"{url.rstrip('/')}/generate"
+        self._timeout = timeout
+        self._routed = routed_experts
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -74,7 +77,8 @@ class _History:
                 message = data.decode(errors="replace")[:500]
             raise ServerError(status, message)
         answer = json.loads(data)
-        meta, made = answer["meta_info"], answer["output_ids"]
+        meta = answer["meta_info"]
+        made = answer["output_ids"]
         turn = Turn(
             answer["text"], made, [entry[0] for entry in meta["output_token_logprobs"]], meta["finish_reason"]["type"],
             meta["cached_tokens"], meta["weight_versions"],
@@ -89,7 +93,9 @@ class _History:
     def _delta(self, meta: dict[str, Any], end: int) -> np.ndarray:
         if "routed_experts" not in meta:
             raise RoutingError("The answer holds no routed experts, which would leave a gap.")
-        held, start, shape = sum(map(len, self._parts)), meta["routed_experts_start_len"], meta["routed_experts_shape"]
+        held = sum(map(len, self._parts))
+        start = meta["routed_experts_start_len"]
+        shape = meta["routed_experts_shape"]
         ids = np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4")
         for found, wanted, fault in ((start, held, "start"), (end, start + ids.size // (shape[1] * shape[2]), "end")):
             if found != wanted:

@@ -180,9 +180,11 @@ class ModelSettings(Section):
                 raise SetupError(f"The range {shard.layers} ends past the last layer: {cure}.")
             if shard.name and (given.count(shard.name) > 1 or shard.name == "router"):
                 raise SetupError(f"The name {shard.name!r} is taken: give each shard a name of its own.")
-            name, copy = shard.name or f"layers-{shard.layers}", 1
+            name = shard.name or f"layers-{shard.layers}"
+            copy = 1
             while not shard.name and (name in named or name in given):
-                name, copy = f"layers-{shard.layers}-{copy + 1}", copy + 1
+                name = f"layers-{shard.layers}-{copy + 1}"
+                copy = copy + 1
             named[name] = shard.model_copy(update={"name": name})
         return list(named.values())
 

@@ -6,7 +6,9 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.message, self.param, self.status = message, param, status
+        self.message = message
+        self.param = param
+        self.status = status
 
 
 def context_exceeded(detail: str, max_tokens: int, param: str) -> RequestError:

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    remote, live = Remote(args.url), sys.stdin.isatty()
+    remote = Remote(args.url)
+    live = sys.stdin.isatty()
     model = remote.status()["model"]
     fields = {name: value for name in ("max_tokens", "temperature") if (value := getattr(args, name)) is not None}
     opening = [{"role": "system", "content": args.system}] if args.system else []
@@ -55,7 +56,9 @@ def _lines(live: bool) -> Iterator[str]:
 
 
 def _answer(remote: Remote, body: dict[str, Any]) -> str:
-    text, thinking, reason = "", False, None
+    text = ""
+    thinking = False
+    reason = None
     try:
         for event in remote.events("/v1/chat/completions", body):
             for choice in event["choices"]:
@@ -64,7 +67,8 @@ def _answer(remote: Remote, body: dict[str, Any]) -> str:
                     thinking = not content
                     _note(escape_controls(thought, keep="\n\t"), end="" if thinking else "\n")
                 print(escape_controls(content, keep="\n\t"), end="", flush=True)
-                text, reason = text + content, choice["finish_reason"]
+                text = text + content
+                reason = choice["finish_reason"]
     finally:
         if text or reason:
             print(flush=True)

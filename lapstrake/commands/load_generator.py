@@ -24,11 +24,14 @@ class Prompts:
     """Stretches of a text or of its tokens. No two start alike, so none hits a prefix cache."""
 
     def __init__(self, source: Sequence, units_per_token: float = 1.0, seed: int | None = None) -> None:
-        self.source, self.units_per_token = source, units_per_token
-        self.random, self.starts = random.Random(seed), set[tuple]()
+        self.source = source
+        self.units_per_token = units_per_token
+        self.random = random.Random(seed)
+        self.starts = set[tuple]()
 
     def take(self, count: int, tokens: int) -> list[Any]:
-        length, prompts = max(1, round(tokens * self.units_per_token)), []
+        length = max(1, round(tokens * self.units_per_token))
+        prompts = []
         for _ in range(100 * count * (length < len(self.source))):
             at = self.random.randrange(len(self.source) - length)
             if (start := tuple(self.source[at : at + round(4 * self.units_per_token)])) not in self.starts:
@@ -94,10 +97,12 @@ class Target:
             if not self.stream:
                 usage = (await response.json())["usage"]
                 return time.perf_counter(), usage
-            first, last = 0.0, b"{}"
+            first = 0.0
+            last = b"{}"
             async for line in response.content:  # only the last event is parsed: the client shares the cores
                 if line.startswith(b"data: {"):
-                    first, last = first or time.perf_counter(), line[6:]
+                    first = first or time.perf_counter()
+                    last = line[6:]
             if "error" in (event := json.loads(last)):
                 raise ValueError(str(event["error"])[:300])
             return first, event["usage"]

@@ -16,7 +16,9 @@ KEPT = {"layers", "name", "replicas", "device", "num_gpus"}  # labels and Ray's 
 class Machine:
     def __init__(self, cards: Sequence[Card], why_no_gpu: str, free_bytes: int) -> None:
         """`why_no_gpu` is why `device: auto` passes over all cards, or empty."""
-        self._cards, self._why_no_gpu, self._free_bytes = cards, why_no_gpu, free_bytes
+        self._cards = cards
+        self._why_no_gpu = why_no_gpu
+        self._free_bytes = free_bytes
         self._taken: list[Demand] = []
         self._needed_bytes = 0
 

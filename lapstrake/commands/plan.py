@@ -97,7 +97,8 @@ def _describe(plan: "Plan") -> list[str]:
     from lapstrake.planning.devices import amount
     from lapstrake.planning.plan import failure_groups
 
-    footprint, count = plan.footprint, len(plan.footprint.layers)
+    footprint = plan.footprint
+    count = len(plan.footprint.layers)
     rows = [["shard", "layers", "", "weights", "cache", "usable", "device"]]
     for index, span in plan.ranges.items():
         sizes = footprint.weights(span), footprint.cache(span), plan.devices[index].usable, plan.devices[index].size

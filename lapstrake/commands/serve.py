@@ -74,7 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, local = _config(args), args.address in (None, "local")
+    config = _config(args)
+    local = args.address in (None, "local")
     if local:
         own_cluster.prepare()
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
@@ -168,7 +169,8 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
     from lapstrake.placement.cluster import read_demands, read_nodes
     from lapstrake.placement.packing import why_unplaceable
 
-    names, announced = [app.get("name", "default") for app in config["applications"]], False
+    names = [app.get("name", "default") for app in config["applications"]]
+    announced = False
     looked = 0.0
     while child.poll() is None:
         time.sleep(POLL_SECONDS)
@@ -198,7 +200,8 @@ def _cause(messages: str, log: _Log) -> str:
 
 
 def _announce(config: dict[str, Any]) -> bool:
-    http, lines = config["http_options"], []
+    http = config["http_options"]
+    lines = []
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http["host"], http["host"])
     for app, settings in applications(config):
         if not isinstance(settings, Settings):

@@ -43,7 +43,8 @@ def describe(status: dict[str, Any]) -> list[str]:
 def _shards(status: dict[str, Any]) -> list[list[object]]:
     rows = []
     for shard in status["shards"]:
-        span, size = Span(*shard["layers"]), shard["weight_bytes"]
+        span = Span(*shard["layers"])
+        size = shard["weight_bytes"]
         rows.append([
             shard["shard"], span, bar(span, status["num_layers"]), shard["state"], shard["device"] or "-",
             f"{size / 2**30:.2f} GiB" if size else "-", f"{shard['cache_used']:.0%}", shard["running"],

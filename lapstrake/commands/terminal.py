@@ -20,7 +20,8 @@ def escape_controls(text: object, keep: str = "") -> str:
 
 def bar(span: Span, num_layers: int) -> str:
     width = num_layers * (BAR_WIDTH // num_layers) or BAR_WIDTH
-    first, end = span.first * width // num_layers, -(-(span.last + 1) * width // num_layers)
+    first = span.first * width // num_layers
+    end = -(-(span.last + 1) * width // num_layers)
     held, rest = "█·" if escape_controls("█·") == "█·" else "#."
     return "".join(held if first <= column < end else rest for column in range(width))
 

@@ -26,7 +26,8 @@ class Footprint:
 
     @classmethod
     def measure(cls, config: ModelConfig, options: ShardOptions) -> "Footprint":
-        context, last = config.max_model_len(options.max_model_len), config.num_layers - 1
+        context = config.max_model_len(options.max_model_len)
+        last = config.num_layers - 1
         model, first_alone, last_alone = (
             plan_range(config, replace(options, layers=span)).model
             for span in (Span(0, last), Span(0, 0), Span(last, last))
@@ -48,7 +49,8 @@ class Footprint:
         return [0, *accumulate(self.layers)], [0, *accumulate(caches)]
 
     def weights(self, span: Span) -> int:
-        starts, ends = span.first == 0, span.last == len(self.layers) - 1
+        starts = span.first == 0
+        ends = span.last == len(self.layers) - 1
         if starts and ends:
             return self.whole
         sums = self._sums[0]

@@ -12,7 +12,8 @@ Json = dict[str, Any]
 NAME = "lapstrake"  # of the service, and of its Secret
 ROUTER = {"lapstrake/role": "router"}
 GPU, GPU_MEMORY = "nvidia.com/gpu", "nvidia.com/gpu.memory"  # the second is a node's label, in MiB
-HOST_BYTES_PER_GPU, CORES_PER_DEVICE = 16 << 30, 2
+HOST_BYTES_PER_GPU = 16 << 30
+CORES_PER_DEVICE = 2
 PORTS = {"gcs-server": 6379, "dashboard": 8265, "serve": 8000}
 
 

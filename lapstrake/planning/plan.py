@@ -32,7 +32,8 @@ class Plan:
         problem = Problem(count, footprint.need, [device.usable for device in devices], groups, survive + 1)
         if (ranges := choose(problem)) is None:
             more = shortfall(problem) / (GPU_USABLE if any(device.kind == "gpu" for device in devices) else 1)
-            whole, times = Span(0, count - 1), f", {survive + 1} times over" * bool(survive)
+            whole = Span(0, count - 1)
+            times = f", {survive + 1} times over" * bool(survive)
             raise SetupError(
                 f"The model does not fit by {amount(more * len(devices))}, or {amount(more)} on each device (it has "
                 f"{amount(footprint.whole)} of weights and {amount(footprint.cache(whole))} of cache{times}): "

@@ -71,19 +71,22 @@ def _cover(problem: Problem, rooms: Sequence[int]) -> Ranges | None:
 
 def _take(problem: Problem, rooms: Sequence[int], group: Sequence[int], at: int) -> tuple[int, Ranges]:
     """A group stops one model's length after its start, where it would begin to hold a layer twice."""
-    count, taken = problem.num_layers, {}
+    count = problem.num_layers
+    taken = {}
     stop = min(at + count, problem.copies * count)
     for device in group:
         first = at % count
         spans = [Span(first, last) for last in range(first, min(count, first + stop - at))]
         if length := bisect_right(spans, rooms[device], key=problem.need):
-            taken[device], at = spans[length - 1], at + length
+            taken[device] = spans[length - 1]
+            at = at + length
     return at, taken
 
 
 def _widen(problem: Problem, ranges: Ranges) -> Ranges:
     """Each device in turn takes one more layer: the one within reach that the fewest other groups hold."""
-    ranges, count = dict(ranges), problem.num_layers
+    ranges = dict(ranges)
+    count = problem.num_layers
     group_of = {device: index for index, group in enumerate(problem.groups) for device in group}
 
     middles = {device: sum(span) / 2 for device, span in ranges.items()}

@@ -19,7 +19,9 @@ MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its r
 
 
 class Chat(Answer):
-    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
     body: ChatBody
 
     def __init__(self, intake: Intake, body: ChatBody) -> None:
@@ -106,7 +108,8 @@ class Chat(Answer):
 
     def _piece(self, index: int, text: str, tokens: list[Token], finish: Finish | None) -> Json:
         """`finish` comes with the reply's last piece."""
-        body, deltas = self.body, []
+        body = self.body
+        deltas = []
         delta: Json = {}
         piece: Json = {"delta": delta, "logprobs": None}
         if index not in self.parsers:

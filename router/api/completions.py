@@ -17,7 +17,8 @@ class _Offsets:
     """Where each token starts in a choice's text, counted in characters."""
 
     def __init__(self) -> None:
-        self.length, self.decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+        self.length = 0
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def next(self, data: bytes) -> int:
         start = self.length
@@ -26,7 +27,9 @@ class _Offsets:
 
 
 class Completion(Answer):
-    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
     body: CompletionBody
 
     def __init__(self, intake: Intake, body: CompletionBody) -> None:

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from router.errors import RequestError
 
 MAX_N, MAX_CHOICES = 128, 1024  # per prompt, and per call
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 128
 MAX_BIASES = 1 << 18  # of `logit_bias`, in all choices of a call: each is applied at every step
 HARMLESS = {

@@ -73,7 +73,8 @@ class Call:
         while running:
             await self._news.wait()
             self._news.clear()
-            changed, self._changed = [index for index in self._changed if index in running], {}
+            changed = [index for index in self._changed if index in running]
+            self._changed = {}
             ended = [index for index in changed if self.choices[index].request.finish]
             running.difference_update(ended)
             for index in changed:

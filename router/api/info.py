@@ -71,7 +71,8 @@ class Info:
         return json_response(self._model_info())
 
     def _model_info(self) -> dict[str, Any]:
-        model, weights = self.model, self.engine.weights
+        model = self.model
+        weights = self.engine.weights
         return {
             "model_path": weights.folder or model.source, "tokenizer_path": model.source, "is_generation": True,
             "served_model_name": model.name, "weight_version": weights.version, "model_type": model.model_type,

@@ -27,7 +27,9 @@ class Answer:
     It may be made in a helper process, so its constructor fills `per_prompt` and drops all large parts of the body.
     """
 
-    prefix, kind, chunk_kind = "", "", ""
+    prefix = ""
+    kind = ""
+    chunk_kind = ""
     service: Service  # from `respond` on
     call: Call
 
@@ -143,7 +145,8 @@ class Answer:
         return self._envelope(self.kind, choices) | {"usage": self._usage(False)} | self.extras() | self._sglext()
 
     def _ending(self, index: int, choice: Choice) -> Json:
-        request, body = choice.request, self.body
+        request = choice.request
+        body = self.body
         assert request.finish
         matched = request.finish.matched
         ending: Json = {

@@ -114,7 +114,9 @@ class Generation:
             yield events
 
     def _answer(self, choice: Choice) -> dict[str, Any]:
-        body, service, request = self.body, self.service, choice.request
+        body = self.body
+        service = self.service
+        request = choice.request
         info = meta.meta_info(request, service.engine)
         if body.return_logprob:
             info |= meta.logprobs(

@@ -24,7 +24,8 @@ class Gauges(Collector):
         return family
 
     def collect(self) -> Iterator[Metric]:
-        admission, shards = self.admission, self.admission.shards
+        admission = self.admission
+        shards = self.admission.shards
         whole = {
             "num_requests_running": ("Requests that were admitted", len(admission.running)),
             "num_requests_waiting": ("Requests in the queue", len(admission.waiting)),
@@ -43,8 +44,10 @@ class Gauges(Collector):
         yield from self._experts()
 
     def _shards(self) -> Iterator[Metric]:
-        membership, shards = self.membership, self.admission.shards
-        ready, ranges = {shard.name for shard in self.admission.ready}, membership.ranges
+        membership = self.membership
+        shards = self.admission.shards
+        ready = {shard.name for shard in self.admission.ready}
+        ranges = membership.ranges
         by_shard: dict[str, tuple[str, dict[str, float]]] = {
             "up": ("1 while the shard serves", {name: name in ready for name in ranges}),
             "first_layer": ("The start of its range", {name: span.first for name, span in ranges.items()}),
@@ -67,7 +70,8 @@ class Gauges(Collector):
 
     def _experts(self) -> Iterator[Metric]:
         """Past the limit on series, neighbouring experts share one. Numbers are padded, so labels sort."""
-        layers, tokens = self.membership.expert_layers(), self.metrics.expert_tokens
+        layers = self.membership.expert_layers()
+        tokens = self.metrics.expert_tokens
         family = CounterMetricFamily(
             "lapstrake_expert_tokens", "Tokens routed to an expert", labels=["model_name", "layer", "expert"]
         )

@@ -126,7 +126,8 @@ class Membership:
                 if member.shard:
                     log.warning("Lost the shard %s", member.shard)
                 self.dismiss(member)
-                member.silent, member.info = True, None
+                member.silent = True
+                member.info = None
             await asyncio.sleep(POLL_SECONDS if self.steps.epoch else 0.2)
 
     async def _follow(self, member: Member, heartbeat: Heartbeat) -> None:
@@ -165,7 +166,8 @@ class Membership:
         if shard:  # queueing only ever adds, so the estimate falls at once and rises slowly
             one_way = (self.scheduler.clock() - began) / 2
             shard.link_seconds = min(one_way, 1.1 * shard.link_seconds + 1e-4)
-        member.heartbeat, member.silent = heartbeat, False
+        member.heartbeat = heartbeat
+        member.silent = False
         return heartbeat
 
     def dismiss(self, member: Member, blame: bool = True) -> None:
@@ -198,7 +200,8 @@ class Membership:
             if info.weights.serial > self.weights.serial:
                 self._catch_up(info.weights)
         await self._looked.wait()
-        weights, refusal = self.weights, self.mismatch(info)
+        weights = self.weights
+        refusal = self.mismatch(info)
         if not (trusted or refusal):
             member.waits_for = self._unverifiable(info)
         if self.lock.locked() or member.waits_for:

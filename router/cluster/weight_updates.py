@@ -58,7 +58,8 @@ class Updater:
         """Returns how many requests waited through it."""
         folder = self._permitted(path)
         async with self.membership.lock:
-            old, members = self.membership.weights, self._participants()
+            old = self.membership.weights
+            members = self._participants()
             serial = old.serial + 1
             new = Weights(serial, old.version if version is None else version, str(folder), None, serial)
             members = await self._validate(members, new)

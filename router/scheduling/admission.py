@@ -118,7 +118,8 @@ class Admission:
 
     def _admit_in_order(self, capacity: int) -> list[Allocation]:
         self._full = False
-        admitted, opened = [], []
+        admitted = []
+        opened = []
         for request in self.waiting:
             if not self._admissible(request, capacity):
                 continue

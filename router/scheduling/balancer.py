@@ -22,7 +22,8 @@ Load = Mapping[Route, int]  # running requests
 
 class Balancer:
     def __init__(self, num_layers: int, move_hand_overs: bool = True) -> None:
-        self.num_layers, self.move_hand_overs = num_layers, move_hand_overs
+        self.num_layers = num_layers
+        self.move_hand_overs = move_hand_overs
         self.usual: dict[int, float] = {}  # seconds a layer at slowness 1, by the bit length of the step's tokens
         self.head_layers = 1.0  # the head and sampling, in layers
         self.recent: dict[Route, None] = {}  # oldest first
@@ -63,7 +64,8 @@ class Balancer:
         self, shards: Sequence[ShardState], load: Load, tokens: int, answer: int
     ) -> tuple[list[Route], list[Route]]:
         """The best routes for a cold request, and other recent ones, which only a cached prefix would justify."""
-        busy, blocks = self._busy(load), tokens // BLOCK + 1
+        busy = self._busy(load)
+        blocks = tokens // BLOCK + 1
 
         def price(hop: Hop) -> float:
             seconds = self._seconds(hop, hop.shard.slowness) + busy[hop.shard] + hop.shard.link_seconds + HOP_SECONDS
@@ -85,7 +87,8 @@ class Balancer:
 
     def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
         """Roughly the seconds to an answer. Busier and fuller shards break ties."""
-        chain, busy = chain_of(route), self._busy(load)
+        chain = chain_of(route)
+        busy = self._busy(load)
         step, prompt = self._step_seconds(route, *self._others(chain, load), uncached)
         step += sum(busy[shard] for shard in chain) / 4
         crowding = 1 + max(shard.cache_used for shard in chain) ** 2

@@ -59,7 +59,8 @@ class BlockPool:
     def publish(self, number: int, key: Key, rows: np.ndarray | None = None) -> None:
         """Offers a held number to later requests, in place of any other with this key."""
         self.withdraw(key)
-        self.cached[key], self._keys[number] = Entry(number, rows), key
+        self.cached[key] = Entry(number, rows)
+        self._keys[number] = key
 
     def withdraw(self, key: Key) -> None:
         if key in self.cached:

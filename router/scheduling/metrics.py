@@ -19,7 +19,8 @@ RECENT_SECONDS = 60.0  # the imbalance looks back between one and two of these
 class Metrics:
     def __init__(self, model_name: str, num_layers: int, num_experts: int) -> None:
         disable_created_metrics()  # or each counter and histogram gets a series that nothing reads
-        self.model_name, self.registry = model_name, CollectorRegistry()
+        self.model_name = model_name
+        self.registry = CollectorRegistry()
 
         def family(kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
             return kind(f"lapstrake_{name}", text, ["model_name", *labels], registry=self.registry, **options)

@@ -22,7 +22,8 @@ class NgramDrafter:
 
     def _match(self, place: int) -> int:
         """How many tokens before `place` equal the last ones."""
-        length, most = 0, min(place, max(self.needed, LONGEST_DRAFT))
+        length = 0
+        most = min(place, max(self.needed, LONGEST_DRAFT))
         while length < most and self.tokens[place - 1 - length] == self.tokens[-1 - length]:
             length += 1
         return length

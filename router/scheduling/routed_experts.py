@@ -19,7 +19,8 @@ class RoutedExperts:
         if position > self.length:
             raise RuntimeError(f"The routed experts of positions {self.length} to {position - 1} are missing")
         while self.length < position + len(rows):
-            offset, first = self.length % BLOCK, self.length - position
+            offset = self.length % BLOCK
+            first = self.length - position
             if offset == 0:
                 self.blocks.append(np.empty((BLOCK, *rows.shape[1:]), rows.dtype))
             part = rows[first : first + BLOCK - offset]

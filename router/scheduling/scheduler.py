@@ -220,7 +220,8 @@ class Scheduler:
             request.drafter.learn(chunk.drafts, len(sampled) - 1)
         if num_new:
             self.metrics.sampled(request, num_new, chunk.drafts, now)
-            request.token_at, request.interrupted_at = now, None
+            request.token_at = now
+            request.interrupted_at = None
             if not before:  # its call has had a prompt computed, so the others' prompts come next
                 request.call.turn = next(self.admission.orders)
             request.notify()

@@ -56,18 +56,23 @@ class Detokenizer:
         markers: frozenset[int] = frozenset(),  # special tokens that a reply parser must see
         starts_text: bool = False,
     ) -> None:
-        self.vocabulary, self.keep_stop, self.markers = vocabulary, keep_stop, markers
+        self.vocabulary = vocabulary
+        self.keep_stop = keep_stop
+        self.markers = markers
         self.skipped = vocabulary.special if skip_special else frozenset()
         self.scanner = StopScanner(stops, keep_stop) if stops else None
         self.pieces: list[str] = []  # the text released with each token
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # waits for the rest of a character
-        self._padded, self._stopped = starts_text and vocabulary.pads_start, False
+        self._padded = starts_text and vocabulary.pads_start
+        self._stopped = False
 
     def push(self, token: int, is_stop: bool, may_stop: bool) -> str | None:
         hidden = token not in self.markers and (token in self.skipped or (is_stop and not self.keep_stop))
-        text, matched = "" if hidden else self._decoder.decode(self.vocabulary.bytes_of(token)), None
+        text = "" if hidden else self._decoder.decode(self.vocabulary.bytes_of(token))
+        matched = None
         if self._padded and text:
-            text, self._padded = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self._padded = False
         if self.scanner:
             text, matched = self.scanner.feed(text, may_stop)
             self._stopped = matched is not None

@@ -18,7 +18,9 @@ Result = TypeVar("Result")
 
 class ComputeThread:
     def __init__(self, step: Callable[[bytes, bytes | None], bytes]) -> None:
-        self.step, self.sockets, self.loop = step, LocalSockets(self._receive), asyncio.new_event_loop()
+        self.step = step
+        self.sockets = LocalSockets(self._receive)
+        self.loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task] = set()
         threading.Thread(target=self.loop.run_forever, name="steps", daemon=True).start()
         asyncio.run_coroutine_threadsafe(self.sockets.listen(), self.loop).result()

@@ -33,11 +33,9 @@ class ShardReplica:
     async def __init__(  # type: ignore[misc]
         self, options: ShardOptions, service: str | None, settings_digest: str, worker_class: type[Worker] = Worker
     ) -> None:
-        self.options, self.service, self.settings_digest = (
-            options,
-            service or serve.get_replica_context().app_name,
-            settings_digest,
-        )
+        self.options = options
+        self.service = service or serve.get_replica_context().app_name
+        self.settings_digest = settings_digest
         self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
         self.worker: Any = None
         self.heartbeat: Heartbeat | None = None
@@ -129,7 +127,8 @@ class ShardReplica:
             return
         assert self.watching
         self.watching.cancel()
-        self.watching, began = None, time.monotonic()
+        self.watching = None
+        began = time.monotonic()
         with suppress(RayError, TimeoutError):
             while (waited := time.monotonic() - began) < DRAIN_SECONDS:
                 heartbeat = await wait_for_ticks(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)

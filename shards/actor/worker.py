@@ -42,7 +42,8 @@ def _on_compute_thread(method: Callable) -> Any:
 class Worker:
     def __init__(self, options: ShardOptions, gpus: str, settings_digest: str) -> None:
         assert options.layers
-        self.options, self.gpus = options, gpus
+        self.options = options
+        self.gpus = gpus
         node_id = ray.get_runtime_context().get_node_id()
         self.heartbeat = Heartbeat(options.name, options.layers, node_id, os.getpid(), settings_digest)
         self.shard: Any = None

@@ -214,7 +214,9 @@ def _attend_paged(cache: PagedCache, batch: Batch, module: Module, q: Tensor, k:
 
 def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Causal attention of the last n positions: q [1, heads, n, width] -> [1, n, heads, width]."""
-    heads, n, length = q.shape[1], q.shape[2], k.shape[2]
+    heads = q.shape[1]
+    n = q.shape[2]
+    length = k.shape[2]
     if n > 1 and heads * n * length > MOST_SCORES:
         early = _attention(module, q[:, :, : -(n // 2)], k[:, :, : -(n // 2)], v[:, :, : -(n // 2)], window)
         return torch.cat([early, _attention(module, q[:, :, -(n // 2) :], k, v, window)], 1)
@@ -224,7 +226,8 @@ def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> 
     if sinks is not None:  # a sink is one more key, with a fixed score and a value of zero
         bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf).expand(1, heads, n, length)
         mask = torch.cat([bias, sinks.view(1, heads, 1, 1).expand(1, heads, n, 1)], -1)
-        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+        k = F.pad(k, (0, 0, 0, 1))
+        v = F.pad(v, (0, 0, 0, 1))
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 

@@ -66,7 +66,8 @@ def tuned_backend(reference: ReferenceBackend, threads: int) -> Backend:
 @torch.inference_mode()
 def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, steps: int = 1) -> None:
     """Runs a prompt and then single tokens through a layer of each kind, and through the head."""
-    model, cache = reference.model, reference.cache
+    model = reference.model
+    cache = reference.cache
     tokens = min(tokens, _capacity(cache) - steps)
     hidden = _inputs(model, tokens + steps)
     kinds = {
@@ -92,11 +93,13 @@ def check_routing(tuned: Backend, reference: ReferenceBackend) -> None:
 
 
 def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
-    model, cache = reference.model, reference.cache
+    model = reference.model
+    cache = reference.cache
     routed = [index for index, layer in model.layers.items() if router_of(feed_forward_of(layer))]
     if not routed:
         return 1.0
-    index, layers = routed[-1], range(routed[-1], routed[-1] + 1)
+    index = routed[-1]
+    layers = range(routed[-1], routed[-1] + 1)
     rule = routing_of(feed_forward_of(model.layers[index]), model.config.family)
     agreed = []
     for hidden in _inputs(model, ROUTED_TOKENS).split(_capacity(cache)):  # a small cache takes several prompts
@@ -108,7 +111,8 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
         logits, expected = reference.route(index, hidden, batch)
         # Compared by merit and not by id, so that an exact tie may go either way.
         merits = rule.merits(logits).cpu()
-        ours, theirs = merits.gather(1, torch.from_numpy(found[0])), merits.gather(1, expected.cpu())
+        ours = merits.gather(1, torch.from_numpy(found[0]))
+        theirs = merits.gather(1, expected.cpu())
         distinct = torch.from_numpy(np.diff(np.sort(found[0]), prepend=-1) > 0).sum(1)
         agreed.append(torch.minimum((ours[:, :, None] == theirs[:, None, :]).any(2).sum(1), distinct))
     return float(torch.cat(agreed).sum()) / (ROUTED_TOKENS * model.config.top_k)
@@ -133,7 +137,9 @@ def _batch(positions: np.ndarray) -> Batch:
 
 def _added(backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int) -> Tensor:
     """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
-    layers, positions, parts = range(index, index + 1), np.arange(len(hidden)), []
+    layers = range(index, index + 1)
+    positions = np.arange(len(hidden))
+    parts = []
     cache.copy_state(layers, -1, 0)
     for rows in (slice(0, prompt), *(slice(at, at + 1) for at in range(prompt, len(hidden)))):
         batch = _batch(positions[rows])

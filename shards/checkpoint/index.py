@@ -11,7 +11,8 @@ from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 NUMBERED = re.compile(r"model-(\d+)-of-(\d+)\.safetensors")
 
 

@@ -14,7 +14,8 @@ from shards.protocol.paths import lies_inside
 
 class Source:
     def __init__(self, model: str, revision: str | None = None, hub: bool = True) -> None:
-        self.model, self.revision = model, revision
+        self.model = model
+        self.revision = revision
         self.folder = Path(model).expanduser()
         self._absent: set[str] = set()  # the hub is asked for each only once
         self.on_hub = hub and not self.folder.is_dir()

@@ -50,11 +50,13 @@ def read_header(path: Path, name: str) -> dict[str, Stored]:
         header.pop("__metadata__", None)
         tensors = {}
         for key, entry in header.items():
-            (begin, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            (begin, end) = entry["data_offsets"]
+            shape = tuple(entry["shape"])
             if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
                 raise ValueError(f"the shape or place of {key} is not in whole numbers")
             if bits := SUB_BYTE_BITS.get(entry["dtype"]):
-                dtype, shape = torch.uint8, (math.prod(shape) * bits // 8,)
+                dtype = torch.uint8
+                shape = (math.prod(shape) * bits // 8,)
             else:
                 dtype = DTYPES[entry["dtype"]]
             if end - begin != math.prod(shape) * dtype.itemsize:
@@ -73,7 +75,8 @@ class Checkpoint:
     """The index says what belongs: other files beside it are never opened, unless it is stale."""
 
     def __init__(self, source: Source, strategy: str = "read", skip_files: tuple[str, ...] = ()) -> None:
-        self.source, self.strategy = source, strategy
+        self.source = source
+        self.strategy = strategy
         self._headers: dict[str, dict[str, Stored]] = {}
         indexed = read_index(source, skip_files)
         self._indexed = indexed is not None
@@ -145,7 +148,8 @@ class Checkpoint:
     def _read(self, stored: Stored, first: int, count: int) -> torch.Tensor:
         if count == 0:
             return torch.empty(0, dtype=stored.dtype)
-        offset, size = stored.offset + first * stored.dtype.itemsize, count * stored.dtype.itemsize
+        offset = stored.offset + first * stored.dtype.itemsize
+        size = count * stored.dtype.itemsize
         try:
             data = {"read": _read_plain, "mmap": _read_mapped, "direct": _read_direct}[self.strategy](
                 stored.path, offset, size

@@ -37,7 +37,8 @@ class LayerRange:
     def __init__(self, config: ModelConfig, span: Span, dtype: str) -> None:
         if span.last >= config.num_layers:
             raise SetupError(f"The range {span} ends past the last layer: end it at {config.num_layers - 1}.")
-        self.config, self.span = config, span
+        self.config = config
+        self.span = span
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.device = torch.device("meta")
         try:

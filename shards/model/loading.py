@@ -22,7 +22,8 @@ from shards.model.quantization import convert
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 class Piece(NamedTuple):
@@ -35,7 +36,8 @@ class LoadPlan:
     """Made from key names alone. `validate` then reads the files, and only `fill` changes a weight."""
 
     def __init__(self, model: LayerRange, checkpoint: Checkpoint) -> None:
-        self.model, self.checkpoint = model, checkpoint
+        self.model = model
+        self.checkpoint = checkpoint
         self.quantization = model.config.quantization
         if checkpoint.source is not model.config.source:
             model.config.require_same(ModelConfig.read(checkpoint.source))
@@ -55,7 +57,8 @@ class LoadPlan:
         self._second_head = pieces[HEAD] if model.tied and pieces[HEAD] is not pieces[EMBEDDING] else []
 
     def _map(self) -> dict[str, list[Piece]]:
-        target_of, keys = hf.key_mapper(self.model.module), self.checkpoint.files
+        target_of = hf.key_mapper(self.model.module)
+        keys = self.checkpoint.files
         pieces = defaultdict(list)
         for key in keys:
             layer = re.search(r"\blayers\.(\d+)\.", key)
@@ -188,7 +191,8 @@ class LoadPlan:
             for rows, data, _ in self._slices(piece, destination):
                 _part(destination, piece.target)[rows].copy_(data)
             return
-        codes, steps = _part(destination.codes, piece.target), _part(destination.scales, piece.target)
+        codes = _part(destination.codes, piece.target)
+        steps = _part(destination.scales, piece.target)
         for rows, data, scales in self._slices(piece, destination):
             if scales is None:
                 convert(destination.format, data, codes[rows], steps[rows])
@@ -213,7 +217,8 @@ class LoadPlan:
     def _row_scales(self, piece: Piece, format: str) -> Tensor:
         """[..., rows, groups]. Blocks come from the config: a grid cannot tell how large its ragged last one is."""
         assert piece.scale is not None
-        scales, shape = self.checkpoint.read(piece.scale), self.checkpoint.locate(piece.key).shape
+        scales = self.checkpoint.read(piece.scale)
+        shape = self.checkpoint.locate(piece.key).shape
         require_finite(piece.scale, scales)
         if format == "mxfp4":
             return scales.view(torch.uint8)

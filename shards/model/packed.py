@@ -24,7 +24,9 @@ class Packed(nn.Module):
 
     def __init__(self, format: str, shape: tuple[int, ...], group: int) -> None:
         super().__init__()
-        self.format, self.shape, self.group = format, shape, group
+        self.format = format
+        self.shape = shape
+        self.group = group
         *rows, columns = shape
         per_byte, code, scale = {
             "fp8": (1, torch.float8_e4m3fn, torch.float32),
@@ -37,7 +39,8 @@ class Packed(nn.Module):
 
     def unpack(self, index: int | slice) -> Tensor:
         """float32 values of one expert, or of some rows."""
-        codes, scales = self.codes[index], self.scales[index]
+        codes = self.codes[index]
+        scales = self.scales[index]
         if self.format == "int4":
             words = codes.view(torch.int16).unflatten(-1, (-1, 1, 4, 8))  # [..., blocks, 1, groups, words]
             nibbles = (words >> torch.arange(0, 16, 4, device=codes.device).view(4, 1, 1)) & 15
@@ -55,7 +58,9 @@ class Packed(nn.Module):
 class PackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, format: str) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.bias = linear.bias
         self.weight = Packed(format, tuple(linear.weight.shape), WHOLE_GROUPS[format])
 
     def forward(self, x: Tensor) -> Tensor:

@@ -27,7 +27,9 @@ class Envelope(NamedTuple):
 
 class _Connection(asyncio.Protocol):
     def __init__(self, receive: Callable[[Envelope], None], closed: Callable[[], None] = lambda: None) -> None:
-        self.receive, self.closed, self.data = receive, closed, bytearray()
+        self.receive = receive
+        self.closed = closed
+        self.data = bytearray()
 
     def connection_made(self, transport: Any) -> None:
         self.trusted = _same_user(transport.get_extra_info("socket"))
@@ -60,7 +62,8 @@ class LocalSockets:
 
     def __init__(self, receive: Callable[[Envelope], None], broken: Callable[[str], None] = lambda _: None) -> None:
         """`broken` hears the address of a connection that has closed."""
-        self.receive, self.broken = receive, broken
+        self.receive = receive
+        self.broken = broken
         self.address = ""  # stays empty where the system has no abstract sockets
         self.open: dict[str, asyncio.WriteTransport] = {}
         self._server: asyncio.Server | None = None
@@ -68,7 +71,8 @@ class LocalSockets:
 
     async def listen(self) -> None:
         if sys.platform == "linux":
-            listener, address = socket.socket(socket.AF_UNIX), f"\0lapstrake-{uuid.uuid4().hex}"
+            listener = socket.socket(socket.AF_UNIX)
+            address = f"\0lapstrake-{uuid.uuid4().hex}"
             listener.bind(address)
             loop = asyncio.get_running_loop()
             self._server = await loop.create_unix_server(lambda: _Connection(self.receive), sock=listener)
@@ -88,7 +92,8 @@ class LocalSockets:
                 if connection.connect_ex(address) or not _same_user(connection):
                     connection.close()
                     return False
-                loop, protocol = asyncio.get_running_loop(), _Connection(self.receive, closed)
+                loop = asyncio.get_running_loop()
+                protocol = _Connection(self.receive, closed)
                 transport, _ = await loop.create_unix_connection(lambda: protocol, sock=connection)
                 if not transport.is_closing():
                     self.open[address] = transport

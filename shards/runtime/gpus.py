@@ -77,7 +77,8 @@ def probe() -> tuple[list[Card], str]:
 def _look() -> tuple[list[Card], str]:
     import torch
 
-    cards, reason = [], ""
+    cards = []
+    reason = ""
     for index in range(max(1, torch.cuda.device_count())):
         if unusable := why_unusable(index, allow_amd=True):
             reason = unusable

@@ -13,7 +13,8 @@ from shards.protocol.options import ShardOptions
 
 GIB = 2**30
 CPU_CACHE_BYTES, CPU_CACHE_SHARE = 4 * GIB, 0.25  # the default is the smaller: other shards may use the same memory
-GPU_USABLE, GPU_WORKSPACE_BYTES = 0.9, GIB
+GPU_USABLE = 0.9
+GPU_WORKSPACE_BYTES = GIB
 
 
 def free_bytes(device: torch.device, gpu_share: float = 1.0) -> int:

@@ -33,10 +33,13 @@ class SequenceState:
 
 class Runner:
     def __init__(self, model: LayerRange, cache: Cache, backend: Backend) -> None:
-        self.model, self.cache, self.backend = model, cache, backend
+        self.model = model
+        self.cache = cache
+        self.backend = backend
         self.sequences: dict[int, SequenceState] = {}
         self.progress_at: float | None = None  # when the running step last finished a layer
-        self.top_k, self.last_layer = model.config.top_k, model.config.num_layers - 1
+        self.top_k = model.config.top_k
+        self.last_layer = model.config.num_layers - 1
         self.id_type = np.uint8 if model.config.num_experts <= 256 else np.uint16
         self.dense = [index for index, layer in model.layers.items() if not router_of(feed_forward_of(layer))]
 
@@ -53,7 +56,8 @@ class Runner:
 
     def _step(self, step: Step, previous: Output | None) -> Output:
         began = time.perf_counter()
-        span, chunks = Span(max(step.span.first, self.model.span.first), step.span.last), step.chunks
+        span = Span(max(step.span.first, self.model.span.first), step.span.last)
+        chunks = step.chunks
         if not span.first <= span.last <= self.model.span.last or (previous is None) != (span.first == 0):
             raise ValueError(f"A shard with layers {self.model.span} cannot run {step.span} at this point of a route")
         batch = self._pack(span, chunks)
@@ -126,16 +130,19 @@ class Runner:
         if chunk.targets is None:
             return []
         first, targets = chunk.targets
-        alternatives, tokens = self.sequences[chunk.seq_slot].init.sampling.logprobs or 0, []
+        alternatives = self.sequences[chunk.seq_slot].init.sampling.logprobs or 0
+        tokens = []
         for at in range(0, len(targets), LOGIT_ROWS):
-            ids, row = targets[at : at + LOGIT_ROWS], start + first + at
+            ids = targets[at : at + LOGIT_ROWS]
+            row = start + first + at
             tokens += score(self.backend.logits(hidden[row : row + len(ids)]), ids, [alternatives] * len(ids))
             self._progress()
         return tokens
 
     def _sample(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
         """Draws after every draft too. A draft stands as long as it is what was sampled anyway."""
-        rows, requests = [], []
+        rows = []
+        requests = []
         for chunk, end in zip(chunks, batch.starts[1:].tolist()):
             sequence = self.sequences[chunk.seq_slot]
             for back in range(chunk.num_samples - 1, -1, -1):

@@ -136,7 +136,9 @@ def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> list[Toke
 
     That runs in id order, so that near-ties which round differently do not swap places.
     """
-    probs, size, samplings = logits.softmax(-1), logits.shape[1], [request.sampling for request in requests]
+    probs = logits.softmax(-1)
+    size = logits.shape[1]
+    samplings = [request.sampling for request in requests]
     if cut := [i for i, sampling in enumerate(samplings) if 0 < sampling.top_k < size or sampling.top_p < 1]:
         rows = _send(cut, probs)
         probs[rows] = _truncate(probs[rows], [samplings[i] for i in cut])

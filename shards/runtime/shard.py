@@ -117,7 +117,8 @@ class Shard:
 
     def _digests(self) -> dict[int, str]:
         """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
-        digests, whole = {}, self.model.module
+        digests = {}
+        whole = self.model.module
         ends = {-1: whole.model.embed_tokens, -2: whole.lm_head}
         for index, layer in (self.model.layers | {index: end for index, end in ends.items() if end}).items():
             digest = hashlib.sha256()
@@ -130,7 +131,8 @@ class Shard:
 
     def check_weights(self, weights: Weights) -> LoadPlan:
         """Everything that can be known about another checkpoint without changing a weight."""
-        options, config = self.options, self.model.config
+        options = self.options
+        config = self.model.config
         source = config.source if weights.folder is None else Source(weights.folder, hub=False)
         plan = LoadPlan(self.model, Checkpoint(source, options.load_strategy, config.family.skip_files))
         plan.validate()

@@ -44,7 +44,8 @@ def spell_calls(calls: list[tuple[str, str]], fenced: bool) -> str:
 
 def open_every_result_section(prompt: str) -> str:
     """The templates of V3 and R1 close each round of results, but open only the first."""
-    end, result = "<｜end▁of▁sentence｜>", "<｜tool▁output▁begin｜>"
+    end = "<｜end▁of▁sentence｜>"
+    result = "<｜tool▁output▁begin｜>"
     for gap in ("", "\n"):
         prompt = prompt.replace(end + gap + result, f"{end}<｜tool▁outputs▁begin｜>{result}")
     return prompt

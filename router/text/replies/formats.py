@@ -92,7 +92,8 @@ class ReplyParser:
             new = "".join(self._blank) + new
         elif len(new) > len(text.lstrip()):
             new = text.lstrip()
-        self._after, self._blank = "text", []
+        self._after = "text"
+        self._blank = []
         return new
 
 

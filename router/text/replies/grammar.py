@@ -100,8 +100,11 @@ class Grammars:
         return self.build({grammar: 1})[grammar][0]
 
     def _write(self, writer: LarkWriter, schema: dict | None, functions: dict, parallel: bool, tail: str) -> str:
-        thought, stage = self._format.thought, self._format.stage(tail)
-        rules, bodies, lead = [], [], ""
+        thought = self._format.thought
+        stage = self._format.stage(tail)
+        rules = []
+        bodies = []
+        lead = ""
         if schema is not None:
             rules += writer.answer("" if stage == "answering" else thought.answer, schema)
             bodies.append("answer")

@@ -37,7 +37,8 @@ class Splitter(ResponseParser):
 
     def split(self, text: str, last: bool = False) -> list[Piece]:
         spent = max(self._pos - LOOK_BEHIND, 0)
-        self._buffer, self._pos = self._buffer[spent:] + text, self._pos - spent
+        self._buffer = self._buffer[spent:] + text
+        self._pos = self._pos - spent
         events: list[Any] = []
         self._process(events, eos=last)
         return events

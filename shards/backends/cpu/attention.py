@@ -34,26 +34,34 @@ def rotate(x: Array, width: int, first: int, cos: Array, sin: Array, interleaved
     """Rotary embedding, in place, from column `first` of each `width`-wide head. cos, sin: [T, pairs]."""
     pairs = cos.shape[1]
     for token in range(len(x)):
-        c, s = cos[token], sin[token]
+        c = cos[token]
+        s = sin[token]
         for head in range(first, x.shape[1], width):
-            low, high = x[token, head:], x[token, head + pairs :]
+            low = x[token, head:]
+            high = x[token, head + pairs :]
             if interleaved:
                 for i in range(pairs):
-                    a, b = low[2 * i], low[2 * i + 1]
-                    low[2 * i], low[2 * i + 1] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+                    a = low[2 * i]
+                    b = low[2 * i + 1]
+                    low[2 * i] = a * c[i] - b * s[i]
+                    low[2 * i + 1] = b * c[i] + a * s[i]
             else:
                 for i in range(pairs):
-                    a, b = low[i], high[i]
-                    low[i], high[i] = a * c[i] - b * s[i], b * c[i] + a * s[i]
+                    a = low[i]
+                    b = high[i]
+                    low[i] = a * c[i] - b * s[i]
+                    high[i] = b * c[i] + a * s[i]
 
 
 @kernel()
 def store(cache: Array, x: Array, pages: Array, positions: Array, transposed: bool) -> None:
     """cache: [pages, heads, BLOCK, width], though a turned page holds [width, BLOCK]; x: [T, heads * width]."""
-    heads, width = cache.shape[1], cache.shape[3]
+    heads = cache.shape[1]
+    width = cache.shape[3]
     columns = cache.reshape(len(cache), heads, width, BLOCK)
     for token in range(len(x)):
-        page, row = pages[token], positions[token] % BLOCK
+        page = pages[token]
+        row = positions[token] % BLOCK
         for head in range(heads):
             source = x[token, head * width :]
             if transposed:
@@ -67,12 +75,14 @@ def store(cache: Array, x: Array, pages: Array, positions: Array, transposed: bo
 @kernel()
 def _softmax_update(scores: Array, low: int, high: int, peak: np.float32) -> tuple[np.float32, np.float32]:
     """Turns scores[low:high] into exp(score - new peak), and the rest into 0. Returns that peak and their sum."""
-    low, high = min(max(low, 0), STRETCH), min(max(high, 0), STRETCH)
+    low = min(max(low, 0), STRETCH)
+    high = min(max(high, 0), STRETCH)
     for i in range(low):
         scores[i] = MASKED
     for i in range(high, STRETCH):
         scores[i] = MASKED
-    peak, total = max(peak, largest(scores)), F(0)
+    peak = max(peak, largest(scores))
+    total = F(0)
     for i in range(STRETCH):
         weight = F(0) if scores[i] == MASKED else exp(scores[i] - peak)
         scores[i] = weight
@@ -87,12 +97,18 @@ def _tile(
 ) -> None:  # fmt: skip
     """Row r of q attends to the positions before ends[r]. out, peaks and totals carry its running softmax."""
     rows, width = q.shape
-    index, none, size = np.arange(rows), np.empty((0, 0), F), BLOCK * width
-    key_rows, value_columns = np.arange(0, size, BLOCK), np.arange(0, out.shape[1], BLEND_COLUMNS)
-    places, value_rows = np.empty(STRETCH // BLOCK, np.int64), np.empty(STRETCH, np.int64)
-    first, end = max(0, ends[0] - window) // BLOCK * BLOCK, ends[rows - 1]
+    index = np.arange(rows)
+    none = np.empty((0, 0), F)
+    size = BLOCK * width
+    key_rows = np.arange(0, size, BLOCK)
+    value_columns = np.arange(0, out.shape[1], BLEND_COLUMNS)
+    places = np.empty(STRETCH // BLOCK, np.int64)
+    value_rows = np.empty(STRETCH, np.int64)
+    first = max(0, ends[0] - window) // BLOCK * BLOCK
+    end = ends[rows - 1]
     for start in range(first // STRETCH * STRETCH, end, STRETCH):
-        low, high = max(start, first), min(start + STRETCH, end)
+        low = max(start, first)
+        high = min(start + STRETCH, end)
         count = -(-(high - low) // BLOCK)
         for page in range(count):
             places[page] = (table[low // BLOCK + page] * keys.shape[1] + head) * size
@@ -116,7 +132,8 @@ def _tile(
         for row in range(rows):
             peak, total = _softmax_update(scores[row], ends[row] - window - start, ends[row] - start, peaks[row])
             rescale = exp(peaks[row] - peak)
-            peaks[row], totals[row] = peak, totals[row] * rescale + total
+            peaks[row] = peak
+            totals[row] = totals[row] * rescale + total
             for i in range(out.shape[1]):
                 out[row, i] *= rescale
         for row in range(0, rows, BLEND_ROWS):
@@ -129,19 +146,27 @@ def _tasks(
     q: Array, keys: Array, values: Array, tables: Array, starts: Array, positions: Array, window: int, scale: float,
     sinks: Array, out: Array, tasks: Array, counter: Array, latent: int,
 ) -> None:  # fmt: skip
-    kv_heads, width, value_width = keys.shape[1], keys.shape[3], out.shape[2]
+    kv_heads = keys.shape[1]
+    width = keys.shape[3]
+    value_width = out.shape[2]
     group = out.shape[1] // kv_heads
-    queries, sums = np.empty((QUERY_ROWS, width), F), np.empty((QUERY_ROWS, value_width), F)
-    scores, ends = np.empty((QUERY_ROWS, STRETCH), F), np.empty(QUERY_ROWS, np.int64)
-    peaks, totals = np.empty(QUERY_ROWS, F), np.empty(QUERY_ROWS, F)
+    queries = np.empty((QUERY_ROWS, width), F)
+    sums = np.empty((QUERY_ROWS, value_width), F)
+    scores = np.empty((QUERY_ROWS, STRETCH), F)
+    ends = np.empty(QUERY_ROWS, np.int64)
+    peaks = np.empty(QUERY_ROWS, F)
+    totals = np.empty(QUERY_ROWS, F)
     while True:
         task = take(counter)
         if task >= len(tasks) * kv_heads:
             return
-        kv_head, request, first = task // len(tasks), tasks[task % len(tasks), 0], tasks[task % len(tasks), 1]
+        kv_head = task // len(tasks)
+        request = tasks[task % len(tasks), 0]
+        first = tasks[task % len(tasks), 1]
         rows = min(QUERY_ROWS, starts[request + 1] * group - first)
         for row in range(rows):
-            token, head = (first + row) // group, kv_head * group + (first + row) % group
+            token = (first + row) // group
+            head = kv_head * group + (first + row) % group
             ends[row] = positions[token] + 1
             peaks[row], totals[row] = (sinks[head], F(1)) if len(sinks) else (MASKED, F(0))
             source = q[token, head * width :]
@@ -166,13 +191,18 @@ def attend(
     `latent` is the tile loop for MLA's latents, or 0 where the keys are turned.
     """
     heads = q.shape[1] // keys.shape[3]
-    group, out = heads // keys.shape[1], np.empty((len(q), heads, value_width), F)
-    tasks, count = np.empty((len(tables) + len(q) * group // QUERY_ROWS, 2), np.int64), 0
+    group = heads // keys.shape[1]
+    out = np.empty((len(q), heads, value_width), F)
+    tasks = np.empty((len(tables) + len(q) * group // QUERY_ROWS, 2), np.int64)
+    count = 0
     for request in range(len(tables)):
         for first in range(starts[request] * group, starts[request + 1] * group, QUERY_ROWS):
-            tasks[count, 0], tasks[count, 1] = request, first
+            tasks[count, 0] = request
+            tasks[count, 1] = first
             count += 1
-    counter, listed, reach = np.zeros(1, np.int64), tasks[:count], window if window else 1 << 40
+    counter = np.zeros(1, np.int64)
+    listed = tasks[:count]
+    reach = window if window else 1 << 40
     for _ in prange(threads):
         _tasks(q, keys, values, tables, starts, positions, reach, scale, sinks, out, listed, counter, latent)
     return out.reshape(len(q), heads * value_width)
@@ -184,7 +214,8 @@ def absorb(q: Array, up: Array, nope: int) -> Array:
     tokens, heads, width = q.shape
     rank = up.shape[2]
     out = np.zeros((tokens, heads, rank + width - nope), F)
-    rows, columns = np.arange(0, nope * rank, rank), np.arange(0, rank, BLEND_COLUMNS)
+    rows = np.arange(0, nope * rank, rank)
+    columns = np.arange(0, rank, BLEND_COLUMNS)
     for head in prange(heads):
         for token in range(0, tokens, BLEND_ROWS):
             weighted_sum(q[token : token + BLEND_ROWS, head], up[head], rows, columns, out[token:, head], False)
@@ -198,7 +229,9 @@ def absorb(q: Array, up: Array, nope: int) -> Array:
 def expand(latent: Array, up: Array, nope: int, loop: int) -> Array:
     """MLA: turns attended latents [T, heads, rank] into values [T, heads * value]."""
     tokens, heads, _ = latent.shape
-    out, index, none = np.empty((tokens, heads, up.shape[1] - nope), F), np.arange(tokens), np.empty((0, 0), F)
+    out = np.empty((tokens, heads, up.shape[1] - nope), F)
+    index = np.arange(tokens)
+    none = np.empty((0, 0), F)
     for head in prange(heads):
         for token in range(0, tokens, TILE_TOKENS):
             own = index[token : token + TILE_TOKENS]

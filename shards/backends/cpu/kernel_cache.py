@@ -48,7 +48,8 @@ def own_cache() -> Iterator[None]:
     """For the functions that are decorated meanwhile."""
     config = numba.config
     theirs = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
-    config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = FOLDER, f"{__name__}.Locator"
+    config.CACHE_DIR = FOLDER
+    config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
     try:
         yield
     finally:

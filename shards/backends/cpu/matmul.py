@@ -33,7 +33,8 @@ class Matrix(NamedTuple):
 
 def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
     """The dtype of `codes` names their format. `exact` keeps the tokens in float32, where bfloat16 would be faster."""
-    format, form = FORMATS[str(codes.dtype)], layouts.FLOAT32
+    format = FORMATS[str(codes.dtype)]
+    form = layouts.FLOAT32
     if format in ("int8", "int4"):
         form = layouts.INT16
     elif format == "bfloat16" and codes.shape[-1] % 32 == 0:
@@ -46,17 +47,21 @@ def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, e
 def _task(
     m: Matrix, expert: int, first: int, end: int, x: Array, factors: Array, index: Array, bounds: Array, out: Array
 ) -> None:
-    block, scales = m.codes[expert, first:end], m.scales[min(expert, len(m.scales) - 1), first:end]
-    token, stop = bounds[expert], bounds[expert + 1]
+    block = m.codes[expert, first:end]
+    scales = m.scales[min(expert, len(m.scales) - 1), first:end]
+    token = bounds[expert]
+    stop = bounds[expert + 1]
     turns = -(-(stop - token) // TILE_TOKENS)
     for turn in range(turns):
         count = -(-(stop - token) // (turns - turn))  # even tiles: one of a single token would waste the registers
-        own, place = index[token : token + count], out[token : token + count, first:end]
+        own = index[token : token + count]
+        place = out[token : token + count, first:end]
         dots(m.loop, block, scales, m.group, x, own, place, (turn, turns))
         token += count
     if m.form == layouts.INT16:
         for token in range(bounds[expert], stop):
-            results, factor = out[token, first:end], factors[index[token]]
+            results = out[token, first:end]
+            factor = factors[index[token]]
             for row in range(len(results)):
                 results[row] *= factor
     if m.bias.size:
@@ -72,11 +77,13 @@ def _tasks(
     counters: Array, thread: int,
 ) -> None:  # fmt: skip
     """Each thread has a run of tasks, whose weights it reads front to back. Then it helps with the others' runs."""
-    rows, threads = m.codes.shape[1], len(counters)
+    rows = m.codes.shape[1]
+    threads = len(counters)
     pieces = -(-rows // height)
     for turn in range(threads):
         owner = (thread + turn) % threads
-        first, end = len(active) * pieces * owner // threads, len(active) * pieces * (owner + 1) // threads
+        first = len(active) * pieces * owner // threads
+        end = len(active) * pieces * (owner + 1) // threads
         while first + counters[owner, 0] < end:  # a mere look at a finished run takes no cache line from the others
             task = first + take(counters[owner])
             if task >= end:
@@ -90,8 +97,10 @@ def grouped(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     """out[i] = m[e] @ x[index[i]] + bias[e], for i in bounds[e]:bounds[e + 1]."""
     loop, form, codes, scales, group, bias, threads = m  # a parallel loop cannot take a tuple that holds arrays
     experts, rows, row_bytes = codes.shape
-    out, (tokens, factors) = np.empty((len(index), rows), F), layouts.convert(x, form)
-    active, count = np.empty(experts, np.int64), 0
+    out = np.empty((len(index), rows), F)
+    (tokens, factors) = layouts.convert(x, form)
+    active = np.empty(experts, np.int64)
+    count = 0
     for expert in range(experts):
         active[count] = expert
         count += bounds[expert + 1] > bounds[expert]

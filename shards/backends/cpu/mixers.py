@@ -148,7 +148,8 @@ def _project_down(down: Box, x: Array) -> tuple[Array, Array]:
     """MLA's fused first projection: the queries or their low-rank form, and the latent with its rotary key."""
     residual, matrix, q_width = down.value
     both = linear(matrix, pre_norm(residual, x))
-    zero, one = np.int64(0), np.int64(1)
+    zero = np.int64(0)
+    one = np.int64(1)
     return _pick(both, zero, one, q_width, zero), _pick(both, q_width, one, both.shape[1] - q_width, zero)
 
 

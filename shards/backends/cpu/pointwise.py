@@ -26,10 +26,12 @@ def sigmoid(x: np.float32) -> np.float32:
 def rms_norm(norm: Norm, x: Array) -> Array:
     """Normalises each run of len(weight) columns: a whole row, or each of its heads."""
     weight, eps = norm
-    out, width = np.empty(x.shape, F), len(weight)
+    out = np.empty(x.shape, F)
+    width = len(weight)
     for token in range(len(x)):
         for first in range(0, x.shape[1], width):
-            source, target = x[token, first : first + width], out[token, first : first + width]
+            source = x[token, first : first + width]
+            target = out[token, first : first + width]
             squares = F(0)
             for i in range(width):
                 squares += source[i] * source[i]
@@ -43,7 +45,8 @@ def rms_norm(norm: Norm, x: Array) -> Array:
 def _gate_row(row: Array, out: Array, alpha: np.float32, limit: np.float32) -> None:
     if limit > 0:  # gpt-oss: gate and up alternate, and both are clamped
         for i in range(len(out)):
-            gate, up = min(row[2 * i], limit), max(min(row[2 * i + 1], limit), -limit)
+            gate = min(row[2 * i], limit)
+            up = max(min(row[2 * i + 1], limit), -limit)
             out[i] = gate * sigmoid(alpha * gate) * (up + F(1))
     else:
         ups = row[len(out) :]
@@ -78,7 +81,9 @@ def _take_best(scores: Array) -> int:
 @kernel()
 def _drop_groups(scores: Array, groups: int, kept: int) -> None:
     """A group is worth its two best experts."""
-    size, worth, scratch = len(scores) // groups, np.zeros(groups, F), scores.copy()
+    size = len(scores) // groups
+    worth = np.zeros(groups, F)
+    scratch = scores.copy()
     for group in range(groups):
         for _ in range(2):
             worth[group] += scores[group * size + _take_best(scratch[group * size : (group + 1) * size])]
@@ -95,10 +100,14 @@ def route(
     correction: Array,
 ) -> Array:  # fmt: skip
     """Fills the rows of ids [T, K] that are -1, and returns the weights [T, K] of all rows."""
-    weights, experts = np.empty(ids.shape, F), logits.shape[1]
-    scores, choice = np.empty(experts, F), np.empty(experts, F)
+    weights = np.empty(ids.shape, F)
+    experts = logits.shape[1]
+    scores = np.empty(experts, F)
+    choice = np.empty(experts, F)
     for token in range(len(logits)):
-        row, peak, total = logits[token], logits[token].max(), F(0)
+        row = logits[token]
+        peak = logits[token].max()
+        total = F(0)
         for e in range(experts):
             scores[e] = sigmoid(row[e]) if use_sigmoid else exp(row[e] - peak)
             choice[e] = scores[e] + correction[e] if use_sigmoid else row[e]
@@ -125,7 +134,9 @@ def sort_by_expert(ids: Array, experts: int) -> tuple[Array, Array, Array]:
         bounds[expert + 1] += 1
     for expert in range(experts):
         bounds[expert + 1] += bounds[expert]
-    tokens, places, free = np.empty(ids.size, np.int64), np.empty(ids.shape, np.int64), bounds.copy()
+    tokens = np.empty(ids.size, np.int64)
+    places = np.empty(ids.shape, np.int64)
+    free = bounds.copy()
     for token in range(len(ids)):
         for k in range(ids.shape[1]):
             places[token, k] = place = free[ids[token, k]]
@@ -139,7 +150,8 @@ def _combine_row(outputs: Array, places: Array, weights: Array, out: Array) -> N
     for i in range(len(out)):
         out[i] = 0
     for k in range(len(places)):
-        source, weight = outputs[places[k]], weights[k]
+        source = outputs[places[k]]
+        weight = weights[k]
         for i in range(len(out)):
             out[i] += weight * source[i]
 

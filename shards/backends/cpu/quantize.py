@@ -16,7 +16,8 @@ FITS = 4  # rounds of least squares
 def to_int8(w: Array, codes: Array, scales: Array) -> None:
     for row in prange(len(w)):
         for group in range(scales.shape[1]):
-            values, out = w[row, group * INT_GROUP :], codes[row, group * INT_GROUP :]
+            values = w[row, group * INT_GROUP :]
+            out = codes[row, group * INT_GROUP :]
             peak = F(1e-30)
             for i in range(INT_GROUP):
                 peak = max(peak, abs(values[i]))
@@ -33,15 +34,25 @@ def _code(value: np.float32, least: np.float32, inverse: np.float32) -> np.float
 @kernel()
 def _fit(values: Array) -> tuple[np.float32, np.float32]:
     """The scale and least value of 16 even steps. Starts from the extremes, then takes turns rounding and fitting."""
-    least, most, total, count = values[0], values[0], F(0), F(len(values))
+    least = values[0]
+    most = values[0]
+    total = F(0)
+    count = F(len(values))
     for value in values:
-        least, most, total = min(least, value), max(most, value), total + value
+        least = min(least, value)
+        most = max(most, value)
+        total = total + value
     scale = max((most - least) / F(15), F(1e-30))
     for _ in range(FITS):
-        codes, squares, products, inverse = F(0), F(0), F(0), F(1) / scale
+        codes = F(0)
+        squares = F(0)
+        products = F(0)
+        inverse = F(1) / scale
         for i in range(len(values)):
             code = _code(values[i], least, inverse)
-            codes, squares, products = codes + code, squares + code * code, products + code * values[i]
+            codes = codes + code
+            squares = squares + code * code
+            products = products + code * values[i]
         if count * squares > codes * codes:
             scale = max((count * products - codes * total) / (count * squares - codes * codes), F(1e-30))
             least = (total - scale * codes) / count
@@ -50,16 +61,21 @@ def _fit(values: Array) -> tuple[np.float32, np.float32]:
 
 @kernel()
 def _int4_row(w: Array, words: Array, scales: Array) -> None:
-    values, halves, wide = np.empty(32, F), scales.view(np.uint16), np.empty(2, np.uint32)
+    values = np.empty(32, F)
+    halves = scales.view(np.uint16)
+    wide = np.empty(2, np.uint32)
     rounded = wide.view(F)
     for group in range(len(scales)):
-        block, column = group // 4, group % 4 * 8
+        block = group // 4
+        column = group % 4 * 8
         for i in range(32):
             values[i] = w[block * INT_GROUP + i // 8 * 32 + column + i % 8]
         scale, least = _fit(values)
         halves[2 * group], halves[2 * group + 1] = narrow(least, halves), narrow(scale, halves)
-        wide[0], wide[1] = np.uint32(halves[2 * group]) << 16, np.uint32(halves[2 * group + 1]) << 16
-        least, inverse = rounded[0], F(1) / rounded[1]
+        wide[0] = np.uint32(halves[2 * group]) << 16
+        wide[1] = np.uint32(halves[2 * group + 1]) << 16
+        least = rounded[0]
+        inverse = F(1) / rounded[1]
         for i in range(32):
             values[i] = _code(values[i], least, inverse)
         for i in range(8):

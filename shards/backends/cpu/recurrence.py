@@ -20,14 +20,16 @@ def _convolve_channels(x: Array, taps: Array, past: Array, out: Array, first: in
             target[i] = 0
         for tap in range(depth + 1):
             at = token + tap - depth
-            source, weight = x[at, first:end] if at >= 0 else past[depth + at, first:end], taps[tap, first:end]
+            source = x[at, first:end] if at >= 0 else past[depth + at, first:end]
+            weight = taps[tap, first:end]
             for i in range(len(target)):
                 target[i] += weight[i] * source[i]
         for i in range(len(target)):
             target[i] *= sigmoid(target[i])
     for row in range(depth):
         at = len(x) + row - depth
-        source, target = x[at, first:end] if at >= 0 else past[depth + at, first:end], past[row, first:end]
+        source = x[at, first:end] if at >= 0 else past[depth + at, first:end]
+        target = past[row, first:end]
         for i in range(len(target)):
             target[i] = source[i]
 
@@ -35,10 +37,13 @@ def _convolve_channels(x: Array, taps: Array, past: Array, out: Array, first: in
 @kernel(parallel=True)
 def convolve(x: Array, taps: Array, past: Array, starts: Array, slots: Array) -> Array:
     """Causal depthwise convolution, then SiLU. x: [T, C]; taps: [kernel, C]; past: [slots, kernel - 1, C]."""
-    out, pieces = np.empty(x.shape, F), -(-x.shape[1] // CHANNELS)
+    out = np.empty(x.shape, F)
+    pieces = -(-x.shape[1] // CHANNELS)
     for task in prange(pieces * len(slots)):
-        first, request = np.int64(task) // len(slots) * CHANNELS, np.int64(task) % len(slots)
-        a, b = starts[request], starts[request + 1]
+        first = np.int64(task) // len(slots) * CHANNELS
+        request = np.int64(task) % len(slots)
+        a = starts[request]
+        b = starts[request + 1]
         _convolve_channels(x[a:b], taps, past[slots[request]], out[a:b], first, min(first + CHANNELS, x.shape[1]))
     return out
 
@@ -56,25 +61,34 @@ def _unit(x: Array, out: Array, scale: float) -> None:
 @kernel()
 def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Array, head: int) -> None:
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. One head of one request; state: [key, value]."""
-    heads, (key_width, value_width) = decay.shape[1], state.shape
+    heads = decay.shape[1]
+    (key_width, value_width) = state.shape
     keys = (qkv.shape[1] - heads * value_width) // 2
     key_at = head // (heads * key_width // keys) * key_width
-    q, k, delta = np.empty(key_width, F), np.empty(key_width, F), np.empty(value_width, F)
+    q = np.empty(key_width, F)
+    k = np.empty(key_width, F)
+    delta = np.empty(value_width, F)
     for token in range(len(qkv)):
         _unit(qkv[token, key_at:], q, key_width**-0.5)
         _unit(qkv[token, keys + key_at :], k, 1.0)
-        v, target = qkv[token, 2 * keys + head * value_width :], out[token, head * value_width :]
-        rescale, rate = decay[token, head], beta[token, head]
+        v = qkv[token, 2 * keys + head * value_width :]
+        target = out[token, head * value_width :]
+        rescale = decay[token, head]
+        rate = beta[token, head]
         for j in range(value_width):
-            delta[j], target[j] = 0, 0
+            delta[j] = 0
+            target[j] = 0
         for i in range(key_width):
-            row, key = state[i], k[i]
+            row = state[i]
+            key = k[i]
             for j in range(value_width):
                 delta[j] += key * row[j]
         for j in range(value_width):
             delta[j] = rate * (v[j] - rescale * delta[j])
         for i in range(key_width):
-            row, key, query = state[i], k[i], q[i]
+            row = state[i]
+            key = k[i]
+            query = q[i]
             for j in range(value_width):
                 value = rescale * row[j] + key * delta[j]
                 row[j] = value
@@ -87,7 +101,9 @@ def delta_rule(qkv: Array, decay: Array, beta: Array, states: Array, starts: Arr
     heads = states.shape[1]
     out = np.empty((len(qkv), heads * states.shape[3]), F)
     for task in prange(heads * len(slots)):
-        head, request = np.int64(task) // len(slots), np.int64(task) % len(slots)
-        a, b = starts[request], starts[request + 1]
+        head = np.int64(task) // len(slots)
+        request = np.int64(task) % len(slots)
+        a = starts[request]
+        b = starts[request + 1]
         _advance_head(qkv[a:b], decay[a:b], beta[a:b], states[slots[request], head], out[a:b], head)
     return out

@@ -18,7 +18,8 @@ MERGED = 8192  # sums in one turn of the merge
 
 
 def geometry_of(cache: PagedCache, heads: int) -> Geometry:
-    key_heads, size = cache.keys.shape[1], cache.keys.itemsize
+    key_heads = cache.keys.shape[1]
+    size = cache.keys.itemsize
     rows = min(64, TILE_BYTES // (triton.next_power_of_2(cache.values.shape[-1]) * size))
     # float32 does without tensor cores, which would round it to tf32, and gains nothing from large tiles.
     return Geometry(
@@ -35,24 +36,31 @@ def _attend(
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TAIL_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    part, key_head = parts + tl.program_id(0) * 6, tl.program_id(1)
-    end_row, first_key, end_key = tl.load(part + 1), tl.load(part + 2), tl.load(part + 3)
-    first_page, slot = tl.load(part + 4), tl.load(part + 5)
+    part = parts + tl.program_id(0) * 6
+    key_head = tl.program_id(1)
+    end_row = tl.load(part + 1)
+    first_key = tl.load(part + 2)
+    end_key = tl.load(part + 3)
+    first_page = tl.load(part + 4)
+    slot = tl.load(part + 5)
     row = tl.load(part) + tl.arange(0, ROWS)
     if end_row == 0:
         return
     real = row < end_row
     row = tl.minimum(row, end_row - 1)  # padding repeats the last row, and is not stored
-    token, head = (row // GROUP).to(tl.int64), (key_head * GROUP + row % GROUP).to(tl.int64)
+    token = (row // GROUP).to(tl.int64)
+    head = (key_head * GROUP + row % GROUP).to(tl.int64)
     flat = token * (KEY_HEADS * GROUP) + head
-    position, column = tl.load(positions + token), tl.arange(0, COLUMNS)[None, :]
+    position = tl.load(positions + token)
+    column = tl.arange(0, COLUMNS)[None, :]
     q = tl.load(queries + (token * token_stride + head * head_stride)[:, None] + column, column < WIDTH, 0.0)
     if TAIL > 0:
         tail = tl.arange(0, TAIL_COLUMNS)[None, :]
         q_tail = tl.load(tails + flat[:, None] * TAIL + tail, tail < TAIL, 0.0)
 
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite: a row may see no key in a turn, or in a whole part
-    total, mixed = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in range(first_key, end_key, KEYS):
         key = at + tl.arange(0, KEYS)
         held = key < end_key
@@ -72,7 +80,8 @@ def _attend(
             seen &= age < WINDOW
         scores = tl.where(seen, scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade, shares = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+        fade = tl.exp(peak - new_peak)
+        shares = tl.exp(scores - new_peak[:, None])
         total = total * fade + tl.sum(shares, 1)
         mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         peak = new_peak
@@ -94,11 +103,17 @@ def _merge(
     GROUP: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    merge, key_head, rank, rows = merges + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    row, count = tl.load(merge) + rank, tl.load(merge + 3)
+    merge = merges + tl.program_id(0) * 4
+    key_head = tl.program_id(1)
+    rank = tl.program_id(2)
+    rows = tl.num_programs(2)
+    row = tl.load(merge) + rank
+    count = tl.load(merge + 3)
     if row < tl.load(merge + 1):
-        first, step = (tl.load(merge + 2) * KEY_HEADS + key_head) * rows + rank, KEY_HEADS * rows
-        every, column = tl.arange(0, MOST), tl.arange(0, COLUMNS)
+        first = (tl.load(merge + 2) * KEY_HEADS + key_head) * rows + rank
+        step = KEY_HEADS * rows
+        every = tl.arange(0, MOST)
+        column = tl.arange(0, COLUMNS)
         peaks = tl.load(stats + 2 * (first + every * step), every < count, -1e30)
         peak = tl.max(peaks, 0)
         total = tl.sum(tl.load(stats + 2 * (first + every * step) + 1, every < count, 0.0) * tl.exp(peaks - peak), 0)
@@ -123,10 +138,12 @@ def attend(
 
     With `tails` [T, heads, tail], a key is that much wider than a query, and its first `width` columns are the value.
     """
-    width, tail = q.shape[2], 0 if tails is None else tails.shape[2]
+    width = q.shape[2]
+    tail = 0 if tails is None else tails.shape[2]
     columns, tail_columns = (max(16, triton.next_power_of_2(n)) for n in (width, tail))
     keys = min(64, max(16, TILE_BYTES // (columns * q.itemsize * (1 if tail else 2))))
-    out, (key_heads, group, window, ring, _) = q.new_empty(q.shape), geometry
+    out = q.new_empty(q.shape)
+    (key_heads, group, window, ring, _) = geometry
     for rows, parts, merges in step.launches(geometry):
         # What each part leaves for the merge: its sum of values, and its peak score and sum of shares.
         slots = min(len(parts), 2 * -(-PROGRAMS // key_heads)) if len(merges) else 1

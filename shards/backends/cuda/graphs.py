@@ -54,7 +54,8 @@ class Graphs:
         The graphs share their scratch memory, since they run one at a time and leave their results in the stage.
         """
         pool = next((other.graph.pool() for other in self.known.values() if other.graph), None)
-        graph, self._stream = torch.cuda.CUDAGraph(), self._stream or torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        self._stream = self._stream or torch.cuda.Stream()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:

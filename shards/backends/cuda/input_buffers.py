@@ -53,9 +53,13 @@ class DeviceBatch:
     sin: Tensor
 
     def __init__(self, x: Tensor, fields: dict[Hashable, Tensor], blocks: Tensor) -> None:
-        self.x, self.blocks, self._fields = x, blocks, fields
-        self.positions, self.experts = fields["positions"], fields["experts"]
-        self.starts, self.states = fields["starts"], fields["states"]
+        self.x = x
+        self.blocks = blocks
+        self._fields = fields
+        self.positions = fields["positions"]
+        self.experts = fields["experts"]
+        self.starts = fields["starts"]
+        self.states = fields["states"]
 
     def places(self, ring: int) -> Tensor:
         """[T]: page * BLOCK + row; -1 for padding."""
@@ -72,13 +76,17 @@ class InputBuffers:
 
     def __init__(self, geometries: Iterable[Geometry], like: Tensor, padded: bool = True) -> None:
         """like: an empty [0, hidden], of the activations' type and device."""
-        self.geometries, self.padded = sorted(geometries), padded
+        self.geometries = sorted(geometries)
+        self.padded = padded
         self.spare = PROGRAMS if like.is_cuda else 0  # attention's programs; idle ones cost a GPU next to nothing
-        self._x, self._sent, self._host = like, like.new_empty(0, dtype=torch.int32), torch.empty(0, dtype=torch.int32)
+        self._x = like
+        self._sent = like.new_empty(0, dtype=torch.int32)
+        self._host = torch.empty(0, dtype=torch.int32)
 
     def send(self, batch: Batch, experts: np.ndarray) -> Layout:
         fields = self._fields(batch, experts)
-        tokens, sizes = fields["positions"].shape[0], [math.prod(field.shape) for field in fields.values()]
+        tokens = fields["positions"].shape[0]
+        sizes = [math.prod(field.shape) for field in fields.values()]
         starts = [0]
         for size in sizes:
             starts.append(starts[-1] + size + -size % ALIGN)
@@ -100,7 +108,8 @@ class InputBuffers:
         return DeviceBatch(self._x[: layout.tokens], fields, self._sent[layout.blocks_at :])
 
     def _fields(self, batch: Batch, experts: np.ndarray) -> dict[Hashable, Field]:
-        count, requests = len(batch.positions), len(batch.states)
+        count = len(batch.positions)
+        requests = len(batch.states)
         tokens = _round_tokens(count) if self.padded else count
         fields: dict[Hashable, Field] = {
             "positions": Field(batch.positions, (tokens,)),

@@ -69,7 +69,8 @@ def _sorted_tile(
     order: tl.tensor, counts: tl.tensor, E: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The program's expert, and its choices (-1: none). Tiles are numbered expert by expert."""
-    every, tile = tl.arange(0, EXPERTS), tl.program_id(1)
+    every = tl.arange(0, EXPERTS)
+    tile = tl.program_id(1)
     count = tl.load(counts + every, every < E, 0)
     tiles = (count + (ROWS - 1)) // ROWS
     before = tl.cumsum(tiles, 0) <= tile
@@ -84,7 +85,8 @@ def _unsorted_tile(
     ids: tl.tensor, choices: tl.tensor, E: tl.constexpr, TOP: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Likewise, with a row for each token. A tile stands for an expert or, if choices are fewer, for its first."""
-    tile, rank = tl.program_id(1), tl.arange(0, RANKS)[None, :]
+    tile = tl.program_id(1)
+    rank = tl.arange(0, RANKS)[None, :]
     number = tl.arange(0, ROWS)[:, None] * TOP + rank
     chosen = tl.load(ids + number, (rank < TOP) & (number < choices), -1)
     expert = tl.where(choices < E, tl.load(ids + tile), tile)
@@ -117,7 +119,8 @@ def _multiply(
         expert, choice = _sorted_tile(order, counts, E, EXPERTS, ROWS)
     if expert >= E:  # the host does not know the counts, so it launches spare tiles
         return
-    real, choice = choice[:, None] >= 0, choice[:, None].to(tl.int64)
+    real = choice[:, None] >= 0
+    choice = choice[:, None].to(tl.int64)
 
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     n = tl.minimum(column, N - 1)
@@ -130,7 +133,8 @@ def _multiply(
         k = at + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(source + k, real & (k < K), 0.0)
         if FORMAT == "mxfp4":
-            byte, group = at // 2 + tl.arange(0, DEPTH // 2)[None, :], at // 32 + tl.arange(0, DEPTH // 32)[None, :]
+            byte = at // 2 + tl.arange(0, DEPTH // 2)[None, :]
+            group = at // 32 + tl.arange(0, DEPTH // 32)[None, :]
             nibbles = tl.load(codes + row[:, None] * (K // 2) + byte, byte < K // 2, 0)
             exponents = tl.load(scales + row[:, None] * (K // 32) + group, group < K // 32, 0)
             if cuda_capability_geq(9, 0) and inputs.dtype == tl.bfloat16:  # Triton's own decoding is faster there
@@ -157,7 +161,8 @@ def _multiply(
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
         if LIMIT > 0:
-            gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1.0
+            gate = tl.minimum(gate, LIMIT)
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1.0
         half = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
         tl.store(out + choice * (N // 2) + half, gate * tl.sigmoid(ALPHA * gate) * up, real & (half < N // 2))
     else:
@@ -166,12 +171,15 @@ def _multiply(
 
 def multiply(x: Tensor, stack: Stack, chosen: Choices, gating: Gating | None = None) -> Tensor:
     """A row for each choice: its expert's matrix times a row of x, which is the token's if there is gating."""
-    (experts, n, k), choices, top_k = stack.shape, chosen.ids.numel(), chosen.ids.shape[1]
+    (experts, n, k) = stack.shape
+    choices = chosen.ids.numel()
+    top_k = chosen.ids.shape[1]
     tiles = FLOAT32 if x.itemsize == 4 else TILES[stack.format][chosen.order is not None]
     rows, columns, depth, stages, swap = tiles
     if stack.format == "fp8":
         depth = math.gcd(depth, stack.group)
-    out, full = x.new_empty((choices, n // 2 if gating else n)), 0 if chosen.order is None else choices // rows
+    out = x.new_empty((choices, n // 2 if gating else n))
+    full = 0 if chosen.order is None else choices // rows
     _multiply[triton.cdiv(n, columns), min(choices, full + experts)](
         x, stack.codes, stack.scales, stack.bias, out, *chosen, choices, experts, n, k, stack.format, stack.group or k,
         top_k, gating is not None, *(gating or (1.0, 0.0)), triton.next_power_of_2(experts),

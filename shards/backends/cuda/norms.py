@@ -42,8 +42,10 @@ def _rms_norm(
 ) -> None:  # fmt: skip
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    at, live = head * WIDTH + column, (head < HEADS) & (column < WIDTH)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    at = head * WIDTH + column
+    live = (head < HEADS) & (column < WIDTH)
     value = tl.load(x + token * STRIDE + at, live, 0.0).to(tl.float32)
     factors = offset + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     if dense is not None or outputs is not None:
@@ -72,8 +74,11 @@ def rms_norm(
 
     Before that, `scale * update` is added to x in place. After it, the result is multiplied by SiLU of `gate`.
     """
-    out, width, update = x.new_empty(x.shape), len(norm.weight), update or Update()
-    heads, top_k = x.shape[1] // width, 0 if update.weights is None else update.weights.shape[1]
+    out = x.new_empty(x.shape)
+    width = len(norm.weight)
+    update = update or Update()
+    heads = x.shape[1] // width
+    top_k = 0 if update.weights is None else update.weights.shape[1]
     rows, columns = tile_of(heads, width)
     _rms_norm[len(x), triton.cdiv(heads, rows)](
         x, out, norm.weight, *update, gate, norm.eps, norm.offset, scale, top_k, x.stride(0),

@@ -29,7 +29,8 @@ def _convolve(
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    request, channel = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    request = tl.program_id(0)
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = tl.load(starts + request)
     count = tl.load(starts + request + 1) - first
     if count == 0:
@@ -38,7 +39,8 @@ def _convolve(
     past = pasts + tl.load(slots + request).to(tl.int64) * (DEPTH * WIDTH) + channel
     for at in range(0, count, ROWS):
         token = at + tl.arange(0, ROWS)[:, None]
-        live, total = (token < count) & (channel < WIDTH), tl.zeros((ROWS, COLUMNS), tl.float32)
+        live = (token < count) & (channel < WIDTH)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for tap in tl.static_range(DEPTH + 1):
             weight = tl.load(taps + channel * (DEPTH + 1) + tap, channel < WIDTH, 0.0).to(tl.float32)
             total += weight * _inputs(source, past, token + (tap - DEPTH), live, STRIDE, WIDTH, DEPTH)
@@ -52,7 +54,8 @@ def _convolve(
 
 def convolve(x: Tensor, taps: Tensor, pasts: Tensor, step: DeviceBatch) -> Tensor:
     """Causal depthwise convolution, then SiLU. x: [T, C]; taps: [C, 1, kernel]; pasts: [slots, kernel - 1, C]."""
-    out, (_, depth, width) = x.new_empty(x.shape, dtype=torch.float32), pasts.shape
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    (_, depth, width) = pasts.shape
     _convolve[len(step.states), triton.cdiv(width, CHANNELS)](
         x, taps, pasts, out, step.starts, step.states, x.stride(0), width, depth, triton.next_power_of_2(depth),
         TOKENS, CHANNELS, launch_pdl=pdl_enabled(),
@@ -68,16 +71,20 @@ def _delta_rule(
 ) -> None:  # fmt: skip
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. Columns of S do not affect each other."""
     pdl_wait()
-    head, request = tl.program_id(1), tl.program_id(2)
+    head = tl.program_id(1)
+    request = tl.program_id(2)
     slot = tl.load(slots + request).to(tl.int64)
     if slot < 0:
         return
-    i, j = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    i = tl.arange(0, ROWS)
+    j = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     held = states + ((slot * HEADS + head) * KEY + i[:, None]) * VALUE + j[None, :]
     live = (i[:, None] < KEY) & (j[None, :] < VALUE)
     state = tl.load(held, live, 0.0)
-    rate, bias = tl.exp(tl.load(log_rates + head).to(tl.float32)), tl.load(biases + head).to(tl.float32)
-    key_at, value_at = head // (HEADS // KEY_HEADS) * KEY + i, head * VALUE + j
+    rate = tl.exp(tl.load(log_rates + head).to(tl.float32))
+    bias = tl.load(biases + head).to(tl.float32)
+    key_at = head // (HEADS // KEY_HEADS) * KEY + i
+    value_at = head * VALUE + j
     first = tl.load(starts + request)
     source = qkv + first.to(tl.int64) * (2 * KEY_HEADS * KEY + HEADS * VALUE)
     gate = gates + first.to(tl.int64) * GATE_STRIDE + head
@@ -86,7 +93,8 @@ def _delta_rule(
         q = tl.load(source + key_at, i < KEY, 0.0)
         k = tl.load(source + KEY_HEADS * KEY + key_at, i < KEY, 0.0)
         v = tl.load(source + 2 * KEY_HEADS * KEY + value_at, j < VALUE, 0.0)
-        beta, a = tl.sigmoid(tl.load(gate).to(tl.float32)), tl.load(gate + HEADS).to(tl.float32) + bias
+        beta = tl.sigmoid(tl.load(gate).to(tl.float32))
+        a = tl.load(gate + HEADS).to(tl.float32) + bias
         q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * SCALE
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
         state *= tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))))  # softplus
@@ -103,7 +111,8 @@ def delta_rule(
 ) -> Tensor:
     """qkv: float32 [T, 2 * keys + values]; gates: [T, 2 * heads], b then a; states: [slots, heads, key, value]."""
     _, heads, key, value = states.shape
-    out, key_heads = gates.new_empty((len(qkv), heads * value)), (qkv.shape[1] - heads * value) // (2 * key)
+    out = gates.new_empty((len(qkv), heads * value))
+    key_heads = (qkv.shape[1] - heads * value) // (2 * key)
     _delta_rule[triton.cdiv(value, VALUES), heads, len(step.states)](
         qkv, gates, log_rates, biases, states, out, step.starts, step.states, gates.stride(0), key_heads, heads, key,
         value, key**-0.5, triton.next_power_of_2(key), VALUES, num_warps=1, launch_pdl=pdl_enabled(),

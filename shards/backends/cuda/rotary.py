@@ -31,7 +31,8 @@ def _turned(
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """source: [heads, 1] pointers; column: [1, columns]."""
-    turns, second = (column >= FIRST) & (column < FIRST + 2 * PAIRS), column >= FIRST + PAIRS
+    turns = (column >= FIRST) & (column < FIRST + 2 * PAIRS)
+    second = column >= FIRST + PAIRS
     pair = column - FIRST - tl.where(second, PAIRS, 0)
     if INTERLEAVED:
         own_at = tl.where(turns, FIRST + 2 * pair + second.to(tl.int32), column)
@@ -41,7 +42,8 @@ def _turned(
         other_at = column + tl.where(second, -PAIRS, PAIRS)
     own = tl.load(source + own_at, live, 0.0).to(tl.float32)
     other = tl.load(source + other_at, live & turns, 0.0).to(tl.float32)
-    cosine, sine = tl.load(cos + pair, turns, 1.0), tl.load(sin + pair, turns, 0.0)
+    cosine = tl.load(cos + pair, turns, 1.0)
+    sine = tl.load(sin + pair, turns, 0.0)
     if weight is not None:  # over the first NORMED columns, which hold all of the turned ones or none
         normed = column < NORMED
         own_weight = offset + tl.load(weight + own_at, normed, 0.0).to(tl.float32)
@@ -63,11 +65,15 @@ def _rotate(
 ) -> None:  # fmt: skip
     """A token's first programs take its keys, and the others its queries."""
     pdl_wait()
-    token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    cos, sin = cos + token * PAIRS, sin + token * PAIRS
+    token = tl.program_id(0).to(tl.int64)
+    tile = tl.program_id(1)
+    cos = cos + token * PAIRS
+    sin = sin + token * PAIRS
     if tile * ROWS < HEADS:
-        head, column = tile * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-        live, place = (head < HEADS) & (column < WIDTH), tl.load(places + token).to(tl.int64)
+        head = tile * ROWS + tl.arange(0, ROWS)[:, None]
+        column = tl.arange(0, COLUMNS)[None, :]
+        live = (head < HEADS) & (column < WIDTH)
+        place = tl.load(places + token).to(tl.int64)
         target = ((place // PAGE * HEADS + head) * PAGE + place % PAGE) * WIDTH + column
         source = k + token * K_STRIDE + head * WIDTH
         key = _turned(source, k_weight, cos, sin, column, live, eps, offset, NORMED, FIRST, PAIRS, INTERLEAVED)
@@ -77,15 +83,18 @@ def _rotate(
     else:
         q_head = (tile - (HEADS + ROWS - 1) // ROWS) * Q_ROWS + tl.arange(0, Q_ROWS)[:, None]
         q_column = tl.arange(0, Q_COLUMNS)[None, :]
-        q_live, q_source = (q_head < Q_HEADS) & (q_column < Q_WIDTH), q + token * Q_STRIDE + q_head * Q_HEAD_STRIDE
+        q_live = (q_head < Q_HEADS) & (q_column < Q_WIDTH)
+        q_source = q + token * Q_STRIDE + q_head * Q_HEAD_STRIDE
         query = _turned(q_source, q_weight, cos, sin, q_column, q_live, eps, offset, Q_WIDTH, 0, PAIRS, INTERLEAVED)
         tl.store(out + (token * Q_HEADS + q_head) * Q_WIDTH + q_column, query, q_live)
 
 
 def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: PagedCache, step: DeviceBatch) -> Tensor:
     """Returns the turned q [T, heads, width]. The turned k, and v, both [T, key heads * width], go to the cache."""
-    out, (_, heads, _, width) = torch.empty(q.shape, dtype=q.dtype, device=q.device), cache.keys.shape
-    (q_rows, q_columns), (rows, columns) = tile_of(*q.shape[1:]), tile_of(heads, width)
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    (_, heads, _, width) = cache.keys.shape
+    (q_rows, q_columns) = tile_of(*q.shape[1:])
+    (rows, columns) = tile_of(heads, width)
     pairs = step.cos.shape[1] if rotation.rotary else 0
     k_weight, eps, offset = rotation.key_norm or (None, 0.0, 0.0)
     _rotate[len(q), triton.cdiv(heads, rows) + triton.cdiv(q.shape[1], q_rows)](

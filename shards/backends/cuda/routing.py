@@ -25,7 +25,8 @@ class Choices(NamedTuple):
 @triton.jit
 def _drop_groups(merit: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
     """A group is worth its two best experts. All but the best KEPT groups get a merit of minus infinity."""
-    expert, worth = tl.arange(0, merit.shape[0]), tl.full(merit.shape, float("-inf"), tl.float32)
+    expert = tl.arange(0, merit.shape[0])
+    worth = tl.full(merit.shape, float("-inf"), tl.float32)
     for index in range(GROUPS):
         own = tl.where(group == index, merit, float("-inf"))
         runner_up = tl.max(tl.where(expert == tl.argmax(own, 0), float("-inf"), own), 0)
@@ -33,7 +34,8 @@ def _drop_groups(merit: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, KEPT:
     kept = tl.full(merit.shape, float("-inf"), tl.float32)
     for _ in range(KEPT):
         best = group == tl.min(tl.where(worth == tl.max(worth, 0), group, GROUPS), 0)
-        kept, worth = tl.where(best, merit, kept), tl.where(best, float("-inf"), worth)
+        kept = tl.where(best, merit, kept)
+        worth = tl.where(best, float("-inf"), worth)
     return kept
 
 
@@ -44,7 +46,9 @@ def _route(
     EXPERTS: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait()
-    token, expert, rank = tl.program_id(0).to(tl.int64), tl.arange(0, EXPERTS), tl.arange(0, RANKS)
+    token = tl.program_id(0).to(tl.int64)
+    expert = tl.arange(0, EXPERTS)
+    rank = tl.arange(0, RANKS)
     logit = tl.load(logits + token * E + expert, expert < E, float("-inf")).to(tl.float32)
     if SIGMOID:
         merit = tl.sigmoid(logit)
@@ -76,7 +80,9 @@ def _route(
 
 def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
     """Fills the rows of ids [T, K] that are -1, and returns the float32 weights [T, K] of all rows."""
-    weights, experts, top_k = logits.new_empty(ids.shape, dtype=torch.float32), logits.shape[1], ids.shape[1]
+    weights = logits.new_empty(ids.shape, dtype=torch.float32)
+    experts = logits.shape[1]
+    top_k = ids.shape[1]
     _route[(len(ids),)](
         logits, rule.correction, ids, weights, rule.scale, experts, top_k, rule.sigmoid, rule.renormalise, rule.groups,
         rule.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
@@ -89,7 +95,8 @@ def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
 def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, choices: tl.tensor, SPAN: tl.constexpr) -> None:
     """Each expert finds its own choices. With no atomics, the order is the same on every run."""
     pdl_wait()
-    expert, first = tl.program_id(0), tl.full((), 0, tl.int32)
+    expert = tl.program_id(0)
+    first = tl.full((), 0, tl.int32)
     for at in range(0, choices, SPAN):
         choice = at + tl.arange(0, SPAN)
         first += tl.sum((tl.load(ids + choice, choice < choices, expert) < expert).to(tl.int32), 0)

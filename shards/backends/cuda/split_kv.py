@@ -33,7 +33,8 @@ class Work(NamedTuple):
 
 
 def divide(batch: Batch, geometry: Geometry) -> list[Work]:
-    least, most = geometry.tile_rows[0], geometry.tile_rows[-1]
+    least = geometry.tile_rows[0]
+    most = geometry.tile_rows[-1]
     sizes = np.where((batch.starts[1:] - batch.starts[:-1]) * geometry.group <= least, least, most)
     return [_work(batch, geometry, rows, (sizes == rows).nonzero()[0]) for rows in sorted(set(sizes.tolist()))]
 

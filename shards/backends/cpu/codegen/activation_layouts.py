@@ -25,8 +25,10 @@ def _as_wholes(x: Array, out: Array) -> np.float32:
     factor = np.int32(peak).view(F) / F(32767)
     scale = F(1) / factor
     for group in range(len(x) // INT_GROUP):
-        source, place = x[group * INT_GROUP :], out[group * WHOLE_BYTES : (group + 1) * WHOLE_BYTES]
-        values, sums = place.view(np.int16), place[2 * INT_GROUP :].view(F)
+        source = x[group * INT_GROUP :]
+        place = out[group * WHOLE_BYTES : (group + 1) * WHOLE_BYTES]
+        values = place.view(np.int16)
+        sums = place[2 * INT_GROUP :].view(F)
         for i in range(INT_GROUP):
             values[i] = np.int32(np.rint(source[i] * scale))
         for lane in range(16):
@@ -39,7 +41,8 @@ def _as_wholes(x: Array, out: Array) -> np.float32:
 
 @kernel()
 def _convert_row(x: Array, form: int, out: Array) -> np.float32:
-    floats, bfloats = out.view(F), out.view(np.uint16)
+    floats = out.view(F)
+    bfloats = out.view(np.uint16)
     if form == INT16:
         return _as_wholes(x, out)
     if form == BFLOAT16:
@@ -47,9 +50,11 @@ def _convert_row(x: Array, form: int, out: Array) -> np.float32:
             bfloats[i] = narrow(x[i], bfloats)
     elif form == DEINTERLEAVED:
         for first in range(0, len(x), 2 * LANES):
-            source, target = x[first:], floats[first:]
+            source = x[first:]
+            target = floats[first:]
             for i in range(LANES):
-                target[i], target[LANES + i] = source[2 * i], source[2 * i + 1]
+                target[i] = source[2 * i]
+                target[LANES + i] = source[2 * i + 1]
     else:
         for i in range(len(x)):
             floats[i] = x[i]
@@ -61,7 +66,8 @@ def convert(x: Array, form: int) -> tuple[Array, Array]:
     """float32 [T, columns] -> each token's bytes, and what to multiply its results by."""
     count, columns = x.shape
     size = columns // INT_GROUP * WHOLE_BYTES if form == INT16 else columns * (2 if form == BFLOAT16 else 4)
-    memory, factors = np.empty(count * size + 64, np.uint8), np.empty(count, F)
+    memory = np.empty(count * size + 64, np.uint8)
+    factors = np.empty(count, F)
     skip = -np.int64(memory.ctypes.data) % 64
     out = memory[skip : skip + count * size].reshape(count, size)
     if x.size < PARALLEL_FROM:

@@ -22,12 +22,14 @@ class Emitter:
     """LLVM's builder, with addresses as plain integers."""
 
     def __init__(self, context: Any, builder: Any) -> None:
-        self.context, self.b = context, builder
+        self.context = context
+        self.b = builder
 
     def array(self, kind: Any, value: Any) -> tuple[Any, list[Any], Any]:
         """Its address, its shape, and the bytes from one row to the next."""
         array = self.context.make_array(kind)(self.context, self.b, value)
-        shape, strides = cgutils.unpack_tuple(self.b, array.shape), cgutils.unpack_tuple(self.b, array.strides)
+        shape = cgutils.unpack_tuple(self.b, array.shape)
+        strides = cgutils.unpack_tuple(self.b, array.strides)
         return self.b.ptrtoint(array.data, I64), shape, strides[0]
 
     def at(self, base: Any, index: Any, stride: Any) -> Any:
@@ -95,7 +97,8 @@ class Emitter:
 
     def totals(self, vectors: list[Any]) -> list[Any]:
         """The sum of each vector's lanes. Two vectors are folded at a time, within 128-bit quads first."""
-        b, quads = self.b, []
+        b = self.b
+        quads = []
         within = [[quad + side + lane for side in (0, LANES) for lane in (0, 2)] for quad in range(0, LANES, 4)]
         evens = [lane for quad in within for lane in quad]
 

@@ -18,7 +18,8 @@ from shards.backends.cpu.jit import LANES
 TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
 TILE_TOKENS = max(TILE_ROWS)
 LEAD_BYTES = 8192  # the least by which prefetching runs ahead
-INTS, SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
+INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
 class _Bfloat(ir.Type):
@@ -53,7 +54,9 @@ class Tile(NamedTuple):
 
         Where tokens take several turns over a block, each turn fetches a part of the next, so memory never stands idle.
         """
-        e, b, size = self.e, self.e.b, len(self.rows) * row_bytes
+        e = self.e
+        b = self.e.b
+        size = len(self.rows) * row_bytes
         for line in range(0, size, 64):
             e.prefetch(e.at(b.add(self.ahead, I64(line)), step, size))
         if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # fewer only come in a lone turn
@@ -63,7 +66,8 @@ class Tile(NamedTuple):
 
     def multiply(self, row: Any, token: Any, add: Any) -> None:
         """Calls add(sum, row(r), token(t)) for all pairs. Whichever side is smaller stays in registers."""
-        rows, tokens = range(len(self.rows)), range(len(self.tokens))
+        rows = range(len(self.rows))
+        tokens = range(len(self.tokens))
         pairs = (
             [(r, t) for r in rows for t in tokens]
             if len(tokens) < len(rows)
@@ -80,8 +84,11 @@ class Tile(NamedTuple):
 
 
 def _floats(tile: Tile, width: Any, group: Any) -> None:
-    e, b, format = tile.e, tile.e.b, tile.format
-    size, steps = LANES * BITS[format] // 8, b.udiv(width, I64(LANES))
+    e = tile.e
+    b = tile.e.b
+    format = tile.format
+    size = LANES * BITS[format] // 8
+    steps = b.udiv(width, I64(LANES))
 
     def sweep(first: Any, end: Any, factors: list[Any] | None) -> None:
         with e.loop(first, end) as (step, _):
@@ -104,7 +111,8 @@ def _floats(tile: Tile, width: Any, group: Any) -> None:
 
 def _deinterleaved(tile: Tile, width: Any, group: Any) -> None:
     """bfloat16 without its instruction. A word holds two weights, and one operation makes a float32 of either."""
-    e, b = tile.e, tile.e.b
+    e = tile.e
+    b = tile.e.b
 
     def row(r: int, step: Any, odd: int) -> Any:
         words = e.load(e.at(tile.rows[r], step, 4 * LANES), INTS)
@@ -120,7 +128,8 @@ def _deinterleaved(tile: Tile, width: Any, group: Any) -> None:
 
 
 def _bfloat_pairs(tile: Tile, width: Any, group: Any) -> None:
-    e, b = tile.e, tile.e.b
+    e = tile.e
+    b = tile.e.b
 
     def add(total: Any, row: Any, token: Any) -> None:
         b.store(e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), row, token), total)
@@ -136,8 +145,11 @@ def _bfloat_pairs(tile: Tile, width: Any, group: Any) -> None:
 
 def _int16(tile: Tile, width: Any, group: Any) -> None:
     """A group is 4 runs of 32 columns. Lane l sums columns 2l and 2l + 1 of each run: see `Packed` for int4."""
-    e, b, small = tile.e, tile.e.b, tile.format == "int4"
-    size, wide = INT_GROUP * BITS[tile.format] // 8, ir.VectorType(I32, 2 * LANES)
+    e = tile.e
+    b = tile.e.b
+    small = tile.format == "int4"
+    size = INT_GROUP * BITS[tile.format] // 8
+    wide = ir.VectorType(I32, 2 * LANES)
 
     def dot(rows: list[Any], tokens: list[Any]) -> Any:
         """LLVM knows this pattern as one instruction per run."""
@@ -153,13 +165,12 @@ def _int16(tile: Tile, width: Any, group: Any) -> None:
         if not small:
             codes = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
             return [b.sext(each, SHORTS) for each in codes], e.splat(e.load(e.at(tile.scales[r], step, 4), F32)), None
-        words, four = (
-            e.load(e.at(start, column, 2), SHORTS),
-            e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4)),
-        )
+        words = e.load(e.at(start, column, 2), SHORTS)
+        four = e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4))
         codes = [b.and_(b.lshr(words, SHORTS([4 * run] * 2 * LANES)), SHORTS([15] * 2 * LANES)) for run in range(4)]
         both = e.pick(four, four, [(column + 2 * lane) // 8 for lane in range(LANES)])
-        scale, least = b.and_(both, INTS([-0x10000] * LANES)), b.shl(both, INTS([16] * LANES))
+        scale = b.and_(both, INTS([-0x10000] * LANES))
+        least = b.shl(both, INTS([16] * LANES))
         return codes, b.bitcast(scale, FLOATS), b.bitcast(least, FLOATS)
 
     def token(t: int, step: Any, column: int) -> tuple[list[Any], Any]:
@@ -190,7 +201,8 @@ SWEEPS = {
 
 def emit(e: Emitter, format: str, form: int, args: Any) -> None:
     """The body of a function that `dots.dots` can call: all rows of w, tile by tile."""
-    b, sweep = e.b, SWEEPS[form]
+    b = e.b
+    sweep = SWEEPS[form]
     w, rows, w_row, scales, scale_row, group, x, x_row, index, count, out, out_row, turn, turns = args
     pace = b.select(b.icmp_signed(">", turns, I64(1)), b.udiv(I64(256), turns), I64(0))
     width = b.udiv(b.mul(w_row, I64(8)), I64(BITS[format]))

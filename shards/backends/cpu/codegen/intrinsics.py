@@ -9,7 +9,8 @@ from numba.extending import intrinsic
 from shards.backends.cpu.codegen.emitter import BITS, F16, F32, FLOATS, FORMATS, I16, I32, I64, Emitter
 from shards.backends.cpu.jit import LANES
 
-BLEND_ROWS, BLEND_COLUMNS = 6, 16
+BLEND_ROWS = 6
+BLEND_COLUMNS = 16
 BLEND_GROUPS = 4 if LANES == 16 else 1  # of BLEND_COLUMNS at a time: as many sums as the registers hold
 
 
@@ -28,7 +29,8 @@ def weighted_sum(typing: Any, p: Any, v: Any, rows: Any, columns: Any, out: Any,
         (p, (height, _), p_row), (v, _, _), (rows, (depth,), _), (columns, (groups,), _), (out, _, out_row) = arrays
 
         def tile(count: int, first: Any, wide: int) -> None:
-            starts, places = [], []
+            starts = []
+            places = []
             for group in (b.add(first, I64(at)) for at in range(wide)):
                 start = e.at(v, e.load(e.at(columns, group, 8), I64), size)
                 for lane in range(0, BLEND_COLUMNS, LANES):
@@ -94,7 +96,8 @@ def exp(typing: Any, x: Any) -> Any:
     """e^x to float32's precision, clamped to its range. Unlike libm's, it vectorises."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        e, x = Emitter(context, b), args[0]
+        e = Emitter(context, b)
+        x = args[0]
         x = b.select(b.fcmp_ordered("<", x, F32(-80.0)), F32(-80.0), x)
         x = b.select(b.fcmp_ordered(">", x, F32(80.0)), F32(80.0), x)
         n = e.call("llvm.rint.f32", F32, b.fmul(x, F32(1.4426950408889634)))
@@ -118,7 +121,8 @@ def largest(typing: Any, values: Any) -> Any:
         address, (count,), _ = e.array(signature.args[0], args[0])
         best = cgutils.alloca_once_value(b, e.load(address, FLOATS))
         with e.loop(LANES, count, LANES) as (at, _):
-            new, old = e.load(e.at(address, at, 4), FLOATS), b.load(best)
+            new = e.load(e.at(address, at, 4), FLOATS)
+            old = b.load(best)
             b.store(b.select(b.fcmp_ordered(">", new, old), new, old), best)
         return e.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, b.load(best))
 
