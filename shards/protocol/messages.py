@@ -9,6 +9,11 @@ BLOCK = 16  # tokens in one block of the paged cache
 NAMESPACE = "lapstrake"  # Ray namespace of the workers, which are named "<service>/<incarnation>"
 
 
+def cdiv(a: int, b: int) -> int:
+    """Ceiling division."""
+    return -(-a // b)
+
+
 class Span(NamedTuple):
     """Global, 0-based layer numbers; both ends are included."""
 
