@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from router.api.conversation import encode_conversation
-from router.api.fields import Conversation
+from router.api.schemas import ConversationFields
 from router.text.vocabulary import Vocabulary
 
 SAID = re.compile(r"said\d\d")
@@ -145,7 +145,7 @@ def vocabulary_for(template, special=(), ordinary=(), **options):
 
 
 def ids_of(vocabulary, messages, limit=None, **fields):
-    return encode_conversation(Conversation.model_validate({"messages": messages, **fields}), vocabulary, limit)
+    return encode_conversation(ConversationFields.model_validate({"messages": messages, **fields}), vocabulary, limit)
 
 
 def prompt_of(vocabulary, messages, **fields):

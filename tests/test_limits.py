@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from router.agents.replies import ReplyParser
 
-from router.api import controls, fields, preparer, uploads
-from router.api.fields import Fields
+from router.api import controls, preparer, schemas, uploads
 from router.api.helpers.pool import Lane
 from router.api.helpers.server import Job
+from router.api.schemas import BaseSchema
 from tests import helper_jobs
 from tests.local_app import CONTEXT, KEPT, LocalApp, rows_at
 
@@ -138,9 +138,12 @@ def collections_in(schema):
 
 
 def test_every_list_and_dict_stops_at_its_first_wrong_entry():
-    bodies = [each for module in (fields, controls) for each in vars(module).values() if isinstance(each, type)]
+    bodies = [each for module in (schemas, controls) for each in vars(module).values() if isinstance(each, type)]
     found = [
-        each for body in bodies if issubclass(body, Fields) for each in collections_in(body.__pydantic_core_schema__)
+        each
+        for body in bodies
+        if issubclass(body, BaseSchema)
+        for each in collections_in(body.__pydantic_core_schema__)
     ]
     assert len(found) > 10
     for schema in found:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.text.replies.formats import Delta, ReplyFormat
-from router.text.replies.regions import LOOK_BEHIND, Piece, Splitter, template_of
+from router.text.replies.regions import LOOK_BEHIND, Segment, Splitter, template_of
 from tests.dialects import CALLS, DIALECTS, FIRST, TOOLS, byte_tokenizer, detokenise, granite, model, parse
 
 each_dialect = pytest.mark.parametrize("name", DIALECTS)
@@ -211,9 +211,9 @@ def test_the_real_granite_tokenizer():
 
 def test_the_private_hooks_of_transformers_still_report_every_character():
     pieces = Splitter(template_of({"a": {"open": "(", "close": ")", "content": "json"}})).split("x(y)(z", last=True)
-    closed = [Piece("open", "a", "("), Piece("text", "a", "y"), Piece("close", "a", ")")]
-    cut_off = [Piece("open", "a", "("), Piece("text", "a", "z"), Piece("close", "a", "")]
-    assert pieces == [Piece("text", None, "x"), *closed, *cut_off]
+    closed = [Segment("open", "a", "("), Segment("text", "a", "y"), Segment("close", "a", ")")]
+    cut_off = [Segment("open", "a", "("), Segment("text", "a", "z"), Segment("close", "a", "")]
+    assert pieces == [Segment("text", None, "x"), *closed, *cut_off]
 
 
 def test_a_long_reply_leaves_nothing_behind_to_copy():

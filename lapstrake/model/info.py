@@ -4,8 +4,8 @@ from typing import Any
 
 from lapstrake.model.tokenizer import load_tokenizer
 from lapstrake.settings import Settings
-from router.api.fields import Sampled
 from router.api.http import validate
+from router.api.schemas import SamplingFields
 from router.errors import RequestError
 from router.model_info import ModelInfo
 from shards.checkpoint.config import ModelConfig
@@ -39,7 +39,7 @@ def read_model(settings: Settings) -> tuple[ModelInfo, Any]:
 def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
     defaults = {name: generation[name] for name in DEFAULTS if generation.get(name) is not None}
     try:
-        validate(defaults, Sampled)
+        validate(defaults, SamplingFields)
     except RequestError as error:
         raise SetupError(f"generation_config.json is wrong at {error.message.rstrip('.')}: repair it.") from None
     if generation.get("do_sample") is False:

@@ -11,17 +11,17 @@ from starlette.requests import Request as Http
 from starlette.responses import Response
 from starlette.routing import Route
 
-from router.api.chat import Chat
-from router.api.completions import Completion
+from router.api.chat import ChatResponder
+from router.api.completions import CompletionResponder
 from router.api.controls import Controls
-from router.api.fields import ChatBody, CompletionBody, GenerateBody
 from router.api.generation import Service
 from router.api.http import error_response, unexpected
 from router.api.info import Info
 from router.api.origin import from_another_origin
 from router.api.page import page
 from router.api.preparer import prepare
-from router.api.sglang import Generation
+from router.api.schemas import ChatCompletionRequest, CompletionRequest, GenerateRequest
+from router.api.sglang import GenerateResponder
 from router.errors import RequestError
 
 Handler = Callable[[Http], Awaitable[Response]]
@@ -70,9 +70,9 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
         ("GET", "/", page, access.anyone),
         ("GET", "/health", info.health, access.anyone),
         ("GET", "/health_generate", info.health, access.user),
-        ("POST", "/v1/chat/completions", generating(Chat, ChatBody), access.user),
-        ("POST", "/v1/completions", generating(Completion, CompletionBody), access.user),
-        ("POST", "/generate", generating(Generation, GenerateBody), access.user),
+        ("POST", "/v1/chat/completions", generating(ChatResponder, ChatCompletionRequest), access.user),
+        ("POST", "/v1/completions", generating(CompletionResponder, CompletionRequest), access.user),
+        ("POST", "/generate", generating(GenerateResponder, GenerateRequest), access.user),
         ("POST", "/tokenize /v1/tokenize", info.tokenize, access.user),
         ("POST", "/detokenize /v1/detokenize", info.detokenize, access.user),
         ("GET", "/v1/models /v1/models/{name:path}", info.models, access.user),

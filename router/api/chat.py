@@ -5,11 +5,11 @@ from typing import Any
 
 from router.api import meta
 from router.api.conversation import encode_conversation, tools_of
-from router.api.fields import ChatBody
 from router.api.generation import Choice
-from router.api.intake import Intake
+from router.api.input_processor import InputProcessor
 from router.api.long_json import array
-from router.api.openai import Answer, Json, text_at
+from router.api.openai import Json, OpenAIResponder, text_at
+from router.api.schemas import ChatCompletionRequest
 from router.errors import RequestError
 from router.scheduling.request import Finish
 from router.text.replies.formats import Delta, ReplyParser, ToolCall
@@ -18,31 +18,31 @@ from shards.protocol.messages import Token
 MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser
 
 
-class Chat(Answer):
+class ChatResponder(OpenAIResponder):
     prefix = "chatcmpl"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    body: ChatBody
+    body: ChatCompletionRequest
 
-    def __init__(self, intake: Intake, body: ChatBody) -> None:
-        super().__init__(intake, body)
+    def __init__(self, processor: InputProcessor, body: ChatCompletionRequest) -> None:
+        super().__init__(processor, body)
         self.experts_in_sglext = body.return_routed_experts and not body.return_meta_info
         self.tools = None if body.tool_choice == "none" else tools_of(body)
         self.forced = body.tool_choice not in ("none", "auto")
         self.parsers: dict[int, ReplyParser] = {}  # by choice, once its stream has begun
         self.calls: Counter[int] = Counter()
         self.earlier_calls = sum(len(message.tool_calls or ()) for message in body.messages)
-        self._check(intake)
+        self._check(processor)
         if body.input_ids is None:
             param = "messages"
-            given = encode_conversation(body, intake.vocabulary, intake.model.max_model_len)
+            given = encode_conversation(body, processor.vocabulary, processor.model.max_model_len)
         else:
             param = "input_ids"
             given = body.input_ids
-        (self.prompt,) = intake.encode([given], [body], False, param)
-        self.tail = intake.tail(self.prompt)
+        (self.prompt,) = processor.encode([given], [body], False, param)
+        self.tail = processor.tail(self.prompt)
         choice = body.tool_choice
-        grammar = intake.grammars.write(
+        grammar = processor.grammars.write(
             schema=body.json_schema,
             tools=self.tools,
             tool_choice=choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
@@ -50,13 +50,13 @@ class Chat(Answer):
             prompt_tail=self.tail,
         )
         params = self.params(
-            intake,
+            processor,
             self.prompt,
             param,
             grammar=grammar,
             logprobs=body.top_logprobs if body.logprobs else None,
             scale_logprobs=body.return_meta_info,
-            markers=intake.replies.markers,
+            markers=processor.replies.markers,
             starts_text=not body.continue_final_message,
             echo=_echo(body),
             returns_prompt=body.return_prompt_token_ids,
@@ -64,7 +64,7 @@ class Chat(Answer):
         self.per_prompt = [params]
         body.drop("messages", "tools", "tool_choice", "input_ids", "chat_template_kwargs", "response_format")
 
-    def _check(self, intake: Intake) -> None:
+    def _check(self, processor: InputProcessor) -> None:
         body = self.body
         if body.top_logprobs and not body.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
@@ -72,7 +72,7 @@ class Chat(Answer):
             raise RequestError("`return_meta_info` cannot go with `stream`.", "return_meta_info")
         if self.forced and not self.tools:
             raise RequestError("`tool_choice` asks for a call, but there are no `tools`.", "tool_choice")
-        if self.tools and not self.forced and not intake.replies.calls_tools:
+        if self.tools and not self.forced and not processor.replies.calls_tools:
             raise RequestError("The model has no known tool-call format: use a required `tool_choice`.", "tool_choice")
         if _count_values(self.tools) > MAX_TOOL_VALUES:
             raise RequestError(f"`tools` holds more than {MAX_TOOL_VALUES} JSON values.", "tools")
@@ -152,7 +152,7 @@ class Chat(Answer):
         }
 
 
-def _echo(body: ChatBody) -> str:
+def _echo(body: ChatCompletionRequest) -> str:
     if not (body.echo and body.messages and body.messages[-1].role == "assistant"):
         return ""
     parts = body.messages[-1].content or ""

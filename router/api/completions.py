@@ -3,11 +3,11 @@
 import codecs
 from typing import Any
 
-from router.api.fields import CompletionBody
 from router.api.generation import Choice
-from router.api.intake import Intake
+from router.api.input_processor import InputProcessor
 from router.api.long_json import array
-from router.api.openai import Answer, Json, text_at
+from router.api.openai import Json, OpenAIResponder, text_at
+from router.api.schemas import CompletionRequest
 from shards.protocol.messages import Token
 
 DEFAULT_MAX_TOKENS = 16
@@ -26,24 +26,24 @@ class _Offsets:
         return start
 
 
-class Completion(Answer):
+class CompletionResponder(OpenAIResponder):
     prefix = "cmpl"
     kind = "text_completion"
     chunk_kind = "text_completion"
-    body: CompletionBody
+    body: CompletionRequest
 
-    def __init__(self, intake: Intake, body: CompletionBody) -> None:
-        super().__init__(intake, body)
+    def __init__(self, processor: InputProcessor, body: CompletionRequest) -> None:
+        super().__init__(processor, body)
         self.offsets: dict[int, _Offsets] = {}  # by choice, once its stream has begun
         single = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
         given: list[Any] = [body.prompt] if single else list(body.prompt)
-        prompts = intake.encode(given, [body] * len(given), body.add_special_tokens, "prompt")
-        for prompt, tokens, grammar in zip(given, prompts, intake.grammars_for(body.json_schema, prompts)):
+        prompts = processor.encode(given, [body] * len(given), body.add_special_tokens, "prompt")
+        for prompt, tokens, grammar in zip(given, prompts, processor.grammars_for(body.json_schema, prompts)):
             echo = ""
             if body.echo:
-                echo = prompt if isinstance(prompt, str) else intake.vocabulary.decode(prompt)
+                echo = prompt if isinstance(prompt, str) else processor.vocabulary.decode(prompt)
             params = self.params(
-                intake,
+                processor,
                 tokens,
                 "prompt",
                 grammar=grammar,

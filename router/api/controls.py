@@ -5,23 +5,23 @@ from typing import Literal
 from starlette.requests import Request as Http
 from starlette.responses import PlainTextResponse, Response
 
-from router.api.fields import Fields, Name
 from router.api.http import Body, json_response, parse
+from router.api.schemas import BaseSchema, Name
 from router.api.uploads import SMALL_BODY_BYTES, Uploads
 from router.engine import Engine
 from router.errors import RequestError
 
 
-class AbortBody(Fields):
+class AbortRequest(BaseSchema):
     rid: Name = ""
     abort_all: bool = False
 
 
-class PauseBody(Fields):
+class PauseRequest(BaseSchema):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class UpdateBody(Fields):
+class UpdateWeightsRequest(BaseSchema):
     model_path: Name
     load_format: Literal["auto", "safetensors"] = "auto"
     weight_version: Name | int | None = None
@@ -30,7 +30,7 @@ class UpdateBody(Fields):
     keep_pause: bool = False
 
 
-class VersionBody(Fields):
+class UpdateVersionRequest(BaseSchema):
     new_version: Name | int
     abort_all_requests: bool = True
 
@@ -45,14 +45,14 @@ class Controls:
             return parse(upload.file.read(), kind)
 
     async def abort_request(self, http: Http) -> Response:
-        body = await self._read(http, AbortBody)
+        body = await self._read(http, AbortRequest)
         if not (body.rid or body.abort_all):
             raise RequestError("Send a `rid`, or `abort_all`.", "rid")
         self.engine.abort([each for each in self.engine.requests if body.abort_all or each.id == body.rid])
         return Response()
 
     async def pause_generation(self, http: Http) -> Response:
-        body = await self._read(http, PauseBody)
+        body = await self._read(http, PauseRequest)
         await self.engine.pause(body.mode)
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
@@ -65,7 +65,7 @@ class Controls:
         return PlainTextResponse("The prefix cache is empty.\n")
 
     async def update_weights_from_disk(self, http: Http) -> Response:
-        body = await self._read(http, UpdateBody)
+        body = await self._read(http, UpdateWeightsRequest)
         version = None if body.weight_version is None else str(body.weight_version)
         try:
             paused = await self.engine.update_weights(
@@ -76,7 +76,7 @@ class Controls:
         return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
 
     async def update_weight_version(self, http: Http) -> Response:
-        body = await self._read(http, VersionBody)
+        body = await self._read(http, UpdateVersionRequest)
         if body.abort_all_requests:
             self.engine.abort(self.engine.requests)
         version = str(body.new_version)

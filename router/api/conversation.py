@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from router.api.fields import Conversation
+from router.api.schemas import ConversationFields
 from router.errors import RequestError, context_exceeded
 from router.text.prompts.chat import ChatOptions
 from router.text.prompts.messages import normalise
@@ -17,7 +17,7 @@ RESERVED = {
 }
 
 
-def tools_of(body: Conversation) -> list[dict[str, Any]] | None:
+def tools_of(body: ConversationFields) -> list[dict[str, Any]] | None:
     return [tool.model_dump(exclude_none=True) | {"function": _function(tool.function)} for tool in body.tools] or None
 
 
@@ -27,7 +27,7 @@ def _function(function: Any) -> dict[str, Any]:
     return {key: fields[key] for key in ("name", "description") if key in fields} | fields
 
 
-def encode_conversation(body: Conversation, vocabulary: Vocabulary, limit: int | None = None) -> list[int]:
+def encode_conversation(body: ConversationFields, vocabulary: Vocabulary, limit: int | None = None) -> list[int]:
     """A conversation of more than `limit` tokens is refused."""
     if not body.messages:
         raise RequestError("`messages` must hold at least one message.", "messages")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from router.api.answer_size import AnswerSize
 from router.api.experts import ExpertWriter
-from router.api.intake import GenerationParams, Intake
+from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.preparer import Preparer
+from router.api.response_size import ResponseSize
 from router.api.uploads import Uploads
 from router.engine import Engine
 from router.errors import context_exceeded
@@ -42,7 +42,7 @@ class Call:
 
     engine: Engine
     choices: list[Choice]
-    size: AnswerSize
+    size: ResponseSize
     _changed: dict[int, None] = field(default_factory=dict)
     _news: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -105,11 +105,11 @@ class Service:
         self.model = model
         self.engine = engine
         self.max_answer_bytes = max_answer_bytes
-        self.intake = Intake(model, tokenizer)
-        self.vocabulary = self.intake.vocabulary
-        self.replies = self.intake.replies
+        self.processor = InputProcessor(model, tokenizer)
+        self.vocabulary = self.processor.vocabulary
+        self.replies = self.processor.replies
         self.uploads = Uploads()
-        self.preparer = Preparer(self.intake)
+        self.preparer = Preparer(self.processor)
         self.experts = ExpertWriter(model, engine.metrics.returned_experts)
         self.writer = ThreadPoolExecutor(1, "answers")
         self._large_calls = ThreadPoolExecutor(1, "choices")
@@ -118,12 +118,12 @@ class Service:
 
     async def open(self, per_prompt: list[GenerationParams]) -> Call:
         """Returns at the call's first token."""
-        self.engine.require_room(sum(params.sampled.n for params in per_prompt))
+        self.engine.require_room(sum(params.fields.n for params in per_prompt))
         self._check_capacity(per_prompt)
-        size = AnswerSize(per_prompt, self.model, self.max_answer_bytes)
+        size = ResponseSize(per_prompt, self.model, self.max_answer_bytes)
         constraints = await self.preparer.constraints(per_prompt)
         making = (choice for params in per_prompt for choice in self._choices(params, constraints))
-        if sum(params.sampled.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt) <= SMALL_CALL_TOKENS:
+        if sum(params.fields.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt) <= SMALL_CALL_TOKENS:
             choices = list(making)
         else:
             choices = await asyncio.get_running_loop().run_in_executor(self._large_calls, lambda: list(making))
@@ -140,17 +140,17 @@ class Service:
                 raise context_exceeded(detail, capacity, params.param)
 
     def _choices(self, params: GenerationParams, constraints: dict[Grammar, list[Constraint]]) -> Iterator[Choice]:
-        sampled = params.sampled
-        stops = [stop for stop in sampled.stop if stop]
+        fields = params.fields
+        stops = [stop for stop in fields.stop if stop]
         prompt = self._ids[np.frombuffer(params.tokens, np.int32)].tolist()
         request = None
-        for index in range(sampled.n):
+        for index in range(fields.n):
             tokens = list(prompt)
             detokenizer = Detokenizer(
                 self.vocabulary,
                 stops,
-                keep_stop=params.keep_stop or sampled.no_stop_trim,
-                skip_special=sampled.skip_special_tokens,
+                keep_stop=params.keep_stop or fields.no_stop_trim,
+                skip_special=fields.skip_special_tokens,
                 markers=params.markers,
                 starts_text=params.starts_text,
             )

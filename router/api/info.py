@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from router.api.generation import Service
 from router.api.http import json_response
-from router.api.tokens import detokenize, tokenize
+from router.api.tokenization import detokenize, tokenize
 from shards.protocol.messages import BLOCK
 
 
@@ -27,7 +27,7 @@ class Info:
         return json_response({"status": "ok"})
 
     async def models(self, http: Http) -> Response:
-        self.service.intake.check_model(http.path_params.get("name"))
+        self.service.processor.check_model(http.path_params.get("name"))
         model = self.model
         entry = {
             "id": model.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": model.source,

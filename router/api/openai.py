@@ -9,19 +9,19 @@ from typing import Any
 from starlette.responses import Response
 
 from router.api import experts
-from router.api.fields import OpenAi
 from router.api.generation import Call, Choice, Service
 from router.api.http import EventStream, answer_response
-from router.api.intake import GenerationParams, Intake
+from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.long_json import one_by_one
 from router.api.meta import weight_versions
+from router.api.schemas import OpenAIRequest
 from router.errors import RequestError
 from router.text.replies.grammar import Grammar
 
 Json = dict[str, Any]
 
 
-class Answer:
+class OpenAIResponder:
     """One call's answer. A subclass says how a choice looks.
 
     It may be made in a helper process, so its constructor fills `per_prompt` and drops all large parts of the body.
@@ -33,8 +33,8 @@ class Answer:
     service: Service  # from `respond` on
     call: Call
 
-    def __init__(self, intake: Intake, body: OpenAi) -> None:
-        intake.check_model(body.model)
+    def __init__(self, processor: InputProcessor, body: OpenAIRequest) -> None:
+        processor.check_model(body.model)
         self.body = body
         self.id = body.rid or body.request_id or f"{self.prefix}-{uuid.uuid4().hex}"
         self.created = int(time.time())
@@ -58,7 +58,7 @@ class Answer:
 
     def params(
         self,
-        intake: Intake,
+        processor: InputProcessor,
         tokens: "array[int]",
         param: str,
         *,
@@ -69,19 +69,19 @@ class Answer:
         **sampling_fields: Any,
     ) -> GenerationParams:
         body = self.body
-        defaults = intake.model.defaults
+        defaults = processor.model.defaults
         if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
             raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        row_bytes, rows_from = self._rows_wanted(intake, len(tokens))
-        max_tokens = intake.max_tokens(
+        row_bytes, rows_from = self._rows_wanted(processor, len(tokens))
+        max_tokens = processor.max_tokens(
             len(tokens),
             getattr(body, limit),
             default=defaults.get("max_tokens") or default_max_tokens,
             min_tokens=body.min_tokens,
             field_names=(param, limit),
         )
-        sampling = intake.sampling(
+        sampling = processor.sampling(
             body,
             defaults,
             seed=body.seed,
@@ -105,10 +105,10 @@ class Answer:
             **sampling_fields,
         )
 
-    def _rows_wanted(self, intake: Intake, prompt_len: int) -> tuple[int, int]:
+    def _rows_wanted(self, processor: InputProcessor, prompt_len: int) -> tuple[int, int]:
         """The bytes of a row in the forms that are asked for, and the first row of any."""
         body = self.body
-        model = intake.model
+        model = processor.model
         row_bytes = 0
         starts = [prompt_len]
         if body.return_routed_experts:

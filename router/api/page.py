@@ -8,7 +8,7 @@ from importlib.resources import files
 from starlette.requests import Request as Http
 from starlette.responses import HTMLResponse, Response
 
-HTML = files("router").joinpath("status.html").read_text(encoding="utf-8")
+HTML = files("router.api").joinpath("status.html").read_text(encoding="utf-8")
 
 
 def _digest(tag: str) -> str:

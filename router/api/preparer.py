@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 from router.api.helpers.pool import ForkServer, Lane
 from router.api.helpers.server import Job
 from router.api.http import parse
-from router.api.intake import GenerationParams, Intake
+from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.uploads import SMALL_BODY_BYTES, Upload
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
 
 Result = TypeVar("Result")
-JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.sglang", "router.api.tokens")
+JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.sglang", "router.api.tokenization")
 SMALL_BODY_OBJECTS = 512  # some templates take time in the square of the messages
 MEDIUM_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10.0
@@ -34,15 +34,15 @@ ROUTER_STACK = 16 << 20
 REMEMBERED_GRAMMARS = 4096
 
 
-def prepare(intake: Intake, answer: Callable[..., Result], body: Any, data: bytes) -> Result:
-    return answer(intake, parse(data, body))
+def prepare(processor: InputProcessor, answer: Callable[..., Result], body: Any, data: bytes) -> Result:
+    return answer(processor, parse(data, body))
 
 
 class Preparer:
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
-        intake.warm_up()
-        self.fork_server = ForkServer(intake, preload=JOB_MODULES)
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor = processor
+        processor.warm_up()
+        self.fork_server = ForkServer(processor, preload=JOB_MODULES)
         cores = os.cpu_count() or 1
         self._small = ThreadPoolExecutor(2, "prepare")
         self._medium = Lane(self.fork_server, width=min(8, max(2, cores // 2)))
@@ -57,13 +57,13 @@ class Preparer:
         if upload.size <= SMALL_BODY_BYTES:
             data = upload.file.read()
             if data.count(b"{") <= SMALL_BODY_OBJECTS:
-                return await asyncio.wrap_future(self._small.submit(work, self._intake, *args, data))
+                return await asyncio.wrap_future(self._small.submit(work, self._processor, *args, data))
             upload.file.seek(0)
         job = Job(
             work,
             args,
             cpu_seconds=BODY_SECONDS + BODY_SECONDS_PER_MIB * upload.size / 2**20,
-            memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._intake.model.max_model_len),
+            memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._processor.model.max_model_len),
         )
         lane = self._medium if upload.size <= MEDIUM_BODY_BYTES else self._large
         return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
@@ -73,13 +73,13 @@ class Preparer:
         counts: Counter[Grammar] = Counter()
         for params in per_prompt:
             if params.grammar:
-                counts[params.grammar] += params.sampled.n
+                counts[params.grammar] += params.fields.n
         if not counts:
             return {}
         if any(grammar.schemas for grammar in counts):
             await self._require_passed(counts)
         with _new_threads_have(ROUTER_STACK):
-            building = self._builders.submit(self._intake.grammars.build, counts)
+            building = self._builders.submit(self._processor.grammars.build, counts)
         return await asyncio.wrap_future(building)
 
     async def _require_passed(self, counts: Mapping[Grammar, int]) -> None:
@@ -101,13 +101,13 @@ class Preparer:
         await self._trials.run(job, f"{param} cannot be enforced: its grammar", param)
 
 
-def _trial(intake: Intake, counts: Mapping[Grammar, int], data: bytes) -> None:
+def _trial(processor: InputProcessor, counts: Mapping[Grammar, int], data: bytes) -> None:
     """In a helper."""
 
     def compile_all() -> None:
         for grammar in counts:
-            intake.grammars.check(grammar)
-        intake.grammars.build(counts)
+            processor.grammars.check(grammar)
+        processor.grammars.build(counts)
 
     with _new_threads_have(HELPER_STACK), ThreadPoolExecutor(1) as thread:
         thread.submit(compile_all).result()

@@ -9,10 +9,10 @@ from typing import Any
 from starlette.responses import Response
 
 from router.api import experts, long_json, meta
-from router.api.fields import GenerateBody, SamplingParams
 from router.api.generation import Call, Choice, Service
 from router.api.http import MAX_NESTING, EventStream, answer_response, is_too_deep
-from router.api.intake import GenerationParams, Intake
+from router.api.input_processor import GenerationParams, InputProcessor
+from router.api.schemas import GenerateRequest, SamplingParams
 from router.errors import RequestError
 from router.text.replies.grammar import Grammar
 
@@ -21,13 +21,13 @@ GROWTH = 64  # each chunk repeats the whole answer, so past this length one is s
 REPEATED_ENTRIES = 1 << 21  # once a stream has repeated so many tokens and alternatives, one is sent per doubling
 
 
-class Generation:
+class GenerateResponder:
     """It may be made in a helper process. So its constructor fills `per_prompt`, and drops the body's large fields."""
 
     service: Service  # from `respond` on
 
-    def __init__(self, intake: Intake, body: GenerateBody) -> None:
-        intake.check_model(body.model)
+    def __init__(self, processor: InputProcessor, body: GenerateRequest) -> None:
+        processor.check_model(body.model)
         self.body = body
         if (body.text is None) == (body.input_ids is None):
             raise RequestError("Send either `text` or `input_ids`.", "input_ids")
@@ -36,40 +36,45 @@ class Generation:
         self.batched = not isinstance(given, str) and not (given and isinstance(given[0], int))
         self.input_from = body.logprob_start_len if body.return_logprob and body.logprob_start_len >= 0 else None
         given = given if self.batched else [given]
-        sampled: list[SamplingParams] = _each(body.sampling_params, len(given), "sampling_params")
+        fields: list[SamplingParams] = _each(body.sampling_params, len(given), "sampling_params")
         rids = _each(body.rid, len(given), "rid")
-        prompts = intake.encode(given, sampled, True, self.param)
-        grammars = _grammars(intake, sampled, prompts)
-        self.per_prompt = [self._params(intake, *each) for each in zip(prompts, sampled, rids, grammars)]
+        prompts = processor.encode(given, fields, True, self.param)
+        grammars = _grammars(processor, fields, prompts)
+        self.per_prompt = [self._params(processor, *each) for each in zip(prompts, fields, rids, grammars)]
         body.drop("text", "input_ids")
 
     def _params(
-        self, intake: Intake, tokens: "array[int]", sampled: SamplingParams, rid: str | None, grammar: Grammar | None
+        self,
+        processor: InputProcessor,
+        tokens: "array[int]",
+        fields: SamplingParams,
+        rid: str | None,
+        grammar: Grammar | None,
     ) -> GenerationParams:
         body = self.body
         if (self.input_from or 0) > len(tokens):
             raise RequestError(f"`logprob_start_len` is past the prompt's {len(tokens)} tokens.", "logprob_start_len")
-        max_tokens = intake.max_tokens(
+        max_tokens = processor.max_tokens(
             len(tokens),
-            sampled.max_new_tokens,
+            fields.max_new_tokens,
             default=DEFAULT_MAX_TOKENS,
-            min_tokens=sampled.min_new_tokens,
+            min_tokens=fields.min_new_tokens,
             field_names=(self.param, "max_new_tokens"),
         )
-        sampling = intake.sampling(
-            sampled,
+        sampling = processor.sampling(
+            fields,
             defaults={},  # as in SGLang: the checkpoint's would put a trainer's rollouts off-policy
-            seed=sampled.sampling_seed,
+            seed=fields.sampling_seed,
             constrained=grammar is not None,
-            min_tokens=sampled.min_new_tokens,
+            min_tokens=fields.min_new_tokens,
             logprobs=body.top_logprobs_num if body.return_logprob else None,
             scale_logprobs=True,
-            report_kept=sampled.custom_params.return_top_p_token_ids,
+            report_kept=fields.custom_params.return_top_p_token_ids,
         )
         params = GenerationParams(
             tokens,
             self.param,
-            sampled,
+            fields,
             sampling,
             max_tokens,
             rid or uuid.uuid4().hex,
@@ -78,12 +83,14 @@ class Generation:
             grammar=grammar,
         )
         if body.return_routed_experts:
-            params.rows_from = self._experts_start(intake, len(tokens))
-            params.row_bytes = experts.wire_bytes(intake.model, experts.SGLANG_DTYPE)
+            params.rows_from = self._experts_start(processor, len(tokens))
+            params.row_bytes = experts.wire_bytes(processor.model, experts.SGLANG_DTYPE)
         return params
 
-    def _experts_start(self, intake: Intake, prompt_len: int) -> int:
-        return experts.resolve_start(intake.model, self.body.routed_experts_start_len, prompt_len, experts.SGLANG_START)
+    def _experts_start(self, processor: InputProcessor, prompt_len: int) -> int:
+        return experts.resolve_start(
+            processor.model, self.body.routed_experts_start_len, prompt_len, experts.SGLANG_START
+        )
 
     async def respond(self, service: Service) -> Response:
         self.service = service
@@ -126,7 +133,7 @@ class Generation:
             if request.sampling.report_kept:
                 info |= meta.kept_tokens(request)
             if body.return_routed_experts:
-                info |= service.experts.sglang(request, self._experts_start(service.intake, request.prompt_len))
+                info |= service.experts.sglang(request, self._experts_start(service.processor, request.prompt_len))
         return {"text": choice.text, "output_ids": request.tokens[request.prompt_len :], "meta_info": info}
 
 
@@ -136,15 +143,17 @@ def _each(value: Any, count: int, param: str) -> list[Any]:
     return value if isinstance(value, list) else [value] * count
 
 
-def _grammars(intake: Intake, sampled: list[SamplingParams], prompts: list["array[int]"]) -> list[Grammar | None]:
+def _grammars(
+    processor: InputProcessor, fields: list[SamplingParams], prompts: list["array[int]"]
+) -> list[Grammar | None]:
     """One for each prompt. A schema that several share is read once."""
     by_schema: dict[str | None, list[int]] = {}
-    for at, each in enumerate(sampled):
+    for at, each in enumerate(fields):
         by_schema.setdefault(each.json_schema, []).append(at)
     grammars: dict[int, Grammar | None] = {}
     for text, places in by_schema.items():
         schema = None if text is None else _read_schema(text)
-        grammars.update(zip(places, intake.grammars_for(schema, [prompts[at] for at in places])))
+        grammars.update(zip(places, processor.grammars_for(schema, [prompts[at] for at in places])))
     return [grammars[at] for at in range(len(prompts))]
 
 

@@ -13,8 +13,8 @@ from router.text.replies.markup import (
     NAMED,
     REPLY_END,
     CallSyntax,
-    Family,
-    Span,
+    Delimiters,
+    Markup,
     Spelling,
     Tags,
     TagSpelling,
@@ -46,15 +46,15 @@ TURN_STARTS = [
 ]
 
 
-def _reasoning(thought: Thought) -> Span:
+def _reasoning(thought: Thought) -> Delimiters:
     """A reply that starts with the closing tag has an empty thought."""
     closing = re.escape(thought.close)
-    return Span(open=f"{re.escape(thought.open)}|(?={closing})", close=rf"\n?{closing}")
+    return Delimiters(open=f"{re.escape(thought.open)}|(?={closing})", close=rf"\n?{closing}")
 
 
-def _family(name: str, calls: list[CallSyntax], spelling: Spelling, thought: Thought | None = None) -> Family:
+def _family(name: str, calls: list[CallSyntax], spelling: Spelling, thought: Thought | None = None) -> Markup:
     thought = thought or Thought()
-    return Family(name, tuple(calls), spelling, thought, _reasoning(thought))
+    return Markup(name, tuple(calls), spelling, thought, _reasoning(thought))
 
 
 def _listed(marker: str, end: str = "") -> Spelling:
@@ -66,7 +66,7 @@ def _either_or_both(first: str, second: str) -> str:
     return f"(?:{first}(?:{GAP}{second})?|{second})"
 
 
-PLAIN = Family(None, (), _listed(""))
+PLAIN = Markup(None, (), _listed(""))
 THINKER = _family("think", [], PLAIN.spelling)
 
 # Calls that are JSON objects with a name and arguments.
@@ -88,7 +88,7 @@ GRANITE = _family(
     # Granite 3.1 also spells its marker out, without the bars.
     [CallSyntax(rf"(?P<sure><\|tool_call\|>){_JSON_FOLLOWS}"), _QWEN_CALLS[0], _BARE_LIST],
     _listed("<|tool_call|>"),
-)._replace(answer=Span("<response>", f"</response>(?={GAP}{REPLY_END})"))
+)._replace(answer=Delimiters("<response>", f"</response>(?={GAP}{REPLY_END})"))
 
 LLAMA = _family(
     "llama",
@@ -104,7 +104,7 @@ NEMOTRON = _family(
 )
 
 
-def _gigachat(name: str, begin: str) -> Family:
+def _gigachat(name: str, begin: str) -> Markup:
     role = r"function call<\|role_sep\|>"
     calls = [
         CallSyntax(rf"(?P<sure><\|function_call\|>|<\|message_sep\|>{GAP}{role})"),
@@ -134,7 +134,7 @@ MISTRAL_V13 = _family("mistral-v13", _MISTRAL_CALLS, Spelling("", "[TOOL_CALLS]"
 _MAGISTRAL_THOUGHT = Thought("[THINK]", "[/THINK]")
 
 
-def _deepseek(name: str, before_name: str, after_name: str, after_arguments: str, between: str) -> Family:
+def _deepseek(name: str, before_name: str, after_name: str, after_arguments: str, between: str) -> Markup:
     """V3 and V3.1 share their tokens, and each is read in both forms."""
     section = "<｜tool▁calls▁begin｜>"
     begin = "<｜tool▁call▁begin｜>"
@@ -206,7 +206,7 @@ QWEN_XML = _family(
 )
 
 
-def _glm(gap: str) -> Family:
+def _glm(gap: str) -> Markup:
     """GLM 4.5 and 4.6 start a new line after each tag, and later ones do not. Each is read in both forms."""
     tags = Tags(f"<arg_key>{_KEY}</arg_key>{GAP}<arg_value>", "</arg_value>", "<tool_call>")
     calls = [
@@ -269,7 +269,7 @@ DEEPSEEK_V32 = _family(
 )
 
 
-def _hy3(suffix: str) -> Family:
+def _hy3(suffix: str) -> Markup:
     """A release of Hy3 may put a suffix in every tag, as in `<think:opensource>`."""
     section = f"<tool_calls{suffix}>"
     begin = f"<tool_call{suffix}>"
@@ -306,18 +306,18 @@ _WORDS = r"[^<\n=]{0,40}(?:=(?:assistant|user) ?)?"
 _MORE = rf"{_WORDS}(?:(?:{_CHANNEL}|<\|constrain\|>){_WORDS}){{0,3}}"
 _MESSAGE = rf"{_MORE}<\|message\|>"
 _RECIPIENT = rf"to=(?P<sure>functions\.)?(?!(?:assistant|user)[ <]){NAMED}"  # before or after the channel
-HARMONY = Family(
+HARMONY = Markup(
     name="harmony",
     calls=(CallSyntax(f"(?:{_START})?(?:{_CHANNEL}{_MORE}| ?){_RECIPIENT}(?=[ <]){_MESSAGE}", _END),),
     spelling=Spelling("", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", None, ""),
     thought=Thought("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"),
-    reasoning=Span(
+    reasoning=Delimiters(
         open=f"(?:{_START})?(?:{_CHANNEL}{_WORDS})?{_CHANNEL}analysis{_MESSAGE}",
         close=f"{_END}|(?={_START}|{_CHANNEL}(?:final|commentary))",
         anywhere=True,
     ),
     # With no recipient, commentary is meant for the user too.
-    answer=Span(
+    answer=Delimiters(
         open=f"(?:{_START}|{_CHANNEL}){_MESSAGE}",
         close=rf"{_END}(?={GAP}(?:<\|start\|>|{_CHANNEL}|{REPLY_END}))|(?={_START}(?:{_CHANNEL}| to=))",
         anywhere=True,
@@ -327,7 +327,7 @@ HARMONY = Family(
 
 _BEGIN = r"<\|begin\|>assistant"
 _SOLAR_CALL = _either_or_both(r"<\|tool_calls\|>", r"<\|tool_call:begin\|>")
-SOLAR = Family(
+SOLAR = Markup(
     name="solar",
     calls=(
         CallSyntax(
@@ -345,8 +345,8 @@ SOLAR = Family(
         id_pattern="[a-z0-9]{10}",
     ),
     thought=Thought("<|think|>", "<|end|>", "<|begin|>assistant", "<|content|>"),
-    reasoning=Span(rf"(?:{_BEGIN})?<\|think\|>", rf"<\|end\|>|(?={_BEGIN}|<\|content\|>)", anywhere=True),
-    answer=Span(
+    reasoning=Delimiters(rf"(?:{_BEGIN})?<\|think\|>", rf"<\|end\|>|(?={_BEGIN}|<\|content\|>)", anywhere=True),
+    answer=Delimiters(
         open=rf"(?:{_BEGIN})?<\|content\|>",
         close=rf"<\|end\|>(?={GAP}(?:<\|begin\|>|{REPLY_END}))|(?=(?:{_BEGIN})?<\|tool_calls\|><\|tool_call:begin\|>)",
         anywhere=True,
@@ -376,7 +376,7 @@ SIGNS = [
 ]
 
 
-def recognise(chat_template: str, added_tokens: Collection[str], model_type: str) -> Family:
+def recognise(chat_template: str, added_tokens: Collection[str], model_type: str) -> Markup:
     """The chat template outranks the vocabulary and the model type, which a fine-tune inherits from its base."""
     if family := _signed(chat_template):
         return family
@@ -386,7 +386,7 @@ def recognise(chat_template: str, added_tokens: Collection[str], model_type: str
     return THINKER if "</think>" in chat_template or "</think>" in added_tokens else PLAIN
 
 
-def _signed(text: str) -> Family | None:
+def _signed(text: str) -> Markup | None:
     """The family whose markers stand in a chat template or a vocabulary."""
     if "<tool_sep" in text:
         # The template puts its tags together from a variable.
@@ -401,7 +401,7 @@ def _signed(text: str) -> Family | None:
     return None
 
 
-def _mistral(text: str) -> Family:
+def _mistral(text: str) -> Markup:
     """By the version of Mistral's tokenizer that brought each form."""
     family = MISTRAL
     if "[TOOL_CALLS][" in text:  # only SentencePiece vocabularies have a space there

@@ -10,8 +10,8 @@ import regex
 
 from router.text.replies.calls import Part, ToolCall, Tools
 from router.text.replies.families import KIMI, SOLAR, TURN_STARTS, recognise
-from router.text.replies.markup import ID, Family
-from router.text.replies.reader import Markers, Reader
+from router.text.replies.markup import ID, Markup
+from router.text.replies.reader import Markers, MarkupReader
 from router.text.replies.response_template import ResponseTemplate, TemplateReader
 
 __all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
@@ -28,7 +28,7 @@ class Delta(NamedTuple):
 class ReplyParser:
     """One reply. Whitespace that only sets markup apart is dropped; all other text comes out exactly once."""
 
-    def __init__(self, reader: Reader | TemplateReader, begun: str) -> None:
+    def __init__(self, reader: MarkupReader | TemplateReader, begun: str) -> None:
         self._reader = reader
         self._old = len(begun)  # characters still to come that belong to the prompt
         self._doubtful: list[Part] = []  # calls that count only if no text follows, and the markup since
@@ -101,7 +101,7 @@ class ReplyFormat:
     """How one model writes its replies."""
 
     def __init__(
-        self, family: Family, template: ResponseTemplate | None, chat_template: str, special: dict[str, int]
+        self, family: Markup, template: ResponseTemplate | None, chat_template: str, special: dict[str, int]
     ) -> None:
         self._family = family
         self._template = template
@@ -161,10 +161,10 @@ class ReplyFormat:
         deltas = parser.feed(head + "{}" + spelling.after_arguments + spelling.end) + parser.finish()
         return deltas == [Delta(call=ToolCall("f", "{}"))]
 
-    def _reader(self, tools: list[dict], forced: bool = False) -> Reader | TemplateReader:
+    def _reader(self, tools: list[dict], forced: bool = False) -> MarkupReader | TemplateReader:
         if self._template:
             return self._template.reader(Tools(tools), forced)
-        return Reader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
+        return MarkupReader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
 
     def _begun(self, prompt_tail: str) -> str:
         """The part of the reply that the prompt already holds."""

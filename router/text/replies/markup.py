@@ -45,7 +45,7 @@ class Thought(NamedTuple):
     answer: str = ""  # stands before an answer
 
 
-class Span(NamedTuple):
+class Delimiters(NamedTuple):
     """The patterns around reasoning, or around an answer that has markup of its own."""
 
     open: str
@@ -78,13 +78,13 @@ class CallSyntax(NamedTuple):
     needs_foot: bool = False  # nothing else tells it from JSON in an answer
 
 
-class Family(NamedTuple):
+class Markup(NamedTuple):
     name: str | None
     calls: tuple[CallSyntax, ...]
     spelling: Spelling
     thought: Thought = Thought()
-    reasoning: Span | None = None
-    answer: Span | None = None
+    reasoning: Delimiters | None = None
+    answer: Delimiters | None = None
     noise: str = ""  # the pattern of markup that means nothing to a client
 
     def patterns(self) -> list[str]:

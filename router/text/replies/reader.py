@@ -5,7 +5,7 @@ from contextlib import suppress
 import regex
 
 from router.text.replies.calls import Part, ToolCall, Tools, read_json
-from router.text.replies.markup import GAP, NAMED, CallSyntax, Family, Span, Tags
+from router.text.replies.markup import GAP, NAMED, CallSyntax, Delimiters, Markup, Tags
 from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, marker
 from router.text.replies.spelled import read_spelled
 from router.text.replies.tagged import landmarks, read_arguments, scan_extent
@@ -16,7 +16,7 @@ _MORE_JSON = ',}]"'  # after a value, these show that a bracket closed it too ea
 class Markers:
     """What a reader looks for between spans and calls, as one pattern with a named group for each."""
 
-    def __init__(self, family: Family, reads_calls: bool) -> None:
+    def __init__(self, family: Markup, reads_calls: bool) -> None:
         # A header that names a tool must not be taken for an answer's, so those are found even with no tools.
         self.calls = family.calls if reads_calls or family.thought.resume else ()
         patterns = {f"call{index}": syntax.head for index, syntax in enumerate(self.calls) if syntax.anywhere}
@@ -42,11 +42,11 @@ def _foot(syntax: CallSyntax) -> Marker:
     return marker(rf"(?:\}}{GAP})?(?:{syntax.foot})") if syntax.foot else NOTHING
 
 
-class Reader:
+class MarkupReader:
     """One reply or, with `in_thought`, the text of one thought, in which only calls are looked for."""
 
     def __init__(
-        self, family: Family, markers: Markers, tools: Tools, forced: bool = False, in_thought: bool = False
+        self, family: Markup, markers: Markers, tools: Tools, forced: bool = False, in_thought: bool = False
     ) -> None:
         self._family = family
         self._markers = markers
@@ -117,7 +117,7 @@ class Reader:
             yield from self._scanner.until(NOT_BLANK, self._text)
             yield from self._span(span)
 
-    def _span(self, span: Span) -> Wait[None]:
+    def _span(self, span: Delimiters) -> Wait[None]:
         """Reads the span, if it starts at the cursor."""
         opening = yield from self._scanner.accept(marker(span.open))
         if opening is None:
@@ -131,10 +131,10 @@ class Reader:
         closing = yield from self._scanner.accept(marker(span.close))
         self._parts.append(Part("thought" if is_thought else "markup", closing or ""))
 
-    def _thought(self, span: Span) -> Wait[None]:
+    def _thought(self, span: Delimiters) -> Wait[None]:
         """Has a reader of its own, so that a call that was begun and dropped cannot run past the thought's end."""
         tools = Tools([]) if self._is_forced else self._tools  # no grammar checked a call in there
-        inner = Reader(self._family, self._markers, tools, in_thought=True)
+        inner = MarkupReader(self._family, self._markers, tools, in_thought=True)
         closed = yield from self._scanner.until(marker(span.close), lambda text: self._parts.extend(inner.feed(text)))
         self._parts.extend(inner.finish(cut_off=self._scanner.cut_off and not closed))
 

@@ -11,7 +11,7 @@ LOOK_BEHIND = 64  # characters kept for patterns that look back
 NO_ANCHOR = "\0"  # templates need one, but the prompt is cut before it gets here
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     kind: Literal["open", "text", "close"]
     field: str | None  # None: outside every field
     text: str  # empty for a close that only the end of the reply brought
@@ -35,7 +35,7 @@ class Splitter(ResponseParser):
         super().__init__(template, prefix="")
         self._closing = ""
 
-    def split(self, text: str, last: bool = False) -> list[Piece]:
+    def split(self, text: str, last: bool = False) -> list[Segment]:
         spent = max(self._pos - LOOK_BEHIND, 0)
         self._buffer = self._buffer[spent:] + text
         self._pos = self._pos - spent
@@ -50,13 +50,13 @@ class Splitter(ResponseParser):
 
     def _accumulate(self, events: list, text: str) -> None:
         self._opened = True
-        events.append(Piece("text", self._current, text))
+        events.append(Segment("text", self._current, text))
 
     def _open_explicit(self, events: list, field: Any, m: Any) -> None:
         super()._open_explicit([], field, m)
-        events.append(Piece("open", field.name, m.group()))
+        events.append(Segment("open", field.name, m.group()))
 
     def _close_current(self, events: list) -> None:
         if self._closing or self._current != self._implicit_name:
-            events.append(Piece("close", self._current, self._closing))
+            events.append(Segment("close", self._current, self._closing))
         self._reset_to_implicit()

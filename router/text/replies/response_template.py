@@ -7,8 +7,8 @@ import regex
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from router.text.replies.calls import Part, ToolCall, Tools, unpack
-from router.text.replies.markup import Family, Thought
-from router.text.replies.regions import Field, Piece, Splitter, template_of
+from router.text.replies.markup import Markup, Thought
+from router.text.replies.regions import Field, Segment, Splitter, template_of
 from router.text.replies.spelled import read_spelled
 from router.text.replies.values import Number
 
@@ -21,7 +21,7 @@ def _holds_calls(field: str | None) -> bool:
 
 
 class ResponseTemplate:
-    def __init__(self, template: dict, family: Family) -> None:
+    def __init__(self, template: dict, family: Markup) -> None:
         """family: says how to spell what a grammar forces, which a response template does not."""
         self.fields: dict[str, Field] = template["fields"]
         self.family = family
@@ -35,7 +35,7 @@ class ResponseTemplate:
         self._forced = template_of(prose | {"tool_calls": {"open_pattern": r"\S"}})
 
     @classmethod
-    def of(cls, tokenizer: Any, family: Family) -> "ResponseTemplate | None":
+    def of(cls, tokenizer: Any, family: Markup) -> "ResponseTemplate | None":
         """None where there is none, or where the family has the same markers: its reader also takes slips."""
         template = getattr(tokenizer, "response_template", None)
         if not template:
@@ -83,7 +83,7 @@ class TemplateReader:
         self._splitter = splitter
         self._tools = tools
         self._forced = forced
-        self._region: list[Piece] = []  # of the open call
+        self._region: list[Segment] = []  # of the open call
 
     def feed(self, text: str) -> list[Part]:
         return self._parts(self._splitter.split(text))
@@ -91,7 +91,7 @@ class TemplateReader:
     def finish(self, cut_off: bool = False) -> list[Part]:
         return self._parts(self._splitter.split("", last=True))
 
-    def _parts(self, pieces: list[Piece]) -> list[Part]:
+    def _parts(self, pieces: list[Segment]) -> list[Part]:
         parts = []
         for piece in pieces:
             if _holds_calls(piece.field):
@@ -118,7 +118,7 @@ class TemplateReader:
         return Part("calls", text, tuple(calls)) if calls else Part("content", text)
 
 
-def _read_region(field: Field, pieces: list[Piece], tools: Tools) -> list[ToolCall]:
+def _read_region(field: Field, pieces: list[Segment], tools: Tools) -> list[ToolCall]:
     text = "".join(piece.text for piece in pieces)
     options = field.get("content_args", {})
     is_text = field.get("content") in ("xml-inline", "kv-lines") and "value_parser_by" not in options
@@ -148,7 +148,7 @@ def _as_written(value: Any, written: dict[float, str]) -> Any:
     return Number(written[value]) if isinstance(value, float) and value in written else value
 
 
-def _all_tags(field: Field, pieces: list[Piece]) -> bool:
+def _all_tags(field: Field, pieces: list[Segment]) -> bool:
     """transformers skips what its tag pattern misses, which would pass a cut-off call with an argument short."""
     if not pieces[-1].text and ("close" in field or "close_pattern" in field):
         return False

@@ -67,7 +67,7 @@ def _asks_nothing(key: str, value: Any) -> bool:
     return value is False or value == ""
 
 
-class Fields(BaseModel):
+class BaseSchema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
     @model_validator(mode="before")
@@ -88,7 +88,7 @@ class Fields(BaseModel):
             delattr(self, name)
 
 
-class Sampled(Fields):
+class SamplingFields(BaseSchema):
     """None takes the route's default."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -112,13 +112,13 @@ class Sampled(Fields):
         return [stop] if isinstance(stop, str) else stop
 
 
-class Routed(Fields):
+class RolloutFields(BaseSchema):
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
     cache_salt: Name = ""
 
 
-class StreamOptions(Fields):
+class StreamOptions(BaseSchema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -127,12 +127,12 @@ class JsonSchema(BaseModel):
     schema_: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(BaseSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class OpenAi(Sampled, Routed):
+class OpenAIRequest(SamplingFields, RolloutFields):
     model: Name | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -161,7 +161,7 @@ class OpenAi(Sampled, Routed):
         return format.json_schema.schema_
 
 
-class CompletionBody(OpenAi):
+class CompletionRequest(OpenAIRequest):
     prompt: str | TokenIds | List[str] | List[TokenIds]
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -188,7 +188,7 @@ class NamedTool(BaseModel):
     function: Function
 
 
-class Conversation(Fields):
+class ConversationFields(BaseSchema):
     messages: List[Message] = []
     tools: Annotated[List[NamedTool], Field(max_length=1024)] = []
     chat_template_kwargs: dict[str, Any] = {}
@@ -197,7 +197,7 @@ class Conversation(Fields):
     continue_final_message: bool = False
 
 
-class ChatBody(OpenAi, Conversation):
+class ChatCompletionRequest(OpenAIRequest, ConversationFields):
     input_ids: TokenIds | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -208,11 +208,11 @@ class ChatBody(OpenAi, Conversation):
     echo: bool = False
 
 
-class CustomParams(Fields):
+class CustomParams(BaseSchema):
     return_top_p_token_ids: bool = False
 
 
-class SamplingParams(Sampled):
+class SamplingParams(SamplingFields):
     max_new_tokens: Count | None = None
     min_new_tokens: Count = 0
     sampling_seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
@@ -220,7 +220,7 @@ class SamplingParams(Sampled):
     custom_params: CustomParams = CustomParams()
 
 
-class GenerateBody(Routed):
+class GenerateRequest(RolloutFields):
     text: str | List[str] | None = None
     input_ids: TokenIds | List[TokenIds] | None = None
     sampling_params: SamplingParams | Annotated[List[SamplingParams], Field(max_length=MAX_CHOICES)] = SamplingParams()
@@ -234,14 +234,14 @@ class GenerateBody(Routed):
     model: Name | None = None
 
 
-class TokenizeBody(Conversation):
+class TokenizeRequest(ConversationFields):
     model: Name | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Fields):
+class DetokenizeRequest(BaseSchema):
     model: Name | None = None
     tokens: TokenIds
     skip_special_tokens: bool = False

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.api.conversation import encode_conversation
-from router.api.fields import MAX_BIASES, MAX_CHOICES, Conversation, Message, Sampled
+from router.api.schemas import MAX_BIASES, MAX_CHOICES, ConversationFields, Message, SamplingFields
 from router.errors import RequestError, context_exceeded
 from router.model_info import ModelInfo
 from router.text.replies.formats import ReplyFormat
@@ -26,7 +26,7 @@ class GenerationParams:
 
     tokens: "array[int]"  # packed, so that it is cheap to send between processes
     param: str  # what the route calls its prompt
-    sampled: Sampled
+    fields: SamplingFields
     sampling: Sampling
     max_tokens: int
     id: str
@@ -42,7 +42,7 @@ class GenerationParams:
     rows_from: int = 0
 
 
-class Intake:
+class InputProcessor:
     """All that reading a request needs of the model."""
 
     def __init__(self, model: ModelInfo, tokenizer: Any) -> None:
@@ -52,34 +52,34 @@ class Intake:
         self.grammars = Grammars(tokenizer, model.vocab_size, sorted(model.eos_ids), self.replies)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Intake, (self.model, self.vocabulary.tokenizer)
+        return InputProcessor, (self.model, self.vocabulary.tokenizer)
 
     def warm_up(self) -> None:
         """Builds what is otherwise built at first use, which would hold the GIL, or be repeated by every helper."""
         self.grammars.load()
         text = f"a{self.vocabulary.tokenizer.eos_token}"  # text that spells a control token has an encoder of its own
         with suppress(RequestError):
-            encode_conversation(Conversation(messages=[Message(role="user", content=text)]), self.vocabulary)
+            encode_conversation(ConversationFields(messages=[Message(role="user", content=text)]), self.vocabulary)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model.name):
             raise RequestError(f"`model` names no model that is served here: use {self.model.name!r}.", "model", 404)
 
     def encode(
-        self, prompts: Sequence[Any], sampled: Sequence[Sampled], add_special_tokens: bool, param: str
+        self, prompts: Sequence[Any], fields: Sequence[SamplingFields], add_special_tokens: bool, param: str
     ) -> list["array[int]"]:
         """Each prompt is text or token ids, and has its entry in `sampled`."""
-        if not 0 < sum(each.n for each in sampled) <= MAX_CHOICES:
+        if not 0 < sum(each.n for each in fields) <= MAX_CHOICES:
             raise RequestError(f"`{param}` must hold at least one prompt, and with `n` at most {MAX_CHOICES}.", param)
-        if sum(each.n * len(each.logit_bias) for each in sampled) > MAX_BIASES:
+        if sum(each.n * len(each.logit_bias) for each in fields) > MAX_BIASES:
             raise RequestError(f"`logit_bias` has more than {MAX_BIASES} entries in all choices.", "logit_bias")
         encoded = []
         total = 0
-        for prompt, fields in zip(prompts, sampled):
+        for prompt, each in zip(prompts, fields):
             if isinstance(prompt, str):
                 prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.model.max_model_len)
             self._check_length(len(prompt), param)
-            total += fields.n * len(prompt)
+            total += each.n * len(prompt)
             if total > MAX_CALL_TOKENS:
                 raise RequestError(f"`{param}` times `n` is more than {MAX_CALL_TOKENS} tokens: split the call.", param)
             encoded.append(array("i", self.vocabulary.check(prompt, param)))
@@ -122,27 +122,33 @@ class Intake:
         return max_tokens
 
     def sampling(
-        self, sampled: Sampled, defaults: dict[str, Any], *, seed: int | None, constrained: bool, **sampling_fields: Any
+        self,
+        fields: SamplingFields,
+        defaults: dict[str, Any],
+        *,
+        seed: int | None,
+        constrained: bool,
+        **sampling_fields: Any,
     ) -> Sampling:
         """`defaults` stand for the fields that the client left out. `sampling_fields` go to `Sampling` as they are."""
         chosen = {
             name: value
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-            if (value := getattr(sampled, name)) is not None or (value := defaults.get(name)) is not None
+            if (value := getattr(fields, name)) is not None or (value := defaults.get(name)) is not None
         }
-        if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in sampled.logit_bias):
+        if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in fields.logit_bias):
             raise RequestError("The keys of `logit_bias` must be token ids.", "logit_bias")
-        bias = {int(key): float(value) for key, value in sampled.logit_bias.items()}
+        bias = {int(key): float(value) for key, value in fields.logit_bias.items()}
         self.vocabulary.check(list(bias), "logit_bias")
-        if constrained and sampled.ignore_eos:
+        if constrained and fields.ignore_eos:
             raise RequestError("`ignore_eos` cannot go with a format that must end.", "ignore_eos")
-        stop_ids = frozenset(self.vocabulary.check(sampled.stop_token_ids, "stop_token_ids"))
+        stop_ids = frozenset(self.vocabulary.check(fields.stop_token_ids, "stop_token_ids"))
         return Sampling(
             seed=secrets.randbits(64) if seed is None else seed,
             logit_bias=bias,
-            frequency_penalty=sampled.frequency_penalty,
-            presence_penalty=sampled.presence_penalty,
-            stop_ids=stop_ids if sampled.ignore_eos else stop_ids | self.model.eos_ids,
+            frequency_penalty=fields.frequency_penalty,
+            presence_penalty=fields.presence_penalty,
+            stop_ids=stop_ids if fields.ignore_eos else stop_ids | self.model.eos_ids,
             **chosen,
             **sampling_fields,
         )

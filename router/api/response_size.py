@@ -5,7 +5,7 @@ Plain text and logprobs of generated tokens are not counted, since the model mak
 
 from collections.abc import Sequence
 
-from router.api.intake import GenerationParams
+from router.api.input_processor import GenerationParams
 from router.errors import RequestError
 from router.model_info import ModelInfo
 from router.scheduling.request import Request
@@ -17,7 +17,7 @@ KEPT_ID_BYTES = 10
 ECHOED_ID_BYTES = 7
 
 
-class AnswerSize:
+class ResponseSize:
     """Refuses before the work what is certain to be too large, and counts the rest as it is generated."""
 
     def __init__(self, per_prompt: Sequence[GenerationParams], model: ModelInfo, limit: int) -> None:
@@ -26,13 +26,13 @@ class AnswerSize:
         self._per_token: list[int] = []  # by choice
         certain = 0
         for params in per_prompt:
-            for _ in range(params.sampled.n):
+            for _ in range(params.fields.n):
                 # The context bounds one choice's routed experts, and a trainer needs them all.
                 row_bytes = params.row_bytes if self._per_token else 0
                 per_token = (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES + row_bytes
                 self._per_token.append(per_token)
                 self.bytes += _prompt_bytes(params) + row_bytes * max(0, len(params.tokens) - params.rows_from)
-                certain += per_token * (params.max_tokens if params.sampled.ignore_eos else params.sampling.min_tokens)
+                certain += per_token * (params.max_tokens if params.fields.ignore_eos else params.sampling.min_tokens)
                 if _keeps_every_id(params):
                     certain += params.max_tokens * model.vocab_size * KEPT_ID_BYTES
         self._counted = [0] * len(self._per_token)  # generated tokens, by choice
