@@ -6,13 +6,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint check-deploy
+.PHONY: serve test test-all lint check-deploy
 
 serve: .venv/.serve
 	exec $(BIN)/lapstrake serve --config "$(CONFIG)"
 
 test: .venv/.dev
 	$(BIN)/pytest
+
+test-all: .venv/.dev
+	$(BIN)/pytest --all
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from functools import cache
 
 # Before torch and numpy load. On tiny models more threads gain nothing, and idle ones spin against the servers.
@@ -41,10 +42,33 @@ def site():
         yield site
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked `exhaustive` or `kernels`")
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    """The cluster starts as late as it can, since even an idle one takes CPU time from the other tests."""
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "site" in item.fixturenames:
             item.add_marker("cluster")
+    # The cluster starts as late as it can, since even an idle one takes CPU time from the other tests.
     items.sort(key=lambda item: "site" in item.fixturenames)
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])
+        items[:] = filter(runs_by_default, items)
+
+
+def runs_by_default(item):
+    if item.get_closest_marker("exhaustive"):
+        return False
+    if kernels := item.get_closest_marker("kernels"):
+        return has_changes(item.config.rootpath.joinpath("shards", "backends", *kernels.args))
+    return True
+
+
+@cache
+def has_changes(folder):
+    """Whether git knows of a change in it that is not committed, or not yet on the upstream branch."""
+    commands = (["status", "--porcelain"], ["log", "--oneline", "@{upstream}.."])
+    results = [subprocess.run(["git", *command, "--", "."], cwd=folder, capture_output=True) for command in commands]
+    return any(result.stdout for result in results)

@@ -24,8 +24,7 @@ from shards.model.cache import Cache, CacheSize, layout_of
 from shards.protocol.messages import BLOCK, Span
 
 pytestmark = [
-    pytest.mark.kernels,
-    pytest.mark.exhaustive,
+    pytest.mark.kernels("cuda"),
     pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET turns the compiler off"),
 ]
 

@@ -105,7 +105,7 @@ TARGETS = {
 }
 
 
-COLD_COMPILE = [pytest.mark.kernels, pytest.mark.exhaustive]
+COLD_COMPILE = [pytest.mark.kernels("cpu")]
 
 
 @pytest.mark.parametrize(

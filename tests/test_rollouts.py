@@ -208,7 +208,7 @@ def test_an_abort_returns_what_was_made_with_its_rows(server, folder, path, fiel
     assert server.call("/v1/loads")["loads"][0]["num_reqs"] == 0
 
 
-@pytest.mark.parametrize(("mode", "seated"), [("retract", 0), ("in_place", 1)])
+@pytest.mark.parametrize(("mode", "admitted"), [("retract", 0), ("in_place", 1)])
 def test_a_pause_holds_requests(server, folder, mode, admitted):
     with ThreadPoolExecutor() as pool:
         answer = under_way(server, pool, 300)
