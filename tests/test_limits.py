@@ -8,12 +8,12 @@ import threading
 
 import numpy as np
 import pytest
-from router.agents.replies import ReplyParser
 
 from router.api import controls, preparer, schemas, uploads
 from router.api.helpers.pool import Lane
 from router.api.helpers.server import Job
 from router.api.schemas import BaseSchema
+from router.text.replies.formats import ReplyParser
 from tests import helper_jobs
 from tests.local_app import CONTEXT, KEPT, LocalApp, rows_at
 
