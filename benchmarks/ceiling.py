@@ -90,7 +90,7 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
     for _ in range(1000):
         metrics.stepped(route, hops, rows, tokens, 0.01)
         for _ in range(tokens):
-            metrics.sampled(request, 1, 0, 0.0)
+            metrics.generated(request, 1, 0.0)
     report.add("us of metrics in a step", f"{tokens} streams", 1000 * (time.perf_counter() - began))
 
 

@@ -13,10 +13,11 @@ from router.cluster.weight_updates import Updater
 from router.cluster.workers import Directory, Transport
 from router.errors import RequestError
 from router.model_info import ModelInfo
+from router.outputs import RequestStream
 from router.scheduling.admission import Admission
 from router.scheduling.metrics import Metrics
 from router.scheduling.ngram_drafter import NgramDrafter
-from router.scheduling.request import Finish, Request
+from router.scheduling.request import Request
 from router.scheduling.scheduler import Scheduler
 from shards.protocol.messages import Weights
 
@@ -83,18 +84,16 @@ class Engine:
         """Those that run or wait."""
         return self._scheduler.requests
 
-    def add(self, requests: list[Request]) -> None:
-        """Takes all the requests of one call, or none. Each reports its tokens through its `notify`."""
+    def add(self, streams: Sequence[RequestStream]) -> None:
+        """Takes all the requests of one call, or none. Each reports its tokens through its stream's `notify`."""
         if self._speculation:
-            for request in requests:
-                request.drafter = NgramDrafter(request.tokens)
-        self._scheduler.add(requests)
+            for stream in streams:
+                stream.request.drafter = NgramDrafter(stream.request.tokens)
+        self._steps.outputs.add(streams)
         self._steps.wake()
 
     def abort(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._scheduler.end(request, Finish("abort"))
-        self._steps.wake()
+        self._steps.abort(requests)
 
     def require_room(self, num_requests: int) -> None:
         """Raises 429 where the queue would not take them."""

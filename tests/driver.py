@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from router.outputs import OutputProcessor, RequestStream
 from router.scheduling.admission import Admission
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.metrics import Metrics
@@ -46,6 +47,7 @@ class Driver:
         self.admission = Admission(num_layers, caching, move_hand_overs)
         self.metrics = Metrics("test", num_layers, num_experts)
         self.scheduler = Scheduler(self.admission, self.metrics, clock=lambda: self.now, **options)
+        self.outputs = OutputProcessor(self.scheduler)
         self.deadlines = Deadlines(self.scheduler, HANG_TIMEOUT)
         self.calls, self.pending, self.sent = [], [], []
         self.hop_calls = {}  # by step
@@ -67,9 +69,11 @@ class Driver:
     def kill(self, shard):
         shard.worker.dead = True
         self.scheduler.lose(shard)
+        self.outputs.process()
 
     def turn(self):
         """Sends what can be sent, then lets one thing happen. False when nothing can."""
+        self.outputs.fill_masks()
         for step in self.scheduler.schedule():
             calls = self.hop_calls[step] = []
             for index, ((shard, _), message) in enumerate(zip(step.route, step.messages(self.epoch))):
@@ -90,6 +94,7 @@ class Driver:
             if isinstance(self.hop_calls[event][-1].result, BaseException):
                 self._examine(event)
             self.scheduler.on_result(event, self.hop_calls[event][-1].result)
+            self.outputs.process()
         return True
 
     def _can_run(self, call):
@@ -135,9 +140,13 @@ class Driver:
         for shard in self.admission.shards:
             for other in [each for each in shard.unreachable if each.worker not in shard.worker.cut_off]:
                 self.scheduler.mend_link(shard, other)
+        self.outputs.process()
+
+    def add(self, requests):
+        self.outputs.add([RequestStream(request) for request in requests])
 
     def run(self, requests=(), until=lambda: False):
-        self.scheduler.add(list(requests)) if requests else None
+        self.add(requests) if requests else None
         while not until() and self.turn():
             pass
         return requests
@@ -153,6 +162,7 @@ class Driver:
         raise AssertionError("Requests are stuck")
 
     def count(self, name):
+        self.outputs.process()
         return self.metrics.registry.get_sample_value(f"lapstrake_{name}_total", {"model_name": "test"})
 
     def assert_empty(self):

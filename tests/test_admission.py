@@ -48,7 +48,7 @@ def test_a_smaller_copy_shares_the_load_and_passes_on_what_outgrows_it():
     driver = Driver()
     large, small = join(driver, 0, 7, blocks=21), join(driver, 0, 7, blocks=20)
     requests = [request([index] * 4, OPEN_ENDED) for index in range(4)]
-    driver.scheduler.add(requests)
+    driver.add(requests)
     assert (large.running, small.running) == (2, 2)
     driver.run()
     for each in requests:
@@ -91,7 +91,7 @@ def slots_by_call(driver, *calls):
 
 def call_of(driver, count, token, max_tokens=40):
     requests = [request([token], max_tokens) for _ in range(count)]
-    driver.scheduler.add(requests)
+    driver.add(requests)
     return requests
 
 
@@ -146,7 +146,7 @@ def test_calls_take_turns_at_computing_prompts():
     driver = Driver()
     join(driver, 0, 7, seq_slots=64, blocks=999)
     large = [request([1] * 90, 1, salt=str(index)) for index in range(20)]
-    driver.scheduler.add(large)
+    driver.add(large)
     (small,) = driver.run([request([2] * 90, 1)], until=lambda: driver.sent)
     driver.run(until=lambda: small.finish)
     assert sum(each.finish is not None for each in large) == 1
@@ -172,26 +172,3 @@ def test_a_twin_shares_the_digests_of_the_prompt_only():
     twin, stranger = request([1] * 40, 20, twin=first), request([1] * 40 + [3] * 20, 1)
     twin.tokens += [3] * 20
     assert [twin.digest(block) for block in range(3)] == [stranger.digest(block) for block in range(3)]
-
-
-def test_a_grammar_that_has_had_its_share_of_the_router_sits_out_steps():
-    class Resting:
-        is_ready = False
-
-        def ready(self):
-            return self.is_ready
-
-        def mask(self):
-            return None
-
-        def advance(self, token):
-            pass
-
-    driver = Driver()
-    join(driver, 0, 7)
-    costly, plain = driver.run([request([1], 5, constraint=Resting()), request([2], 5)])
-    assert_complete(plain)
-    assert not costly.output_tokens
-    costly.constraint.is_ready = True
-    driver.run()
-    assert_complete(costly)

@@ -9,6 +9,7 @@ import pytest
 
 from router.cluster.workers import CallFailed
 from router.errors import RequestError
+from router.outputs import RequestStream
 from shards.protocol.fence import epoch_after
 from shards.protocol.messages import Span
 from tests.local_cluster import HANG_TIMEOUT, LocalCluster, LocalWorker, SkippingLoop, until, write_weights
@@ -49,9 +50,13 @@ async def serve(workers, **options):
     return engine
 
 
+def submit(engine, requests):
+    engine.add([RequestStream(each) for each in requests])
+
+
 async def under_way(engine, count=4):
     requests = [request([seed, 1, 2], 60) for seed in range(count)]
-    engine.add(requests)
+    submit(engine, requests)
     await until(lambda: all(each.output_tokens for each in requests))
     return requests
 
@@ -96,7 +101,7 @@ async def test_a_step_far_past_its_deadline_is_waited_for_while_a_shard_works_on
     head, tail = workers = [worker("head"), worker("tail")]
     engine = await serve(workers)
     tail.step_seconds = 5 * HANG_TIMEOUT
-    engine.add(requests := [request([1], 2)])
+    submit(engine, requests := [request([1], 2)])
     await assert_finish(engine, requests)
     assert head.steps_run == tail.steps_run == 2
 
@@ -121,7 +126,7 @@ async def test_a_broken_link_is_named_avoided_and_taken_again():
     assert "do not reach tail" in reason(engine, "head") and metric(engine, "links_broken") == 1
 
     head.cut_off = {tail, copy}
-    engine.add(requests := [request([1], 3)])
+    submit(engine, requests := [request([1], 3)])
     await until(lambda: metric(engine, "links_broken") == 2)
     with pytest.raises(RequestError, match="head to copy, head to tail"):
         engine.require_route()

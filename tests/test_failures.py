@@ -215,7 +215,7 @@ def test_a_deadline_follows_the_size_of_its_step():
         driver = Driver()
         join(driver, 0, 7, step_tokens=512)
         driver.run([request([1], 1)])
-        driver.scheduler.add([request([2] * tokens, 1)])
+        driver.add([request([2] * tokens, 1)])
         (step,) = driver.scheduler.schedule()
         driver.now = overdue_after - 0.01
         assert driver.deadlines.overdue() == []
@@ -226,7 +226,7 @@ def test_a_deadline_follows_the_size_of_its_step():
 def test_an_overdue_step_is_waited_for_only_while_it_can_be_on_its_way():
     driver = Driver()
     join(driver, 0, 7)
-    driver.scheduler.add([request([1], 1)])
+    driver.add([request([1], 1)])
     (step,) = driver.scheduler.schedule()
     extend = driver.deadlines.extend
     assert not extend(step, [None, None])
@@ -275,4 +275,4 @@ def test_a_superseded_router_blames_nobody_and_takes_no_more_requests():
     driver.scheduler.resign()
     assert each.finish.error.status == 503 and "Another router" in each.finish.error.message
     with pytest.raises(RequestError, match="Another router"):
-        driver.scheduler.add([request([1], 1)])
+        driver.add([request([1], 1)])

@@ -35,7 +35,7 @@ class Watched(Driver):
 
     def ask(self, count):
         request = Request(list(PROMPT), Sampling(), count)
-        self.scheduler.add([request])
+        self.add([request])
         return request
 
     def finish(self):

@@ -24,7 +24,7 @@ def test_steps_overlap_only_on_separate_hardware(hardware, steps):
     for requests, in_flight in zip(([request([1] * 200, 1)], [request([index], 9) for index in range(4)]), steps):
         driver = Driver()
         join(driver, 0, 3, hardware=hardware[0]), join(driver, 4, 7, hardware=hardware[1])
-        driver.scheduler.add(requests)
+        driver.add(requests)
         assert len(driver.scheduler.schedule()) == in_flight
 
 
@@ -112,12 +112,12 @@ def test_the_queue_is_bounded():
     driver = Driver(max_queued=2)
     join(driver, 0, 7, seq_slots=2)
     accepted = [request([index], 3) for index in range(4)]
-    driver.scheduler.add(accepted[:3])
+    driver.add(accepted[:3])
     for count in (2, 1):
         with pytest.raises(RequestError) as refusal:
-            driver.scheduler.add([request([7], 3) for _ in range(count)])
+            driver.add([request([7], 3) for _ in range(count)])
         assert refusal.value.status == 429
-        driver.scheduler.add(accepted[3:]) if count == 2 else None
+        driver.add(accepted[3:]) if count == 2 else None
     driver.run()
     assert_complete(*accepted)
 
@@ -148,7 +148,7 @@ def test_the_hand_over_moves_toward_the_faster_shard():
 def test_under_load_equal_shards_share_the_layers_evenly():
     driver = Driver()
     join(driver, 0, 6), join(driver, 1, 7)
-    driver.scheduler.add([request([index], 9) for index in range(6)])
+    driver.add([request([index], 9) for index in range(6)])
     assert driver.admission.next_route()[1].span.first in (4, 5)
 
 
@@ -157,7 +157,7 @@ def test_a_second_burst_takes_one_balanced_hand_over_until_the_first_is_forgotte
     slow, _ = join(driver, 0, 6, seconds=0.002, seq_slots=8), join(driver, 1, 7, seconds=0.001, seq_slots=8)
     driver.run([request([index], 60) for index in range(8)])
     for index in range(8):
-        driver.scheduler.add([request([index], 9)])
+        driver.add([request([index], 9)])
     assert [route[0].span for route in driver.admission.running_by_route] == [Span(0, 1)]  # the stages take 4 and 6 ms
     driver.run()
     measured, driver.now = slow.slowness, 1000
@@ -175,7 +175,7 @@ def test_the_first_request_of_a_burst_follows_the_hand_over(together):
     if not together:
         driver.run([first], until=lambda: driver.sent)
         assert driver.sent[0].route[0].span == Span(0, 6)
-    driver.scheduler.add(burst if together else others)
+    driver.add(burst if together else others)
     ((route, on_route),) = driver.admission.running_by_route.items()
     assert route[1].span.first in (4, 5) and len(on_route) == 12
     driver.run()
@@ -188,7 +188,7 @@ def test_a_request_with_more_to_compute_again_than_to_gain_keeps_its_hand_over()
     driver = Driver()
     join(driver, 0, 6), join(driver, 1, 7)
     (first,) = driver.run([request([1] * 20, 2)], until=lambda: driver.sent)
-    driver.scheduler.add([request([index], 9) for index in range(4)])
+    driver.add([request([index], 9) for index in range(4)])
     assert driver.admission.running[first].route == driver.sent[0].route and len(driver.admission.running_by_route) == 2
 
 
@@ -196,7 +196,7 @@ def test_a_lone_request_on_another_hand_over_leaves_the_others_pipelined():
     driver = Driver()
     join(driver, 0, 6, seq_slots=12), join(driver, 1, 7, seq_slots=12)
     driver.run([request([0], 12)], until=lambda: driver.count("generation_tokens"))
-    driver.scheduler.add([request([index], 9) for index in range(11)])
+    driver.add([request([index], 9) for index in range(11)])
     assert [len(on_route) for on_route in driver.admission.running_by_route.values()] == [1, 11]
     driver.run()
     assert max(step.tokens for step in driver.sent) == 6
@@ -207,7 +207,7 @@ def test_copies_share_the_load_by_their_speed():
     join(driver, 0, 3, seq_slots=32)
     fast, slow = (join(driver, 4, 7, seconds=seconds, seq_slots=32) for seconds in (0.001, 0.004))
     driver.run([request([index], 40) for index in range(2)])
-    driver.scheduler.add([request([index], 9) for index in range(20)])
+    driver.add([request([index], 9) for index in range(20)])
     assert fast.running > 2 * slow.running > 0
 
 

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
+from router.outputs import RequestStream
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish
 from shards.protocol.fence import epoch_after
@@ -82,9 +84,14 @@ class World:
         call = [request(prompt, max_tokens) for _ in range(1 if max_tokens > 20 else choose.choice([1, 1, 1, 6]))]
         for new in call:
             new.drafter = Guesser(new.tokens) if choose.random() < 0.3 else None
-            new.notify = lambda new=new: self.ends.update([new]) if new.finish else self.faults.pop(new, 0)
         self.requests += call
-        self.driver.scheduler.add(call)
+        self.driver.outputs.add([RequestStream(new, notify=partial(self.note, new)) for new in call])
+
+    def note(self, request):
+        if request.finish:
+            self.ends.update([request])
+        else:
+            self.faults.pop(request, 0)
 
     def abort(self):
         if unfinished := self.driver.scheduler.requests:
@@ -177,6 +184,7 @@ class World:
         self.mend_links()
         for old in self.superseded:
             old.scheduler.resign()
+            old.outputs.process()
         self.driver.finish()
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from router.api.uploads import Uploads
 from router.engine import Engine
 from router.errors import context_exceeded
 from router.model_info import ModelInfo
+from router.outputs import RequestStream
 from router.scheduling.request import Request
 from router.text.detokenizer import Detokenizer
 from router.text.replies.constraint import Constraint
@@ -25,9 +27,8 @@ SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
 CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
 
 
-@dataclass
-class Choice:
-    request: Request
+@dataclass(eq=False)
+class Choice(RequestStream):
     detokenizer: Detokenizer
     shown: int = 0  # tokens that a stream has sent
 
@@ -49,8 +50,8 @@ class Call:
     async def start(self) -> None:
         """Returns at the first token, so that an earlier failure still gets a status code of its own."""
         for index, choice in enumerate(self.choices):
-            choice.request.notify = lambda index=index: self._note(index)  # type: ignore[misc]
-        self.engine.add([choice.request for choice in self.choices])
+            choice.notify = partial(self._note, index)
+        self.engine.add(self.choices)
         try:
             await self._news.wait()
             self._raise_failure(list(self._changed))
@@ -97,7 +98,7 @@ class Call:
     def close(self) -> None:
         self.engine.abort([choice.request for choice in self.choices])
         for choice in self.choices:
-            choice.request.notify = lambda: None  # breaks the cycle, so the memory goes at once
+            choice.notify = lambda: None  # breaks the cycle, so the memory goes at once
 
 
 class Service:
@@ -161,8 +162,7 @@ class Service:
                 id=params.id,
                 salt=params.salt,
                 prompt_logprobs_from=params.prompt_logprobs_from,
-                reader=detokenizer,
-                constraint=constraints[params.grammar].pop() if params.grammar else None,
                 twin=request,
             )
-            yield Choice(request, detokenizer)
+            constraint = constraints[params.grammar].pop() if params.grammar else None
+            yield Choice(request, detokenizer, constraint)

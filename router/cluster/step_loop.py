@@ -8,7 +8,9 @@ from functools import partial
 from router.cluster.probes import Findings, examine, link_works
 from router.cluster.tasks import Tasks
 from router.cluster.workers import Outcome, Transport
+from router.outputs import OutputProcessor
 from router.scheduling.deadlines import Deadlines
+from router.scheduling.request import Finish, Request
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
@@ -23,6 +25,7 @@ LINK_RETRY_SECONDS = 2.0
 class StepLoop:
     def __init__(self, scheduler: Scheduler, transport: Transport, tasks: Tasks, hang_timeout: float) -> None:
         self.scheduler = scheduler
+        self.outputs = OutputProcessor(scheduler)
         self.transport = transport
         self.tasks = tasks
         self.hang_timeout = hang_timeout
@@ -36,17 +39,26 @@ class StepLoop:
     async def _run(self) -> None:
         """Nothing is awaited between a result and the next step, which so leaves before any client is written to."""
         while True:
+            self.outputs.fill_masks()
             for step in self.scheduler.schedule():
                 self.transport.send(step, self.epoch, partial(self._on_outcome, step))
                 step.forget_inputs()
             await self._news.wait()
             self._news.clear()
             while self._results:
-                self._cancel(self.scheduler.on_result(*self._results.popleft()))
+                step, outcome = self._results.popleft()
+                self._cancel(self.scheduler.on_result(step, outcome))
+            self.outputs.process()
 
     def wake(self) -> None:
-        """There may be something new to schedule."""
+        """Follows each change to the scheduler from outside the loop: requests may have ended, or may now run."""
+        self.outputs.process()
         self._news.set()
+
+    def abort(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.scheduler.end(request, Finish("abort"))
+        self.wake()
 
     async def settled(self) -> None:
         """Returns when no step is in flight."""
@@ -59,6 +71,7 @@ class StepLoop:
 
     def resign(self) -> None:
         self._cancel(self.scheduler.resign())
+        self.wake()
         self.tasks.fail(RuntimeError("Another router has taken over the shards"))
 
     def _cancel(self, steps: list[PendingStep]) -> None:

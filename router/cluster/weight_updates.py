@@ -11,7 +11,6 @@ from typing import Any
 from router.cluster.membership import Member, Membership
 from router.cluster.workers import WorkerLost
 from router.errors import RequestError
-from router.scheduling.request import Finish
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.paths import lies_inside
@@ -42,8 +41,7 @@ class Updater:
         self.scheduler.paused = True
         await self.steps.settled()
         if mode == "abort":
-            for request in self.scheduler.requests:
-                self.scheduler.end(request, Finish("abort"))
+            self.steps.abort(self.scheduler.requests)
         elif mode == "retract":
             for request in list(self.membership.admission.running):
                 self.membership.admission.requeue(request)

@@ -135,7 +135,7 @@ class Allocation:
         position = self.num_scheduled
         tokens = request.tokens[position:end] + drafts
         num_samples = 1 + len(drafts) if end == len(request.tokens) else 0
-        allowed = request.constraint.mask() if num_samples and request.constraint else None
+        allowed = request.allowed if num_samples else None
         targets = self._logprob_targets(position, end)
         forced = self._forced_experts(position, end)
         chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(position + len(tokens)))

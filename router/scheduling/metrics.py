@@ -73,7 +73,7 @@ class Metrics:
         self.cache_queries.inc(request.prompt_len)
         self.cache_hits.inc(request.cached_tokens or 0)
 
-    def sampled(self, request: Request, count: int, drafts: int, now: float) -> None:
+    def generated(self, request: Request, count: int, now: float) -> None:
         self.generation_tokens.inc(count)
         if len(request.output_tokens) == count:
             self.first_token.observe(now - request.arrived_at)
@@ -81,9 +81,8 @@ class Metrics:
             self.between_tokens.observe(now - request.token_at)
         if request.interrupted_at is not None:
             self.pauses.observe(now - request.interrupted_at)
-        if drafts:
-            self.drafted.inc(drafts)
-            self.accepted.inc(count - 1)
+        request.token_at = now
+        request.interrupted_at = None
 
     def finished(self, request: Request, now: float) -> None:
         assert request.finish

@@ -2,9 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +18,6 @@ class Finish(NamedTuple):
     reason: str  # "stop", "length", "abort" or "error"
     matched: int | str | None = None  # the stop token or string
     error: RequestError | None = None
-
-
-class Reader(Protocol):
-    """Turns the sampled tokens into text."""
-
-    def push(self, token: int, is_stop: bool, may_stop: bool) -> str | None:
-        """Returns the stop string that this token completed."""
-
-    def close(self) -> None: ...
-
-
-class Constraint(Protocol):
-    def ready(self) -> bool:
-        """False while its call has used up its share of the router's time."""
-
-    def mask(self) -> np.ndarray: ...
-
-    def advance(self, token: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -55,10 +36,9 @@ class Request:
     id: str = ""
     salt: str = ""
     prompt_logprobs_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
-    reader: Reader | None = None
-    constraint: Constraint | None = None
     drafter: NgramDrafter | None = None
-    notify: Callable[[], None] = lambda: None  # called when there are new tokens, and at the end
+    constrained: bool = False  # by a grammar: it is scheduled only while it has `allowed`
+    allowed: np.ndarray | None = None  # bit mask over the vocabulary, for its next token
     twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
 
     output_tokens: list[Token] = field(default_factory=list)
@@ -101,6 +81,10 @@ class Request:
         return self._digests[block + 1]
 
     @property
+    def awaits_mask(self) -> bool:
+        return self.constrained and self.allowed is None
+
+    @property
     def most_positions(self) -> int:
         """The cache it can come to need. The last token sampled is never computed."""
         return self.prompt_len + max(0, self.max_tokens - 1)
@@ -127,11 +111,11 @@ class Request:
             self.versions.append((version, len(self.output_tokens)))
         self.tokens.append(token.id)
         self.output_tokens.append(token)
-        is_stop = token.id in self.sampling.stop_ids
-        may_stop = len(self.output_tokens) >= self.sampling.min_tokens
-        matched = self.reader and self.reader.push(token.id, is_stop, may_stop)
-        if is_stop or matched:
-            return Finish("stop", matched or token.id)
-        if self.constraint:
-            self.constraint.advance(token.id)
+        self.allowed = None
+        if token.id in self.sampling.stop_ids:
+            return Finish("stop", token.id)
         return Finish("length") if len(self.output_tokens) >= self.max_tokens else None
+
+    def truncate(self, num_output_tokens: int) -> None:
+        del self.output_tokens[num_output_tokens:]
+        del self.tokens[self.prompt_len + num_output_tokens :]

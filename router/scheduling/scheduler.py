@@ -1,6 +1,6 @@
 """The one scheduler. Prefill, decode, preemption and recovery are all "compute what is not computed yet".
 
-Plain Python: it hands out steps, and is told how they ended.
+Plain Python on token ids: it hands out steps, and is told how they ended. Text and grammars are in router/outputs.py.
 """
 
 import logging
@@ -53,6 +53,7 @@ class Scheduler:
         self.max_queued = max_queued
         self.recovery_timeout = recovery_timeout
         self.pending: dict[Route, list[PendingStep]] = {}  # oldest first
+        self.updated: dict[Request, None] = {}  # have new tokens or have ended; the output processor empties it
         self.paused = False
         self.superseded = False  # by another router
         self.version = "default"  # of the weights
@@ -103,10 +104,13 @@ class Scheduler:
             request.finish = finish
             self.admission.leave(request)
             self.quarantine.clear(request)
-            if request.reader:
-                request.reader.close()
-            self.metrics.finished(request, self.clock())
-            request.notify()
+            self.updated[request] = None
+
+    def end_at(self, request: Request, num_output_tokens: int, finish: Finish) -> None:
+        """For an end that shows only in the text. It replaces one that the same step brought at a later token."""
+        self.end(request, finish)
+        request.finish = finish
+        request.truncate(num_output_tokens)
 
     def fail(self, request: Request, error: RequestError) -> None:
         self.end(request, Finish("error", error=error))
@@ -128,7 +132,8 @@ class Scheduler:
             while route in running_by_route and self._has_room(route, stages):
                 allocations = self.quarantine.allowed(route, on_trial, self.pending)
                 quota = math.ceil(on_chain[chain_of(route)] / stages)
-                if (step := pack(route, allocations, quota, self.admission.make_room, self.fail)) is None:
+                step = pack(route, allocations, quota, self.admission.make_room)
+                if step is None:
                     break
                 new.append(self._launch(step))
         return new
@@ -202,12 +207,10 @@ class Scheduler:
         request = chunk.allocation.request
         before = len(request.output_tokens)
         finish = None
-        try:
-            for token in sampled:
-                if finish := request.append(token, self.version):
-                    break
-        except RequestError as error:
-            finish = Finish("error", error=error)
+        for token in sampled:
+            finish = request.append(token, self.version)
+            if finish:
+                break
         num_new = len(request.output_tokens) - before
         num_accepted = chunk.length - chunk.drafts + max(0, num_new - 1)
         if rows is not None:
@@ -218,13 +221,12 @@ class Scheduler:
             self.quarantine.clear(request)
         if chunk.drafts and request.drafter:
             request.drafter.learn(chunk.drafts, len(sampled) - 1)
+            self.metrics.drafted.inc(chunk.drafts)
+            self.metrics.accepted.inc(num_new - 1)
         if num_new:
-            self.metrics.sampled(request, num_new, chunk.drafts, now)
-            request.token_at = now
-            request.interrupted_at = None
+            self.updated[request] = None
             if not before:  # its call has had a prompt computed, so the others' prompts come next
                 request.call.turn = next(self.admission.orders)
-            request.notify()
         if not finish and len(request.tokens) > positions_of(chunk.allocation.route) and self._too_long(request):
             finish = Finish("length")
         if finish:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from router.errors import RequestError
 from router.scheduling.allocation import Allocation, ScheduledChunk
-from router.scheduling.request import Request
 from router.scheduling.routes import Route, max_step_tokens, prompt_step
 from shards.protocol.messages import BLOCK, Chunk, Output, Step
 
@@ -50,7 +48,6 @@ def pack(
     allocations: list[Allocation],
     quota: int,
     make_room: Callable[[Allocation, int], bool],
-    fail: Callable[[Request, RequestError], None],
 ) -> PendingStep | None:
     """Continuous batching with chunked prefill. At most `quota` requests decode, so that all stages have work."""
     step = PendingStep(route)
@@ -68,17 +65,13 @@ def pack(
     for allocation in (*decoding, *prefilling):
         if step.tokens == budget:
             break
-        if (constraint := allocation.request.constraint) and not constraint.ready():
+        if allocation.request.awaits_mask:
             continue
         end = allocation.next_end(budget - step.tokens)
         if allocation.closed or not make_room(allocation, end):
             continue
         drafts = _drafts(allocation, end, (budget - step.tokens) // len(decoding) - 1) if drafting else []
-        try:
-            chunk, hop_chunks = allocation.send(end, drafts)
-        except RequestError as error:
-            fail(allocation.request, error)
-            continue
+        chunk, hop_chunks = allocation.send(end, drafts)
         step.chunks.append(chunk)
         step.hop_chunks.append(hop_chunks)
         step.tokens += chunk.length
@@ -99,7 +92,7 @@ def _drafts(allocation: Allocation, end: int, most: int) -> list[int]:
     most = min(most, request.most_positions - end)
     if allocation.takes_snapshots:  # a snapshot needs a chunk that ends with the block
         most = min(most, -end % BLOCK)
-    if not request.drafter or request.constraint or most <= 0:
+    if not request.drafter or request.constrained or most <= 0:
         return []
     drafts = request.drafter.propose(most)
     return [] if drafts and allocation.grow(end + len(drafts)) else drafts
