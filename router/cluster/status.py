@@ -5,7 +5,7 @@ from typing import Any
 from router.cluster.membership import Member, Membership
 from router.scheduling.routes import Route
 
-SHARD_FIELDS = ("device", "dtype", "quantization", "backend", "weight_bytes", "cache_bytes")
+SHARD_FIELDS = ("device", "dtype", "quantization", "backend", "fallbacks", "weight_bytes", "cache_bytes")
 
 
 class Status:
