@@ -51,7 +51,7 @@ class Router:
 
     async def check_health(self) -> None:
         if self.engine.failure:
-            raise RuntimeError("The router's books can no longer be trusted") from self.engine.failure
+            raise RuntimeError("The router's state can no longer be trusted") from self.engine.failure
 
     def __del__(self) -> None:
         if engine := getattr(self, "engine", None):

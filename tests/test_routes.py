@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
-from router.scheduling.routes import format_spans, held_by_fewer, tiles
+from router.scheduling.routes import format_spans, held_by_fewer, runs_each_layer_once
 from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import Span
 from tests.toy import ToyShard
@@ -36,8 +36,8 @@ def test_equal_shards_hand_over_at_the_end_of_a_range():
 
 
 def test_tiling_allows_no_gap_and_no_repeat():
-    assert tiles([Span(0, 3), Span(4, 7)], 8)
-    assert not any(tiles([Span(0, 3), second], 8) for second in (Span(3, 7), Span(5, 7), Span(4, 6)))
+    assert runs_each_layer_once([Span(0, 3), Span(4, 7)], 8)
+    assert not any(runs_each_layer_once([Span(0, 3), second], 8) for second in (Span(3, 7), Span(5, 7), Span(4, 6)))
 
 
 def test_layers_without_a_spare():

@@ -1,4 +1,4 @@
-"""The metrics that are read off the router's books when Prometheus asks."""
+"""The metrics that are read from the router's state when Prometheus asks."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from router.cluster.membership import Membership
+from shards.protocol.messages import cdiv
 
 
 class Gauges(Collector):
@@ -31,11 +32,11 @@ class Gauges(Collector):
             "num_requests_waiting": ("Requests in the queue", len(admission.waiting)),
             "kv_cache_usage_perc": (
                 "The fullest shard's cache, 0 to 1",
-                max((p.cache_used for p in shards), default=0),
+                max((each.cache_used for each in shards), default=0),
             ),
             "layers_uncovered": ("Layers that no shard serves", sum(len(s.layers) for s in admission.missing())),
             "layers_without_spare": ("Layers with no second copy", sum(len(s.layers) for s in admission.missing(2))),
-            "links_broken": ("Links between shards that no route takes", sum(len(p.unreachable) for p in shards)),
+            "links_broken": ("Links between shards that no route takes", sum(len(each.unreachable) for each in shards)),
             "paused": ("1 while generation is paused", self.scheduler.paused),
         }
         for name, (text, value) in whole.items():
@@ -52,12 +53,18 @@ class Gauges(Collector):
             "up": ("1 while the shard serves", {name: name in ready for name in ranges}),
             "first_layer": ("The start of its range", {name: span.first for name, span in ranges.items()}),
             "last_layer": ("The end of its range", {name: span.last for name, span in ranges.items()}),
-            "cache_usage_perc": ("Cache held by running requests, 0 to 1", {p.name: p.cache_used for p in shards}),
-            "requests_running": ("Requests that run on it", {p.name: p.running for p in shards}),
-            "weight_bytes": ("Its weights", {p.name: p.info.weight_bytes for p in shards}),
-            "slowness": ("Its time for a layer, against the others'", {p.name: p.slowness for p in shards}),
-            "max_step_tokens": ("The largest step that it is sent", {p.name: p.step_limit.tokens for p in shards}),
-            "link_seconds": ("Half a ping", {p.name: p.link_seconds for p in shards}),
+            "cache_usage_perc": (
+                "Cache held by running requests, 0 to 1",
+                {each.name: each.cache_used for each in shards},
+            ),
+            "requests_running": ("Requests that run on it", {each.name: each.running for each in shards}),
+            "weight_bytes": ("Its weights", {each.name: each.info.weight_bytes for each in shards}),
+            "slowness": ("Its time for a layer, against the others'", {each.name: each.slowness for each in shards}),
+            "max_step_tokens": (
+                "The largest step that it is sent",
+                {each.name: each.step_limit.tokens for each in shards},
+            ),
+            "link_seconds": ("Half a ping", {each.name: each.link_seconds for each in shards}),
         }
         running_by_route = sorted(self.admission.running_by_route.items(), key=lambda on_route: len(on_route[1]))
         routes = [self.admission.next_route() or (), *dict(running_by_route)]  # the busiest comes last, and wins
@@ -77,7 +84,7 @@ class Gauges(Collector):
         )
         if layers:
             count = tokens.shape[1]
-            width = -(-count // max(1, self.max_expert_series // len(layers)))
+            width = cdiv(count, max(1, self.max_expert_series // len(layers)))
             firsts = range(0, count, width)
             names = [f"{at:03d}" if width == 1 else f"{at:03d}-{min(at + width, count) - 1:03d}" for at in firsts]
             for layer, sums in zip(layers, np.add.reduceat(tokens[layers], list(firsts), 1).tolist()):

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
+from router.cluster.member import Member
 from router.cluster.step_loop import StepLoop
 from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHandle
 from router.scheduling.routes import format_spans, held_by_fewer
@@ -18,47 +18,6 @@ log = logging.getLogger("lapstrake")
 POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
 LIST_SECONDS = 2.0  # a new worker takes longer than this to load
 FIRST_LOOK_SECONDS = 3.0
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0  # of a refused shard
-
-
-@dataclass(eq=False)
-class Member:
-    """A worker, whether or not it serves."""
-
-    worker: WorkerHandle
-    heartbeat: Heartbeat | None = None
-    info: ShardInfo | None = None  # once attached
-    shard: ShardState | None = None  # while it serves
-    refusal: str | None = None
-    refused_at: int = 0  # the weights' serial then: newer ones get it another try
-    retry_at: float = 0.0
-    retry_seconds: float = FIRST_RETRY_SECONDS
-    waits_for: str | None = None  # what keeps it from joining, where that is no fault of its own
-    silent: bool = False
-
-    @property
-    def state(self) -> str:
-        if self.shard:
-            return "draining" if self.shard.draining else "ready"
-        return "lost" if self.silent else "refused" if self.refusal else "loading"
-
-    @property
-    def reason(self) -> str | None:
-        """Why it does not serve, or not on every route."""
-        if self.shard:
-            others = ", ".join(sorted(other.name for other in self.shard.unreachable))
-            return f"Its activations do not reach {others}: check the network between their nodes." if others else None
-        if self.silent:
-            return "It does not answer, or makes no progress."
-        if self.refusal:
-            return self.refusal
-        if self.heartbeat and not self.heartbeat.loaded:
-            return "It is loading its weights and compiling its kernels."
-        return self.waits_for or "It is about to join."
-
-    @property
-    def has_router(self) -> bool:
-        return bool(self.heartbeat and self.heartbeat.router_alive and not self.silent)
 
 
 class Membership:
@@ -88,23 +47,26 @@ class Membership:
         watchers: dict[str, asyncio.Task] = {}
         began = self.scheduler.clock()
         while True:
-            if (workers := await self.directory.list_workers()) is not None:
-                for name in workers.keys() - watchers.keys():
-                    self.members[name] = Member(workers[name])
-                    watchers[name] = self.steps.tasks.spawn(self._watch(self.members[name]))
-                for name in watchers.keys() - workers.keys():
-                    watchers.pop(name).cancel()
-                    self.dismiss(self.members.pop(name))
-                look_is_over = self.scheduler.clock() - began > FIRST_LOOK_SECONDS
+            workers = await self.directory.list_workers()
+            if workers is not None:
+                self._update_watchers(watchers, workers)
                 members = self.members.values()
+                waited_enough = self.scheduler.clock() - began > FIRST_LOOK_SECONDS
                 if not self.steps.epoch:
-                    if (look_is_over or all(each.heartbeat for each in members)) and self._take_over():
+                    all_answered = all(each.heartbeat for each in members)
+                    if (all_answered or waited_enough) and self._take_over():
                         began = self.scheduler.clock()
-                elif look_is_over or all(
-                    each.info or (each.heartbeat and not each.heartbeat.loaded) for each in members
-                ):
+                elif waited_enough or all(each.info or each.is_loading for each in members):
                     self._looked.set()
             await asyncio.sleep(LIST_SECONDS if self._looked.is_set() else 0.1)
+
+    def _update_watchers(self, watchers: dict[str, asyncio.Task[None]], workers: dict[str, WorkerHandle]) -> None:
+        for name in workers.keys() - watchers.keys():
+            self.members[name] = Member(workers[name])
+            watchers[name] = self.steps.tasks.spawn(self._watch(self.members[name]))
+        for name in watchers.keys() - workers.keys():
+            watchers.pop(name).cancel()
+            self.dismiss(self.members.pop(name))
 
     def _take_over(self) -> bool:
         """Not while another router is at work, as in a rolling restart: its streams may finish first."""
@@ -149,7 +111,7 @@ class Membership:
     async def _ping(self, member: Member) -> Heartbeat:
         shard = member.shard
         began = self.scheduler.clock()
-        news: dict[str, Any] = {"running": 0, "demand": 0.0}
+        news: dict[str, float | str] = {"running": 0, "demand": 0.0}
         if shard:
             copies = sum(other.layers == shard.layers for other in self.admission.shards)
             demand = shard.running + len(self.admission.waiting) / max(1, copies)
@@ -183,15 +145,15 @@ class Membership:
         self.digests |= dict(weights.digests)
 
     async def _consider(self, member: Member, heartbeat: Heartbeat) -> None:
+        """Attaches a loaded worker, brings its weights up to date, and lets it serve if they are the service's."""
         member.waits_for = None
         if self.lock.locked():
             member.waits_for = "It joins once the weights have changed."
             return
-        if member.refusal and member.refused_at == self.weights.serial and self.scheduler.clock() < member.retry_at:
+        if member.is_backing_off(self.weights.serial, self.scheduler.clock()):
             return
-        trusted = (
-            heartbeat.settings_digest == self.settings_digest
-        )  # built with this router's settings, or let in by one like it
+        # It was built with this router's model settings, or let in by a router that had them.
+        trusted = heartbeat.settings_digest == self.settings_digest
         epoch = self.steps.epoch
         info = member.info = await wait_for_ticks(member.worker.attach(epoch), self.steps.hang_timeout)
         linked = await self.steps.transport.connect(heartbeat.node_id, info.address)
@@ -213,13 +175,16 @@ class Membership:
                 refusal = str(error)
         if self.lock.locked() or weights != self.weights or epoch != self.steps.epoch:
             return  # they changed meanwhile: next time
-        if other := [index for index, digest in info.digests.items() if self.digests.get(index, digest) != digest]:
-            where = f"layer {max(other)}" if max(other) >= 0 else "the embeddings or the head"
-            refusal = refusal or f"Its weights differ from the service's in {where}: give it the same checkpoint."
+        refusal = refusal or self._different_weights(info)
         if refusal:
-            return self._refuse(member, info.name, refusal)
+            if refusal != member.refusal:
+                log.error("Refused the shard %s. %s", info.name, refusal)
+            member.refuse(refusal, self.weights.serial, self.scheduler.clock())
+        else:
+            self._join(member, info, linked)
+
+    def _join(self, member: Member, info: ShardInfo, linked: bool) -> None:
         member.refusal = None
-        member.retry_seconds = FIRST_RETRY_SECONDS
         self.digests |= info.digests
         info = replace(info, name=self._free_name(info.name))
         self.ranges[info.name] = info.layers
@@ -229,6 +194,13 @@ class Membership:
         self.admission.join(member.shard)
         self.steps.wake()
         log.info("The shard %s has joined", member.shard)
+
+    def _different_weights(self, info: ShardInfo) -> str | None:
+        layers = [layer for layer, digest in info.digests.items() if self.digests.get(layer, digest) != digest]
+        if not layers:
+            return None
+        where = f"layer {max(layers)}" if max(layers) >= 0 else "the embeddings or the head"
+        return f"Its weights differ from the service's in {where}: give it the same checkpoint."
 
     def _unverifiable(self, info: ShardInfo) -> str | None:
         """A shard with other model settings may hold another fine-tune, which only a comparison can rule out."""
@@ -243,20 +215,11 @@ class Membership:
             "start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
         )
 
-    def _refuse(self, member: Member, name: str, refusal: str) -> None:
-        """It is tried again, ever more rarely, since the cause may go: a folder comes back, or a file is replaced."""
-        if refusal != member.refusal:
-            log.error("Refused the shard %s. %s", name, refusal)
-            member.retry_seconds = FIRST_RETRY_SECONDS
-        member.refusal = refusal
-        member.refused_at = self.weights.serial
-        member.retry_at = self.scheduler.clock() + member.retry_seconds
-        member.retry_seconds = min(2 * member.retry_seconds, LONGEST_RETRY_SECONDS)
-
     def _free_name(self, name: str) -> str:
         """Replicas share their deployment's name, and Serve's ranks change as they come and go."""
         taken = {shard.name for shard in self.admission.shards}
-        return next(each for at in count() if (each := f"{name}.{at}" if at else name) not in taken)
+        candidates = (f"{name}.{number}" if number else name for number in count())
+        return next(each for each in candidates if each not in taken)
 
     def mismatch(self, info: ShardInfo) -> str | None:
         for key, value in self.model_identity.items():

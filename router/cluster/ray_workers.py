@@ -21,7 +21,7 @@ class RayWorker:
     def __init__(self, actor: ray.actor.ActorHandle) -> None:
         self.actor = actor
 
-    async def ping(self, **news: Any) -> Heartbeat:
+    async def ping(self, **news: float | str) -> Heartbeat:
         return await _result(self.actor.ping.remote(**news))
 
     async def attach(self, epoch: str) -> ShardInfo:
@@ -33,7 +33,8 @@ class RayWorker:
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo:
         return await _result(self.actor.hold_weights.remote(weights, if_changed=if_changed))
 
-    async def probe(self, receiver: "RayWorker") -> None:
+    async def probe(self, receiver: WorkerHandle) -> None:
+        assert isinstance(receiver, RayWorker)
         received = receiver.actor.receive_probe.remote(self.actor.send_probe.remote())
         try:
             await _result(received)

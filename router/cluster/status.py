@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from router.cluster.membership import Member, Membership
+from router.cluster.member import Member
+from router.cluster.membership import Membership
 from router.scheduling.routes import Route
 
 SHARD_FIELDS = ("device", "dtype", "quantization", "backend", "fallbacks", "weight_bytes", "cache_bytes")

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from router.cluster.membership import Member, Membership
+from router.cluster.member import Member
+from router.cluster.membership import Membership
 from router.cluster.workers import WorkerLost
 from router.errors import RequestError
 from router.scheduling.routes import format_spans, held_by_fewer
@@ -48,9 +48,8 @@ class Updater:
 
     async def rename(self, version: str) -> None:
         async with self.membership.lock:
-            await self._commit(
-                self.membership.weights._replace(serial=self.membership.weights.serial + 1, version=version)
-            )
+            old = self.membership.weights
+            await self._commit(old._replace(serial=old.serial + 1, version=version))
 
     async def update(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
         """Returns how many requests waited through it."""
@@ -59,11 +58,14 @@ class Updater:
             old = self.membership.weights
             members = self._participants()
             serial = old.serial + 1
-            new = Weights(serial, old.version if version is None else version, str(folder), None, serial)
+            new = Weights(
+                serial=serial, version=old.version if version is None else version, folder=str(folder), loaded_at=serial
+            )
             members = await self._validate(members, new)
             new = new._replace(archive=await asyncio.to_thread(self._copy, folder))
             try:
-                await self._stop("abort" if abort else "in_place" if self.held else "retract")
+                keeping_requests = "in_place" if self.held else "retract"  # a pause has chosen its own mode
+                await self._stop("abort" if abort else keeping_requests)
                 await self._overwrite(members, old, new)
                 self.held |= keep_pause
             finally:
@@ -173,10 +175,12 @@ class Updater:
             if isinstance(result, BaseException):
                 self.membership.dismiss(member)
 
-    async def _each(self, members: list[Member], method: str, weights: Weights) -> list[Any]:
+    async def _each(
+        self, members: list[Member], method: str, weights: Weights
+    ) -> list[ShardInfo | BaseException | None]:
         """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
 
-        async def call(member: Member) -> Any:
+        async def call(member: Member) -> ShardInfo | BaseException | None:
             answer = asyncio.ensure_future(getattr(member.worker, method)(weights))
             while not answer.done() and not member.silent:
                 await asyncio.wait([answer], timeout=0.25)

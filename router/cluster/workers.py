@@ -1,7 +1,7 @@
 """What the router needs of the workers and of the way to them. ray_workers.py and transport.py provide it."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from router.scheduling.steps import PendingStep
 from shards.protocol.messages import Heartbeat, Output, ShardInfo, Weights
@@ -25,7 +25,7 @@ class CallFailed(WorkerError):
 class WorkerHandle(Protocol):
     """One incarnation of a worker. shards/actor/worker.py describes the calls, which raise only `WorkerError`."""
 
-    async def ping(self, **news: Any) -> Heartbeat: ...
+    async def ping(self, **news: float | str) -> Heartbeat: ...
 
     async def attach(self, epoch: str) -> ShardInfo: ...
 
@@ -33,7 +33,7 @@ class WorkerHandle(Protocol):
 
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo: ...
 
-    async def probe(self, receiver: Any) -> None:
+    async def probe(self, receiver: "WorkerHandle") -> None:
         """Returns once an object has passed from this worker to another, by the way that large activations take."""
 
 

@@ -1,6 +1,5 @@
 """A request's stay on one route: the sequence slot, blocks and state slots that it holds on each hop."""
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
 from router.scheduling.shard_state import ShardState
-from shards.protocol.messages import BLOCK, Chunk, SequenceInit, Span
+from shards.protocol.messages import BLOCK, Chunk, SequenceInit, Span, cdiv
 
 
 class Prefix(NamedTuple):
@@ -37,7 +36,9 @@ def _has_block(request: Request, route: Route, index: int) -> bool:
     rows = None
     for shard, span in route:
         entry = shard.blocks.cached.get((digest, span))
-        if entry is None or not (rows is None or rows is entry.routed_experts or (rows == entry.routed_experts).all()):
+        if entry is None:
+            return False
+        if rows is not None and rows is not entry.routed_experts and (rows != entry.routed_experts).any():
             return False
         rows = entry.routed_experts
     return rows is None or request.routed_experts.agrees(index, rows)
@@ -48,7 +49,7 @@ def fits(request: Request, route: Route, prefix: Prefix) -> bool:
     for shard, span in route:
         numbers = (shard.blocks.cached[request.digest(index), span].number for index in range(prefix.usable))
         shared = sum(number in shard.blocks.holders for number in numbers)
-        needed = math.ceil(len(request.tokens) / BLOCK) - shared
+        needed = cdiv(len(request.tokens), BLOCK) - shared
         if needed + shard.running > shard.blocks.available:
             return False
     return True

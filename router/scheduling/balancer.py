@@ -10,7 +10,7 @@ from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import BLOCK, HopReport, Span
 
 EQUAL_WITHIN = 1.25  # shards whose measured speeds differ by less count as equal
-STICKY = 1.06  # a hand-over moves only for this gain: each one in use is a batch of its own
+STICKY = 1.06  # hysteresis: a hand-over moves only for this gain, since each one in use is a batch of its own
 HOP_SECONDS = 0.001  # the least that a hop costs
 PROMPT_TOKENS_PER_STEP = 16  # roughly how many prompt tokens cost as much as one decoded token
 TYPICAL_ANSWER = 128  # tokens, for weighing a route's speed against its cached prefix
@@ -24,31 +24,36 @@ class Balancer:
     def __init__(self, num_layers: int, move_hand_overs: bool = True) -> None:
         self.num_layers = num_layers
         self.move_hand_overs = move_hand_overs
-        self.usual: dict[int, float] = {}  # seconds a layer at slowness 1, by the bit length of the step's tokens
+        self.layer_seconds: dict[int, float] = {}  # at slowness 1, by the bit length of the step's tokens
         self.head_layers = 1.0  # the head and sampling, in layers
         self.recent: dict[Route, None] = {}  # oldest first
-        self.crowds: dict[Chain, float] = {}  # the most requests that each has had lately
+        self.peak_running: dict[Chain, float] = {}  # each chain's most requests, decaying over time
 
     def measure(self, route: Route, tokens: int, num_samples: int, reports: Sequence[HopReport]) -> None:
         """A step's time depends on its size too, so each hop is compared with what is usual for that size."""
         seconds = [max(report.layer_seconds, 1e-7) / len(report.span.layers) for report in reports]
         level = geometric_mean(each / hop.shard.slowness for each, hop in zip(seconds, route))
-        usual = self.usual[tokens.bit_length()] = _toward(self.usual.get(tokens.bit_length(), level), level, 0.25)
+        usual = self.layer_seconds[tokens.bit_length()] = _moving_average(
+            self.layer_seconds.get(tokens.bit_length(), level), level, 0.25
+        )
         for each, hop in zip(seconds, route):
-            hop.shard.slowness = _toward(hop.shard.slowness, each / usual, 0.08)
+            hop.shard.slowness = _moving_average(hop.shard.slowness, each / usual, 0.08)
         if num_samples == tokens:
-            self.head_layers = _toward(self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08)
+            self.head_layers = _moving_average(
+                self.head_layers, max(reports[-1].head_seconds / seconds[-1], 0.01), 0.08
+            )
 
     def age(self, shards: Sequence[ShardState], seconds: float) -> None:
+        """Exponential decay of what was measured."""
         kept = math.exp(-seconds / FORGET_SECONDS)
         for shard in shards:
             if not shard.running:
                 shard.slowness **= kept
-        self.crowds = {chain: crowd * kept for chain, crowd in self.crowds.items() if crowd >= 1}
+        self.peak_running = {chain: peak * kept for chain, peak in self.peak_running.items() if peak >= 1}
 
     def count(self, chain: Chain, load: Load) -> None:
         running = sum(count for route, count in load.items() if chain_of(route) == chain)
-        self.crowds[chain] = max(running, self.crowds.get(chain, 0))
+        self.peak_running[chain] = max(running, self.peak_running.get(chain, 0))
 
     def remember(self, route: Route) -> None:
         self.recent.pop(route, None)
@@ -58,7 +63,7 @@ class Balancer:
 
     def forget(self, shard: ShardState) -> None:
         self.recent = {route: None for route in self.recent if shard not in chain_of(route)}
-        self.crowds = {chain: crowd for chain, crowd in self.crowds.items() if shard not in chain}
+        self.peak_running = {chain: peak for chain, peak in self.peak_running.items() if shard not in chain}
 
     def propose(
         self, shards: Sequence[ShardState], load: Load, tokens: int, answer: int
@@ -78,12 +83,12 @@ class Balancer:
 
     def expected_seconds(self, route: Route, tokens: int) -> float:
         """The computing time of a step, from the nearest size that was measured."""
-        if not self.usual:
+        if not self.layer_seconds:
             return 0.0
         size = tokens.bit_length()
-        nearest = min(self.usual, key=lambda measured: abs(measured - size))
+        nearest = min(self.layer_seconds, key=lambda measured: abs(measured - size))
         layers = sum(len(span.layers) * shard.slowness for shard, span in route)
-        return layers * self.usual[nearest] * 2 ** max(0, size - nearest)
+        return layers * self.layer_seconds[nearest] * 2 ** max(0, size - nearest)
 
     def cost(self, route: Route, load: Load, uncached: int, new_tokens: int) -> float:
         """Roughly the seconds to an answer. Busier and fuller shards break ties."""
@@ -99,7 +104,7 @@ class Balancer:
         return layers * self._layer_seconds(slowness)
 
     def _layer_seconds(self, slowness: float) -> float:
-        return slowness * (self.usual[min(self.usual)] if self.usual else 0.001)
+        return slowness * (self.layer_seconds[min(self.layer_seconds)] if self.layer_seconds else 0.001)
 
     def _busy(self, load: Load) -> dict[ShardState, float]:
         busy: dict[ShardState, float] = defaultdict(float)
@@ -121,29 +126,33 @@ class Balancer:
 
         A lone token waits for the whole trip; a full pipeline, or a prompt of many chunks, for the busiest stage.
         """
-        paces = [hop.shard.slowness for hop in route]
+        slownesses = [hop.shard.slowness for hop in route]
         if _equal(chain_of(route)):
-            paces = [geometric_mean(paces)] * len(paces)
+            slownesses = [geometric_mean(slownesses)] * len(slownesses)
         own: dict[str, float] = defaultdict(float)
-        for hop, pace in zip(route, paces):
-            own[hop.shard.info.hardware] += self._seconds(hop, pace)
+        for hop, slowness in zip(route, slownesses):
+            own[hop.shard.info.hardware] += self._seconds(hop, slowness)
         trip = sum(own.values()) + sum(hop.shard.link_seconds + HOP_SECONDS for hop in route)
         # A smooth maximum, so that easing the second busiest stage counts too.
         busiest = sum((others.get(name, 0) + count * seconds) ** 8 for name, seconds in own.items()) ** (1 / 8)
-        hop_chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
-        own[route[-1].shard.info.hardware] -= self.head_layers * self._layer_seconds(paces[-1])  # a prompt skips it
-        return max(trip, busiest), (trip + (hop_chunks - 1) * max(own.values())) / hop_chunks
+        num_chunks = max(1.0, uncached / prompt_step(route, max(1, uncached)))
+        own[route[-1].shard.info.hardware] -= self.head_layers * self._layer_seconds(
+            slownesses[-1]
+        )  # a prompt skips it
+        return max(trip, busiest), (trip + (num_chunks - 1) * max(own.values())) / num_chunks
 
     def _hand_over(self, chain: Chain, load: Load, tokens: int, answer: int) -> Route:
-        """Moves one hand-over at a time, from the ones in use or else from the ends of the ranges."""
+        """Coordinate descent on the hand-over layers, from the ones in use or else from the ends of the ranges."""
         if not self.move_hand_overs:
             return cut(chain)
         start = next((route for route in reversed(self.recent) if load.get(route) and chain_of(route) == chain), None)
         start = start or cut(chain)
         others, count = self._others(chain, load)
         # Each hand-over is a batch of its own, so plan for the load that is coming and not for each stage of its rise.
-        count = max(count, 0 if _equal(chain) else int(self.crowds.get(chain, 0)))
-        count, answer = (max(count, 2 * len(chain)), TYPICAL_ANSWER) if count > 1 else (1, answer)
+        count = max(count, 0 if _equal(chain) else int(self.peak_running.get(chain, 0)))
+        if count > 1:
+            count = max(count, 2 * len(chain))
+            answer = TYPICAL_ANSWER
 
         def cost(ends: list[int]) -> float:
             step, prompt = self._step_seconds(cut(chain, ends), others, count, tokens)
@@ -163,6 +172,6 @@ def _equal(chain: Chain) -> bool:
     return max(shard.slowness for shard in chain) < EQUAL_WITHIN * min(shard.slowness for shard in chain)
 
 
-def _toward(old: float, new: float, rate: float) -> float:
-    """A running geometric mean, which one outlier cannot carry far."""
+def _moving_average(old: float, new: float, rate: float) -> float:
+    """An exponential moving average in log space. Each sample is clipped, so that an outlier cannot carry it far."""
     return old * min(max(new / old, 0.25), 4) ** rate

@@ -39,7 +39,7 @@ class Metrics:
         self.rejections = counter("admission_rejections", "Calls answered with 429")
         self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard")
         self.drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted by prompt lookup")
-        self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that stood")
+        self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
         self.expert_bytes_sent = counter("routed_experts_sent_bytes", "Routed experts returned, before base64")
         self.expert_bytes_saved = counter("routed_experts_saved_bytes", "Routed experts that an offset left out")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
@@ -54,12 +54,18 @@ class Metrics:
         self._finishes = family(Counter, "request_success", "Ended requests", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
             self._finishes.labels(model_name, reason)
-        self._by_shard = (  # outside the registry: see `of_shards`
+        # Outside the registry: see `of_shards`.
+        self._by_shard = (
             family(Histogram, "shard_step_seconds", "A shard's computing time for a step", "shard", buckets=SECONDS),
-            family(Histogram, "hop_transfer_seconds", "From a step's input being ready to the shard taking it up",
-                   "shard", buckets=SECONDS),
+            family(
+                Histogram,
+                "hop_transfer_seconds",
+                "From a step's input being ready to the shard taking it up",
+                "shard",
+                buckets=SECONDS,
+            ),
             family(Counter, "hop_sent_bytes", "Activations that a shard passed on", "shard"),
-        )  # fmt: skip
+        )
         for each in self._by_shard:
             self.registry.unregister(each)
         self._shards: dict[str, list[Any]] = {}

@@ -8,7 +8,8 @@ from router.scheduling.request import Request
 from router.scheduling.routes import Route, chain_of
 from router.scheduling.shard_state import ShardState
 
-SUSPECT, GUILTY = 2, 4  # strikes at which a request must run alone, and at which it fails
+SUSPECT = 2  # strikes at which a request must run alone
+GUILTY = 4  # strikes at which it fails
 FREE_SETBACKS = 8  # failures without a strike, so that even those cannot go on for ever
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 
 
 class RoutedExperts:
@@ -31,7 +31,7 @@ class RoutedExperts:
         """Positions start:end, which must not be empty. The cost follows their number, not the context."""
         if end > self.length:
             raise RuntimeError(f"The routed experts of positions {self.length} to {end - 1} are missing")
-        joined = np.concatenate(self.blocks[start // BLOCK : -(-end // BLOCK)])
+        joined = np.concatenate(self.blocks[start // BLOCK : cdiv(end, BLOCK)])
         return joined[start % BLOCK : start % BLOCK + end - start]
 
     def agrees(self, index: int, block: np.ndarray) -> bool:

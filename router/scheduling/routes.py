@@ -17,7 +17,7 @@ class Hop(NamedTuple):
 
 
 Route = tuple[Hop, ...]
-Chain = tuple[ShardState, ...]
+Chain = tuple[ShardState, ...]  # a route's shards, before its hand-overs are chosen
 
 
 def chain_of(route: Route) -> Chain:
@@ -45,11 +45,12 @@ def is_connected(route: Route) -> bool:
 def prompt_step(route: Route, tokens: int) -> int:
     """How many of these prompt tokens a step should hold.
 
-    In steps of c they take tokens / c + stages - 1 turns of c + overhead each, which is least at this square root.
+    The micro-batch size c that minimises the pipeline's time, (tokens / c + stages - 1) * (c + overhead).
     """
     most = max_step_tokens(route)
     overhead = max(hop.shard.info.step_overhead for hop in route)
-    if (stages := stages_of(route)) == 1 or not overhead:
+    stages = stages_of(route)
+    if stages == 1 or not overhead:
         return most
     return min(most, BLOCK * math.ceil(math.sqrt(tokens * overhead / (stages - 1)) / BLOCK))
 
@@ -61,7 +62,7 @@ def cut(chain: Chain, ends: Sequence[int] | None = None) -> Route:
 
 
 def chains(shards: Sequence[ShardState], num_layers: int, price: Callable[[Hop], float]) -> list[Chain]:
-    """The cheapest few ways through the model, cheapest first. Empty where there is none."""
+    """Beam search for the cheapest few ways through the model, cheapest first. Empty where there is none."""
     reaching: dict[ShardState, list[tuple[float, Chain]]] = {}
     for shard in sorted(shards, key=_last_layer):
         found: list[tuple[float, Chain]] = []
@@ -100,7 +101,7 @@ def _cheapest(found: list[tuple[float, Chain]]) -> list[tuple[float, Chain]]:
     return sorted(found, key=lambda item: item[0])[:BEAM]
 
 
-def tiles(spans: Iterable[Span], num_layers: int) -> bool:
+def runs_each_layer_once(spans: Iterable[Span], num_layers: int) -> bool:
     return [layer for span in spans for layer in span.layers] == list(range(num_layers))
 
 

@@ -25,8 +25,8 @@ from router.scheduling.routes import (
     is_connected,
     largest_cache,
     positions_of,
+    runs_each_layer_once,
     stages_of,
-    tiles,
 )
 from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep, pack
@@ -141,10 +141,13 @@ class Scheduler:
     def _has_room(self, route: Route, stages: int) -> bool:
         """Pipeline parallelism: a micro-batch for each stage. Pure prefill gets one more, to keep the first busy."""
         pending = self.pending.get(route, ())
-        return len(pending) < stages or (1 < stages == len(pending) and not any(each.num_samples for each in pending))
+        is_pure_prefill = not any(step.num_samples for step in pending)
+        return len(pending) < (stages + 1 if stages > 1 and is_pure_prefill else stages)
 
     def _admit(self) -> None:
-        for allocation in [] if self.paused else self.admission.admit():
+        if self.paused:
+            return
+        for allocation in self.admission.admit():
             request = allocation.request
             request.stranded_at = None
             if request.cached_tokens is None:
@@ -171,7 +174,7 @@ class Scheduler:
         while pending and (result := pending[0].outcome) is not None:
             if isinstance(result, BaseException):
                 return self._failed(pending[0], result)
-            if not tiles((hop.span for hop in result.hops), self.admission.num_layers):
+            if not runs_each_layer_once((hop.span for hop in result.hops), self.admission.num_layers):
                 spans = format_spans(hop.span for hop in result.hops)
                 return self._failed(pending[0], RuntimeError(f"The hops ran layers {spans}, not each layer once"))
             self._succeeded(pending.pop(0), result)
@@ -185,11 +188,8 @@ class Scheduler:
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None  # [tokens, layers, top_k]
         for chunk, sampled, prompt_logprobs in zip(step.chunks, output.sampled, output.prompt_logprobs):
-            if (
-                not chunk.allocation.closed
-                and (sampled or prompt_logprobs)
-                and NOT_FINITE in (each.id for each in sampled + prompt_logprobs)
-            ):
+            is_finite = all(token.id != NOT_FINITE for token in sampled + prompt_logprobs)
+            if not chunk.allocation.closed and not is_finite:
                 chunk.allocation.withdraw()
                 self.fail(chunk.allocation.request, RequestError(NOT_FINITE_MESSAGE, status=500))
             if not chunk.allocation.closed:

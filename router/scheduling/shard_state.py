@@ -1,4 +1,4 @@
-"""The router's books on one shard worker."""
+"""The router's record of one shard worker: its cache, its limits and its measured speed."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class ShardState:
         self.states = BlockPool(info.states)
         self.step_limit = StepLimit(info.max_step_tokens)
         self.unreachable: set[ShardState] = set()  # the shards that its activations do not get to
-        self.address = ""  # of its links, where it shares the router's node
+        self.address = ""  # of its local socket, where it shares the router's node
         self.draining = False
         self.slowness = 1.0  # its time for a layer, against the other shards'
         self.link_seconds = 0.0

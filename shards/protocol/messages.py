@@ -61,7 +61,7 @@ NOT_FINITE = -1  # a token's id where its logits held NaN or infinity
 
 
 class SequenceInit(NamedTuple):
-    """Starts a request's life in a sequence slot, and replaces whatever the sequence slot held."""
+    """Starts a request's life in a sequence slot, and replaces whatever the slot held."""
 
     sampling: Sampling
     prompt_len: int
@@ -78,10 +78,10 @@ class Chunk(NamedTuple):
     tokens: list[int]
     blocks: list[int]  # added to the sequence slot's block table
     init: SequenceInit | None = None
-    num_samples: int = 0  # trailing positions to draw a next token at; those after the first hold drafted tokens
+    num_samples: int = 0  # trailing positions that sample a token; those after the first hold drafted tokens
     targets: tuple[int, list[int]] | None = None  # (first row, the token after each row from there) to score
     experts: np.ndarray | None = None  # [n, span, top_k], forced on the first n tokens
-    allowed: np.ndarray | None = None  # bit mask over the vocabulary for the draw
+    allowed: np.ndarray | None = None  # bit mask over the vocabulary, from a grammar
     save: int = -1  # slot that takes a snapshot of the state after this chunk
 
 
@@ -148,7 +148,7 @@ class ShardInfo:
     step_overhead: int = 0  # what any step of a prompt costs, for reading the weights, in tokens; 0: not known
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
-    address: str = ""  # of its links
+    address: str = ""  # of its local socket
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
 
 
