@@ -2,12 +2,12 @@
 
 import hmac
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.requests import Request as Http
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -17,56 +17,65 @@ from router.api.controls import Controls
 from router.api.generation import Service
 from router.api.http import error_response, unexpected
 from router.api.info import Info
+from router.api.openai import OpenAIResponder
 from router.api.origin import from_another_origin
 from router.api.page import page
-from router.api.preparer import prepare
-from router.api.schemas import ChatCompletionRequest, CompletionRequest, GenerateRequest
+from router.api.preparer import make_responder
+from router.api.schemas import BaseSchema, ChatCompletionRequest, CompletionRequest, GenerateRequest
 from router.api.sglang import GenerateResponder
 from router.errors import RequestError
 
-Handler = Callable[[Http], Awaitable[Response]]
+Handler = Callable[[HttpRequest], Awaitable[Response]]
+AccessCheck = Callable[[HttpRequest], None]  # raises RequestError
 
 
 class Access(NamedTuple):
+    """The server's keys. Each method is the `AccessCheck` of one kind of route."""
+
     api_key: str | None = None
     admin_key: str | None = None
     open_controls: bool = False
 
-    def anyone(self, http: Http) -> None:
+    def anyone(self, raw_request: HttpRequest) -> None:
         pass
 
-    def user(self, http: Http) -> None:
-        if self.api_key and not _presents(http, self.api_key, self.admin_key):
+    def user(self, raw_request: HttpRequest) -> None:
+        if self.api_key and not _has_bearer_key(raw_request, self.api_key, self.admin_key):
             raise RequestError("Send the API key as `Authorization: Bearer KEY`.", status=401)
 
-    def admin(self, http: Http) -> None:
-        if from_another_origin(http.headers):
+    def admin(self, raw_request: HttpRequest) -> None:
+        if from_another_origin(raw_request.headers):
             raise RequestError("Controls take no requests from a web page of another origin.", status=403)
         if self.open_controls:
-            return self.user(http)
+            return self.user(raw_request)
         if not self.admin_key:
-            self.user(http)
+            self.user(raw_request)
             raise RequestError("Controls are off: set LAPSTRAKE_ADMIN_KEY or `open_controls`.", status=403)
-        if not _presents(http, self.admin_key):
+        if not _has_bearer_key(raw_request, self.admin_key):
             raise RequestError("Send the admin key as `Authorization: Bearer KEY`.", status=401)
 
 
-def _presents(http: Http, *keys: str | None) -> bool:
-    scheme, _, given = http.headers.get("authorization", "").encode("latin-1").partition(b" ")
+def _has_bearer_key(raw_request: HttpRequest, *keys: str | None) -> bool:
+    scheme, _, given = raw_request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     return scheme.lower() == b"bearer" and any(hmac.compare_digest(given.strip(), key.encode()) for key in keys if key)
 
 
 def make_app(service: Service, info: Info, controls: Controls, access: Access) -> Starlette:
-    def generating(answer: Any, body: Any) -> Handler:
-        async def handler(http: Http) -> Response:
-            async with service.uploads.receive(http) as upload:
-                service.engine.require_room(1)  # before any work is spent on it
-                prepared = await service.preparer.run(upload, prepare, answer, body)
-            return await prepared.respond(service)
+    def generating(responder_class: type[OpenAIResponder | GenerateResponder], schema: type[BaseSchema]) -> Handler:
+        """Receives the body, parses and tokenises it off the event loop, then generates and responds."""
+
+        async def handler(raw_request: HttpRequest) -> Response:
+            async with service.uploads.receive(raw_request) as upload:
+                service.engine.require_room(1)  # a full queue answers 429 before the body is parsed
+                responder: OpenAIResponder | GenerateResponder = await service.preparer.run(
+                    upload, make_responder, responder_class, schema
+                )
+            return await responder.respond(service)
 
         return handler
 
-    table: list[tuple[str, str, Handler, Callable[[Http], None]]] = [
+    # Methods, paths, handler, and who may call it.
+    table: list[tuple[str, str, Handler, AccessCheck]] = [
         ("GET", "/", page, access.anyone),
         ("GET", "/health", info.health, access.anyone),
         ("GET", "/health_generate", info.health, access.user),
@@ -97,22 +106,28 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
         for path in paths.split()
     ]
 
-    async def not_offered(http: Http, error: Any) -> Response:
-        async def refuse(http: Http) -> Response:
+    async def not_offered(raw_request: HttpRequest, error: Exception) -> Response:
+        """Starlette's own 404 and 405, in our error format and behind the API key."""
+        assert isinstance(error, HTTPException)
+
+        async def refuse(raw_request: HttpRequest) -> Response:
             if error.status_code == 405:
+                assert error.headers
                 raise RequestError(f"This route takes {error.headers['Allow']}.", status=405)
             raise RequestError("This route is not offered: the server only generates text.", status=404)
 
-        return await _guarded(refuse, access.user)(http)
+        return await _guarded(refuse, access.user)(raw_request)
 
     return Starlette(routes=routes, exception_handlers={HTTPException: not_offered})
 
 
-def _guarded(handler: Handler, check: Callable[[Http], None]) -> Handler:
-    async def guarded(http: Http) -> Response:
+def _guarded(handler: Handler, check: AccessCheck) -> Handler:
+    """Checks access first, and turns any exception into an error response."""
+
+    async def guarded(raw_request: HttpRequest) -> Response:
         try:
-            check(http)
-            return await handler(http)
+            check(raw_request)
+            return await handler(raw_request)
         except RequestError as error:
             return error_response(error)
         except ClientDisconnect:

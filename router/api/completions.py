@@ -1,54 +1,61 @@
 """POST /v1/completions."""
 
 import codecs
-from typing import Any
+from dataclasses import replace
 
+from router.api import long_json
 from router.api.generation import Choice
-from router.api.input_processor import InputProcessor
-from router.api.long_json import array
-from router.api.openai import Json, OpenAIResponder, text_at
+from router.api.input_processor import InputProcessor, as_batch
+from router.api.openai import OpenAIResponder, delta_text
 from router.api.schemas import CompletionRequest
+from router.json_types import Json
 from shards.protocol.messages import Token
 
 DEFAULT_MAX_TOKENS = 16
 
 
-class _Offsets:
+class _TextOffsets:
     """Where each token starts in a choice's text, counted in characters."""
 
     def __init__(self) -> None:
         self.length = 0
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def next(self, data: bytes) -> int:
+    def advance(self, data: bytes) -> int:
+        """Takes the next token's bytes, and returns its offset."""
         start = self.length
         self.length += len(self.decoder.decode(data))
         return start
 
 
 class CompletionResponder(OpenAIResponder):
-    prefix = "cmpl"
-    kind = "text_completion"
-    chunk_kind = "text_completion"
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
     body: CompletionRequest
 
     def __init__(self, processor: InputProcessor, body: CompletionRequest) -> None:
         super().__init__(processor, body)
-        self.offsets: dict[int, _Offsets] = {}  # by choice, once its stream has begun
-        single = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
-        given: list[Any] = [body.prompt] if single else list(body.prompt)
-        prompts = processor.encode(given, [body] * len(given), body.add_special_tokens, "prompt")
-        for prompt, tokens, grammar in zip(given, prompts, processor.grammars_for(body.json_schema, prompts)):
+        self.offsets: dict[int, _TextOffsets] = {}  # by choice, from its first delta on
+        prompts, _ = as_batch(body.prompt)
+        encoded = processor.encode_prompts(
+            prompts, [body] * len(prompts), add_special_tokens=body.add_special_tokens, param="prompt"
+        )
+        grammars = processor.grammars_for(body.json_schema, encoded)
+        for prompt, tokens, grammar in zip(prompts, encoded, grammars):
             echo = ""
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else processor.vocabulary.decode(prompt)
-            params = self.params(
+            params = self.generation_params(
                 processor,
                 tokens,
                 "prompt",
                 grammar=grammar,
                 logprobs=body.logprobs,
                 default_max_tokens=DEFAULT_MAX_TOKENS,
+            )
+            params = replace(
+                params,
                 prompt_logprobs_from=1 if body.echo and body.logprobs is not None else None,
                 echo=echo,
                 returns_prompt=body.return_token_ids or body.return_prompt_token_ids,
@@ -56,48 +63,51 @@ class CompletionResponder(OpenAIResponder):
             self.per_prompt.append(params)
         body.drop("prompt", "response_format")
 
-    def whole(self, index: int, choice: Choice) -> Json:
-        return self._piece(index, choice, choice.text, choice.request.output_tokens)
+    def full_choice(self, index: int, choice: Choice) -> Json:
+        return self._delta_choice(index, choice, choice.text, choice.request.output_tokens)
 
-    def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
-        return self._piece(index, choice, text_at(choice, at, last), choice.request.output_tokens[at : at + 1])
+    def stream_choice(self, index: int, choice: Choice, position: int, last: bool) -> Json:
+        text = delta_text(choice, position, last)
+        tokens = choice.request.output_tokens[position : position + 1]
+        return self._delta_choice(index, choice, text, tokens)
 
-    def _piece(self, index: int, choice: Choice, text: str, tokens: list[Token]) -> Json:
+    def _delta_choice(self, index: int, choice: Choice, text: str, tokens: list[Token]) -> Json:
+        """A choice's first delta also carries what was asked of its prompt."""
         body = self.body
-        piece: Json = {"text": text, "logprobs": None}
+        entry: Json = {"text": text, "logprobs": None}
         if body.return_token_ids:
-            piece["token_ids"] = [token.id for token in tokens]
+            entry["token_ids"] = [token.id for token in tokens]
         if index not in self.offsets:
-            self.offsets[index] = _Offsets()
+            self.offsets[index] = _TextOffsets()
             params = self.per_prompt[index // body.n]
             if params.returns_prompt:
-                piece["prompt_token_ids"] = array(params.tokens)
+                entry["prompt_token_ids"] = long_json.array(params.tokens)
             if body.echo:
-                piece["text"] = params.echo + text
+                entry["text"] = params.echo + text
                 tokens = [Token(params.tokens[0]), *choice.request.prompt_logprobs, *tokens]
         if body.logprobs is not None:
-            piece["logprobs"] = self._logprobs(index, choice, tokens, body.logprobs)
-        return piece
+            entry["logprobs"] = self._logprobs(index, choice, tokens, body.logprobs)
+        return entry
 
-    def _logprobs(self, index: int, choice: Choice, tokens: list[Token], alternatives: int) -> Json:
+    def _logprobs(self, index: int, choice: Choice, tokens: list[Token], num_top_logprobs: int) -> Json:
         vocabulary = self.service.vocabulary
 
         def offset(token: Token) -> int:
-            shown = b"" if token.id in choice.detokenizer.skipped else vocabulary.bytes_of(token.id)
-            return self.offsets[index].next(shown)
+            visible = b"" if token.id in choice.detokenizer.skipped else vocabulary.bytes_of(token.id)
+            return self.offsets[index].advance(visible)
 
         return {
-            "tokens": array(tokens, lambda token: vocabulary.text_of(token.id)),
-            "token_logprobs": array(tokens, lambda token: token.logprob),
-            "top_logprobs": array(tokens, self._alternatives, 1 + alternatives),
-            "text_offset": array(tokens, offset),
+            "tokens": long_json.array(tokens, lambda token: vocabulary.text_of(token.id)),
+            "token_logprobs": long_json.array(tokens, lambda token: token.logprob),
+            "top_logprobs": long_json.array(tokens, self._top_logprobs, weight=1 + num_top_logprobs),
+            "text_offset": long_json.array(tokens, offset),
         }
 
-    def _alternatives(self, token: Token) -> dict[str, float] | None:
-        """The chosen token is always among them. Where two tokens read alike, the likelier stands."""
+    def _top_logprobs(self, token: Token) -> dict[str, float] | None:
+        """By text, and always with the sampled token. Of two tokens with the same text, the likelier is kept."""
         if token.logprob is None:
             return None
-        found: dict[str, float] = {}
-        for other, logprob in (*token.top, (token.id, token.logprob)):
-            found.setdefault(self.service.vocabulary.text_of(other), logprob)
-        return found
+        by_text: dict[str, float] = {}
+        for token_id, logprob in (*token.top, (token.id, token.logprob)):
+            by_text.setdefault(self.service.vocabulary.text_of(token_id), logprob)
+        return by_text

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from starlette.requests import Request as Http
+from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
 from router.api.http import Body, json_response, parse
@@ -40,32 +40,32 @@ class Controls:
         self.engine = engine
         self._uploads = Uploads()
 
-    async def _read(self, http: Http, kind: type[Body]) -> Body:
-        async with self._uploads.receive(http, SMALL_BODY_BYTES) as upload:
-            return parse(upload.file.read(), kind)
+    async def _read(self, raw_request: HttpRequest, schema: type[Body]) -> Body:
+        async with self._uploads.receive(raw_request, SMALL_BODY_BYTES) as upload:
+            return parse(upload.file.read(), schema)
 
-    async def abort_request(self, http: Http) -> Response:
-        body = await self._read(http, AbortRequest)
+    async def abort_request(self, raw_request: HttpRequest) -> Response:
+        body = await self._read(raw_request, AbortRequest)
         if not (body.rid or body.abort_all):
             raise RequestError("Send a `rid`, or `abort_all`.", "rid")
         self.engine.abort([each for each in self.engine.requests if body.abort_all or each.id == body.rid])
         return Response()
 
-    async def pause_generation(self, http: Http) -> Response:
-        body = await self._read(http, PauseRequest)
+    async def pause_generation(self, raw_request: HttpRequest) -> Response:
+        body = await self._read(raw_request, PauseRequest)
         await self.engine.pause(body.mode)
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
-    async def continue_generation(self, http: Http) -> Response:
+    async def continue_generation(self, raw_request: HttpRequest) -> Response:
         await self.engine.resume()
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
-    async def flush_cache(self, http: Http) -> Response:
+    async def flush_cache(self, raw_request: HttpRequest) -> Response:
         self.engine.flush_cache()
         return PlainTextResponse("The prefix cache is empty.\n")
 
-    async def update_weights_from_disk(self, http: Http) -> Response:
-        body = await self._read(http, UpdateWeightsRequest)
+    async def update_weights_from_disk(self, raw_request: HttpRequest) -> Response:
+        body = await self._read(raw_request, UpdateWeightsRequest)
         version = None if body.weight_version is None else str(body.weight_version)
         try:
             paused = await self.engine.update_weights(
@@ -75,8 +75,8 @@ class Controls:
             return json_response({"success": False, "message": error.message, "num_paused_requests": 0}, error.status)
         return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
 
-    async def update_weight_version(self, http: Http) -> Response:
-        body = await self._read(http, UpdateVersionRequest)
+    async def update_weight_version(self, raw_request: HttpRequest) -> Response:
+        body = await self._read(raw_request, UpdateVersionRequest)
         if body.abort_all_requests:
             self.engine.abort(self.engine.requests)
         version = str(body.new_version)

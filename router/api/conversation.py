@@ -1,9 +1,8 @@
 """From a request's conversation to its token ids. router/text/prompts has the steps."""
 
-from typing import Any
-
-from router.api.schemas import ConversationFields
+from router.api.schemas import ConversationFields, Function
 from router.errors import RequestError, context_exceeded
+from router.json_types import Json
 from router.text.prompts.chat import ChatOptions
 from router.text.prompts.messages import normalise
 from router.text.vocabulary import Vocabulary
@@ -17,12 +16,12 @@ RESERVED = {
 }
 
 
-def tools_of(body: ConversationFields) -> list[dict[str, Any]] | None:
+def tools_of(body: ConversationFields) -> list[Json] | None:
     return [tool.model_dump(exclude_none=True) | {"function": _function(tool.function)} for tool in body.tools] or None
 
 
-def _function(function: Any) -> dict[str, Any]:
-    """In the order that templates were trained on."""
+def _function(function: Function) -> Json:
+    """With `name` and `description` first: templates print the keys in order, and models were trained on that one."""
     fields = function.model_dump(exclude_none=True)
     return {key: fields[key] for key in ("name", "description") if key in fields} | fields
 
@@ -31,13 +30,14 @@ def encode_conversation(body: ConversationFields, vocabulary: Vocabulary, limit:
     """A conversation of more than `limit` tokens is refused."""
     if not body.messages:
         raise RequestError("`messages` must hold at least one message.", "messages")
-    if reserved := RESERVED & body.chat_template_kwargs.keys():
+    reserved = RESERVED & body.chat_template_kwargs.keys()
+    if reserved:
         raise RequestError(f"`chat_template_kwargs` may not set {min(reserved)}.", "chat_template_kwargs")
     if body.continue_final_message and body.add_generation_prompt:
         raise RequestError("`continue_final_message` rules out `add_generation_prompt`.", "continue_final_message")
     if limit is not None and len(body.messages) > limit:
         raise context_exceeded(f"`messages` holds {len(body.messages)} messages", limit, "messages")
-    messages = [normalise(message.model_dump(), f"messages.{at}") for at, message in enumerate(body.messages)]
+    messages = [normalise(message.model_dump(), f"messages.{index}") for index, message in enumerate(body.messages)]
     options = ChatOptions(
         variables=body.chat_template_kwargs,
         reasoning_effort=body.reasoning_effort,

@@ -3,22 +3,23 @@
 import io
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from router.api.long_json import Long, in_base64
 from router.errors import RequestError
+from router.json_types import Json
 from router.model_info import ModelInfo
 from router.scheduling.request import Request
 
 SGLANG_START = "routed_experts_start_len"
+VLLM_START = "routed_experts_prompt_start"
 SGLANG_DTYPE = np.dtype("<i4")
-RUN_BYTES = 96 << 10  # read and encoded at a time
+BLOCK_BYTES = 96 << 10  # read and encoded at a time
 
 
 def resolve_start(model: ModelInfo, offset: int, prompt_len: int, param: str) -> int:
-    """Checks and resolves an offset."""
+    """The first position to return. `param` is the field that holds `offset`; SGLang's -1 is the prompt's last."""
     if not model.num_experts:
         param = "return_routed_experts" if param == SGLANG_START else param
         raise RequestError(f"`{param}` cannot be served: {model.name} is a dense model.", param)
@@ -33,35 +34,37 @@ def vllm_dtype(model: ModelInfo) -> np.dtype:
 
 
 def wire_bytes(model: ModelInfo, dtype: np.dtype) -> int:
-    """Of one row, in base64."""
+    """The size of one position's routed experts, in base64."""
     return model.num_layers * model.top_k * dtype.itemsize * 4 // 3
 
 
 class ExpertWriter:
     def __init__(self, model: ModelInfo, count_bytes: Callable[[int, int], None]) -> None:
-        """`count_bytes` hears how many bytes are sent, and how many the offset left out."""
+        """`count_bytes` is called with the bytes sent, and the bytes that the start offset saved."""
         self.model = model
         self.count_bytes = count_bytes
 
-    def sglang(self, request: Request, start: int) -> dict[str, Any]:
-        if (shape := self._shape(request, start)) is None:
+    def sglang(self, request: Request, start: int) -> Json:
+        shape = self._shape(request, start)
+        if shape is None:
             return {}
         return {
-            "routed_experts": in_base64(self._runs(request, start, shape, SGLANG_DTYPE)),
+            "routed_experts": in_base64(self._blocks(request, start, shape, SGLANG_DTYPE)),
             "routed_experts_shape": list(shape),
             "routed_experts_start_len": start,
         }
 
     def vllm(self, request: Request, start: int) -> Long | None:
-        if (shape := self._shape(request, start)) is None:
+        shape = self._shape(request, start)
+        if shape is None:
             return None
         dtype = vllm_dtype(self.model)
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-        return in_base64(chain([header.getvalue()], self._runs(request, start, shape, dtype)))
+        return in_base64(chain([header.getvalue()], self._blocks(request, start, shape, dtype)))
 
     def _shape(self, request: Request, start: int) -> tuple[int, int, int] | None:
-        """None for a request that was aborted before its prompt was computed."""
+        """(positions, layers, top_k), or None for a request that was aborted before its prompt was computed."""
         end = len(request.tokens) - 1
         if not request.output_tokens and request.routed_experts.length < end:
             return None
@@ -69,10 +72,10 @@ class ExpertWriter:
             request.routed_experts.read(end - 1, end)  # a missing row raises now, before any of these is sent
         return max(0, end - start), self.model.num_layers, self.model.top_k
 
-    def _runs(self, request: Request, start: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[bytes]:
+    def _blocks(self, request: Request, start: int, shape: tuple[int, int, int], dtype: np.dtype) -> Iterator[bytes]:
         count, layers, top_k = shape
         row_bytes = layers * top_k * dtype.itemsize
         self.count_bytes(count * row_bytes, min(start, len(request.tokens) - 1) * row_bytes)
-        step = max(1, RUN_BYTES // row_bytes)
+        step = max(1, BLOCK_BYTES // row_bytes)
         for first in range(start, start + count, step):
             yield request.routed_experts.read(first, min(first + step, start + count)).astype(dtype).tobytes()

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.responses import Response, StreamingResponse
@@ -13,18 +13,20 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.long_json import dumps, fragments, take_slice
 from router.errors import RequestError
+from router.json_types import Json, JsonValue
 
 log = logging.getLogger("lapstrake")
 Body = TypeVar("Body", bound=BaseModel)
 MAX_NESTING = 64
 MAX_COMMAS = 1 << 22
 MAX_BRACKETS = 1 << 20
-WHOLE_ANSWER_BYTES = 1 << 20  # a longer answer is sent in chunks, without a Content-Length
+MAX_UNCHUNKED_BYTES = 1 << 20  # a longer response is sent in chunks, without a Content-Length
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_UNION_TAGS = {"str", "int", "float", "bool", "NamedTool", "SamplingParams"}
 
 
-def parse(data: bytes, kind: type[Body]) -> Body:
-    # A value takes up to 30 times its bytes in memory, so they are counted before they are built.
+def parse(data: bytes, schema: type[Body]) -> Body:
+    # Parsed JSON takes up to 30 times its size in memory, so its values are counted before it is parsed.
     if data.count(b",") > MAX_COMMAS or data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise RequestError(f"The body has more than {MAX_COMMAS} commas or {MAX_BRACKETS} opening brackets: split it.")
     try:
@@ -38,11 +40,12 @@ def parse(data: bytes, kind: type[Body]) -> Body:
         raise RequestError("The body must be a JSON object.")
     if is_too_deep(fields):
         raise _too_deep()
-    return validate(fields, kind)
+    return validate(fields, schema)
 
 
-def is_too_deep(fields: dict[str, Any]) -> bool:
-    level: list[Any] = [fields]
+def is_too_deep(fields: Json) -> bool:
+    """Breadth first, without recursion. `level` holds the objects and arrays at one depth."""
+    level: list[JsonValue] = [fields]
     for _ in range(MAX_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [value for values in inner for value in values if type(value) in (dict, list)]
@@ -55,28 +58,31 @@ def _too_deep() -> RequestError:
     return RequestError(f"The body is nested more than {MAX_NESTING} deep.")
 
 
-def validate(fields: dict[str, Any], kind: type[Body]) -> Body:
+def validate(fields: Json, schema: type[Body]) -> Body:
     try:
-        return kind.model_validate(fields)
+        return schema.model_validate(fields)
     except ValidationError as error:
-        # Of a union's complaints, the one that got furthest. The value itself is never quoted.
+        # A union gives an error for each of its members: report the first bad field's deepest. No value is quoted.
         errors = error.errors(include_input=False)
-        worst = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
-        names = [str(part)[:64] for part in worst["loc"]]
-        param = ".".join(name for name in names if "[" not in name and name not in _UNION_TAGS and "-" not in name)
-        raise RequestError(f"`{param}`: {worst['msg'].removeprefix('Value error, ')}.", param) from None
+        of_first_field = [each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]]
+        deepest = max(of_first_field, key=lambda each: len(each["loc"]))
+        names = [str(part)[:64] for part in deepest["loc"]]
+        param = ".".join(name for name in names if not _is_union_tag(name))
+        raise RequestError(f"`{param}`: {deepest['msg'].removeprefix('Value error, ')}.", param) from None
 
 
-_UNION_TAGS = {"str", "int", "float", "bool", "NamedTool", "SamplingParams"}
+def _is_union_tag(name: str) -> bool:
+    """pydantic puts a union member's type, such as `list[int]` or `constrained-str`, into an error's path."""
+    return "[" in name or "-" in name or name in _UNION_TAGS
 
 
-def json_response(value: Any, status: int = 200) -> Response:
+def json_response(value: JsonValue, status: int = 200) -> Response:
     return Response(dumps(value), status, media_type="application/json")
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.status}}
+def error_body(error: RequestError) -> Json:
+    error_type = "server_error" if error.status >= 500 else ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.status}}
 
 
 def error_response(error: RequestError) -> Response:
@@ -89,15 +95,15 @@ def error_response(error: RequestError) -> Response:
 
 
 def unexpected(error: Exception) -> RequestError:
-    """Logs where it happened but not its message, which could quote a prompt."""
+    """Logs the traceback without the exception's message, which could quote a prompt."""
     log.error("Unexpected %s", type(error).__name__, exc_info=(Exception, Exception(), error.__traceback__))
     return RequestError(f"The server failed with {type(error).__name__}: see its log.", status=500)
 
 
-async def _slices(text: Iterator[str], writer: Executor, start_here: bool) -> AsyncGenerator[str, None]:
-    """All long answers take turns in the one thread of `writer`, so together they hold the GIL no more than one."""
+async def _slices(text: Iterator[str], writer: Executor, *, start_on_loop: bool) -> AsyncGenerator[str, None]:
+    """Serialises a slice at a time. All responses share `writer`'s single thread, which bounds their use of the GIL."""
     done = False
-    if start_here:
+    if start_on_loop:
         piece, done = take_slice(text)
         yield piece
     while not done:
@@ -105,24 +111,24 @@ async def _slices(text: Iterator[str], writer: Executor, start_here: bool) -> As
         yield piece
 
 
-async def answer_response(answer: Any, writer: Executor, small: bool) -> Response:
-    """`answer` may hold `Long` values. A `small` one is begun on the loop, where it nearly always ends."""
-    slices = _slices(fragments(answer), writer, small)
+async def long_json_response(value: JsonValue, writer: Executor, small: bool) -> Response:
+    """`value` may hold `Long` values. A `small` response starts on the event loop, and mostly takes one slice."""
+    slices = _slices(fragments(value), writer, start_on_loop=small)
     head = ""
     async for piece in slices:
         head += piece
-        if len(head) > WHOLE_ANSWER_BYTES:
-            return StreamingResponse(_after(head, slices), media_type="application/json")
+        if len(head) > MAX_UNCHUNKED_BYTES:
+            return StreamingResponse(_prepend(head, slices), media_type="application/json")
     return Response(head, media_type="application/json")
 
 
-async def _after(head: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
+async def _prepend(head: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
     yield head
     async for piece in rest:
         yield piece
 
 
-def _event_text(events: Iterable[Any]) -> Iterator[str]:
+def _event_text(events: Iterable[Json]) -> Iterator[str]:
     for event in events:
         yield "data: "
         yield from fragments(event)
@@ -130,25 +136,26 @@ def _event_text(events: Iterable[Any]) -> Iterator[str]:
 
 
 class EventStream(StreamingResponse):
-    """A batch of short events is one write. `close` runs however the stream ends."""
+    """Server-sent events. A batch of short events is one write. `close` runs however the stream ends."""
 
-    def __init__(self, batches: AsyncIterator[Iterable[Any]], writer: Executor, close: Callable[[], None]) -> None:
+    def __init__(self, batches: AsyncIterator[Iterable[Json]], writer: Executor, close: Callable[[], None]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         self.close = close
         super().__init__(self._encode(batches, writer), headers=headers, media_type="text/event-stream")
 
     @staticmethod
-    async def _encode(batches: AsyncIterator[Iterable[Any]], writer: Executor) -> AsyncGenerator[str, None]:
+    async def _encode(batches: AsyncIterator[Iterable[Json]], writer: Executor) -> AsyncGenerator[str, None]:
         inside_event = False
         try:
             async for events in batches:
-                async for piece in _slices(_event_text(events), writer, start_here=True):
+                async for piece in _slices(_event_text(events), writer, start_on_loop=True):
                     if piece:
                         inside_event = not piece.endswith("\n\n")
                         yield piece
         except Exception as error:
             body = error_body(error if isinstance(error, RequestError) else unexpected(error))
-            yield "\n\n" * inside_event + f"data: {dumps(body)}\n\n"
+            end_of_broken_event = "\n\n" if inside_event else ""
+            yield f"{end_of_broken_event}data: {dumps(body)}\n\n"
         yield "data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,16 +3,27 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from starlette.requests import Request as Http
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client.registry import Collector
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from router.api.generation import Service
 from router.api.http import json_response
 from router.api.tokenization import detokenize, tokenize
+from router.json_types import Json
 from shards.protocol.messages import BLOCK
+
+
+class _Snapshot(Collector):
+    """Metrics that were collected on the event loop, which owns their sources, for a thread to format."""
+
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
 class Info:
@@ -22,77 +33,94 @@ class Info:
         self.engine = service.engine
         self.started = int(time.time())
 
-    async def health(self, http: Http) -> Response:
+    async def health(self, raw_request: HttpRequest) -> Response:
         self.engine.require_route()
         return json_response({"status": "ok"})
 
-    async def models(self, http: Http) -> Response:
-        self.service.processor.check_model(http.path_params.get("name"))
+    async def models(self, raw_request: HttpRequest) -> Response:
+        self.service.processor.check_model(raw_request.path_params.get("name"))
         model = self.model
         entry = {
-            "id": model.name, "object": "model", "created": self.started, "owned_by": "lapstrake", "root": model.source,
-            "parent": None, "max_model_len": model.max_model_len,
-        }  # fmt: skip
-        return json_response(entry if http.path_params else {"object": "list", "data": [entry]})
+            "id": model.name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "lapstrake",
+            "root": model.source,
+            "parent": None,
+            "max_model_len": model.max_model_len,
+        }
+        return json_response(entry if raw_request.path_params else {"object": "list", "data": [entry]})
 
-    async def route(self, http: Http) -> Response:
+    async def route(self, raw_request: HttpRequest) -> Response:
         self.engine.require_route()
         nodes = self.engine.status.next_route()
         return json_response({"model": self.model.name, "num_layers": self.model.num_layers, "nodes": nodes})
 
-    async def shards(self, http: Http) -> Response:
+    async def shards(self, raw_request: HttpRequest) -> Response:
         return json_response({"shards": self.engine.status.shards()})
 
-    async def status(self, http: Http) -> Response:
+    async def status(self, raw_request: HttpRequest) -> Response:
         model = {"model": self.model.name, "num_layers": self.model.num_layers}
         return json_response(model | self.engine.status.overview())
 
-    async def metrics(self, http: Http) -> Response:
-        families = list(self.engine.metrics.registry.collect())  # on the loop, which owns the books
-        snapshot: Any = type("Snapshot", (), {"collect": lambda _: families})()
+    async def metrics(self, raw_request: HttpRequest) -> Response:
+        snapshot = _Snapshot(list(self.engine.metrics.registry.collect()))
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def tokenize(self, http: Http) -> Response:
-        return await self._prepared(http, tokenize)
+    async def tokenize(self, raw_request: HttpRequest) -> Response:
+        return await self._run_off_loop(raw_request, tokenize)
 
-    async def detokenize(self, http: Http) -> Response:
-        return await self._prepared(http, detokenize)
+    async def detokenize(self, raw_request: HttpRequest) -> Response:
+        return await self._run_off_loop(raw_request, detokenize)
 
-    async def _prepared(self, http: Http, work: Callable[..., bytes]) -> Response:
-        async with self.service.uploads.receive(http) as upload:
+    async def _run_off_loop(self, raw_request: HttpRequest, work: Callable[..., bytes]) -> Response:
+        async with self.service.uploads.receive(raw_request) as upload:
             return Response(await self.service.preparer.run(upload, work), media_type="application/json")
 
-    async def tokenizer_info(self, http: Http) -> Response:
+    async def tokenizer_info(self, raw_request: HttpRequest) -> Response:
         tokenizer = self.service.vocabulary.tokenizer
         names = ("eos_token", "bos_token", "pad_token", "chat_template")
         return json_response({name: getattr(tokenizer, name, None) for name in names})
 
-    async def model_info(self, http: Http) -> Response:
+    async def model_info(self, raw_request: HttpRequest) -> Response:
         return json_response(self._model_info())
 
-    def _model_info(self) -> dict[str, Any]:
+    def _model_info(self) -> Json:
         model = self.model
         weights = self.engine.weights
         return {
-            "model_path": weights.folder or model.source, "tokenizer_path": model.source, "is_generation": True,
-            "served_model_name": model.name, "weight_version": weights.version, "model_type": model.model_type,
-            "num_layers": model.num_layers, "num_experts": model.num_experts, "num_experts_per_tok": model.top_k,
-        }  # fmt: skip
+            "model_path": weights.folder or model.source,
+            "tokenizer_path": model.source,
+            "is_generation": True,
+            "served_model_name": model.name,
+            "weight_version": weights.version,
+            "model_type": model.model_type,
+            "num_layers": model.num_layers,
+            "num_experts": model.num_experts,
+            "num_experts_per_tok": model.top_k,
+        }
 
-    async def server_info(self, http: Http) -> Response:
+    async def server_info(self, raw_request: HttpRequest) -> Response:
         """To a trainer the service is one engine, however it is split."""
         model = self.model
         topology = dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes", "gpu_id_step"), 1)
         settings = {
-            "host": http.url.hostname, "port": http.url.port, "node_rank": 0, "base_gpu_id": 0,
-            "disaggregation_mode": "null", "dtype": model.dtype, "context_length": model.max_model_len,
-            "enable_return_routed_experts": model.num_experts > 0, "enable_memory_saver": False, "page_size": BLOCK,
+            "host": raw_request.url.hostname,
+            "port": raw_request.url.port,
+            "node_rank": 0,
+            "base_gpu_id": 0,
+            "disaggregation_mode": "null",
+            "dtype": model.dtype,
+            "context_length": model.max_model_len,
+            "enable_return_routed_experts": model.num_experts > 0,
+            "enable_memory_saver": False,
+            "page_size": BLOCK,
             "max_total_num_tokens": self.engine.capacity(),
-        }  # fmt: skip
+        }
         return json_response(self._model_info() | topology | settings)
 
-    async def loads(self, http: Http) -> Response:
+    async def loads(self, raw_request: HttpRequest) -> Response:
         running = self.engine.status.num_running
         waiting = self.engine.status.num_waiting
         load = {"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_reqs": running + waiting}
-        return json_response([load] if http.url.path.endswith("/get_load") else {"loads": [load]})
+        return json_response([load] if raw_request.url.path.endswith("/get_load") else {"loads": [load]})

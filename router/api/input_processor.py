@@ -1,21 +1,31 @@
-"""Turns checked fields into parameters. It runs in a thread or a helper process, and knows nothing of the engine."""
+"""Input processing: tokenises prompts, and resolves their sampling parameters and grammars.
+
+This runs in a thread or a helper process, and knows nothing of the engine.
+"""
 
 import secrets
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from router.api.conversation import encode_conversation
 from router.api.schemas import MAX_BIASES, MAX_CHOICES, ConversationFields, Message, SamplingFields
 from router.errors import RequestError, context_exceeded
+from router.json_types import Json
 from router.model_info import ModelInfo
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.grammar import Grammar, Grammars
 from router.text.vocabulary import Vocabulary
 from shards.protocol.messages import Sampling
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Prompt = str | list[int]  # text or token ids
+
+DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # a checkpoint may set these
 PROMPT_TAIL = 64  # tokens that tell a reply parser or a grammar where the prompt left off
 MAX_CALL_TOKENS = 1 << 24  # of prompts times `n`, since each choice has its own copy
 
@@ -25,37 +35,44 @@ class GenerationParams:
     """What is asked for one prompt, in the same words for every route."""
 
     tokens: "array[int]"  # packed, so that it is cheap to send between processes
-    param: str  # what the route calls its prompt
-    fields: SamplingFields
-    sampling: Sampling
+    param: str  # the field that the prompt came from, for error messages
+    fields: SamplingFields  # as the client sent them; the router reads `n`, the stop strings and the like here
+    sampling: Sampling  # resolved, for the last shard's sampler
     max_tokens: int
     id: str
-    salt: str = ""
+    salt: str = ""  # separates prefix caches
     prompt_logprobs_from: int | None = None
-    keep_stop: bool = False
-    starts_text: bool = False
-    markers: frozenset[int] = frozenset()
+    keep_stop: bool = False  # the matched stop string stays in the text
+    starts_text: bool = False  # the output begins a text, and does not continue the prompt's
+    markers: frozenset[int] = frozenset()  # special tokens that the reply parser must see
     grammar: Grammar | None = None
-    echo: str = ""  # stands before each choice's text
+    echo: str = ""  # precedes each choice's text
     returns_prompt: bool = False  # each choice repeats the prompt's ids
-    row_bytes: int = 0  # what a position's routed experts take on the wire
-    rows_from: int = 0
+    row_bytes: int = 0  # the wire size of one position's routed experts
+    rows_from: int = 0  # the first position whose routed experts are returned
+
+
+def as_batch(prompts: Prompt | list[str] | list[list[int]]) -> tuple[list[Prompt], bool]:
+    """A field holds one prompt or a list of them. Returns the list, and whether it came as one."""
+    if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)):
+        return [cast(Prompt, prompts)], False
+    return cast(list[Prompt], prompts), True
 
 
 class InputProcessor:
-    """All that reading a request needs of the model."""
+    """Holds the model's tokenizer, reply format and grammar compiler. Pickling rebuilds them from the tokenizer."""
 
-    def __init__(self, model: ModelInfo, tokenizer: Any) -> None:
+    def __init__(self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.model = model
         self.vocabulary = Vocabulary(tokenizer, model.vocab_size, model.allow_control_tokens)
         self.replies = ReplyFormat.of(tokenizer, model.model_type)
         self.grammars = Grammars(tokenizer, model.vocab_size, sorted(model.eos_ids), self.replies)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return InputProcessor, (self.model, self.vocabulary.tokenizer)
 
     def warm_up(self) -> None:
-        """Builds what is otherwise built at first use, which would hold the GIL, or be repeated by every helper."""
+        """Builds the lazy parts now. At first use they would hold the GIL, or be rebuilt by every helper process."""
         self.grammars.load()
         text = f"a{self.vocabulary.tokenizer.eos_token}"  # text that spells a control token has an encoder of its own
         with suppress(RequestError):
@@ -65,21 +82,21 @@ class InputProcessor:
         if name not in (None, self.model.name):
             raise RequestError(f"`model` names no model that is served here: use {self.model.name!r}.", "model", 404)
 
-    def encode(
-        self, prompts: Sequence[Any], fields: Sequence[SamplingFields], add_special_tokens: bool, param: str
+    def encode_prompts(
+        self, prompts: Sequence[Prompt], fields: Sequence[SamplingFields], *, add_special_tokens: bool, param: str
     ) -> list["array[int]"]:
-        """Each prompt is text or token ids, and has its entry in `sampled`."""
+        """Tokenises and checks the prompts of one HTTP request. `fields` has an entry for each."""
         if not 0 < sum(each.n for each in fields) <= MAX_CHOICES:
             raise RequestError(f"`{param}` must hold at least one prompt, and with `n` at most {MAX_CHOICES}.", param)
         if sum(each.n * len(each.logit_bias) for each in fields) > MAX_BIASES:
             raise RequestError(f"`logit_bias` has more than {MAX_BIASES} entries in all choices.", "logit_bias")
         encoded = []
         total = 0
-        for prompt, each in zip(prompts, fields):
+        for prompt, prompt_fields in zip(prompts, fields):
             if isinstance(prompt, str):
                 prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.model.max_model_len)
             self._check_length(len(prompt), param)
-            total += each.n * len(prompt)
+            total += prompt_fields.n * len(prompt)
             if total > MAX_CALL_TOKENS:
                 raise RequestError(f"`{param}` times `n` is more than {MAX_CALL_TOKENS} tokens: split the call.", param)
             encoded.append(array("i", self.vocabulary.check(prompt, param)))
@@ -91,51 +108,69 @@ class InputProcessor:
         if length > self.model.max_model_len:
             raise context_exceeded(f"`{param}` has {length} tokens", self.model.max_model_len, param)
 
-    def tail(self, tokens: Sequence[int]) -> str:
+    def prompt_tail(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(list(tokens[-PROMPT_TAIL:]))
 
-    def grammars_for(self, schema: dict[str, Any] | None, prompts: Sequence[Sequence[int]]) -> list[Grammar | None]:
-        """One for each prompt. Prompts that leave the reply at the same stage share theirs."""
+    def grammars_for(self, schema: Json | None, prompts: Sequence[Sequence[int]]) -> list[Grammar | None]:
+        """A grammar for each prompt. Prompts that leave the reply at the same stage (thinking, say) share one."""
         if schema is None:
             return [None] * len(prompts)
-        tails = [self.tail(tokens) for tokens in prompts]
+        tails = [self.prompt_tail(tokens) for tokens in prompts]
         stages = [self.replies.stage(tail) for tail in tails]
-        written = {
+        tail_by_stage = dict(zip(stages, tails))
+        grammar_by_stage = {
             stage: self.grammars.write(schema=schema, tools=None, tool_choice="none", parallel=False, prompt_tail=tail)
-            for stage, tail in dict(zip(stages, tails)).items()
+            for stage, tail in tail_by_stage.items()
         }
-        return [written[stage] for stage in stages]
+        return [grammar_by_stage[stage] for stage in stages]
 
-    def max_tokens(
-        self, length: int, asked: int | None, *, default: int | None, min_tokens: int, field_names: tuple[str, str]
+    def resolve_max_tokens(
+        self,
+        *,
+        prompt_len: int,
+        requested: int | None,
+        default: int | None,
+        min_tokens: int,
+        prompt_param: str,
+        limit_param: str,
     ) -> int:
-        """`field_names` are the route's names for its prompt and its limit. Without a `default`, as many as fit."""
-        prompt, limit = field_names
+        """With neither `requested` nor `default`, as many as fit. The two `_param`s name fields in error messages."""
         context = self.model.max_model_len
-        if length + (asked != 0) > context:
-            raise context_exceeded(f"`{prompt}` has {length} tokens, which leaves none for an answer", context, prompt)
-        max_tokens = min(max(default or context, min_tokens), context - length) if asked is None else asked
-        if length + max_tokens > context:
-            raise context_exceeded(f"{length} prompt tokens and `{limit}` of {max_tokens} exceed it", context, limit)
+        room = context - prompt_len
+        least_output = 0 if requested == 0 else 1
+        if room < least_output:
+            detail = f"`{prompt_param}` has {prompt_len} tokens, which leaves none for an answer"
+            raise context_exceeded(detail, context, prompt_param)
+        max_tokens = requested
+        if max_tokens is None:
+            max_tokens = min(max(default or context, min_tokens), room)
+        if max_tokens > room:
+            detail = f"{prompt_len} prompt tokens and `{limit_param}` of {max_tokens} exceed it"
+            raise context_exceeded(detail, context, limit_param)
         if min_tokens > max_tokens:
             raise RequestError(f"`min_tokens` is more than the {max_tokens} tokens allowed.", "min_tokens")
         return max_tokens
 
-    def sampling(
+    def sampling_params(
         self,
         fields: SamplingFields,
-        defaults: dict[str, Any],
         *,
+        defaults: Json,
         seed: int | None,
         constrained: bool,
-        **sampling_fields: Any,
+        min_tokens: int,
+        logprobs: int | None,
+        scale_logprobs: bool,
+        report_kept: bool = False,
     ) -> Sampling:
-        """`defaults` stand for the fields that the client left out. `sampling_fields` go to `Sampling` as they are."""
-        chosen = {
-            name: value
-            for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-            if (value := getattr(fields, name)) is not None or (value := defaults.get(name)) is not None
-        }
+        """`defaults` fill the fields that the client left out. `constrained` says that a grammar applies."""
+        resolved: Json = {}
+        for name in DEFAULTED_FIELDS:
+            value = getattr(fields, name)
+            if value is None:
+                value = defaults.get(name)
+            if value is not None:
+                resolved[name] = value
         if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in fields.logit_bias):
             raise RequestError("The keys of `logit_bias` must be token ids.", "logit_bias")
         bias = {int(key): float(value) for key, value in fields.logit_bias.items()}
@@ -148,7 +183,10 @@ class InputProcessor:
             logit_bias=bias,
             frequency_penalty=fields.frequency_penalty,
             presence_penalty=fields.presence_penalty,
+            min_tokens=min_tokens,
             stop_ids=stop_ids if fields.ignore_eos else stop_ids | self.model.eos_ids,
-            **chosen,
-            **sampling_fields,
+            logprobs=logprobs,
+            scale_logprobs=scale_logprobs,
+            report_kept=report_kept,
+            **resolved,
         )

@@ -1,10 +1,14 @@
-"""JSON that is written a slice at a time, so that a large answer is never held whole and never holds the GIL long."""
+"""JSON that is written a slice at a time, so that a large response is never held whole and never holds the GIL long."""
 
 import base64
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
+
+from router.json_types import Json, JsonValue
+
+Item = TypeVar("Item")
 
 EAGER_ENTRIES = 64  # a shorter array is made at once
 BATCH_ENTRIES = 2048
@@ -13,25 +17,25 @@ SLICE_SECONDS = 0.005
 
 
 class Long:
-    """Stands for a value inside an answer. Its text is made as it is written, which can happen once."""
+    """A lazy JSON value inside a response. Its text is generated while it is written, and can be read only once."""
 
     def __init__(self, text: Iterator[str]) -> None:
         self.text = text
 
 
 class _HoldsLong(Exception):
-    pass
+    """Stops the standard encoder at a `Long`."""
 
 
-def _not_plain(value: Any) -> None:
+def _on_unknown_type(value: object) -> None:
     raise _HoldsLong if isinstance(value, Long) else TypeError(f"{type(value).__name__} is not JSON")
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), default=_not_plain).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=_on_unknown_type).encode
 
 
-def fragments(value: Any) -> Iterator[str]:
-    """The value's JSON. What holds no `Long` is one call of the fast encoder."""
+def fragments(value: JsonValue) -> Iterator[str]:
+    """The value's JSON. A part that holds no `Long` takes one call of the standard library's C encoder."""
     if isinstance(value, Long):
         return value.text
     try:
@@ -40,7 +44,7 @@ def fragments(value: Any) -> Iterator[str]:
         return _object(value) if isinstance(value, dict) else _array(value)
 
 
-def dumps(value: Any) -> str:
+def dumps(value: JsonValue) -> str:
     return "".join(fragments(value))
 
 
@@ -57,42 +61,46 @@ def take_slice(text: Iterator[str]) -> tuple[str, bool]:
     return "".join(taken), True
 
 
-def _object(fields: dict[str, Any]) -> Iterator[str]:
+def _object(fields: Json) -> Iterator[str]:
     yield "{"
-    for at, (key, value) in enumerate(fields.items()):
-        yield ("," if at else "") + _encode(key) + ":"
+    for index, (key, value) in enumerate(fields.items()):
+        yield ("," if index else "") + _encode(key) + ":"
         yield from fragments(value)
     yield "}"
 
 
-def _array(values: Iterable[Any]) -> Iterator[str]:
+def _array(values: Iterable[JsonValue]) -> Iterator[str]:
     yield "["
-    for at, value in enumerate(values):
-        if at:
+    for index, value in enumerate(values):
+        if index:
             yield ","
         yield from fragments(value)
     yield "]"
 
 
-def one_by_one(values: Iterable[Any]) -> Long:
+def one_by_one(values: Iterable[JsonValue]) -> Long:
     """An array of large values. Each is written before the next is made."""
     return Long(_array(values))
 
 
-def array(items: Sequence[Any], convert: Callable[[Any], Any] | None = None, weight: int = 1) -> list[Any] | Long:
-    """An array of the items that are there now, each converted to about `weight` small entries."""
+def array(
+    items: Sequence[Item], convert: Callable[[Item], JsonValue] | None = None, weight: int = 1
+) -> list[JsonValue] | Long:
+    """An array of the present items; any appended later are left out. `convert` makes about `weight` values of each."""
     count = len(items)
     step = max(1, BATCH_ENTRIES // weight)
 
-    def batch(start: int, end: int) -> list[Any]:
+    def batch(start: int, end: int) -> list[JsonValue]:
         return list(map(convert, items[start:end]) if convert else items[start:end])
 
     def text() -> Iterator[str]:
         for start in range(0, count, step):
-            yield ("," if start else "[") + _encode(batch(start, min(start + step, count)))[1:-1]
+            without_brackets = _encode(batch(start, min(start + step, count)))[1:-1]
+            yield ("," if start else "[") + without_brackets
         yield "]"
 
-    return batch(0, count) if count <= 1 or count * weight <= EAGER_ENTRIES else Long(text())
+    is_short = count <= 1 or count * weight <= EAGER_ENTRIES
+    return batch(0, count) if is_short else Long(text())
 
 
 def in_base64(parts: Iterable[bytes]) -> Long:

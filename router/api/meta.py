@@ -1,26 +1,25 @@
 """SGLang's `meta_info`."""
 
-from typing import Any
-
 import numpy as np
 
 from router.api.long_json import Long, array, in_base64
 from router.engine import Engine
+from router.json_types import Json, JsonValue
 from router.scheduling.request import Request
 from router.text.vocabulary import Vocabulary
 from shards.protocol.messages import Token
 
 
-def weight_versions(request: Request) -> list[dict[str, Any]]:
-    """Which weights drew which of the generated tokens; `end` is exclusive."""
+def weight_versions(request: Request) -> list[Json]:
+    """The weight version of each run of output tokens; `end` is exclusive."""
     ends = [start for _, start in request.versions[1:]] + [len(request.output_tokens)]
     return [{"version": name, "start": start, "end": end} for (name, start), end in zip(request.versions, ends)]
 
 
-def finish_reason(request: Request) -> dict[str, Any] | None:
+def finish_reason(request: Request) -> Json | None:
     if request.finish is None or request.finish.error:
         return None
-    details: dict[str, Any] = {
+    details: Json = {
         "stop": {"matched": request.finish.matched},
         "length": {"length": len(request.output_tokens)},
         "abort": {"message": "Aborted", "status_code": None, "err_type": None},
@@ -28,7 +27,7 @@ def finish_reason(request: Request) -> dict[str, Any] | None:
     return {"type": request.finish.reason, **details[request.finish.reason]}
 
 
-def meta_info(request: Request, engine: Engine) -> dict[str, Any]:
+def meta_info(request: Request, engine: Engine) -> Json:
     return {
         "id": request.id,
         "finish_reason": finish_reason(request),
@@ -42,23 +41,26 @@ def meta_info(request: Request, engine: Engine) -> dict[str, Any]:
     }
 
 
-def logprobs(request: Request, input_from: int | None, texts: Vocabulary | None) -> dict[str, Any]:
-    """Entries are [logprob, token id, text]. The first input entry has no logprob, as in SGLang."""
+def logprobs(request: Request, input_from: int | None, vocabulary: Vocabulary | None) -> Json:
+    """Entries are [logprob, token id, text]. The first input entry has no logprob, as in SGLang.
 
-    def entry(token: int, logprob: float | None) -> list[Any]:
-        return [logprob, token, texts.text_of(token) if texts else None]
+    `input_from` is the first prompt position to report. Without a `vocabulary`, each text is null.
+    """
 
-    def top(token: Token) -> list[Any] | None:
+    def entry(token: int, logprob: float | None) -> list[JsonValue]:
+        return [logprob, token, vocabulary.text_of(token) if vocabulary else None]
+
+    def top(token: Token) -> list[JsonValue] | None:
         return [entry(*pair) for pair in token.top] or None
 
     sides = {"input": [], "output": request.output_tokens}
     if input_from is not None and input_from < request.prompt_len:
         sides["input"] = [Token(request.tokens[input_from]), *request.prompt_logprobs]
-    fields: dict[str, Any] = {"output_token_logprobs_length": len(request.output_tokens)}
+    fields: Json = {"output_token_logprobs_length": len(request.output_tokens)}
     for side, tokens in sides.items():
         fields[f"{side}_token_logprobs"] = array(tokens, lambda token: entry(token.id, token.logprob))
-        if alternatives := request.sampling.logprobs:
-            fields[f"{side}_top_logprobs"] = array(tokens, top, alternatives)
+        if request.sampling.logprobs:
+            fields[f"{side}_top_logprobs"] = array(tokens, top, weight=request.sampling.logprobs)
     return fields
 
 

@@ -1,62 +1,83 @@
-"""The envelope that chat and completions share: choices, usage, routed experts, and the order of a stream."""
+"""What OpenAI's chat and completions routes share: the response's frame, usage, routed experts and streaming."""
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from starlette.responses import Response
 
-from router.api import experts
+from router.api import experts, long_json
 from router.api.generation import Call, Choice, Service
-from router.api.http import EventStream, answer_response
+from router.api.http import EventStream, long_json_response
 from router.api.input_processor import GenerationParams, InputProcessor
-from router.api.long_json import one_by_one
 from router.api.meta import weight_versions
 from router.api.schemas import OpenAIRequest
 from router.errors import RequestError
+from router.json_types import Json
 from router.text.replies.grammar import Grammar
 
-Json = dict[str, Any]
+
+class _Progress(NamedTuple):
+    """How far one choice had come when a batch of chunks was begun."""
+
+    choice_index: int
+    num_output_tokens: int
+    finished: bool  # without an error
 
 
-class OpenAIResponder:
-    """One call's answer. A subclass says how a choice looks.
+class OpenAIResponder(ABC):
+    """Serves one HTTP request. A subclass gives the JSON of a choice.
 
-    It may be made in a helper process, so its constructor fills `per_prompt` and drops all large parts of the body.
+    The constructor checks and tokenises the body, in a thread or a helper process. It must fill `per_prompt` and drop
+    the body's large fields, since the object may be pickled back. `respond` then runs on the event loop.
     """
 
-    prefix = ""
-    kind = ""
-    chunk_kind = ""
-    service: Service  # from `respond` on
+    id_prefix: str
+    response_object: str  # the `object` field of a response
+    chunk_object: str  # and of a stream's chunk
+    service: Service  # set by `respond`, as is `call`
     call: Call
 
     def __init__(self, processor: InputProcessor, body: OpenAIRequest) -> None:
         processor.check_model(body.model)
         self.body = body
-        self.id = body.rid or body.request_id or f"{self.prefix}-{uuid.uuid4().hex}"
+        self.id = body.rid or body.request_id or f"{self.id_prefix}-{uuid.uuid4().hex}"
         self.created = int(time.time())
         self.experts_in_sglext = body.return_routed_experts
         self.per_prompt: list[GenerationParams] = []
 
-    def whole(self, index: int, choice: Choice) -> Json:
-        raise NotImplementedError
+    async def respond(self, service: Service) -> Response:
+        self.service = service
+        self.call = await service.open(self.per_prompt)
+        if self.body.stream:
+            return EventStream(self._stream(), service.writer, self.call.close)
+        await self.call.wait()
+        return await long_json_response(self._full_response(), service.writer, self.call.is_small)
 
-    def piece(self, index: int, choice: Choice, at: int, last: bool) -> Json:
-        """What a stream sends for the token at `at`. Past the tokens, there is only text that was held back."""
-        raise NotImplementedError
+    # What a subclass supplies
+
+    @abstractmethod
+    def full_choice(self, index: int, choice: Choice) -> Json:
+        """A finished choice, for a response that is not streamed."""
+
+    @abstractmethod
+    def stream_choice(self, index: int, choice: Choice, position: int, last: bool) -> Json:
+        """The choice in the chunk for one output token. A `position` past the tokens has only held-back text."""
 
     def finish_reason(self, index: int, choice: Choice) -> str:
         assert choice.request.finish
         return choice.request.finish.reason
 
-    def extras(self) -> Json:
-        """Top-level fields of the answer, or of a stream's first chunk."""
+    def extra_fields(self) -> Json:
+        """Top-level fields of the response, or of a stream's first chunk."""
         return {}
 
-    def params(
+    # From the body to generation parameters
+
+    def generation_params(
         self,
         processor: InputProcessor,
         tokens: "array[int]",
@@ -66,24 +87,25 @@ class OpenAIResponder:
         logprobs: int | None,
         scale_logprobs: bool = False,
         default_max_tokens: int | None = None,
-        **sampling_fields: Any,
     ) -> GenerationParams:
+        """For one prompt. `param` names the field that the prompt came from."""
         body = self.body
         defaults = processor.model.defaults
         if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
             raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
-        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        row_bytes, rows_from = self._rows_wanted(processor, len(tokens))
-        max_tokens = processor.max_tokens(
-            len(tokens),
-            getattr(body, limit),
+        limit_param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        row_bytes, rows_from = self._routed_experts_wanted(processor, len(tokens))
+        max_tokens = processor.resolve_max_tokens(
+            prompt_len=len(tokens),
+            requested=getattr(body, limit_param),
             default=defaults.get("max_tokens") or default_max_tokens,
             min_tokens=body.min_tokens,
-            field_names=(param, limit),
+            prompt_param=param,
+            limit_param=limit_param,
         )
-        sampling = processor.sampling(
+        sampling = processor.sampling_params(
             body,
-            defaults,
+            defaults=defaults,
             seed=body.seed,
             constrained=grammar is not None,
             min_tokens=body.min_tokens,
@@ -91,22 +113,21 @@ class OpenAIResponder:
             scale_logprobs=scale_logprobs,
         )
         return GenerationParams(
-            tokens,
-            param,
-            body,
-            sampling,
-            max_tokens,
-            self.id,
+            tokens=tokens,
+            param=param,
+            fields=body,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            id=self.id,
             salt=body.cache_salt,
             keep_stop=body.include_stop_str_in_output,
             grammar=grammar,
             row_bytes=row_bytes,
             rows_from=rows_from,
-            **sampling_fields,
         )
 
-    def _rows_wanted(self, processor: InputProcessor, prompt_len: int) -> tuple[int, int]:
-        """The bytes of a row in the forms that are asked for, and the first row of any."""
+    def _routed_experts_wanted(self, processor: InputProcessor, prompt_len: int) -> tuple[int, int]:
+        """A client may ask for SGLang's form, vLLM's or both. Returns the bytes per position and the first position."""
         body = self.body
         model = processor.model
         row_bytes = 0
@@ -114,10 +135,100 @@ class OpenAIResponder:
         if body.return_routed_experts:
             row_bytes += experts.wire_bytes(model, experts.SGLANG_DTYPE)
             starts.append(experts.resolve_start(model, body.routed_experts_start_len, prompt_len, experts.SGLANG_START))
-        if (offset := body.routed_experts_prompt_start) is not None:
+        if body.routed_experts_prompt_start is not None:
             row_bytes += experts.wire_bytes(model, experts.vllm_dtype(model))
-            starts.append(experts.resolve_start(model, offset, prompt_len, "routed_experts_prompt_start"))
+            starts.append(
+                experts.resolve_start(model, body.routed_experts_prompt_start, prompt_len, experts.VLLM_START)
+            )
         return row_bytes, min(starts)
+
+    # From outputs to a response or a stream
+
+    def _full_response(self) -> Json:
+        choices = long_json.one_by_one(
+            {"index": index, **self.full_choice(index, choice), **self._final_fields(index, choice)}
+            for index, choice in enumerate(self.call.choices)
+        )
+        response = self._frame(self.response_object, choices)
+        response["usage"] = self._usage(streamed_only=False)
+        return response | self.extra_fields() | self._sglext()
+
+    async def _stream(self) -> AsyncGenerator[Iterable[Json], None]:
+        """Yields a batch of chunks whenever there are new tokens."""
+        extra_fields = self.extra_fields()
+        async for changed in self.call.changes():
+            # Generation goes on while a long batch is written, so the batch's extent is fixed here.
+            progress = [self._progress(index) for index in changed]
+            yield self._chunks(progress, extra_fields)
+        usage = {"usage": self._usage(streamed_only=False)} if self.body.stream_options.include_usage else {}
+        yield [self._frame(self.chunk_object, []) | fields for fields in (self._sglext(), usage) if fields]
+
+    def _progress(self, index: int) -> _Progress:
+        request = self.call.choices[index].request
+        finished = request.finish is not None and request.finish.error is None
+        return _Progress(index, len(request.output_tokens), finished)
+
+    def _chunks(self, progress: list[_Progress], extra_fields: Json) -> Iterator[Json]:
+        """One chunk for each new token. The stream's first chunk takes `extra_fields`, and empties it."""
+        for index, num_tokens, finished in progress:
+            choice = self.call.choices[index]
+            end = num_tokens
+            if finished:  # with no new token, a chunk must still carry the finish reason
+                end = max(end, choice.shown + 1)
+            for position in range(choice.shown, end):
+                last = finished and position >= num_tokens - 1
+                entry = {"index": index, "finish_reason": None} | self.stream_choice(index, choice, position, last)
+                choice.shown = min(position + 1, num_tokens)
+                if last:
+                    entry |= self._final_fields(index, choice)
+                chunk = self._frame(self.chunk_object, [entry])
+                if self.body.stream_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage(streamed_only=True)
+                yield chunk | extra_fields
+                extra_fields.clear()
+
+    def _frame(self, object_type: str, choices: list[Json] | long_json.Long) -> Json:
+        name = self.service.model.name
+        return {"id": self.id, "object": object_type, "created": self.created, "model": name, "choices": choices}
+
+    def _final_fields(self, index: int, choice: Choice) -> Json:
+        """The fields that a choice gets when it has finished."""
+        request = choice.request
+        body = self.body
+        assert request.finish
+        matched = request.finish.matched
+        fields: Json = {
+            "finish_reason": self.finish_reason(index, choice),
+            "matched_stop": matched,
+            "stop_reason": None if matched in self.service.model.eos_ids else matched,
+        }
+        if body.routed_experts_prompt_start is not None:
+            fields["routed_experts"] = self.service.experts.vllm(request, body.routed_experts_prompt_start)
+        if self.experts_in_sglext and len(self.call.choices) > 1:  # the top-level `sglext` holds only the first choice
+            fields["sglext"] = self.sglang_experts(choice)
+        if body.return_weight_versions:
+            fields["weight_versions"] = weight_versions(request)
+        return fields
+
+    def _usage(self, *, streamed_only: bool) -> Json:
+        choices = self.call.choices
+        first_of_each_prompt = [choice.request for choice in choices[:: self.body.n]]
+        prompt_tokens = sum(request.prompt_len for request in first_of_each_prompt)
+        cached_tokens = sum(request.cached_tokens or 0 for request in first_of_each_prompt)
+        if streamed_only:
+            completion_tokens = sum(choice.shown for choice in choices)
+        else:
+            completion_tokens = sum(len(choice.request.output_tokens) for choice in choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+    def _sglext(self) -> Json:
+        """SGLang's top-level field for its extensions to OpenAI's API."""
+        return {"sglext": self.sglang_experts(self.call.choices[0])} if self.experts_in_sglext else {}
 
     def sglang_experts(self, choice: Choice) -> Json:
         request = choice.request
@@ -125,86 +236,8 @@ class OpenAIResponder:
         start = experts.resolve_start(self.service.model, offset, request.prompt_len, experts.SGLANG_START)
         return self.service.experts.sglang(request, start)
 
-    async def respond(self, service: Service) -> Response:
-        self.service = service
-        self.call = await service.open(self.per_prompt)
-        if self.body.stream:
-            return EventStream(self._stream(), service.writer, self.call.close)
-        await self.call.wait()
-        return await answer_response(self._blocking(), service.writer, self.call.is_small)
 
-    def _envelope(self, kind: str, choices: Any) -> Json:
-        name = self.service.model.name
-        return {"id": self.id, "object": kind, "created": self.created, "model": name, "choices": choices}
-
-    def _blocking(self) -> Json:
-        choices = one_by_one(
-            {"index": index, **self.whole(index, choice), **self._ending(index, choice)}
-            for index, choice in enumerate(self.call.choices)
-        )
-        return self._envelope(self.kind, choices) | {"usage": self._usage(False)} | self.extras() | self._sglext()
-
-    def _ending(self, index: int, choice: Choice) -> Json:
-        request = choice.request
-        body = self.body
-        assert request.finish
-        matched = request.finish.matched
-        ending: Json = {
-            "finish_reason": self.finish_reason(index, choice),
-            "matched_stop": matched,
-            "stop_reason": None if matched in self.service.model.eos_ids else matched,
-        }
-        if body.routed_experts_prompt_start is not None:
-            ending["routed_experts"] = self.service.experts.vllm(request, body.routed_experts_prompt_start)
-        if self.experts_in_sglext and len(self.call.choices) > 1:  # the top level has room for the first alone
-            ending["sglext"] = self.sglang_experts(choice)
-        if body.return_weight_versions:
-            ending["weight_versions"] = weight_versions(request)
-        return ending
-
-    def _sglext(self) -> Json:
-        return {"sglext": self.sglang_experts(self.call.choices[0])} if self.experts_in_sglext else {}
-
-    def _usage(self, so_far: bool) -> Json:
-        choices = self.call.choices
-        firsts = [choice.request for choice in choices[:: self.body.n]]
-        prompt = sum(request.prompt_len for request in firsts)
-        made = sum(choice.shown if so_far else len(choice.request.output_tokens) for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
-            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens or 0 for request in firsts)},
-        }
-
-    async def _stream(self) -> AsyncGenerator[Iterable[Json], None]:
-        extras = self.extras()
-        async for changed in self.call.changes():
-            # Generation goes on while a long batch is written, so the batch covers only what is there now.
-            requests = [self.call.choices[index].request for index in changed]
-            news = [
-                (index, len(request.output_tokens), request.finish is not None and request.finish.error is None)
-                for index, request in zip(changed, requests)
-            ]
-            yield self._chunks(news, extras)
-        usage = {"usage": self._usage(False)} if self.body.stream_options.include_usage else {}
-        yield [self._envelope(self.chunk_kind, []) | fields for fields in (self._sglext(), usage) if fields]
-
-    def _chunks(self, news: list[tuple[int, int, bool]], extras: Json) -> Iterator[Json]:
-        """`news` holds (choice, its tokens so far, whether it has ended). The stream's first chunk takes `extras`."""
-        for index, made, ends in news:
-            choice = self.call.choices[index]
-            for at in range(choice.shown, max(made, choice.shown + ends)):
-                last = ends and at >= made - 1
-                piece = {"index": index, "finish_reason": None} | self.piece(index, choice, at, last)
-                choice.shown = min(at + 1, made)
-                if last:
-                    piece |= self._ending(index, choice)
-                usage = {"usage": self._usage(True)} if self.body.stream_options.continuous_usage_stats else {}
-                yield self._envelope(self.chunk_kind, [piece]) | usage | extras
-                extras.clear()
-
-
-def text_at(choice: Choice, at: int, last: bool) -> str:
+def delta_text(choice: Choice, position: int, last: bool) -> str:
+    """The text that one output token released. The last chunk also takes the text that was held back."""
     pieces = choice.detokenizer.pieces
-    return "".join(pieces[at:]) if last else pieces[at]
+    return "".join(pieces[position:]) if last else pieces[position]

@@ -5,7 +5,7 @@ import hashlib
 import re
 from importlib.resources import files
 
-from starlette.requests import Request as Http
+from starlette.requests import Request as HttpRequest
 from starlette.responses import HTMLResponse, Response
 
 HTML = files("router.api").joinpath("status.html").read_text(encoding="utf-8")
@@ -30,5 +30,5 @@ HEADERS = {
 }
 
 
-async def page(http: Http) -> Response:
+async def page(raw_request: HttpRequest) -> Response:
     return HTMLResponse(HTML, headers=HEADERS)

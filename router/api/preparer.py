@@ -1,4 +1,8 @@
-"""Decides where a request is prepared: a small one in a thread, a large one and every new schema in a helper."""
+"""Keeps input processing off the event loop.
+
+A small body is processed in a thread. A large body goes to a helper process with limits on CPU time and memory. So does
+a trial compilation of each new JSON schema, which could take any time or crash.
+"""
 
 import asyncio
 import hashlib
@@ -8,12 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from router.api.helpers.pool import ForkServer, Lane
 from router.api.helpers.server import Job
 from router.api.http import parse
 from router.api.input_processor import GenerationParams, InputProcessor
+from router.api.schemas import BaseSchema
 from router.api.uploads import SMALL_BODY_BYTES, Upload
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
@@ -34,8 +39,10 @@ ROUTER_STACK = 16 << 20
 REMEMBERED_GRAMMARS = 4096
 
 
-def prepare(processor: InputProcessor, answer: Callable[..., Result], body: Any, data: bytes) -> Result:
-    return answer(processor, parse(data, body))
+def make_responder(
+    processor: InputProcessor, responder_class: Callable[..., Result], schema: type[BaseSchema], data: bytes
+) -> Result:
+    return responder_class(processor, parse(data, schema))
 
 
 class Preparer:
@@ -49,10 +56,10 @@ class Preparer:
         self._large = Lane(self.fork_server, width=min(4, max(1, cores // 4)))
         self._trials = Lane(self.fork_server, width=2)
         self._builders = ThreadPoolExecutor(4, "grammar")
-        self._passed: dict[bytes, None] = {}  # digests of calls' grammars, least recently used first
+        self._passed: dict[bytes, None] = {}  # an LRU set: the digests of grammars that passed their trial
         self._on_trial: dict[bytes, asyncio.Task[None]] = {}
 
-    async def run(self, upload: Upload, work: Callable[..., Result], *args: Any) -> Result:
+    async def run(self, upload: Upload, work: Callable[..., Result], *args: object) -> Result:
         """Returns `work(intake, *args, the body's bytes)`."""
         if upload.size <= SMALL_BODY_BYTES:
             data = upload.file.read()
@@ -69,7 +76,7 @@ class Preparer:
         return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
 
     async def constraints(self, per_prompt: list[GenerationParams]) -> dict[Grammar, list[Constraint]]:
-        """One for each choice. A matcher cannot leave its process, so the router repeats what a helper survived."""
+        """A constraint for each choice. Matchers cannot be pickled, so the router compiles again after the trial."""
         counts: Counter[Grammar] = Counter()
         for params in per_prompt:
             if params.grammar:
@@ -77,17 +84,17 @@ class Preparer:
         if not counts:
             return {}
         if any(grammar.schemas for grammar in counts):
-            await self._require_passed(counts)
-        with _new_threads_have(ROUTER_STACK):
+            await self._require_trial_passed(counts)
+        with _thread_stack_size(ROUTER_STACK):
             building = self._builders.submit(self._processor.grammars.build, counts)
         return await asyncio.wrap_future(building)
 
-    async def _require_passed(self, counts: Mapping[Grammar, int]) -> None:
-        """Calls with the same grammars share one trial, and later ones need none."""
+    async def _require_trial_passed(self, counts: Mapping[Grammar, int]) -> None:
+        """Concurrent requests with the same grammars share one trial, and later requests skip it."""
         digest = _digest(counts)
         if digest not in self._passed:
             if digest not in self._on_trial:
-                self._on_trial[digest] = asyncio.create_task(self._try(counts))
+                self._on_trial[digest] = asyncio.create_task(self._run_trial(counts))
                 self._on_trial[digest].add_done_callback(lambda _: self._on_trial.pop(digest))
             await asyncio.shield(self._on_trial[digest])
         self._passed.pop(digest, None)
@@ -95,21 +102,21 @@ class Preparer:
         if len(self._passed) > REMEMBERED_GRAMMARS:
             del self._passed[next(iter(self._passed))]
 
-    async def _try(self, counts: Mapping[Grammar, int]) -> None:
+    async def _run_trial(self, counts: Mapping[Grammar, int]) -> None:
         param = next(iter(counts)).param
-        job = Job(_trial, (counts,), GRAMMAR_SECONDS, GRAMMAR_MEMORY)
+        job = Job(_trial, (counts,), cpu_seconds=GRAMMAR_SECONDS, memory_bytes=GRAMMAR_MEMORY)
         await self._trials.run(job, f"{param} cannot be enforced: its grammar", param)
 
 
 def _trial(processor: InputProcessor, counts: Mapping[Grammar, int], data: bytes) -> None:
-    """In a helper."""
+    """Runs in a helper process: compiles the grammars on a small stack, and discards the result."""
 
     def compile_all() -> None:
         for grammar in counts:
             processor.grammars.check(grammar)
         processor.grammars.build(counts)
 
-    with _new_threads_have(HELPER_STACK), ThreadPoolExecutor(1) as thread:
+    with _thread_stack_size(HELPER_STACK), ThreadPoolExecutor(1) as thread:
         thread.submit(compile_all).result()
 
 
@@ -121,7 +128,7 @@ def _digest(counts: Mapping[Grammar, int]) -> bytes:
 
 
 @contextmanager
-def _new_threads_have(stack_bytes: int) -> Iterator[None]:
+def _thread_stack_size(stack_bytes: int) -> Iterator[None]:
     before = threading.stack_size(stack_bytes)
     try:
         yield

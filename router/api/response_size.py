@@ -1,4 +1,4 @@
-"""Bounds what one call's answer costs: the memory that holds it, and its text, which Serve buffers for a slow reader.
+"""Bounds the memory of one response: its Python objects, and its JSON, which Serve buffers for a slow reader.
 
 Plain text and logprobs of generated tokens are not counted, since the model makes them slowly.
 """
@@ -18,25 +18,26 @@ ECHOED_ID_BYTES = 7
 
 
 class ResponseSize:
-    """Refuses before the work what is certain to be too large, and counts the rest as it is generated."""
+    """Refuses up front a response that is certain to be too large, and counts the others as they grow."""
 
     def __init__(self, per_prompt: Sequence[GenerationParams], model: ModelInfo, limit: int) -> None:
         self._limit = limit
         self.bytes = 0
         self._per_token: list[int] = []  # by choice
-        certain = 0
+        certain_bytes = 0
         for params in per_prompt:
             for _ in range(params.fields.n):
-                # The context bounds one choice's routed experts, and a trainer needs them all.
+                # The first choice's routed experts are exempt: the context bounds them, and a trainer needs them all.
                 row_bytes = params.row_bytes if self._per_token else 0
                 per_token = (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES + row_bytes
                 self._per_token.append(per_token)
                 self.bytes += _prompt_bytes(params) + row_bytes * max(0, len(params.tokens) - params.rows_from)
-                certain += per_token * (params.max_tokens if params.fields.ignore_eos else params.sampling.min_tokens)
+                least_tokens = params.max_tokens if params.fields.ignore_eos else params.sampling.min_tokens
+                certain_bytes += per_token * least_tokens
                 if _keeps_every_id(params):
-                    certain += params.max_tokens * model.vocab_size * KEPT_ID_BYTES
+                    certain_bytes += params.max_tokens * model.vocab_size * KEPT_ID_BYTES
         self._counted = [0] * len(self._per_token)  # generated tokens, by choice
-        self._check(self.bytes + certain)
+        self._check(self.bytes + certain_bytes)
 
     def count(self, index: int, request: Request) -> None:
         """Adds a choice's new tokens."""
@@ -56,7 +57,9 @@ class ResponseSize:
 
 
 def _prompt_bytes(params: GenerationParams) -> int:
-    size = len(params.echo) + params.returns_prompt * len(params.tokens) * ECHOED_ID_BYTES
+    size = len(params.echo)
+    if params.returns_prompt:
+        size += len(params.tokens) * ECHOED_ID_BYTES
     if params.prompt_logprobs_from is not None:
         num_prompt_logprobs = max(0, len(params.tokens) - params.prompt_logprobs_from)
         size += num_prompt_logprobs * (PROMPT_LOGPROB_BYTES + (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES)

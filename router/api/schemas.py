@@ -1,23 +1,38 @@
-"""The request bodies. A field is honoured, known to change nothing, or refused."""
+"""The schemas of the HTTP requests. A field is honoured, known to change nothing, or refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from router.errors import RequestError
+from router.json_types import Json, JsonValue
 
-MAX_N, MAX_CHOICES = 128, 1024  # per prompt, and per call
+MAX_N = 128  # choices per prompt
+MAX_CHOICES = 1024  # per HTTP request
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 128
-MAX_BIASES = 1 << 18  # of `logit_bias`, in all choices of a call: each is applied at every step
-HARMLESS = {
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "prediction", "priority", "session_id", "include_obfuscation", "log_metrics", "stream_reasoning", "routing_key",
+MAX_BIASES = 1 << 18  # of `logit_bias`, in all choices of a request: each is applied at every step
+# These never change the output.
+IGNORED_FIELDS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prediction",
+    "priority",
+    "session_id",
+    "include_obfuscation",
+    "log_metrics",
+    "stream_reasoning",
+    "routing_key",
     "spaces_between_special_tokens",
-}  # fmt: skip
-# Features that are not offered, where a value that is not blank asks for none of them.
-NEUTRAL: dict[str, Any] = {
+}
+# Features that are not offered, each with the value that turns it off.
+NEUTRAL_VALUES: Json = {
     "best_of": 1,
     "use_beam_search": 0,
     "length_penalty": 1,
@@ -45,18 +60,18 @@ NEVER_BLANK = {
 }
 
 Item = TypeVar("Item")
-# These stop at the first wrong entry. Plain ones would make an error object for each of millions.
+# Validation stops at the first wrong entry. A plain list or dict would make an error object for each of millions.
 List = Annotated[list[Item], Field(fail_fast=True)]
 Dict = Annotated[dict[str, Item], Field(fail_fast=True)]
 TokenIds = List[int]
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Name = Annotated[str, Field(max_length=1024)]
 
 
-def _asks_nothing(key: str, value: Any) -> bool:
-    """For a field that we do not know. Null, false and empty are blank; 0 is not, since it may be a seed or a limit."""
-    if value is None or key in HARMLESS or (key in NEUTRAL and value == NEUTRAL[key]):
+def _asks_nothing(key: str, value: JsonValue) -> bool:
+    """Whether an unknown field can be ignored. Null, false and empty are blank; 0 is not: it may be a seed or limit."""
+    if value is None or key in IGNORED_FIELDS or (key in NEUTRAL_VALUES and value == NEUTRAL_VALUES[key]):
         return True
     if key in NEVER_BLANK:
         return False
@@ -68,11 +83,13 @@ def _asks_nothing(key: str, value: Any) -> bool:
 
 
 class BaseSchema(BaseModel):
+    """Strictly typed. An unknown field is refused, unless its value asks for nothing."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=())
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_others(cls, fields: Any) -> Any:
+    def _refuse_unknown_fields(cls, fields: JsonValue) -> JsonValue:
         """Null always means "not set"."""
         if not isinstance(fields, dict):
             return fields
@@ -89,7 +106,7 @@ class BaseSchema(BaseModel):
 
 
 class SamplingFields(BaseSchema):
-    """None takes the route's default."""
+    """The sampling parameters that all routes name alike. None takes the route's default."""
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -108,11 +125,13 @@ class SamplingFields(BaseSchema):
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _listed(cls, stop: Any) -> Any:
+    def _stop_as_list(cls, stop: JsonValue) -> JsonValue:
         return [stop] if isinstance(stop, str) else stop
 
 
 class RolloutFields(BaseSchema):
+    """What an RL trainer may add on any generating route."""
+
     return_routed_experts: bool = False
     routed_experts_start_len: int = 0
     cache_salt: Name = ""
@@ -124,7 +143,7 @@ class StreamOptions(BaseSchema):
 
 
 class JsonSchema(BaseModel):
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
 class ResponseFormat(BaseSchema):
@@ -133,6 +152,8 @@ class ResponseFormat(BaseSchema):
 
 
 class OpenAIRequest(SamplingFields, RolloutFields):
+    """What chat and completions share."""
+
     model: Name | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -150,7 +171,7 @@ class OpenAIRequest(SamplingFields, RolloutFields):
     request_id: Name | None = None
 
     @property
-    def json_schema(self) -> dict[str, Any] | None:
+    def json_schema(self) -> Json | None:
         format = self.response_format
         if format is None or format.type == "text":
             return None
@@ -164,7 +185,7 @@ class OpenAIRequest(SamplingFields, RolloutFields):
 class CompletionRequest(OpenAIRequest):
     prompt: str | TokenIds | List[str] | List[TokenIds]
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
 
 
@@ -173,14 +194,14 @@ class Message(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="allow")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[dict[str, Any]] | None = None
-    tool_calls: List[dict[str, Any]] | None = None
+    content: str | List[Json] | None = None
+    tool_calls: List[Json] | None = None
 
 
 class Function(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
     name: Annotated[str, Field(min_length=1, max_length=256)]
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
 
 
 class NamedTool(BaseModel):
@@ -189,9 +210,11 @@ class NamedTool(BaseModel):
 
 
 class ConversationFields(BaseSchema):
+    """The chat template's inputs."""
+
     messages: List[Message] = []
     tools: Annotated[List[NamedTool], Field(max_length=1024)] = []
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     reasoning_effort: Name | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -200,7 +223,7 @@ class ConversationFields(BaseSchema):
 class ChatCompletionRequest(OpenAIRequest, ConversationFields):
     input_ids: TokenIds | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     return_meta_info: bool = False
@@ -213,6 +236,8 @@ class CustomParams(BaseSchema):
 
 
 class SamplingParams(SamplingFields):
+    """SGLang's `sampling_params`."""
+
     max_new_tokens: Count | None = None
     min_new_tokens: Count = 0
     sampling_seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
@@ -226,7 +251,7 @@ class GenerateRequest(RolloutFields):
     sampling_params: SamplingParams | Annotated[List[SamplingParams], Field(max_length=MAX_CHOICES)] = SamplingParams()
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
-    top_logprobs_num: Alternatives = 0
+    top_logprobs_num: NumLogprobs = 0
     return_text_in_logprobs: bool = False
     stream: bool = False
     rid: Name | List[Name] | None = None

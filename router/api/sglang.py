@@ -4,64 +4,73 @@ import json
 import uuid
 from array import array
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import TypeVar
 
 from starlette.responses import Response
 
 from router.api import experts, long_json, meta
 from router.api.generation import Call, Choice, Service
-from router.api.http import MAX_NESTING, EventStream, answer_response, is_too_deep
-from router.api.input_processor import GenerationParams, InputProcessor
+from router.api.http import MAX_NESTING, EventStream, is_too_deep, long_json_response
+from router.api.input_processor import GenerationParams, InputProcessor, as_batch
 from router.api.schemas import GenerateRequest, SamplingParams
 from router.errors import RequestError
+from router.json_types import Json
 from router.text.replies.grammar import Grammar
 
+T = TypeVar("T")
+
 DEFAULT_MAX_TOKENS = 128
-GROWTH = 64  # each chunk repeats the whole answer, so past this length one is sent per 1/GROWTH of growth
-REPEATED_ENTRIES = 1 << 21  # once a stream has repeated so many tokens and alternatives, one is sent per doubling
+# SGLang's stream is cumulative: each chunk repeats the whole output. A chunk for every token would take quadratic time,
+# so a chunk is sent only when the output has grown by 1/GROWTH_DIVISOR.
+GROWTH_DIVISOR = 64
+MAX_REPEATED_ENTRIES = 1 << 21  # tokens and top logprobs; a stream that has repeated more waits for each doubling
 
 
 class GenerateResponder:
-    """It may be made in a helper process. So its constructor fills `per_prompt`, and drops the body's large fields."""
+    """Serves one HTTP request, in the same two stages as `OpenAIResponder`."""
 
-    service: Service  # from `respond` on
+    service: Service  # set by `respond`
 
     def __init__(self, processor: InputProcessor, body: GenerateRequest) -> None:
         processor.check_model(body.model)
         self.body = body
-        if (body.text is None) == (body.input_ids is None):
+        if body.text is not None and body.input_ids is None:
+            self.param = "text"
+            prompts, self.batched = as_batch(body.text)
+        elif body.input_ids is not None and body.text is None:
+            self.param = "input_ids"
+            prompts, self.batched = as_batch(body.input_ids)
+        else:
             raise RequestError("Send either `text` or `input_ids`.", "input_ids")
-        given: Any = body.input_ids if body.text is None else body.text
-        self.param = "input_ids" if body.text is None else "text"
-        self.batched = not isinstance(given, str) and not (given and isinstance(given[0], int))
-        self.input_from = body.logprob_start_len if body.return_logprob and body.logprob_start_len >= 0 else None
-        given = given if self.batched else [given]
-        fields: list[SamplingParams] = _each(body.sampling_params, len(given), "sampling_params")
-        rids = _each(body.rid, len(given), "rid")
-        prompts = processor.encode(given, fields, True, self.param)
-        grammars = _grammars(processor, fields, prompts)
-        self.per_prompt = [self._params(processor, *each) for each in zip(prompts, fields, rids, grammars)]
+        wants_input_logprobs = body.return_logprob and body.logprob_start_len >= 0
+        self.input_from = body.logprob_start_len if wants_input_logprobs else None
+        fields: list[SamplingParams] = _per_prompt(body.sampling_params, len(prompts), "sampling_params")
+        rids: list[str] = _per_prompt("" if body.rid is None else body.rid, len(prompts), "rid")
+        encoded = processor.encode_prompts(prompts, fields, add_special_tokens=True, param=self.param)
+        grammars = _grammars(processor, fields, encoded)
+        self.per_prompt = [self._generation_params(processor, *each) for each in zip(encoded, fields, rids, grammars)]
         body.drop("text", "input_ids")
 
-    def _params(
+    def _generation_params(
         self,
         processor: InputProcessor,
         tokens: "array[int]",
         fields: SamplingParams,
-        rid: str | None,
+        rid: str,
         grammar: Grammar | None,
     ) -> GenerationParams:
         body = self.body
         if (self.input_from or 0) > len(tokens):
             raise RequestError(f"`logprob_start_len` is past the prompt's {len(tokens)} tokens.", "logprob_start_len")
-        max_tokens = processor.max_tokens(
-            len(tokens),
-            fields.max_new_tokens,
+        max_tokens = processor.resolve_max_tokens(
+            prompt_len=len(tokens),
+            requested=fields.max_new_tokens,
             default=DEFAULT_MAX_TOKENS,
             min_tokens=fields.min_new_tokens,
-            field_names=(self.param, "max_new_tokens"),
+            prompt_param=self.param,
+            limit_param="max_new_tokens",
         )
-        sampling = processor.sampling(
+        sampling = processor.sampling_params(
             fields,
             defaults={},  # as in SGLang: the checkpoint's would put a trainer's rollouts off-policy
             seed=fields.sampling_seed,
@@ -72,12 +81,12 @@ class GenerateResponder:
             report_kept=fields.custom_params.return_top_p_token_ids,
         )
         params = GenerationParams(
-            tokens,
-            self.param,
-            fields,
-            sampling,
-            max_tokens,
-            rid or uuid.uuid4().hex,
+            tokens=tokens,
+            param=self.param,
+            fields=fields,
+            sampling=sampling,
+            max_tokens=max_tokens,
+            id=rid or uuid.uuid4().hex,
             salt=json.dumps([body.cache_salt, body.extra_key]) if body.extra_key else body.cache_salt,
             prompt_logprobs_from=None if self.input_from is None else self.input_from + 1,
             grammar=grammar,
@@ -96,39 +105,41 @@ class GenerateResponder:
         self.service = service
         call = await service.open(self.per_prompt)
         if self.body.stream:
-            return EventStream(self._chunks(call), service.writer, call.close)
+            return EventStream(self._stream(call), service.writer, call.close)
         await call.wait()
+        response: Json | long_json.Long
         if self.batched or len(call.choices) > 1:
-            answer: Any = long_json.one_by_one(map(self._answer, call.choices))
+            response = long_json.one_by_one(map(self._output, call.choices))
         else:
-            answer = self._answer(call.choices[0])
-        return await answer_response(answer, service.writer, call.is_small)
+            response = self._output(call.choices[0])
+        return await long_json_response(response, service.writer, call.is_small)
 
-    async def _chunks(self, call: Call) -> AsyncGenerator[list[Any], None]:
-        entry_weight = 1 + self.body.top_logprobs_num
-        repeated = 0
+    async def _stream(self, call: Call) -> AsyncGenerator[list[Json], None]:
+        entries_per_token = 1 + self.body.top_logprobs_num
+        repeated_entries = 0
         async for changed in call.changes():
-            events = []
+            chunks = []
             for index in changed:
                 choice = call.choices[index]
                 request = choice.request
-                size = choice.shown + len(request.prompt_logprobs)
-                growth = GROWTH if repeated < REPEATED_ENTRIES else 1
-                if request.finish or len(request.output_tokens) - choice.shown >= size // growth:
-                    repeated += size * entry_weight
+                num_repeated = choice.shown + len(request.prompt_logprobs)
+                num_new = len(request.output_tokens) - choice.shown
+                divisor = GROWTH_DIVISOR if repeated_entries < MAX_REPEATED_ENTRIES else 1
+                if request.finish or num_new >= num_repeated // divisor:
+                    repeated_entries += num_repeated * entries_per_token
                     choice.shown = len(request.output_tokens)
-                    events.append(self._answer(choice) | {"index": index})
-            yield events
+                    chunks.append(self._output(choice) | {"index": index})
+            yield chunks
 
-    def _answer(self, choice: Choice) -> dict[str, Any]:
+    def _output(self, choice: Choice) -> Json:
+        """All of a choice's output so far."""
         body = self.body
         service = self.service
         request = choice.request
         info = meta.meta_info(request, service.engine)
         if body.return_logprob:
-            info |= meta.logprobs(
-                request, self.input_from, service.vocabulary if body.return_text_in_logprobs else None
-            )
+            vocabulary = service.vocabulary if body.return_text_in_logprobs else None
+            info |= meta.logprobs(request, self.input_from, vocabulary)
         if info["finish_reason"]:
             if request.sampling.report_kept:
                 info |= meta.kept_tokens(request)
@@ -137,27 +148,31 @@ class GenerateResponder:
         return {"text": choice.text, "output_ids": request.tokens[request.prompt_len :], "meta_info": info}
 
 
-def _each(value: Any, count: int, param: str) -> list[Any]:
-    if isinstance(value, list) and len(value) != count:
+def _per_prompt(value: T | list[T], num_prompts: int, param: str) -> list[T]:
+    """A field holds one value for all prompts, or a list with a value for each."""
+    if not isinstance(value, list):
+        return [value] * num_prompts
+    if len(value) != num_prompts:
         raise RequestError(f"`{param}` must have one entry for each prompt.", param)
-    return value if isinstance(value, list) else [value] * count
+    return value
 
 
 def _grammars(
     processor: InputProcessor, fields: list[SamplingParams], prompts: list["array[int]"]
 ) -> list[Grammar | None]:
-    """One for each prompt. A schema that several share is read once."""
-    by_schema: dict[str | None, list[int]] = {}
-    for at, each in enumerate(fields):
-        by_schema.setdefault(each.json_schema, []).append(at)
+    """A grammar for each prompt. A schema that several prompts share is read once."""
+    indices_by_schema: dict[str | None, list[int]] = {}
+    for index, prompt_fields in enumerate(fields):
+        indices_by_schema.setdefault(prompt_fields.json_schema, []).append(index)
     grammars: dict[int, Grammar | None] = {}
-    for text, places in by_schema.items():
+    for text, indices in indices_by_schema.items():
         schema = None if text is None else _read_schema(text)
-        grammars.update(zip(places, processor.grammars_for(schema, [prompts[at] for at in places])))
-    return [grammars[at] for at in range(len(prompts))]
+        shared = processor.grammars_for(schema, [prompts[index] for index in indices])
+        grammars.update(zip(indices, shared))
+    return [grammars[index] for index in range(len(prompts))]
 
 
-def _read_schema(text: str) -> dict[str, Any]:
+def _read_schema(text: str) -> Json:
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError):

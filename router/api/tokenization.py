@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize. Both may run in a helper process, so they return their answer as bytes."""
+"""POST /tokenize and /detokenize. Both may run in a helper process, so they return their response as bytes."""
 
 from router.api.conversation import encode_conversation
 from router.api.http import parse

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
-from router.api.helpers.server import OUT_OF_MEMORY, Bug, Job
+from router.api.helpers.server import OUT_OF_MEMORY, Bug, Context, Job, Result
 from router.errors import RequestError
 
 log = logging.getLogger("lapstrake")
@@ -33,10 +33,10 @@ ENVIRONMENT = {
 class ForkServer:
     """Starts with the first job, and again after its death. Threads may share it."""
 
-    def __init__(self, context: Any, preload: Sequence[str] = ()) -> None:
+    def __init__(self, context: Context, preload: Sequence[str] = ()) -> None:
         """Each job gets a copy of `context`. The fork server first calls its `warm_up()`, and imports `preload`."""
         self._preload = preload
-        self._context = pickle.dumps(context)  # now, since that holds the GIL for long
+        self._context = pickle.dumps(context)  # at start-up, since pickling holds the GIL for long
         self._lock = threading.Lock()
         self._control: socket.socket | None = None
         self.process: subprocess.Popen[bytes] | None = None
@@ -82,18 +82,20 @@ class Lane:
         self._server = server
         self._threads = ThreadPoolExecutor(width, "helper")
 
-    async def run(self, job: Job, doing: str, param: str | None = None, data: IO[bytes] | None = None) -> Any:
-        """`doing` begins the message of a failure. A job that has begun keeps its place until it ends."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, job, doing, param, data)
+    async def run(
+        self, job: Job[Result], activity: str, param: str | None = None, data: IO[bytes] | None = None
+    ) -> Result:
+        """The job's result. `activity` begins a failure's message. Cancelling does not stop a job that has begun."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, job, activity, param, data)
 
-    def _run(self, job: Job, doing: str, param: str | None, data: IO[bytes] | None) -> Any:
+    def _run(self, job: Job[Result], activity: str, param: str | None, data: IO[bytes] | None) -> Result:
         try:
             exit_code, reply = self._exchange(job, data)
         except OSError as error:
             log.error("No helper process could run: %s", error)
             raise RequestError("The server's helper process is not running: try again shortly.", status=503) from None
         if exit_code:
-            raise RequestError(f"{doing} {_cause(exit_code, job)}.", param)
+            raise RequestError(f"{activity} {_cause(exit_code, job)}.", param)
         outcome = pickle.loads(reply)
         if isinstance(outcome, Bug):
             log.error("Unexpected %s in a helper process\n%s", outcome.name, outcome.trace)

@@ -15,22 +15,30 @@ import traceback
 from collections.abc import Callable
 from multiprocessing import connection, get_context
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import psutil
 
 from router.errors import RequestError
 
+Result = TypeVar("Result")
+
 MAX_RESULT_BYTES = 96 << 20
-STUCK_SECONDS = 900  # by the clock, for a helper that waits for ever and so uses no CPU time
+STUCK_SECONDS = 900  # wall-clock time, for a helper that is blocked and uses no CPU time
 OUT_OF_MEMORY = 77  # an exit code
 
 
-class Job(NamedTuple):
+class Context(Protocol):
+    """What the fork server loads once, and every job gets as its first argument."""
+
+    def warm_up(self) -> None: ...
+
+
+class Job(NamedTuple, Generic[Result]):
     """Calls `work(context, *args, data)`, where `data` is the bytes that follow the job on its socket."""
 
-    work: Callable[..., Any]
-    args: tuple[Any, ...]
+    work: Callable[..., Result]
+    args: tuple[object, ...]
     cpu_seconds: float
     memory_bytes: int  # on top of what the fork server holds
 
@@ -58,15 +66,15 @@ def main() -> None:
         control.sendall(b"ready")
         _serve(control, context)
     finally:
-        os.killpg(os.getpid(), signal.SIGKILL)  # it leads the group that holds the helpers
+        os.killpg(os.getpid(), signal.SIGKILL)  # the fork server leads the helpers' process group
 
 
-def _serve(control: socket.socket, context: Any) -> None:
-    """Until the router's end of `control` closes, as it does however the router dies."""
-    running: dict[Any, tuple[BaseProcess, socket.socket]] = {}  # by sentinel
+def _serve(control: socket.socket, context: Context) -> None:
+    """Forks a helper for each job, until the router's end of `control` closes, as it does however the router dies."""
+    running: dict[int, tuple[BaseProcess, socket.socket]] = {}  # by sentinel
     while True:
         for ready in connection.wait([control, *running]):
-            if ready is not control:
+            if isinstance(ready, int):
                 _report_exit(*running.pop(ready))
                 continue
             message, descriptors, _, _ = socket.recv_fds(control, 1, 2)
@@ -74,7 +82,7 @@ def _serve(control: socket.socket, context: Any) -> None:
                 return
             channel, status = (socket.socket(fileno=each) for each in descriptors)
             with channel:
-                helper = get_context("fork").Process(target=_help, args=(context, channel, control))
+                helper = get_context("fork").Process(target=_run_helper, args=(context, channel, control))
                 helper.start()
             running[helper.sentinel] = helper, status
 
@@ -86,12 +94,12 @@ def _report_exit(helper: BaseProcess, status: socket.socket) -> None:
     helper.close()
 
 
-def _help(context: Any, channel: socket.socket, control: socket.socket) -> None:
+def _run_helper(context: Context, channel: socket.socket, control: socket.socket) -> None:
     """One helper's whole life."""
     control.close()
     with channel.makefile("rb") as stream:
         job: Job = pickle.load(stream)
-        _limit(job)
+        _apply_limits(job)
         try:
             result = pickle.dumps(_outcome(context, job, stream.read()), pickle.HIGHEST_PROTOCOL)
         except MemoryError:
@@ -101,7 +109,7 @@ def _help(context: Any, channel: socket.socket, control: socket.socket) -> None:
     channel.sendall(result)
 
 
-def _limit(job: Job) -> None:
+def _apply_limits(job: Job) -> None:
     """Both signals end the process at once, also inside native code. The time is CPU time: load does not count."""
     ceiling = psutil.Process().memory_info().data + job.memory_bytes
     resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
@@ -111,7 +119,7 @@ def _limit(job: Job) -> None:
     signal.alarm(STUCK_SECONDS)
 
 
-def _outcome(context: Any, job: Job, data: bytes) -> Any:
+def _outcome(context: Context, job: Job, data: bytes) -> object:
     try:
         return job.work(context, *job.args, data)
     except RequestError as error:
