@@ -4,8 +4,8 @@ from functools import cache
 
 import jsonschema
 import pytest
-from router.agents.grammar import Grammars
 
+from router.text.replies.grammar import Grammars
 from tests.conversations import tool
 from tests.dialects import detokenise, granite, parse
 from tests.reply_templates import TEMPLATES
