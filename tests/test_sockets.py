@@ -1,64 +1,125 @@
-"""The links between the processes of a node, over real sockets."""
+"""The local sockets between the processes of a node, and the compute thread that serves them."""
 
 import asyncio
 import os
 import pickle
-import socket
+import subprocess
 import sys
+import threading
+from contextlib import asynccontextmanager
 
 import pytest
 
 from shards.actor.compute_thread import ComputeThread
-from shards.protocol.sockets import LENGTH, Envelope, LocalSockets
+from shards.protocol.sockets import Envelope, LocalSockets
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's"),
+    pytest.mark.timeout(120),
+]
+
+WORKER = """
+import sys
+from shards.actor.compute_thread import ComputeThread
+print(ComputeThread(lambda step, previous: step).address, flush=True)
+sys.stdin.read()
+"""
 
 
+class Endpoint(LocalSockets):
+    def __init__(self):
+        self.envelopes = asyncio.Queue()
+        self.disconnects = asyncio.Queue()
+        super().__init__(self.envelopes.put_nowait, self.disconnects.put_nowait)
+
+
+@asynccontextmanager
 async def listening():
-    envelopes, broken = asyncio.Queue(), asyncio.Queue()
-    links = LocalSockets(envelopes.put_nowait, broken.put_nowait)
-    await links.listen()
-    return links, envelopes, broken
+    endpoint = Endpoint()
+    await endpoint.listen()
+    try:
+        yield endpoint
+    finally:
+        endpoint.close()
 
 
-def test_parcels_of_any_size_arrive_whole_and_in_order():
+@pytest.fixture
+def worker():
+    """Another process, and its address."""
+    with subprocess.Popen([sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process, process.stdout.readline().decode().strip()
+        process.kill()
+
+
+def test_envelopes_of_any_size_arrive_whole_and_in_order():
+    sizes = [0, 5, 3_000_000, 1, 70_000, *range(3000)]  # more of them than ZeroMQ queues by default
+    sent = [Envelope(index, [], "", os.urandom(size)) for index, size in enumerate(sizes)]
+
     async def main():
-        (one, _, _), (other, envelopes, _) = await listening(), await listening()
-        assert not await one.connect(other.address + "x") and not await one.connect("")
-        assert await one.connect(other.address)
-        sent = [Envelope(at, [], "", os.urandom(size)) for at, size in enumerate([0, 5, 3_000_000, 1, 70_000])]
-        for envelope in sent:
-            one.send(other.address, envelope)
-        assert [await envelopes.get() for _ in sent] == sent
+        async with listening() as sender, listening() as receiver:
+            assert await sender.connect(receiver.address)
+            for envelope in sent:  # the receiver shares this loop, so a send that waited for it would hang
+                sender.send(receiver.address, envelope)
+            assert [await receiver.envelopes.get() for _ in sent] == sent
 
     asyncio.run(main())
 
 
-def test_a_closed_end_is_reported():
+def test_an_address_where_nobody_listens_is_not_found():
     async def main():
-        links, _, broken = await listening()
-        with socket.socket(socket.AF_UNIX) as other:
-            other.bind(address := links.address + "-other")
-            other.listen()
-            assert await links.connect(address)
-        assert await broken.get() == address and not links.open
+        async with listening() as endpoint:
+            absent = endpoint.address + "x"
+            assert await asyncio.gather(*map(endpoint.connect, [absent, absent, ""])) == [False] * 3
+            assert not endpoint.is_connected(absent)
+            assert endpoint.disconnects.empty()
 
     asyncio.run(main())
 
 
-def test_another_user_is_neither_heard_nor_called(monkeypatch):
+def test_a_listening_socket_has_no_file(worker):
+    _, address = worker
+    with open("/proc/net/unix") as table:
+        paths = [line.split()[-1] for line in table if address in line]
+    assert paths == [f"@{address}"]  # the kernel's mark for an abstract socket
+
+
+def test_a_killed_process_is_reported(worker):
+    process, address = worker
+
     async def main():
-        links, envelopes, _ = await listening()
-        monkeypatch.setattr(os, "geteuid", lambda own=os.geteuid(): own + 1)  # noqa: B008
-        assert not await links.connect(links.address)
-        with socket.socket(socket.AF_UNIX) as stranger:
-            stranger.connect(links.address)
-            data = pickle.dumps(Envelope(1, [], ""))
-            stranger.sendall(LENGTH.pack(len(data)) + data)
-            stranger.setblocking(False)
-            with pytest.raises(ConnectionResetError):
-                await asyncio.get_running_loop().sock_recv(stranger, 1)
-        assert envelopes.empty()
+        async with listening() as router:
+            assert await router.connect(address)
+            process.kill()
+            process.wait()
+            router.send(address, Envelope(1, [], ""))  # before the loop has heard of the death
+            assert await router.disconnects.get() == address
+            assert not router.is_connected(address)
+            assert not await router.connect(address)
+
+    asyncio.run(main())
+
+
+def test_another_user_is_not_called(monkeypatch):
+    async def main():
+        async with listening() as caller, listening() as listener:
+            other_user = os.geteuid() + 1
+            monkeypatch.setattr(os, "geteuid", lambda: other_user)
+            assert not await caller.connect(listener.address)
+
+    asyncio.run(main())
+
+
+def test_another_user_is_not_heard(monkeypatch):
+    async def main():
+        other_user = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: other_user)
+        async with listening() as listener:
+            monkeypatch.undo()
+            async with listening() as stranger:
+                if await stranger.connect(listener.address):  # the listener may have hung up already
+                    stranger.send(listener.address, Envelope(1, [], ""))
+                    assert await stranger.disconnects.get() == listener.address
+            assert listener.envelopes.empty()
 
     asyncio.run(main())
 
@@ -76,18 +137,58 @@ def append(step, previous):
     return (previous or b"") + step
 
 
-def test_a_parcel_passes_each_hop_or_comes_home_with_the_error():
-    first, second = (ComputeThread(append).links.address for _ in range(2))
+def trip(*hops):
+    """The output of a step along these hops, or its error."""
 
-    async def trip(*hops):
-        home, envelopes, _ = await listening()
-        await home.connect(first)
-        home.send(first, Envelope(7, list(hops), home.address))
-        envelope = await envelopes.get()
-        assert envelope.id == 7
-        return envelope.outcome
+    async def main():
+        async with listening() as router:
+            first, _ = hops[0]
+            assert await router.connect(first)
+            router.send(first, Envelope(7, list(hops), router.address))
+            return await router.envelopes.get()
 
-    assert asyncio.run(trip((first, b"a"), (second, b"b"))) == b"ab"
-    assert isinstance(asyncio.run(trip((first, b"raise"), (second, b"b"))), MemoryError)
-    assert "Unpicklable" in str(asyncio.run(trip((first, b"a"), (second, b"odd"))))
-    assert isinstance(asyncio.run(trip((first, b"a"), (second + "x", b"b"))), ConnectionError)
+    envelope = asyncio.run(main())
+    assert envelope.step_id == 7
+    return pickle.loads(envelope.error) if envelope.error else envelope.output
+
+
+def test_an_envelope_passes_each_hop_or_returns_with_the_error():
+    first = ComputeThread(append).address
+    second = ComputeThread(append).address
+    assert trip((first, b"a"), (second, b"b")) == b"ab"
+    assert isinstance(trip((first, b"raise"), (second, b"b")), MemoryError)
+    assert "Unpicklable" in str(trip((first, b"a"), (second, b"odd")))
+    assert isinstance(trip((first, b"a"), (second + "x", b"b")), ConnectionError)
+
+
+def test_steps_and_calls_run_on_one_thread():
+    def thread_id(*_):
+        return b"%d" % threading.get_ident()
+
+    thread = ComputeThread(thread_id)
+    assert trip((thread.address, b"")) == thread.call(thread_id) != thread_id()
+
+
+def test_waiting_envelopes_do_not_starve_other_work():
+    async def main():
+        order = []
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
+
+        def on_envelope(envelope):
+            order.append(envelope.step_id)
+            loop.call_soon(order.append, "other")
+            if envelope.step_id == 99:
+                done.set()
+
+        receiver = LocalSockets(on_envelope)
+        await receiver.listen()
+        async with listening() as sender:
+            await sender.connect(receiver.address)
+            for step_id in range(100):
+                sender.send(receiver.address, Envelope(step_id, [], ""))
+            await done.wait()
+        receiver.close()
+        assert order.index("other") < 5
+
+    asyncio.run(main())

@@ -17,21 +17,21 @@ from router.cluster.workers import Outcome
 from router.scheduling.steps import PendingStep
 from shards.protocol.sockets import Envelope, LocalSockets
 
-MAX_SOCKET_TOKENS = 32  # a step's activations should fit in a socket's buffer
+MAX_SOCKET_TOKENS = 32  # larger activations go through Ray's object store
 
 
 @dataclass
 class InFlight:
     deliver: Callable[[Outcome], None]
-    refs: list[ray.ObjectRef] = field(default_factory=list)  # each hop's result, where it went by actor calls
-    addresses: list[str] = field(default_factory=list)  # each hop's, where it went by sockets
+    refs: list[ray.ObjectRef] = field(default_factory=list)  # each hop's result, for a step sent by actor calls
+    addresses: list[str] = field(default_factory=list)  # each hop's address, for a step sent by sockets
 
 
 class RayTransport:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._node_id = ray.get_runtime_context().get_node_id()
-        self._sockets = LocalSockets(self._on_envelope, self._on_socket_closed)
+        self._sockets = LocalSockets(self._on_envelope, self._on_disconnect)
         self._in_flight: dict[int, InFlight] = {}  # by step id
 
     async def listen(self) -> None:
@@ -45,16 +45,17 @@ class RayTransport:
         self._sockets.close()
 
     def send(self, step: PendingStep, epoch: str, deliver: Callable[[Outcome], None]) -> None:
-        # Pickled here, since Ray passes bytes much faster than objects.
-        messages = [pickle.dumps(message, -1) for message in step.messages(epoch, time.time())]
+        # Serialised here, since Ray passes bytes much faster than objects. msgpack cannot hold a seed of over 64 bits.
+        messages = [pickle.dumps(message, pickle.HIGHEST_PROTOCOL) for message in step.messages(epoch, time.time())]
         addresses = [hop.shard.address for hop in step.route]
-        is_local = all(address in self._sockets.open for address in addresses)
-        # Sockets and actor calls have no order between them, so only a step that needs none may take the sockets.
+        is_local = all(map(self._sockets.is_connected, addresses))
+        # Sockets and actor calls can overtake each other, so only a step with no ordering dependency takes sockets.
         if is_local and step.tokens <= MAX_SOCKET_TOKENS and step.is_independent:
             self._in_flight[step.id] = InFlight(deliver, addresses=addresses)
-            self._sockets.send(addresses[0], Envelope(step.id, list(zip(addresses, messages)), self._sockets.address))
+            envelope = Envelope(step.id, hops=list(zip(addresses, messages)), reply_to=self._sockets.address)
+            self._sockets.send(addresses[0], envelope)
         else:
-            refs = self._call(step, messages)
+            refs = self._call_actors(step, messages)
             self._in_flight[step.id] = InFlight(deliver, refs=refs)
             refs[-1].future().add_done_callback(partial(self._on_future, step.id))
 
@@ -63,8 +64,8 @@ class RayTransport:
             for ref in in_flight.refs:
                 ray.cancel(ref, recursive=False)
 
-    def _call(self, step: PendingStep, messages: list[bytes]) -> list[ray.ObjectRef]:
-        """All hops at once. Each gets the previous one's object ref, which the router never fetches."""
+    def _call_actors(self, step: PendingStep, messages: list[bytes]) -> list[ray.ObjectRef]:
+        """Submits all hops at once. Each gets the previous one's object ref, which the router never fetches."""
         earlier = [self._in_flight[other.id].refs for other in step.after if other.id in self._in_flight]
         refs: list[ray.ObjectRef] = []
         for index, (hop, message) in enumerate(zip(step.route, messages)):
@@ -81,12 +82,11 @@ class RayTransport:
             self._loop.call_soon_threadsafe(self._deliver, step_id, outcome, context=contextvars.Context())
 
     def _on_envelope(self, envelope: Envelope) -> None:
-        assert envelope.outcome is not None
-        self._deliver(
-            envelope.id, pickle.loads(envelope.outcome) if isinstance(envelope.outcome, bytes) else envelope.outcome
-        )
+        outcome = envelope.error or envelope.output
+        assert outcome
+        self._deliver(envelope.step_id, pickle.loads(outcome))
 
-    def _on_socket_closed(self, address: str) -> None:
+    def _on_disconnect(self, address: str) -> None:
         """A worker's socket closes when it dies, and the steps that it held go with it."""
         for step_id, in_flight in list(self._in_flight.items()):
             if address in in_flight.addresses:

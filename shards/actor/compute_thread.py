@@ -1,6 +1,6 @@
-"""The one thread on which a worker computes. Work comes to it from Ray's calls, and straight from the links.
+"""The one thread on which a worker computes. Work comes to it from Ray's calls, and straight from the local sockets.
 
-A second thread that computed would bring an OpenMP team of its own, and the two teams would no longer spin.
+A second computing thread would bring a second OpenMP team, and OpenMP stops spin-waiting once threads outnumber cores.
 """
 
 import asyncio
@@ -8,57 +8,72 @@ import logging
 import pickle
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.sockets import Envelope, LocalSockets
 
+log = logging.getLogger("lapstrake")
 Result = TypeVar("Result")
 
 
 class ComputeThread:
-    def __init__(self, step: Callable[[bytes, bytes | None], bytes]) -> None:
-        self.step = step
-        self.sockets = LocalSockets(self._receive)
-        self.loop = asyncio.new_event_loop()
-        self._tasks: set[asyncio.Task] = set()
-        threading.Thread(target=self.loop.run_forever, name="steps", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(self.sockets.listen(), self.loop).result()
+    def __init__(self, run_step: Callable[[bytes, bytes | None], bytes]) -> None:
+        """`run_step` takes a `Step` and the previous hop's `Output`, and returns this hop's. All are pickled."""
+        self._run_step = run_step
+        self._sockets = LocalSockets(self._on_envelope)
+        self._loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop holds only weak references
+        threading.Thread(target=self._loop.run_forever, name="steps", daemon=True).start()
+        asyncio.run_coroutine_threadsafe(self._sockets.listen(), self._loop).result()
 
-    def call(self, work: Callable[..., Result], *args: Any) -> Result:
+    @property
+    def address(self) -> str:
+        return self._sockets.address
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """For other threads: runs `work` between two steps, and waits for it."""
+
         async def run() -> Result:
-            return work(*args)
+            return work()
 
-        return asyncio.run_coroutine_threadsafe(run(), self.loop).result()
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
-    def _receive(self, envelope: Envelope) -> None:
-        (_, step), *hops = envelope.hops
-        assert not isinstance(envelope.outcome, BaseException)
+    def _on_envelope(self, envelope: Envelope) -> None:
+        (_, step), *later_hops = envelope.hops
         try:
-            self._pass_on(envelope._replace(hops=hops, outcome=self.step(step, envelope.outcome)))
+            output = self._run_step(step, envelope.output)
         except Exception as error:
             if not isinstance(error, StaleStep | StepError):
-                logging.getLogger("lapstrake").exception("A step failed")
-            self._pass_on(envelope._replace(hops=[], outcome=_portable(error)))
+                log.exception("A step failed")
+            self._forward(_failed(envelope, error))
+        else:
+            self._forward(replace(envelope, hops=later_hops, output=output))
 
-    def _pass_on(self, envelope: Envelope) -> None:
+    def _forward(self, envelope: Envelope) -> None:
+        """To the next hop, or to the router after the last."""
         address = envelope.hops[0][0] if envelope.hops else envelope.reply_to
-        if address in self.sockets.open:
-            return self.sockets.send(address, envelope)
-        task = self.loop.create_task(self._connect(address, envelope))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        if self._sockets.is_connected(address):
+            self._sockets.send(address, envelope)
+        else:
+            task = self._loop.create_task(self._connect_and_send(address, envelope))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
-    async def _connect(self, address: str, envelope: Envelope) -> None:
-        if await self.sockets.connect(address):
-            self.sockets.send(address, envelope)
+    async def _connect_and_send(self, address: str, envelope: Envelope) -> None:
+        if await self._sockets.connect(address):
+            self._sockets.send(address, envelope)
         elif envelope.hops:
-            self._pass_on(envelope._replace(hops=[], outcome=ConnectionError("The next hop cannot be reached")))
+            self._forward(_failed(envelope, ConnectionError("The next hop cannot be reached")))
 
 
-def _portable(error: Exception) -> Exception:
-    """Not every exception survives pickling."""
+def _failed(envelope: Envelope, error: Exception) -> Envelope:
+    """An envelope that skips the remaining hops, and takes the error to the router."""
     try:
-        return pickle.loads(pickle.dumps(error))
+        pickled = pickle.dumps(error)
+        pickle.loads(pickled)  # not every exception can be rebuilt from its arguments
     except Exception:
-        return RuntimeError(repr(error))
+        pickled = pickle.dumps(RuntimeError(repr(error)))
+    return replace(envelope, hops=[], output=None, error=pickled)

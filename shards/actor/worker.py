@@ -68,7 +68,7 @@ class Worker:
         gc.freeze()
         gc.enable()
         keep_freed_memory()
-        shard.info = replace(shard.info, hardware=hardware, address=self.compute_thread.sockets.address)
+        shard.info = replace(shard.info, hardware=hardware, address=self.compute_thread.address)
         self.shard = shard
 
     def open(self, options: ShardOptions) -> Any:
@@ -121,7 +121,7 @@ class Worker:
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
         """Messages are pickled here, since Ray passes bytes much faster. `after` only makes it wait for those steps."""
-        return self.compute_thread.call(self._step, step, previous)
+        return self.compute_thread.call(partial(self._step, step, previous))
 
     def _step(self, step: bytes, previous: bytes | None) -> bytes:
         return pickle.dumps(self.run(pickle.loads(step), pickle.loads(previous) if previous else None), -1)

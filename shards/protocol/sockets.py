@@ -1,108 +1,168 @@
-"""Unix sockets between the processes of one node. A small step takes them, since an actor call costs milliseconds.
+"""ZeroMQ sockets between the processes of one node. Small steps take them, since an actor call costs milliseconds.
 
-They are abstract sockets, which leave no file behind, and both ends refuse a process of another user.
+Each process has one PULL socket, and a PUSH socket for each process that it sends to. The endpoints are Linux's
+abstract Unix sockets, which leave no file behind. Those have no permissions either, and steps are pickles, so both ends
+refuse a process of another user.
 """
 
 import asyncio
 import os
-import pickle
 import socket
 import struct
 import sys
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import partial
+from typing import cast
 
-LENGTH, CREDENTIALS = struct.Struct("<Q"), struct.Struct("3i")  # the latter: pid, uid, gid
+import msgspec
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-class Envelope(NamedTuple):
+class Envelope(msgspec.Struct, array_like=True, frozen=True):
     """A step on its way along a route and back to the router."""
 
-    id: int
+    step_id: int
     hops: list[tuple[str, bytes]]  # each remaining hop's address and its pickled `Step`
-    reply_to: str
-    outcome: bytes | BaseException | None = None  # the previous hop's pickled `Output`
+    reply_to: str  # the router's address
+    output: bytes | None = None  # the previous hop's pickled `Output`
+    error: bytes | None = None  # the pickled exception of a hop that failed
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, receive: Callable[[Envelope], None], closed: Callable[[], None] = lambda: None) -> None:
-        self.receive = receive
-        self.closed = closed
-        self.data = bytearray()
-
-    def connection_made(self, transport: Any) -> None:
-        self.trusted = _same_user(transport.get_extra_info("socket"))
-        if not self.trusted:
-            transport.abort()
-
-    def data_received(self, data: bytes) -> None:
-        if not self.trusted:
-            return
-        self.data += data
-        while len(self.data) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(self.data)[0]
-            if len(self.data) < end:
-                return
-            envelope = pickle.loads(self.data[LENGTH.size : end])
-            del self.data[:end]
-            self.receive(envelope)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.closed()
-
-
-def _same_user(connection: Any) -> bool:
-    _, user, _ = CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
-    return user == os.geteuid()
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Envelope).decode
 
 
 class LocalSockets:
     """One process's address, and its connections to others. It belongs to one event loop, which it never blocks."""
 
-    def __init__(self, receive: Callable[[Envelope], None], broken: Callable[[str], None] = lambda _: None) -> None:
-        """`broken` hears the address of a connection that has closed."""
-        self.receive = receive
-        self.broken = broken
-        self.address = ""  # stays empty where the system has no abstract sockets
-        self.open: dict[str, asyncio.WriteTransport] = {}
-        self._server: asyncio.Server | None = None
-        self._connecting = asyncio.Lock()
+    def __init__(
+        self, on_envelope: Callable[[Envelope], None], on_disconnect: Callable[[str], None] = lambda address: None
+    ) -> None:
+        self.address = ""  # empty while it does not listen, and on a system without abstract sockets
+        self._on_envelope = on_envelope
+        self._on_disconnect = on_disconnect
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.HANDSHAKE_IVL, 0)  # no deadline: the watchdog judges a stopped process
+        self._inbox: _Reader | None = None
+        self._connections: dict[str, _Connection] = {}  # by address
 
     async def listen(self) -> None:
-        if sys.platform == "linux":
-            listener = socket.socket(socket.AF_UNIX)
-            address = f"\0lapstrake-{uuid.uuid4().hex}"
-            listener.bind(address)
-            loop = asyncio.get_running_loop()
-            self._server = await loop.create_unix_server(lambda: _Connection(self.receive), sock=listener)
-            self.address = address
+        if sys.platform != "linux":
+            return
+        self.address = f"lapstrake-{uuid.uuid4().hex}"
+        pull = self._context.socket(zmq.PULL)
+        pull.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+        pull.bind(_endpoint(self.address))
+        self._inbox = _Reader(pull, pull.recv, lambda data: self._on_envelope(_decode(data)))
 
     async def connect(self, address: str) -> bool:
-        """Whether anyone listens there. An address on another machine is simply not found."""
+        """Whether a process of this user listens there. An address on another machine is not found."""
+        if not (address and self.address):
+            return False
+        if address not in self._connections:
+            self._connections[address] = _Connection(self._context, address, partial(self._drop, address))
+        await self._connections[address].settled.wait()
+        return self.is_connected(address)
 
-        def closed() -> None:
-            self.open.pop(address, None)
-            self.broken(address)
-
-        async with self._connecting:
-            if address and self.address and address not in self.open:
-                connection = socket.socket(socket.AF_UNIX)
-                connection.setblocking(False)
-                if connection.connect_ex(address) or not _same_user(connection):
-                    connection.close()
-                    return False
-                loop = asyncio.get_running_loop()
-                protocol = _Connection(self.receive, closed)
-                transport, _ = await loop.create_unix_connection(lambda: protocol, sock=connection)
-                if not transport.is_closing():
-                    self.open[address] = transport
-        return address in self.open
+    def is_connected(self, address: str) -> bool:
+        return address in self._connections and self._connections[address].settled.is_set()
 
     def send(self, address: str, envelope: Envelope) -> None:
-        data = pickle.dumps(envelope, -1)
-        self.open[address].write(LENGTH.pack(len(data)) + data)
+        """The address must be connected."""
+        with suppress(zmq.Again):  # the peer has just died, and `on_disconnect` follows
+            self._connections[address].push.send(_encode(envelope), zmq.NOBLOCK)
 
     def close(self) -> None:
-        for each in filter(None, (self._server, *self.open.values())):
-            each.close()
+        self.address = ""
+        while self._connections:
+            _, connection = self._connections.popitem()
+            connection.close()
+        if self._inbox:
+            self._inbox.close()
+            self._inbox = None
+        self._context.term()
+
+    def _drop(self, address: str) -> None:
+        was_connected = self.is_connected(address)
+        self._connections.pop(address).close()
+        if was_connected:
+            self._on_disconnect(address)
+
+
+class _Connection:
+    """A PUSH socket, and the socket monitor that says when its peer is there and when it is gone."""
+
+    def __init__(self, context: zmq.Context, address: str, on_lost: Callable[[], None]) -> None:
+        self.settled = asyncio.Event()  # it has connected, or has been closed
+        self._on_lost = on_lost
+        self.push = context.socket(zmq.PUSH)
+        self.push.setsockopt(zmq.RECONNECT_IVL, -1)  # never: anyone can bind a dead process's address
+        self.push.setsockopt(zmq.SNDHWM, 0)  # no limit: the scheduler bounds the steps in flight
+        events = zmq.EVENT_CONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED  # CLOSED: nobody listens
+        monitor = self.push.get_monitor_socket(events, f"inproc://{uuid.uuid4().hex}")
+        self._monitor = _Reader(monitor, monitor.recv_multipart, self._on_event)
+        self.push.connect(_endpoint(address))
+
+    def close(self) -> None:
+        self.push.disable_monitor()  # first: ZeroMQ's I/O thread would block on an event for a closed monitor
+        self._monitor.close()
+        self.push.close()
+        self.settled.set()
+
+    def _on_event(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)
+        if event["event"] == zmq.EVENT_CONNECTED and _is_same_user(descriptor=event["value"]):
+            self.settled.set()
+        else:
+            self._on_lost()
+
+
+class _Reader:
+    """Calls back with each message of a socket, one for each turn of the event loop, so that other work gets in.
+
+    zmq.asyncio makes a future for each message, which doubled the CPU time of a trip through three hops (1 ms to 2).
+    """
+
+    def __init__(self, source: zmq.Socket, receive: Callable[[], object], on_message: Callable[..., None]) -> None:
+        self._source = source
+        self._receive = receive
+        self._on_message = on_message
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(source.fileno(), self._read)
+        self._loop.call_soon(self._read)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._source.fileno())
+        self._source.close()
+
+    def _read(self) -> None:
+        if self._source.closed or not self._has_message():
+            return
+        message = self._receive()
+        if self._has_message():  # the descriptor is edge-triggered: it does not signal these again
+            self._loop.call_soon(self._read)
+        self._on_message(message)
+
+    def _has_message(self) -> bool:
+        return bool(cast(int, self._source.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
+
+
+def _endpoint(address: str) -> str:
+    return f"ipc://@{address}"
+
+
+def _is_same_user(descriptor: int) -> bool:
+    """ZeroMQ filters those who connect by their user, but not those who listen."""
+    try:
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
+            credentials = duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size)
+    except OSError:  # the connection has closed again
+        return False
+    _, user, _ = PEER_CREDENTIALS.unpack(credentials)
+    return user == os.geteuid()
