@@ -9,11 +9,12 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import ray
 from ray import serve
+from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
+from ray.serve.config import AutoscalingContext
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shards.actor.worker import LOAD_TIMEOUTS, Worker
@@ -30,6 +31,8 @@ NOTICE_SECONDS = 2.5  # for the router to hear of a drain, and say what runs her
 
 
 class ShardReplica:
+    worker: ActorHandle  # set by `_spawn`
+
     async def __init__(  # type: ignore[misc]
         self, options: ShardOptions, service: str | None, settings_digest: str, worker_class: type[Worker] = Worker
     ) -> None:
@@ -37,14 +40,14 @@ class ShardReplica:
         self.service = service or serve.get_replica_context().app_name
         self.settings_digest = settings_digest
         self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
-        self.worker: Any = None
         self.heartbeat: Heartbeat | None = None
-        self.watching: asyncio.Task | None = None
+        self.watching: asyncio.Task[None] | None = None
         await self._spawn()
         self.watching = asyncio.create_task(self._watch())
 
     async def _spawn(self) -> None:
         self.heartbeat = None
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.options.device == "cuda" else ""
         self.worker = self.actor_class.options(
             name=f"{self.service}/{uuid.uuid4().hex}",
             namespace=NAMESPACE,
@@ -53,11 +56,7 @@ class ShardReplica:
             # In order, a call that waits for a hung shard would block every later call to this one.
             allow_out_of_order_execution=True,
             enable_task_events=False,
-        ).remote(
-            self.options,
-            os.environ.get("CUDA_VISIBLE_DEVICES", "") * (self.options.device == "cuda"),
-            self.settings_digest,
-        )
+        ).remote(self.options, gpus, self.settings_digest)
         try:
             await self._load()
         except RayTaskError as error:
@@ -66,7 +65,9 @@ class ShardReplica:
                 log.warning("The shard %s runs on the CPU, since %s.", self.options.name, error.cause)
                 self.options = replace(self.options, device="cpu")
                 return await self._spawn()
-            raise (SetupError(str(error.cause)) if isinstance(error.cause, SetupError) else error) from None
+            if isinstance(error.cause, SetupError):
+                raise SetupError(str(error.cause)) from None
+            raise
         except TimeoutError:
             self._kill()
             raise SetupError(
@@ -91,19 +92,19 @@ class ShardReplica:
             loading.cancel()
 
     def _kill(self) -> None:
-        """By signal too, since Ray only asks, and a stopped process does not hear."""
+        """By SIGKILL too: `ray.kill` is a request, which a stopped process never reads."""
         if self.heartbeat:
             with suppress(ProcessLookupError):
                 os.kill(self.heartbeat.pid, signal.SIGKILL)
         ray.kill(self.worker)
 
     async def _watch(self) -> None:
-        """Quicker than Serve's health check, which takes over only when no new worker can start."""
+        """Replaces a dead or hung worker. Serve's slower health check takes over only when no new worker can start."""
         while True:
             try:
                 while not (self.heartbeat and self.heartbeat.stalled):
                     await asyncio.sleep(WATCH_SECONDS)
-                    # Twice the router's patience: a worker that wakes up meanwhile need not load again.
+                    # Twice the router's hang timeout: a worker that wakes up meanwhile need not load again.
                     self.heartbeat = await wait_for_ticks(self.worker.ping.remote(), 2 * self.options.hang_timeout_s)
                 raise TimeoutError
             except TimeoutError:
@@ -123,21 +124,22 @@ class ShardReplica:
 
     async def __del__(self) -> None:
         """Serve awaits this, and the worker stays callable meanwhile: time for the router to move its requests."""
-        if not getattr(self, "watching", None):
+        watching = getattr(self, "watching", None)  # the constructor may have failed
+        if not watching:
             return
-        assert self.watching
-        self.watching.cancel()
+        watching.cancel()
         self.watching = None
         began = time.monotonic()
         with suppress(RayError, TimeoutError):
             while (waited := time.monotonic() - began) < DRAIN_SECONDS:
                 heartbeat = await wait_for_ticks(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)
-                if not heartbeat.running and (waited > NOTICE_SECONDS or not heartbeat.epoch):
+                is_count_current = waited > NOTICE_SECONDS or not heartbeat.epoch
+                if is_count_current and not heartbeat.running:
                     break
                 await asyncio.sleep(0.1)
 
 
-def scale_by_demand(context: Any) -> tuple[int, dict]:
-    """Serve's autoscaling policy. Its own counts calls to replicas, and steps go to the workers."""
+def scale_by_demand(context: AutoscalingContext) -> tuple[int, dict]:
+    """Serve's autoscaling policy. The default policy counts calls to replicas, but steps go to the workers."""
     demand = sum((context.aggregated_metrics or {}).get("demand", {}).values())
     return math.ceil(demand / context.config.target_ongoing_requests), {}

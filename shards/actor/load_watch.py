@@ -34,7 +34,8 @@ class LoadWatch:
 
     def idle_seconds(self) -> float:
         """For another thread: how long the load has made no progress; 0 while there is none."""
-        if (clock := self._cpu_clock) is None:
+        clock = self._cpu_clock
+        if clock is None:
             return 0.0
         cpu_seconds = time.clock_gettime(clock)
         counters = psutil.Process().io_counters()
