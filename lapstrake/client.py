@@ -1,6 +1,9 @@
 """A client for multi-turn rollouts. It loads neither torch nor Ray.
 
 A conversation keeps its tokens, asks each turn only for the routed experts that it lacks, and merges them.
+
+The errors of the HTTP libraries are part of the interface: callers catch urllib's from `Conversation`, and aiohttp's
+from `AsyncConversation`. That is why the two classes do not share one library.
 """
 
 import asyncio
@@ -18,6 +21,8 @@ import aiohttp
 import numpy as np
 
 __all__ = ["AsyncConversation", "Conversation", "RoutingError", "ServerError", "Turn"]
+
+_Json = dict[str, Any]
 
 
 class ServerError(Exception):
@@ -50,11 +55,11 @@ class _History:
         self.tokens: list[int] = []
         self._url = f"{url.rstrip('/')}/generate"
         self._timeout = timeout
-        self._routed = routed_experts
+        self._wants_experts = routed_experts
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._parts: list[np.ndarray] = []
+        self._parts: list[np.ndarray] = []  # each turn's rows of routed experts
 
     @property
     def routed_experts(self) -> np.ndarray:
@@ -63,51 +68,61 @@ class _History:
             self._parts = [np.concatenate(self._parts)]
         return self._parts[0] if self._parts else np.empty((0, 0, 0), np.int32)
 
-    def _body(self, tokens: Sequence[int], sampling_params: dict[str, Any]) -> dict[str, Any]:
-        body: dict[str, Any] = {"input_ids": [*self.tokens, *map(int, tokens)], "sampling_params": sampling_params}
-        if self._routed:
-            body |= {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, self._parts))}
-        return body | {"return_logprob": True}
+    @property
+    def _num_rows(self) -> int:
+        return sum(map(len, self._parts))
 
-    def _accept(self, body: dict[str, Any], status: int, data: bytes) -> Turn:
+    def _body(self, tokens: Sequence[int], sampling_params: _Json) -> _Json:
+        if sampling_params.get("n", 1) != 1:
+            raise ValueError("A conversation follows one answer: use one conversation for each, in place of `n`.")
+        body = {
+            "input_ids": [*self.tokens, *map(int, tokens)],
+            "sampling_params": sampling_params,
+            "return_logprob": True,
+        }
+        if self._wants_experts:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": self._num_rows}
+        return body
+
+    def _accept(self, body: _Json, status: int, data: bytes) -> Turn:
+        """Adds the response to a request's `body` to the history."""
         if status != 200:
-            try:
-                message = json.loads(data)["error"]["message"]
-            except (ValueError, KeyError, TypeError):
-                message = data.decode(errors="replace")[:500]
-            raise ServerError(status, message)
+            raise ServerError(status, _error_message(data))
         answer = json.loads(data)
         meta = answer["meta_info"]
-        made = answer["output_ids"]
         turn = Turn(
-            answer["text"], made, [entry[0] for entry in meta["output_token_logprobs"]], meta["finish_reason"]["type"],
-            meta["cached_tokens"], meta["weight_versions"],
-        )  # fmt: skip
-        if turn.finish_reason == "abort" and not made:
+            text=answer["text"],
+            tokens=answer["output_ids"],
+            logprobs=[entry[0] for entry in meta["output_token_logprobs"]],
+            finish_reason=meta["finish_reason"]["type"],
+            cached_tokens=meta["cached_tokens"],
+            weight_versions=meta["weight_versions"],
+        )
+        if turn.finish_reason == "abort" and not turn.tokens:
             return turn  # nothing was computed, so the same tokens can be sent again
-        if self._routed:
-            self._parts.append(self._delta(meta, len(body["input_ids"]) + len(made) - 1))
-        self.tokens = body["input_ids"] + made
+        tokens = body["input_ids"] + turn.tokens
+        if self._wants_experts:
+            self._parts.append(self._new_rows(meta, end=len(tokens) - 1))
+        self.tokens = tokens
         return turn
 
-    def _delta(self, meta: dict[str, Any], end: int) -> np.ndarray:
+    def _new_rows(self, meta: _Json, end: int) -> np.ndarray:
+        """A turn's routed experts, which must reach from the rows held so far to position `end`."""
         if "routed_experts" not in meta:
             raise RoutingError("The answer holds no routed experts, which would leave a gap.")
-        held = sum(map(len, self._parts))
         start = meta["routed_experts_start_len"]
-        shape = meta["routed_experts_shape"]
+        shape = meta["routed_experts_shape"]  # [rows, layers, top_k]
         ids = np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4")
-        for found, wanted, fault in ((start, held, "start"), (end, start + ids.size // (shape[1] * shape[2]), "end")):
-            if found != wanted:
-                kind = "a gap" if found > wanted else "an overlap"
-                raise RoutingError(f"The turn's rows leave {kind} of {abs(found - wanted)} at their {fault}.")
+        num_rows = ids.size // (shape[1] * shape[2])
+        _require_no_gap(start - self._num_rows, "start")
+        _require_no_gap(end - (start + num_rows), "end")
         return ids.reshape(shape).copy()
 
 
 class Conversation(_History):
     def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
-        """Appends `tokens`, then what the model makes of the whole. The keywords are /generate's `sampling_params`."""
-        body = self._body(tokens, _single(sampling_params))
+        """Appends `tokens`, then the model's answer. The keywords are /generate's `sampling_params`."""
+        body = self._body(tokens, sampling_params)
         request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers)
         try:
             response = _opener().open(request, timeout=self._timeout)
@@ -123,8 +138,9 @@ class AsyncConversation(_History):
     async def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
         """As `Conversation.generate`. Turns of one conversation run one after another."""
         self._lock = self._lock or asyncio.Lock()
-        async with self._lock, aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=self._timeout)) as session:
-            body = self._body(tokens, _single(sampling_params))
+        timeout = aiohttp.ClientTimeout(total=self._timeout)
+        async with self._lock, aiohttp.ClientSession(timeout=timeout) as session:
+            body = self._body(tokens, sampling_params)
             async with session.post(self._url, json=body, headers=self._headers) as response:
                 return self._accept(body, response.status, await response.read())
 
@@ -144,7 +160,15 @@ def _opener() -> urllib.request.OpenerDirector:
     return urllib.request.build_opener(_KeepKeyAtOrigin)
 
 
-def _single(sampling_params: dict[str, Any]) -> dict[str, Any]:
-    if sampling_params.get("n", 1) != 1:
-        raise ValueError("A conversation follows one answer: use one conversation for each, in place of `n`.")
-    return sampling_params
+def _error_message(data: bytes) -> str:
+    try:
+        return json.loads(data)["error"]["message"]
+    except (ValueError, KeyError, TypeError):  # not Lapstrake's error: a proxy's, say
+        return data.decode(errors="replace")[:500]
+
+
+def _require_no_gap(gap: int, side: str) -> None:
+    """A negative gap is an overlap."""
+    if gap:
+        kind = "a gap" if gap > 0 else "an overlap"
+        raise RoutingError(f"The turn's rows leave {kind} of {abs(gap)} at their {side}.")

@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from lapstrake.commands.load_generator import Prompts, Target, Timing, decode_rate, sample_text
 from shards.protocol.errors import SetupError
@@ -17,6 +18,12 @@ LABELS = {
     "prompt_tokens": "tokens in a prompt",
     "cached_tokens": "of which cached",
 }
+
+
+class Round(NamedTuple):
+    prefill: Timing  # of one output token
+    short: Timing
+    long: Timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,28 +48,42 @@ def run(args: argparse.Namespace) -> int:
         text = args.text.read_text(errors="replace") if args.text else sample_text()
     except OSError as error:
         raise SetupError(f"--text cannot be read ({error.strerror}): check the path.") from None
-    fields = {"temperature": args.temperature, "top_p": args.top_p}
-    target = Target(args.url, args.model, os.environ.get("LAPSTRAKE_API_KEY"), not args.blocking, fields)
-    prompts = Prompts(text, 4.0)
-    trial = prompts.take(4, min(args.prompt_tokens, 128))  # also warms the server up
-    prompts.units_per_token = sum(map(len, trial)) / target.run(trial, 2).prompt_tokens
+    target = Target(
+        url=args.url,
+        model=args.model,
+        key=os.environ.get("LAPSTRAKE_API_KEY"),
+        stream=not args.blocking,
+        fields={"temperature": args.temperature, "top_p": args.top_p},
+    )
+    # A trial measures the characters in a token, and warms the server up.
+    prompts = Prompts(text, units_per_token=4.0)
+    trial = prompts.take(count=4, tokens=min(args.prompt_tokens, 128))
+    prompts.units_per_token = sum(map(len, trial)) / target.run(trial, max_tokens=2).prompt_tokens
 
     def timed(max_tokens: int) -> Timing:
         return target.run(prompts.take(args.concurrency, args.prompt_tokens), max_tokens)
 
-    rounds = [(timed(1), timed(short), timed(long)) for _ in range(args.rounds)]
-    if any(b.completion_tokens <= a.completion_tokens or b.seconds <= a.seconds for _, a, b in rounds):
-        raise SetupError("The longer answers took no more tokens or time: set --output-tokens further apart.")
-    results = {
-        "time_to_first_token_s": median(median(one.first_token_seconds) for one, _, _ in rounds),
-        "prefill_tokens_per_s": median(one.prompt_tokens / one.seconds for one, _, _ in rounds),
-        "decode_tokens_per_s": median(decode_rate(a, b) for _, a, b in rounds),
-        "overall_tokens_per_s": median(b.completion_tokens / b.seconds for _, _, b in rounds),
-        "prompt_tokens": median(one.prompt_tokens / args.concurrency for one, _, _ in rounds),
-        "cached_tokens": median(one.cached_tokens / args.concurrency for one, _, _ in rounds),
-    }
-    lines = [
-        f"{LABELS[name]:<36}{value:>10.{3 if name.endswith('token_s') else 1}f}" for name, value in results.items()
-    ]
-    print(json.dumps(results) if args.json else "\n".join(lines))
+    rounds = [Round(prefill=timed(1), short=timed(short), long=timed(long)) for _ in range(args.rounds)]
+    results = _medians(rounds, args.concurrency)
+    if args.json:
+        print(json.dumps(results))
+    else:
+        for name, value in results.items():
+            decimals = 3 if name == "time_to_first_token_s" else 1
+            print(f"{LABELS[name]:<36}{value:>10.{decimals}f}")
     return 0
+
+
+def _medians(rounds: list[Round], concurrency: int) -> dict[str, float]:
+    for _, short, long in rounds:
+        if long.completion_tokens <= short.completion_tokens or long.seconds <= short.seconds:
+            raise SetupError("The longer answers took no more tokens or time: set --output-tokens further apart.")
+    prefills = [each.prefill for each in rounds]
+    return {
+        "time_to_first_token_s": median(median(prefill.first_token_seconds) for prefill in prefills),
+        "prefill_tokens_per_s": median(prefill.prompt_tokens / prefill.seconds for prefill in prefills),
+        "decode_tokens_per_s": median(decode_rate(each.short, each.long) for each in rounds),
+        "overall_tokens_per_s": median(each.long.completion_tokens / each.long.seconds for each in rounds),
+        "prompt_tokens": median(prefill.prompt_tokens / concurrency for prefill in prefills),
+        "cached_tokens": median(prefill.cached_tokens / concurrency for prefill in prefills),
+    }

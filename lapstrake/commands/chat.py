@@ -1,12 +1,12 @@
 """`lapstrake chat [URL]`: one message for each line. Only answers go to standard output."""
 
 import argparse
+import asyncio
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from contextlib import aclosing, suppress
 
-from lapstrake.commands.remote import Remote, add_url
+from lapstrake.commands.remote import Json, Remote, add_url
 from lapstrake.commands.terminal import escape_controls
 from shards.protocol.errors import SetupError
 
@@ -20,34 +20,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     remote = Remote(args.url)
-    live = sys.stdin.isatty()
+    is_interactive = sys.stdin.isatty()
     model = remote.status()["model"]
-    fields = {name: value for name in ("max_tokens", "temperature") if (value := getattr(args, name)) is not None}
-    opening = [{"role": "system", "content": args.system}] if args.system else []
-    messages = opening
-    if live:
+    options = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+    fields = {name: value for name, value in options.items() if value is not None}
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    history = system
+    if is_interactive:
         _note(f"{escape_controls(model)}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
-    for line in _lines(live):
+    for line in _lines(is_interactive):
         if line == "/new":
-            messages = opening
+            history = system
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        messages = [*history, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _answer(remote, fields | {"messages": asked})}]
+            answer = asyncio.run(_print_answer(remote, fields | {"messages": messages}))
         except (SetupError, KeyboardInterrupt) as error:
-            if not live:
+            if not is_interactive:
                 raise
             _note(f"{str(error) or 'Stopped.'} This turn is forgotten.")
+        else:
+            history = [*messages, {"role": "assistant", "content": answer}]
     return 0
 
 
-def _lines(live: bool) -> Iterator[str]:
-    if live:
+def _lines(is_interactive: bool) -> Iterator[str]:
+    if is_interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  gives `input` editing and history
     try:
         while True:
-            if line := input("\n> " if live else "").strip():
+            line = input("\n> " if is_interactive else "").strip()
+            if line:
                 yield line
     except EOFError:
         return
@@ -55,25 +59,33 @@ def _lines(live: bool) -> Iterator[str]:
         raise SetupError(f"The input is not {sys.stdin.encoding} text: convert it.") from None
 
 
-def _answer(remote: Remote, body: dict[str, Any]) -> str:
+async def _print_answer(remote: Remote, body: Json) -> str:
+    """Prints the answer as it comes, and returns it without its reasoning."""
     text = ""
-    thinking = False
-    reason = None
+    is_reasoning = False
+    finish_reason = None
     try:
-        for event in remote.events("/v1/chat/completions", body):
-            for choice in event["choices"]:
-                thought, content = (choice["delta"].get(key) or "" for key in ("reasoning", "content"))
-                if thought or (thinking and content):
-                    thinking = not content
-                    _note(escape_controls(thought, keep="\n\t"), end="" if thinking else "\n")
-                print(escape_controls(content, keep="\n\t"), end="", flush=True)
-                text = text + content
-                reason = choice["finish_reason"]
+        async with aclosing(remote.events("/v1/chat/completions", body)) as events:
+            async for event in events:
+                for choice in event["choices"]:
+                    reasoning = choice["delta"].get("reasoning") or ""
+                    content = choice["delta"].get("content") or ""
+                    if reasoning:
+                        _note(escape_controls(reasoning, keep="\n\t"), end="")
+                        is_reasoning = True
+                    if is_reasoning and content:
+                        _note("")  # ends the reasoning's line
+                        is_reasoning = False
+                    print(escape_controls(content, keep="\n\t"), end="", flush=True)
+                    text += content
+                    finish_reason = choice["finish_reason"]
     finally:
-        if text or reason:
+        if text or finish_reason:
             print(flush=True)
-    if reason in ("length", "abort"):
-        _note("The answer was cut at its token limit." if reason == "length" else "The server aborted the answer.")
+    if finish_reason == "length":
+        _note("The answer was cut at its token limit.")
+    elif finish_reason == "abort":
+        _note("The server aborted the answer.")
     return text
 
 

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from lapstrake.commands.session import DONE, open_session, read_events
+from lapstrake.commands.terminal import escape_controls
 from shards.protocol.errors import SetupError
+
+DISTINCT_TOKENS = 4  # prompts differ within about this many tokens
+TRIES_PER_PROMPT = 100
+
+Prompt = Sequence[int] | str
+Json = dict[str, Any]
 
 
 def sample_text() -> str:
@@ -23,20 +31,24 @@ def sample_text() -> str:
 class Prompts:
     """Stretches of a text or of its tokens. No two start alike, so none hits a prefix cache."""
 
-    def __init__(self, source: Sequence, units_per_token: float = 1.0, seed: int | None = None) -> None:
+    def __init__(self, source: Prompt, units_per_token: float = 1.0, seed: int | None = None) -> None:
+        """A unit is an item of `source`: a character or a token."""
         self.source = source
         self.units_per_token = units_per_token
         self.random = random.Random(seed)
-        self.starts = set[tuple]()
+        self.starts = set[tuple[int | str, ...]]()
 
-    def take(self, count: int, tokens: int) -> list[Any]:
+    def take(self, count: int, tokens: int) -> list[Prompt]:
         length = max(1, round(tokens * self.units_per_token))
+        start_length = round(DISTINCT_TOKENS * self.units_per_token)
+        tries = TRIES_PER_PROMPT * count if length < len(self.source) else 0
         prompts = []
-        for _ in range(100 * count * (length < len(self.source))):
-            at = self.random.randrange(len(self.source) - length)
-            if (start := tuple(self.source[at : at + round(4 * self.units_per_token)])) not in self.starts:
+        for _ in range(tries):
+            offset = self.random.randrange(len(self.source) - length)
+            start = tuple(self.source[offset : offset + start_length])
+            if start not in self.starts:
                 self.starts.add(start)
-                prompts.append(self.source[at : at + length])
+                prompts.append(self.source[offset : offset + length])
             if len(prompts) == count:
                 return prompts
         raise SetupError("The text is too short for these prompts: give a longer --text.")
@@ -58,21 +70,19 @@ class Target:
     model: str | None = None
     key: str | None = None
     stream: bool = True
-    fields: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    fields: Json = field(default_factory=lambda: {"temperature": 0})
 
-    def run(self, prompts: list[Any], max_tokens: int) -> Timing:
+    def run(self, prompts: Sequence[Prompt], max_tokens: int) -> Timing:
+        """Sends all prompts at once."""
         try:
             return asyncio.run(self._run(prompts, max_tokens))
         except (aiohttp.ClientError, OSError, ValueError, LookupError) as error:
-            raise SetupError(f"{self.url} does not answer as an OpenAI server ({error!r}): check the URL.") from None
+            cause = escape_controls(f"{type(error).__name__}: {error}")  # aiohttp's `repr` would show the key
+            raise SetupError(f"{self.url} does not answer as an OpenAI server ({cause}): check the URL.") from None
 
-    async def _run(self, prompts: list[Any], max_tokens: int) -> Timing:
+    async def _run(self, prompts: Sequence[Prompt], max_tokens: int) -> Timing:
         base = self.url.rstrip("/").removesuffix("/v1") + "/v1"
-        async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(),
-        ) as session:
+        async with open_session(self.key) as session:
             if self.model is None:
                 async with session.get(f"{base}/models", raise_for_status=True) as response:
                     self.model = (await response.json())["data"][0]["id"]
@@ -80,16 +90,20 @@ class Target:
             if self.stream:
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
             began = time.perf_counter()
-            results = await asyncio.gather(*(self._one(session, base, body | {"prompt": each}) for each in prompts))
+            requests = [self._complete(session, base, body | {"prompt": prompt}) for prompt in prompts]
+            results = await asyncio.gather(*requests)
             seconds = time.perf_counter() - began
         usages = [usage for _, usage in results]
+        details = [usage.get("prompt_tokens_details") or {} for usage in usages]
         return Timing(
-            seconds, [first - began for first, _ in results], sum(usage["prompt_tokens"] for usage in usages),
-            sum(usage["completion_tokens"] for usage in usages),
-            sum((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for usage in usages),
-        )  # fmt: skip
+            seconds=seconds,
+            first_token_seconds=[first_token_at - began for first_token_at, _ in results],
+            prompt_tokens=sum(usage["prompt_tokens"] for usage in usages),
+            completion_tokens=sum(usage["completion_tokens"] for usage in usages),
+            cached_tokens=sum(detail.get("cached_tokens") or 0 for detail in details),
+        )
 
-    async def _one(self, session: aiohttp.ClientSession, base: str, body: dict[str, Any]) -> tuple[float, dict]:
+    async def _complete(self, session: aiohttp.ClientSession, base: str, body: Json) -> tuple[float, Json]:
         """When the first token came, and the server's own count of tokens."""
         async with session.post(f"{base}/completions", json=body) as response:
             if response.status != 200:
@@ -97,15 +111,16 @@ class Target:
             if not self.stream:
                 usage = (await response.json())["usage"]
                 return time.perf_counter(), usage
-            first = 0.0
+            first_token_at = 0.0
             last = b"{}"
-            async for line in response.content:  # only the last event is parsed: the client shares the cores
-                if line.startswith(b"data: {"):
-                    first = first or time.perf_counter()
-                    last = line[6:]
-            if "error" in (event := json.loads(last)):
+            async for data in read_events(response):
+                if data != DONE:
+                    first_token_at = first_token_at or time.perf_counter()
+                    last = data
+            event = json.loads(last)  # only the last event is parsed: the client shares the server's cores
+            if "error" in event:
                 raise ValueError(str(event["error"])[:300])
-            return first, event["usage"]
+            return first_token_at, event["usage"]
 
 
 def decode_rate(short: Timing, long: Timing) -> float:

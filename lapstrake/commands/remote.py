@@ -1,106 +1,138 @@
 """Calls a running service for the commands, and turns every failure into one sentence."""
 
 import argparse
+import asyncio
 import ipaddress
 import json
 import os
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPException
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
+from aiohttp.http import HttpProcessingError
+
+from lapstrake.commands.session import DONE, open_session, read_events
 from lapstrake.commands.terminal import escape_controls
 from shards.protocol.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-ANSWER_SECONDS = 10
+STATUS_TIMEOUT_SECONDS = 10
+NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
+FORMAT_ERRORS = (ValueError, KeyError, TypeError)  # from reading JSON that is not what Lapstrake sends
+
+Json = dict[str, Any]
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", nargs="?", default=DEFAULT_URL, help=f"with any route prefix; default: {DEFAULT_URL}")
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would send the key along, to any host."""
-
-    def redirect_request(self, *details: Any, **named: Any) -> None:
-        return None
-
-
 class Remote:
     def __init__(self, url: str, direct: bool = False) -> None:
-        """`direct` passes by any HTTP proxy, as calls to loopback always do."""
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            parts = urlsplit(self.url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username
-        except ValueError:
-            valid = False
-        if not valid or not (url.isascii() and url.isprintable()) or set(url) & set(" ?#"):
-            raise SetupError(f"The URL {url!r} is not understood: write it as in {DEFAULT_URL}.")
+        """`direct` bypasses any HTTP proxy, as calls to loopback always do."""
+        self.url = _base_url(url)
         self.key = os.environ.get("LAPSTRAKE_API_KEY", "").strip()
         if not self.key.isprintable():
             raise SetupError("LAPSTRAKE_API_KEY holds a control character: correct it.")
-        proxies = urllib.request.ProxyHandler({} if direct or _loopback(str(parts.hostname)) else None)
-        self._opener = urllib.request.build_opener(proxies, _NoRedirects)
+        self._proxy = None if direct else _proxy_for(self.url)
 
-    def status(self) -> dict[str, Any]:
-        with self._open("/v1/status", None, ANSWER_SECONDS) as response:
-            status = json.load(response)
+    def status(self) -> Json:
+        status = asyncio.run(self._get("/v1/status"))
         if not isinstance(status, dict) or not {"model", "shards", "routes"} <= status.keys():
-            raise self._stranger()
+            raise self._not_lapstrake()
         return status
 
-    def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """With no time limit: a request may wait in the queue, or for a shard to restart."""
-        with self._open(path, json.dumps(body | {"stream": True}).encode(), None) as response:
-            for line in response:
-                if line.strip() == b"data: [DONE]":
-                    return
-                if line.startswith(b"data:"):
-                    if "error" in (event := json.loads(line[5:])):
+    async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
+        """With no timeout: a request may wait in the queue, or for a shard to restart."""
+        async with self._request("POST", path, body | {"stream": True}) as response:
+            with suppress(aiohttp.ClientPayloadError):
+                async for data in read_events(response):
+                    if data == DONE:
+                        return
+                    event = json.loads(data)
+                    if "error" in event:
                         raise SetupError(f"The answer failed: {escape_controls(event['error']['message'])}")
                     yield event
         raise SetupError(f"The answer from {self.url} broke off: see the server's log.")
 
-    @contextmanager
-    def _open(self, path: str, data: bytes | None, timeout: float | None) -> Iterator[Any]:
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        if self.key:
-            request.add_header("Authorization", f"Bearer {self.key}".encode().decode("latin-1"))
+    async def _get(self, path: str) -> object:
+        async with self._request("GET", path, timeout=STATUS_TIMEOUT_SECONDS) as response:
+            return json.loads(await response.read())
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, body: Json | None = None, timeout: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Errors in reading the response become a `SetupError` too."""
         try:
-            with self._opener.open(request, timeout=timeout) as response:
+            async with (
+                open_session(self.key, timeout, self._proxy) as session,
+                session.request(method, self.url + path, json=body, allow_redirects=False) as response,
+            ):
+                if response.status >= 300:
+                    raise await self._refusal(response)
                 yield response
-        except urllib.error.HTTPError as error:
-            raise self._refusal(error) from None
-        except (OSError, HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            cause = escape_controls(getattr(reason, "strerror", None) or reason)[:100]
+        except SetupError:  # it is a ValueError, but already says what is wrong
+            raise
+        except NETWORK_ERRORS as error:
+            cause = escape_controls(_cause(error))[:100]
             raise SetupError(f"No answer from {self.url} ({cause}): check the URL, and that the server runs.") from None
-        except (ValueError, KeyError, TypeError):
-            raise self._stranger() from None
+        except FORMAT_ERRORS:
+            raise self._not_lapstrake() from None
 
-    def _stranger(self, how: str = "") -> SetupError:
-        return SetupError(f"{self.url} does not answer as Lapstrake does{how}: check the URL and its route prefix.")
+    async def _refusal(self, response: aiohttp.ClientResponse) -> SetupError:
+        if response.status == 401 and self.key:
+            return SetupError("The server refuses the key in LAPSTRAKE_API_KEY: correct it.")
+        if response.status == 401:
+            return SetupError("The server needs a key: set LAPSTRAKE_API_KEY.")
+        if response.status != 404:
+            with suppress(*NETWORK_ERRORS, *FORMAT_ERRORS):
+                message = json.loads(await response.read())["error"]["message"]
+                return SetupError(f"The server answers {response.status}: {escape_controls(message)}")
+        return self._not_lapstrake(f" (status {response.status})")
 
-    def _refusal(self, error: urllib.error.HTTPError) -> SetupError:
-        if error.code == 401:
-            fault = (
-                "refuses the key in LAPSTRAKE_API_KEY: correct it" if self.key else "needs a key: set LAPSTRAKE_API_KEY"
-            )
-            return SetupError(f"The server {fault}.")
-        with error, suppress(OSError, HTTPException, ValueError, KeyError, TypeError):
-            if error.code != 404:
-                return SetupError(
-                    f"The server answers {error.code}: {escape_controls(json.load(error)['error']['message'])}"
-                )
-        return self._stranger(f" (status {error.code})")
+    def _not_lapstrake(self, detail: str = "") -> SetupError:
+        return SetupError(f"{self.url} does not answer as Lapstrake does{detail}: check the URL and its route prefix.")
 
 
-def _loopback(host: str) -> bool:
+def _base_url(typed: str) -> str:
+    """With a scheme, and without `/v1`."""
+    url = typed if "://" in typed else f"http://{typed}"
+    is_plain = typed.isascii() and typed.isprintable() and not set(typed) & set(" ?#")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return url.rstrip("/").removesuffix("/v1")
+    raise SetupError(f"The URL {typed!r} is not understood: write it as in {DEFAULT_URL}.")
+
+
+def _proxy_for(url: str) -> str | None:
+    """From `http_proxy`, `https_proxy` and `no_proxy`. aiohttp's `trust_env` would also send passwords from .netrc."""
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or _is_loopback(str(parts.hostname)) or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def _cause(error: Exception) -> str:
+    """In the system's words where it has any, such as "Connection refused"."""
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        system_error = error.os_error
+        if isinstance(system_error, ConnectionError) and system_error.errno:
+            return os.strerror(system_error.errno)  # asyncio's own text is "Connect call failed"
+        return system_error.strerror or str(system_error)
+    if isinstance(error, aiohttp.ClientResponseError):  # its `str` may hold the proxy's URL, with a password
+        return error.message
+    return str(error)

@@ -2,12 +2,13 @@
 
 import argparse
 import json
-from typing import Any
 
-from lapstrake.commands.remote import Remote, add_url
+from lapstrake.commands.remote import Json, Remote, add_url
 from lapstrake.commands.terminal import bar, escape_controls, table
 from router.scheduling.routes import format_spans
 from shards.protocol.messages import Span
+
+SHARD_COLUMNS = ["shard", "layers", "", "state", "device", "weights", "cache", "running", "node"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,37 +22,54 @@ def run(args: argparse.Namespace) -> int:
     return 1 if status["missing_layers"] else 0
 
 
-def describe(status: dict[str, Any]) -> list[str]:
-    missing, alone = (
-        format_spans(Span(*span) for span in status[key]) for key in ("missing_layers", "layers_without_spare")
-    )
-    health = f"not serving, layers {missing} are missing" if missing else "paused" if status["paused"] else "serving"
+def describe(status: Json) -> list[str]:
+    shards = status["shards"]
+    unspared = _format_layers(status["layers_without_spare"])
     lines = [
-        f"{status['model']}: {health}",
+        f"{status['model']}: {_health(status)}",
         f"{status['running']} running, {status['waiting']} waiting, weight version {status['weight_version']}",
         "",
-        *table([["shard", "layers", "", "state", "device", "weights", "cache", "running", "node"], *_shards(status)]),
-        *(f"{shard['shard']}: {shard['reason']}" for shard in status["shards"] if shard["reason"]),
+        *table([SHARD_COLUMNS, *(_shard_row(shard, status["num_layers"]) for shard in shards)]),
+        *(f"{shard['shard']}: {shard['reason']}" for shard in shards if shard["reason"]),
         "",
+        *table(_route_rows(status)),
+        f"Layers {unspared} have no second copy." if unspared else "Every layer has a second copy.",
     ]
-    routes = [[f"{route['running']} running", _route(route["nodes"])] for route in status["routes"]]
-    routes += [["next request", _route(status["next_route"])]] if status["next_route"] else []
-    spares = f"Layers {alone} have no second copy." if alone else "Every layer has a second copy."
-    return [escape_controls(line) for line in (*lines, *table(routes), spares)]
+    return [escape_controls(line) for line in lines]
 
 
-def _shards(status: dict[str, Any]) -> list[list[object]]:
-    rows = []
-    for shard in status["shards"]:
-        span = Span(*shard["layers"])
-        size = shard["weight_bytes"]
-        rows.append([
-            shard["shard"], span, bar(span, status["num_layers"]), shard["state"], shard["device"] or "-",
-            f"{size / 2**30:.2f} GiB" if size else "-", f"{shard['cache_used']:.0%}", shard["running"],
-            shard["node_id"][:8],
-        ])  # fmt: skip
+def _health(status: Json) -> str:
+    if status["missing_layers"]:
+        return f"not serving, layers {_format_layers(status['missing_layers'])} are missing"
+    return "paused" if status["paused"] else "serving"
+
+
+def _shard_row(shard: Json, num_layers: int) -> list[object]:
+    span = Span(*shard["layers"])
+    weight_bytes = shard["weight_bytes"]
+    return [
+        shard["shard"],
+        span,
+        bar(span, num_layers),
+        shard["state"],
+        shard["device"] or "-",
+        f"{weight_bytes / 2**30:.2f} GiB" if weight_bytes else "-",
+        f"{shard['cache_used']:.0%}",
+        shard["running"],
+        shard["node_id"][:8],
+    ]
+
+
+def _route_rows(status: Json) -> list[list[str]]:
+    rows = [[f"{route['running']} running", _format_route(route["nodes"])] for route in status["routes"]]
+    if status["next_route"]:
+        rows.append(["next request", _format_route(status["next_route"])])
     return rows
 
 
-def _route(nodes: list[dict[str, Any]]) -> str:
-    return " -> ".join(f"{node['shard']} [{node['start_layer']}-{node['end_layer']}]" for node in nodes)
+def _format_route(hops: list[Json]) -> str:
+    return " -> ".join(f"{hop['shard']} [{hop['start_layer']}-{hop['end_layer']}]" for hop in hops)
+
+
+def _format_layers(spans: list[list[int]]) -> str:
+    return format_spans(Span(*span) for span in spans)
