@@ -44,6 +44,26 @@ def test_no_character_is_split(byte_level, sentencepiece, text):
         assert "".join(pieces) == vocabulary.tokenizer.decode(tokens) and "\ufffd" not in "".join(pieces)
 
 
+def test_an_unfinished_character_at_the_end_becomes_a_replacement(byte_level, sentencepiece):
+    for vocabulary in (byte_level, sentencepiece):
+        tokens = vocabulary.encode("a日", False)[:-2]  # the first of its three bytes
+        assert "".join(transcribe(vocabulary, tokens, starts_text=True)) == vocabulary.tokenizer.decode(tokens)
+        assert transcribe(vocabulary, tokens)[-2:] == ["", "\ufffd"]
+
+
+def test_a_stray_byte_leaves_the_character_before_it(sentencepiece):
+    """The tokenizer replaces the whole run of bytes, which a stream cannot do once it has sent the character."""
+    tokens = sentencepiece.tokenizer.convert_tokens_to_ids(["<0xE6>", "<0x97>", "<0xA5>", "<0x80>", "a"])
+    assert transcribe(sentencepiece, tokens) == ["", "", "日", "\ufffd", "a", ""]
+
+
+def test_a_long_run_of_undecodable_or_special_tokens_leaves_nothing_pending(byte_level):
+    """A decoder that kept them, and read them again at each token, would take hours."""
+    stray = byte_level.encode("日", False)[1]
+    pieces = transcribe(byte_level, [stray] * 100_000 + [byte_level.tokenizer.eos_token_id] * 100_000, stops=["x"])
+    assert pieces == ["\ufffd"] * 100_000 + [""] * 100_001
+
+
 def test_a_continuation_keeps_its_leading_space(sentencepiece):
     assert "".join(transcribe(sentencepiece, sentencepiece.encode("a b", False))) == " a b"
 

@@ -1,43 +1,38 @@
 """Text to tokens and back. Decoding goes through each token's bytes, so it costs the same at any length."""
 
-import re
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from router.errors import RequestError, context_exceeded
 from router.text.prompts.chat import ChatFormat, ChatOptions
 from router.text.prompts.control import MARK, ControlTokens, LiteralEncoder
 from router.text.prompts.messages import Json
 from router.text.prompts.pieces import encode_in_pieces, refuse_if_far_over
+from router.text.token_bytes import TokenBytes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Messages longer than this are counted before they are rendered too, since rendering copies them many times.
 LONG_CONVERSATION_CHARACTERS = 1 << 20
 
-# Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, size: int, allow_control_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", size: int, allow_control_tokens: bool = False) -> None:
         self.tokenizer = tokenizer
         self.size = size
         self.allow_control_tokens = allow_control_tokens
         added = tokenizer.added_tokens_decoder
-        self.special = frozenset(tokenizer.all_special_ids) | {index for index, each in added.items() if each.special}
-        self._bytes = {index: each.content.encode() for index, each in added.items()}
-        self._count = len(tokenizer)  # the model's vocabulary may be padded beyond it
-        pieces = "".join(tokenizer.convert_ids_to_tokens(self.encode("a b", False)))
-        self._byte_level = "Ġ" in pieces
-        # SentencePiece puts a space before the first word, and takes it off again when decoding.
-        self.pads_start = pieces.startswith("▁")
+        self.special = frozenset(tokenizer.all_special_ids) | {index for index, token in added.items() if token.special}
+        self._bytes = TokenBytes(tokenizer)
+        self.adds_prefix_space = self._bytes.adds_prefix_space
 
     def encode(self, text: str, add_special_tokens: bool, param: str = "prompt", limit: int | None = None) -> list[int]:
         """Raw text, in which a control token's spelling is that token. Text of more than `limit` tokens is refused."""
         ids = encode_in_pieces(self._tokenize, text, param, limit)
-        return _within(limit, self._with_special_tokens(ids) if add_special_tokens else ids, param)
+        if add_special_tokens:
+            ids = self._with_special_tokens(ids)
+        return _within(limit, ids, param)
 
     def encode_chat(
         self,
@@ -48,9 +43,9 @@ class Vocabulary:
     ) -> list[int]:
         """`messages` are as `router.text.prompts.messages.normalise` leaves them."""
         # Templates trim text, and cut reasoning out of the assistant's. The rest all reaches the prompt.
-        said = "".join(message["content"].strip() for message in messages if message["role"] != "assistant")
-        if limit is not None and len(said) > LONG_CONVERSATION_CHARACTERS:
-            refuse_if_far_over(self._tokenize, said, "messages", limit)
+        kept_text = "".join(message["content"].strip() for message in messages if message["role"] != "assistant")
+        if limit is not None and len(kept_text) > LONG_CONVERSATION_CHARACTERS:
+            refuse_if_far_over(self._tokenize, kept_text, "messages", limit)
         prompt = self._chat.prompt(messages, tools, options or ChatOptions())
         ids = encode_in_pieces(self._tokenize_marked, prompt, "messages", limit)
         if not self.tokenizer.chat_template:  # a template writes the special tokens itself
@@ -73,7 +68,7 @@ class Vocabulary:
         return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _tokenize_marked(self, prompt: str) -> list[int]:
-        if not hasattr(self.tokenizer, "backend_tokenizer"):  # a checkpoint's own code has no twin
+        if not hasattr(self.tokenizer, "backend_tokenizer"):  # `LiteralEncoder` needs a Rust tokenizer to copy
             return [token for part in prompt.split(MARK) for token in self._tokenize(part)]
         if MARK not in prompt:
             ids = self._tokenize(prompt)
@@ -82,11 +77,11 @@ class Vocabulary:
         return self._literal.encode(prompt)
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
-        before, after = self._frame
+        before, after = self._special_affixes
         return before + ids + after
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _special_affixes(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after any text."""
         bare = self._tokenize("a")
         framed = self._tokenize("a", add_special_tokens=True)
@@ -99,14 +94,6 @@ class Vocabulary:
         return ids
 
     def bytes_of(self, token: int) -> bytes:
-        if token not in self._bytes:
-            piece = (self.tokenizer.convert_ids_to_tokens(token) if token < self._count else None) or ""
-            if self._byte_level and all(char in _BYTE_OF for char in piece):
-                self._bytes[token] = bytes(map(_BYTE_OF.__getitem__, piece))
-            elif re.fullmatch("<0x[0-9A-F]{2}>", piece):
-                self._bytes[token] = bytes.fromhex(piece[3:5])
-            else:
-                self._bytes[token] = piece.replace("▁", " ").encode()
         return self._bytes[token]
 
     def text_of(self, token: int) -> str:
@@ -120,7 +107,7 @@ class Vocabulary:
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         kept = [token for token in ids if token not in self.special] if skip_special_tokens else ids
         text = b"".join(map(self.bytes_of, kept)).decode(errors="replace")
-        return text.removeprefix(" ") if self.pads_start else text
+        return text.removeprefix(" ") if self.adds_prefix_space else text
 
 
 def _within(limit: int | None, ids: list[int], param: str) -> list[int]:
