@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from shards.backends.cpu.jit import BFLOAT_PAIRS
+from shards.backends.cpu.jit import USE_BFLOAT16_DOT
 from shards.model.packed import Packed
 from shards.protocol.errors import SetupError
 from tests import hops, oracle
@@ -115,7 +115,7 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):
         pytest.skip(f"this CPU cannot run {target}")
-    if "avx512" in target and ("bfloat16" in target) == BFLOAT_PAIRS:
+    if "avx512" in target and ("bfloat16" in target) == USE_BFLOAT16_DOT:
         pytest.skip("this CPU takes the same path")
     script = Path(__file__).with_name("portable_kernels.py")
     subprocess.run([sys.executable, script], env=os.environ | environment, check=True)
@@ -123,11 +123,11 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
 
 COMPILES = """
 import sys, numpy as np
-from shards.backends.cpu.boxes import box
+from shards.backends.cpu.struct_refs import struct_ref
 print(sys.modules["shards"].__file__, flush=True)
 for dtype in input().split():
-    box(np.zeros(1, dtype))
-print(len(box.signatures), box.stats.cache_misses.total())
+    struct_ref(np.zeros(1, dtype))
+print(len(struct_ref.signatures), struct_ref.stats.cache_misses.total())
 """
 
 

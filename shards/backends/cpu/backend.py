@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.cpu.boxes import Box, box
-from shards.backends.cpu.feed_forward import Dense, Moe, RoutedExperts
+from shards.backends.cpu.feed_forward import Dense, ExpertsKernel, Moe
 from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import linear
-from shards.backends.cpu.mixers import Attention, DeltaNet, LatentAttention, Places
+from shards.backends.cpu.mixers import Attention, AttentionMetadata, DeltaNet, LatentAttention
 from shards.backends.cpu.pointwise import rms_norm
 from shards.backends.cpu.residual import add_residual, pre_norm
+from shards.backends.cpu.struct_refs import StructRef, struct_ref
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, residual_of
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.backends.tuned import Block, Head, TorchCode, TunedBackend
@@ -32,16 +32,16 @@ from shards.model.spec import (
 )
 
 Array = np.ndarray
-CpuBlock = Block[Array, Places, Array]  # adds to the float32 [T, hidden] residual stream, in place
+CpuBlock = Block[Array, AttentionMetadata, Array]  # adds to the float32 [T, hidden] residual stream, in place
 
 
 @kernel()
-def _logits(head: Box, x: Array) -> Array:
+def _logits(head: StructRef, x: Array) -> Array:
     norm, matrix, divisor = head.value
     return linear(matrix, rms_norm(norm, x) / np.float32(divisor))
 
 
-class CpuBackend(TunedBackend[Array, Places, Array]):
+class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
     name = "cpu"
 
     def __init__(self, reference: ReferenceBackend, threads: int) -> None:
@@ -54,7 +54,7 @@ class CpuBackend(TunedBackend[Array, Places, Array]):
         super().__init__(reference)
 
     def refresh(self) -> None:
-        """Norms and biases are float32 copies, so the blocks are made anew."""
+        """Norms and biases are float32 copies, so the blocks are built again."""
         self.build()
 
     def embed(self, tokens: Array) -> Tensor:
@@ -64,7 +64,7 @@ class CpuBackend(TunedBackend[Array, Places, Array]):
         x = floats(hidden)
         angles = batch.positions.astype(np.float32)[:, None] * self.inv_freq
         rope = np.cos(angles) * self.rope_scale, np.sin(angles) * self.rope_scale
-        self.run_layers(layers, x, Places(batch, rope), experts, progress)
+        self.run_layers(layers, x, AttentionMetadata(batch, rope), experts, progress)
         return torch.from_numpy(x)
 
     def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> CpuBlock:
@@ -82,22 +82,22 @@ class CpuBackend(TunedBackend[Array, Places, Array]):
         return Dense(spec, residual_of(residual), self.threads)
 
     def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CpuBlock:
-        def whole_layer(x: Array, places: Places, ids: Array) -> None:
-            x[:] = floats(code(torch.from_numpy(x), places.batch, ids))
+        def whole_layer(x: Array, metadata: AttentionMetadata, ids: Array) -> None:
+            x[:] = floats(code(torch.from_numpy(x), metadata.batch, ids))
 
         if residual is None:
             return whole_layer
         connection = residual_of(residual)
 
-        def block(x: Array, places: Places, ids: Array) -> None:
+        def block(x: Array, metadata: AttentionMetadata, ids: Array) -> None:
             normed = torch.from_numpy(pre_norm(connection, x))
-            add_residual(connection, x, floats(code(normed, places.batch, ids)))
+            add_residual(connection, x, floats(code(normed, metadata.batch, ids)))
 
         return block
 
     def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
-        return RoutedExperts(spec, self.threads)
+        return ExpertsKernel(spec, self.threads)
 
     def head_kernel(self, spec: HeadSpec) -> Head:
-        head = box((norm_of(spec.norm), matrix_of(spec.linear, self.threads), float(self.model.logit_divisor)))
+        head = struct_ref((norm_of(spec.norm), matrix_of(spec.linear, self.threads), float(self.model.logit_divisor)))
         return lambda hidden: torch.from_numpy(_logits(head, floats(hidden)))

@@ -1,37 +1,59 @@
-"""How kernels are compiled: for the host's vector width, and once."""
+"""How Numba compiles the kernels: for the host's vector width, into the shared kernel cache."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
+from numba.core.ccallback import CFunc
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 
 from shards.backends.cpu.kernel_cache import CPU_NAME, FEATURES, own_cache
 
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
-# The one instruction that is asked for by name. AMD's runs at twice the float32 rate, but Intel's at half of it.
-BFLOAT_PAIRS = "+avx512bf16" in FEATURES and CPU_NAME.startswith("znver")
-PARALLEL_FROM = 1 << 15  # elements; below this, waking threads costs more than it saves
+# Whether to use VDPBF16PS, the only instruction that is asked for by name.
+# AMD runs it at twice the float32 rate, but Intel at half of that rate.
+USE_BFLOAT16_DOT = "+avx512bf16" in FEATURES and CPU_NAME.startswith("znver")
+MIN_PARALLEL_SIZE = 1 << 15  # elements; below this, waking threads costs more than it saves
+# Only explicit `prange` loops run in parallel: Numba's automatic parallelisation is off.
+PRANGE_ONLY = {
+    "prange": True,
+    "comprehension": False,
+    "reduction": False,
+    "inplace_binop": False,
+    "setitem": False,
+    "numpy": False,
+    "stencil": False,
+    "fusion": False,
+}
 
 
-def kernel(parallel: bool = False, inline: bool = False) -> Callable[[Callable], Any]:
-    """Sums may be reordered to vectorise them, but NaN and infinity keep their meaning."""
+def kernel(parallel: bool = False, inline: bool = False) -> Callable[[Callable], Dispatcher]:
+    """`numba.njit`, cached. Sums may be reassociated to vectorise them, but NaN and infinity keep their meaning."""
 
-    def compile_lazily(function: Callable) -> Any:
+    def compile_lazily(function: Callable) -> Dispatcher:
         with own_cache():
             return numba.njit(
-                function, cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"},
-                parallel=parallel and {"prange": True} | dict.fromkeys(_AUTOMATIC, False), forceinline=inline,
+                function,
+                cache=True,
+                nogil=True,
+                error_model="numpy",
+                fastmath={"reassoc", "contract", "nsz"},
+                parallel=dict(PRANGE_ONLY) if parallel else False,  # Numba empties the dict that it is given
+                forceinline=inline,
                 no_cfunc_wrapper=True,
-            )  # fmt: skip
+            )
 
     return compile_lazily
 
 
-def native(function: Any, variant: str, signature: Any) -> Any:
-    """Compiles it now, with an address. The variant names its cache files."""
+def c_function(function: Callable, variant: str, signature: Signature) -> CFunc:
+    """Compiles `function` now, so that kernels can call it by its address. `variant` names its cache files."""
     function.__qualname__ = f"{function.__name__}_{variant}"
     with own_cache():
         return numba.cfunc(signature, cache=True)(function)
 
 
-_AUTOMATIC = ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion")
+@kernel(inline=True)
+def cdiv(a: int, b: int) -> int:
+    """Ceiling division, for use inside kernels."""
+    return -(-a // b)

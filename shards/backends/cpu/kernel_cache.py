@@ -1,4 +1,4 @@
-"""Where compiled kernels are kept. Shards on a machine share them, and take turns to compile."""
+"""The on-disk cache of compiled kernels. The shards on a machine share it, and compile under one file lock."""
 
 import hashlib
 import os
@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numba
 from filelock import FileLock
@@ -17,13 +16,14 @@ CPU_NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = binding.get_host_cpu_features().flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 
 
-def _folder() -> str:
+def _cache_folder() -> str:
     """Named after the CPU and all the kernel sources, since Numba notices changes to a function's own file only."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     target = CPU_NAME, FEATURES, numba.__version__
+    digest = hashlib.sha256(sources + repr(target).encode()).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or os.path.join(home, "lapstrake")
-    folder = os.path.join(root, f"kernels-{hashlib.sha256(sources + repr(target).encode()).hexdigest()[:12]}")
+    folder = os.path.join(root, f"kernels-{digest[:12]}")
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -32,11 +32,11 @@ def _folder() -> str:
     return folder
 
 
-FOLDER = _folder()
+FOLDER = _cache_folder()
 
 
 class Locator(caching.UserProvidedCacheLocator):
-    """Numba would add the package's path, so that each install compiled the same kernels again."""
+    """Leaves the package's path out of the cache's, or each install would compile the same kernels again."""
 
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
@@ -45,31 +45,32 @@ class Locator(caching.UserProvidedCacheLocator):
 
 @contextmanager
 def own_cache() -> Iterator[None]:
-    """For the functions that are decorated meanwhile."""
+    """Functions that Numba decorates in this context are cached in FOLDER. Other users of Numba keep their settings."""
     config = numba.config
-    theirs = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+    previous = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
     config.CACHE_DIR = FOLDER
     config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
     try:
         yield
     finally:
-        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = theirs
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = previous
 
 
-class _Turns(event.Listener):
-    """Extends Numba's lock, under which it looks a kernel up, compiles it and saves it, to all processes.
+class _CompilerFileLock(event.Listener):
+    """Extends Numba's compiler lock, under which a kernel is looked up, compiled and saved, to all processes.
 
-    Two that saved different signatures of a function at once would give both the same file, and later run wrong code.
+    Two processes that saved different signatures of a function at once would pick the same file name for both,
+    and later run the wrong code.
     """
 
     def __init__(self) -> None:
         self.lock = FileLock(os.path.join(FOLDER, "lock"))
 
-    def on_start(self, _: Any) -> None:
+    def on_start(self, _: event.Event) -> None:
         self.lock.acquire()
 
-    def on_end(self, _: Any) -> None:
+    def on_end(self, _: event.Event) -> None:
         self.lock.release()
 
 
-event.register("numba:compiler_lock", _Turns())
+event.register("numba:compiler_lock", _CompilerFileLock())

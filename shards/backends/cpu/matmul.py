@@ -1,4 +1,8 @@
-"""Matrix products of float32 tokens with stored weights: one matrix, or each token's experts."""
+"""Grouped GEMM of float32 activations with stored weights, over threads. A linear layer is the case of one expert.
+
+A task is a block of one expert's weight rows. It stays in the CPU's cache while the microkernel passes over it,
+once for each tile of that expert's tokens.
+"""
 
 from typing import NamedTuple
 
@@ -6,24 +10,24 @@ import numpy as np
 from numba import prange
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.codegen.dispatch import dots, tile_loop
+from shards.backends.cpu.codegen.dispatch import microkernel_address, run_microkernel
 from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.codegen.gemm_tile import TILE_TOKENS
-from shards.backends.cpu.codegen.intrinsics import take
-from shards.backends.cpu.jit import BFLOAT_PAIRS, kernel
+from shards.backends.cpu.codegen.intrinsics import atomic_increment
+from shards.backends.cpu.jit import USE_BFLOAT16_DOT, cdiv, kernel
 
 Array = np.ndarray
-F = np.float32
-TASK_BYTES = 192 << 10  # of weights: they stay in the L2 cache while all their tokens pass
-STREAMED_BYTES = 48 << 10  # where one pass serves all tokens: small, so that the threads end together
-ROW_MULTIPLE = 12  # of every tile height
+f32 = np.float32
+TASK_BYTES = 192 << 10  # of weights: they stay in the L2 cache for all passes
+SINGLE_PASS_TASK_BYTES = 48 << 10  # where weights are read once: small, so that the threads end together
+ROW_MULTIPLE = 12  # of every register tile's height
 
 
 class Matrix(NamedTuple):
-    """[experts, rows, columns]; a plain matrix is one expert. Its type is the same whatever its format."""
+    """[experts, rows, columns]; a plain matrix is one expert. Its Numba type is the same whatever its format."""
 
-    loop: int  # the address of its tile loop
-    form: int  # of the tokens
+    microkernel: int  # an address
+    layout: int  # in which the microkernel reads activations
     codes: Array  # bytes [experts, rows, ...]
     scales: Array  # likewise, or empty
     group: int  # columns for each scale
@@ -31,39 +35,51 @@ class Matrix(NamedTuple):
     threads: int
 
 
+def _bytes_by_expert(array: Array) -> Array:
+    return (array if array.ndim == 3 else array[None]).view(np.uint8)
+
+
 def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
-    """The dtype of `codes` names their format. `exact` keeps the tokens in float32, where bfloat16 would be faster."""
+    """The dtype of `codes` names their format. `exact` keeps activations in float32 where bfloat16 would be faster."""
     format = FORMATS[str(codes.dtype)]
-    form = layouts.FLOAT32
+    layout = layouts.FLOAT32
     if format in ("int8", "int4"):
-        form = layouts.INT16
+        layout = layouts.INT16
     elif format == "bfloat16" and codes.shape[-1] % 32 == 0:
-        form = layouts.BFLOAT16 if BFLOAT_PAIRS and not exact else layouts.DEINTERLEAVED
-    codes, scales = ((each if each.ndim == 3 else each[None]).view(np.uint8) for each in (codes, scales))
-    return Matrix(tile_loop(format, form), form, codes, scales, group, bias, threads)
+        layout = layouts.BFLOAT16 if USE_BFLOAT16_DOT and not exact else layouts.DEINTERLEAVED
+    return Matrix(
+        microkernel=microkernel_address(format, layout),
+        layout=layout,
+        codes=_bytes_by_expert(codes),
+        scales=_bytes_by_expert(scales),
+        group=group,
+        bias=bias,
+        threads=threads,
+    )
 
 
 @kernel(inline=True)
-def _task(
-    m: Matrix, expert: int, first: int, end: int, x: Array, factors: Array, index: Array, bounds: Array, out: Array
+def _run_task(
+    m: Matrix, expert: int, first: int, end: int, x: Array, x_scales: Array, index: Array, bounds: Array, out: Array
 ) -> None:
+    """Weight rows first:end of one expert, for all of its tokens. The epilogue dequantises and adds the bias."""
     block = m.codes[expert, first:end]
     scales = m.scales[min(expert, len(m.scales) - 1), first:end]
     token = bounds[expert]
     stop = bounds[expert + 1]
-    turns = -(-(stop - token) // TILE_TOKENS)
-    for turn in range(turns):
-        count = -(-(stop - token) // (turns - turn))  # even tiles: one of a single token would waste the registers
-        own = index[token : token + count]
-        place = out[token : token + count, first:end]
-        dots(m.loop, block, scales, m.group, x, own, place, (turn, turns))
+    num_passes = cdiv(stop - token, TILE_TOKENS)
+    for pass_index in range(num_passes):
+        count = cdiv(stop - token, num_passes - pass_index)  # even tiles: a tile of one token would waste registers
+        tokens = index[token : token + count]
+        target = out[token : token + count, first:end]
+        run_microkernel(m.microkernel, block, scales, m.group, x, tokens, target, (pass_index, num_passes))
         token += count
-    if m.form == layouts.INT16:
+    if m.layout == layouts.INT16:
         for token in range(bounds[expert], stop):
             results = out[token, first:end]
-            factor = factors[index[token]]
+            x_scale = x_scales[index[token]]
             for row in range(len(results)):
-                results[row] *= factor
+                results[row] *= x_scale
     if m.bias.size:
         for token in range(bounds[expert], stop):
             results = out[token, first:end]
@@ -72,49 +88,62 @@ def _task(
 
 
 @kernel()
-def _tasks(
-    m: Matrix, x: Array, factors: Array, index: Array, bounds: Array, out: Array, active: Array, height: int,
-    counters: Array, thread: int,
-) -> None:  # fmt: skip
-    """Each thread has a run of tasks, whose weights it reads front to back. Then it helps with the others' runs."""
+def _run_thread(
+    m: Matrix,
+    x: Array,  # packed activations
+    x_scales: Array,
+    index: Array,
+    bounds: Array,
+    out: Array,
+    active: Array,  # the experts that have tokens
+    task_rows: int,
+    counters: Array,  # [threads, 16]: column 0 counts the claimed tasks of each thread's share
+    thread: int,
+) -> None:
+    """Work stealing: a thread runs its own share of the tasks, which is contiguous in memory, then the others'."""
     rows = m.codes.shape[1]
     threads = len(counters)
-    pieces = -(-rows // height)
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        first = len(active) * pieces * owner // threads
-        end = len(active) * pieces * (owner + 1) // threads
-        while first + counters[owner, 0] < end:  # a mere look at a finished run takes no cache line from the others
-            task = first + take(counters[owner])
+    tasks_per_expert = cdiv(rows, task_rows)
+    for distance in range(threads):
+        owner = (thread + distance) % threads
+        first = len(active) * tasks_per_expert * owner // threads
+        end = len(active) * tasks_per_expert * (owner + 1) // threads
+        while first + counters[owner, 0] < end:  # a plain read, so that a finished share's cache line stays shared
+            task = first + atomic_increment(counters[owner])
             if task >= end:
                 break
-            row = task % pieces * height
-            _task(m, active[task // pieces], row, min(row + height, rows), x, factors, index, bounds, out)
+            expert = active[task // tasks_per_expert]
+            row = task % tasks_per_expert * task_rows
+            _run_task(m, expert, row, min(row + task_rows, rows), x, x_scales, index, bounds, out)
 
 
 @kernel(parallel=True)
-def grouped(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
+def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     """out[i] = m[e] @ x[index[i]] + bias[e], for i in bounds[e]:bounds[e + 1]."""
-    loop, form, codes, scales, group, bias, threads = m  # a parallel loop cannot take a tuple that holds arrays
+    microkernel, layout, codes, scales, group, bias, threads = m  # a prange cannot capture a tuple that holds arrays
     experts, rows, row_bytes = codes.shape
-    out = np.empty((len(index), rows), F)
-    (tokens, factors) = layouts.convert(x, form)
-    active = np.empty(experts, np.int64)
-    count = 0
+    out = np.empty((len(index), rows), f32)
+    packed, x_scales = layouts.pack(x, layout)
+
+    candidates = np.empty(experts, np.int64)
+    num_active = 0
     for expert in range(experts):
-        active[count] = expert
-        count += bounds[expert + 1] > bounds[expert]
-    size = STREAMED_BYTES if len(x) <= TILE_TOKENS or len(index) <= count * 2 else TASK_BYTES
-    shared = -(-rows * count // (2 * threads))  # low enough for every thread to get work
-    height = max(1, min(size // row_bytes, shared) // ROW_MULTIPLE) * ROW_MULTIPLE
-    counters, chosen = np.zeros((threads, 16), np.int64), active[:count]  # each in a cache line of its own
+        candidates[num_active] = expert
+        num_active += bounds[expert + 1] > bounds[expert]
+    active = candidates[:num_active]
+
+    single_pass = len(x) <= TILE_TOKENS or len(index) <= num_active * 2
+    task_bytes = SINGLE_PASS_TASK_BYTES if single_pass else TASK_BYTES
+    max_rows = cdiv(rows * num_active, 2 * threads)  # few enough for every thread to get work
+    task_rows = max(1, min(task_bytes // row_bytes, max_rows) // ROW_MULTIPLE) * ROW_MULTIPLE
+    counters = np.zeros((threads, 16), np.int64)  # padded against false sharing
     for thread in prange(threads):
-        own = Matrix(loop, form, codes, scales, group, bias, threads)
-        _tasks(own, tokens, factors, index, bounds, out, chosen, height, counters, np.int64(thread))
+        weights = Matrix(microkernel, layout, codes, scales, group, bias, threads)
+        _run_thread(weights, packed, x_scales, index, bounds, out, active, task_rows, counters, np.int64(thread))
     return out
 
 
 @kernel()
 def linear(m: Matrix, x: Array) -> Array:
     """[T, columns] -> [T, rows], with m as one expert that every token chose."""
-    return grouped(m, x, np.arange(len(x)), np.array([0, len(x)]))
+    return grouped_gemm(m, x, np.arange(len(x)), np.array([0, len(x)]))

@@ -3,57 +3,59 @@
 import numpy as np
 from numba import prange
 
-from shards.backends.cpu.jit import kernel
+from shards.backends.cpu.jit import cdiv, kernel
 from shards.backends.cpu.pointwise import sigmoid
 
 Array = np.ndarray
-F = np.float32
-CHANNELS = 512  # per task of the convolution
+f32 = np.float32
+TASK_CHANNELS = 512  # of the convolution
 
 
 @kernel()
-def _convolve_channels(x: Array, taps: Array, past: Array, out: Array, first: int, end: int) -> None:
-    depth = len(past)
+def _convolve_channels(x: Array, taps: Array, conv_state: Array, out: Array, first: int, end: int) -> None:
+    """Channels first:end of one request. `conv_state` holds the inputs before x, and then the last ones of x."""
+    depth = len(conv_state)
     for token in range(len(x)):
         target = out[token, first:end]
         for i in range(len(target)):
             target[i] = 0
         for tap in range(depth + 1):
-            at = token + tap - depth
-            source = x[at, first:end] if at >= 0 else past[depth + at, first:end]
+            position = token + tap - depth
+            source = x[position, first:end] if position >= 0 else conv_state[depth + position, first:end]
             weight = taps[tap, first:end]
             for i in range(len(target)):
                 target[i] += weight[i] * source[i]
         for i in range(len(target)):
             target[i] *= sigmoid(target[i])
     for row in range(depth):
-        at = len(x) + row - depth
-        source = x[at, first:end] if at >= 0 else past[depth + at, first:end]
-        target = past[row, first:end]
+        position = len(x) + row - depth
+        source = x[position, first:end] if position >= 0 else conv_state[depth + position, first:end]
+        target = conv_state[row, first:end]
         for i in range(len(target)):
             target[i] = source[i]
 
 
 @kernel(parallel=True)
-def convolve(x: Array, taps: Array, past: Array, starts: Array, slots: Array) -> Array:
-    """Causal depthwise convolution, then SiLU. x: [T, C]; taps: [kernel, C]; past: [slots, kernel - 1, C]."""
-    out = np.empty(x.shape, F)
-    pieces = -(-x.shape[1] // CHANNELS)
-    for task in prange(pieces * len(slots)):
-        first = np.int64(task) // len(slots) * CHANNELS
+def convolve(x: Array, taps: Array, conv_state: Array, starts: Array, slots: Array) -> Array:
+    """Causal depthwise conv1d, then SiLU. x: [T, C]; taps: [kernel, C]; conv_state: [slots, kernel - 1, C]."""
+    out = np.empty(x.shape, f32)
+    tasks_per_request = cdiv(x.shape[1], TASK_CHANNELS)
+    for task in prange(tasks_per_request * len(slots)):
+        first = np.int64(task) // len(slots) * TASK_CHANNELS
         request = np.int64(task) % len(slots)
-        a = starts[request]
-        b = starts[request + 1]
-        _convolve_channels(x[a:b], taps, past[slots[request]], out[a:b], first, min(first + CHANNELS, x.shape[1]))
+        start = starts[request]
+        stop = starts[request + 1]
+        end = min(first + TASK_CHANNELS, x.shape[1])
+        _convolve_channels(x[start:stop], taps, conv_state[slots[request]], out[start:stop], first, end)
     return out
 
 
 @kernel()
-def _unit(x: Array, out: Array, scale: float) -> None:
-    squares = F(0)
+def _l2_normalize(x: Array, out: Array, scale: float) -> None:
+    squares = f32(0)
     for i in range(len(out)):
         squares += x[i] * x[i]
-    factor = F(scale / np.sqrt(squares + 1e-6))
+    factor = f32(scale / np.sqrt(squares + 1e-6))
     for i in range(len(out)):
         out[i] = x[i] * factor
 
@@ -62,16 +64,17 @@ def _unit(x: Array, out: Array, scale: float) -> None:
 def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Array, head: int) -> None:
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. One head of one request; state: [key, value]."""
     heads = decay.shape[1]
-    (key_width, value_width) = state.shape
-    keys = (qkv.shape[1] - heads * value_width) // 2
-    key_at = head // (heads * key_width // keys) * key_width
-    q = np.empty(key_width, F)
-    k = np.empty(key_width, F)
-    delta = np.empty(value_width, F)
+    key_width, value_width = state.shape
+    key_dim = (qkv.shape[1] - heads * value_width) // 2
+    heads_per_key = heads * key_width // key_dim
+    key_column = head // heads_per_key * key_width
+    q = np.empty(key_width, f32)
+    k = np.empty(key_width, f32)
+    delta = np.empty(value_width, f32)
     for token in range(len(qkv)):
-        _unit(qkv[token, key_at:], q, key_width**-0.5)
-        _unit(qkv[token, keys + key_at :], k, 1.0)
-        v = qkv[token, 2 * keys + head * value_width :]
+        _l2_normalize(qkv[token, key_column:], q, key_width**-0.5)
+        _l2_normalize(qkv[token, key_dim + key_column :], k, 1.0)
+        v = qkv[token, 2 * key_dim + head * value_width :]
         target = out[token, head * value_width :]
         rescale = decay[token, head]
         rate = beta[token, head]
@@ -97,13 +100,17 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
 
 @kernel(parallel=True)
 def delta_rule(qkv: Array, decay: Array, beta: Array, states: Array, starts: Array, slots: Array) -> Array:
-    """qkv: [T, 2 * keys + values]; decay, beta: [T, heads]; states: [slots, heads, key, value] -> [T, values]."""
+    """The gated delta rule, token by token. Returns [T, value_dim].
+
+    qkv: [T, 2 * key_dim + value_dim]; decay, beta: [T, heads]; states: [slots, heads, key_width, value_width].
+    """
     heads = states.shape[1]
-    out = np.empty((len(qkv), heads * states.shape[3]), F)
+    out = np.empty((len(qkv), heads * states.shape[3]), f32)
     for task in prange(heads * len(slots)):
         head = np.int64(task) // len(slots)
         request = np.int64(task) % len(slots)
-        a = starts[request]
-        b = starts[request + 1]
-        _advance_head(qkv[a:b], decay[a:b], beta[a:b], states[slots[request], head], out[a:b], head)
+        start = starts[request]
+        stop = starts[request + 1]
+        state = states[slots[request], head]
+        _advance_head(qkv[start:stop], decay[start:stop], beta[start:stop], state, out[start:stop], head)
     return out

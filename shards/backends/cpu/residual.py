@@ -1,4 +1,4 @@
-"""How a block reads the residual stream and adds to it. Blocks do both themselves, so that each can be one call."""
+"""The pre-norm residual connection. A block calls both halves itself, so that it can be one call from Python."""
 
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ def pre_norm(residual: Residual, x: Array) -> Array:
 
 @kernel()
 def add_residual(residual: Residual, x: Array, added: Array) -> None:
+    """x += scale * added, in place. Both are [T, hidden]."""
     scale = np.float32(residual.scale)
     for token in range(len(x)):
         for i in range(x.shape[1]):

@@ -1,54 +1,60 @@
-"""The forms in which the tile loop takes its tokens. Each row starts a cache line, so that no load straddles two."""
+"""Packs activations into the layout that the GEMM microkernel reads for a weight format.
+
+Each token's row starts on a cache line, so that no vector load straddles two.
+"""
 
 import numpy as np
 from numba import prange
 
-from shards.backends.cpu.codegen.intrinsics import narrow
-from shards.backends.cpu.jit import LANES, PARALLEL_FROM, kernel
+from shards.backends.cpu.codegen.intrinsics import downcast
+from shards.backends.cpu.jit import LANES, MIN_PARALLEL_SIZE, kernel
 
 Array = np.ndarray
-F = np.float32
+f32 = np.float32
+
 FLOAT32 = 0
 DEINTERLEAVED = 1  # float32: of each 2 * LANES columns first the even ones, then the odd ones
 BFLOAT16 = 2
-INT16 = 3  # for each WHOLE_GROUP columns, their int16 values and then 16 float32 sums: see `tiles._wholes`
+INT16 = 3  # for each INT_GROUP columns, their int16 values and then 16 float32 sums: see `gemm_tile._int16`
+
 INT_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
-WHOLE_BYTES = 2 * INT_GROUP + 64
+INT_GROUP_BYTES = 2 * INT_GROUP + 64  # of one group in the INT16 layout
 
 
 @kernel()
-def _as_wholes(x: Array, out: Array) -> np.float32:
-    """The largest value becomes 32,767."""
-    bits, peak = x.view(np.int32), np.int32(0x0D000000)  # about 4e-31, so that a row of zeros divides
+def _quantize_row(x: Array, out: Array) -> np.float32:
+    """Dynamic per-token quantisation: the largest magnitude becomes 32,767. Returns the dequantisation scale."""
+    bits = x.view(np.int32)
+    absmax = np.int32(0x0D000000)  # about 4e-31, so that a row of zeros causes no division by zero
     for i in range(len(x)):  # magnitudes order like their bits, and a maximum of integers vectorises
-        peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
-    factor = np.int32(peak).view(F) / F(32767)
-    scale = F(1) / factor
+        absmax = max(absmax, np.int32(bits[i] & 0x7FFFFFFF))
+    scale = np.int32(absmax).view(f32) / f32(32767)
+    inverse = f32(1) / scale
     for group in range(len(x) // INT_GROUP):
         source = x[group * INT_GROUP :]
-        place = out[group * WHOLE_BYTES : (group + 1) * WHOLE_BYTES]
-        values = place.view(np.int16)
-        sums = place[2 * INT_GROUP :].view(F)
+        target = out[group * INT_GROUP_BYTES : (group + 1) * INT_GROUP_BYTES]
+        values = target.view(np.int16)
+        sums = target[2 * INT_GROUP :].view(f32)  # int4 multiplies these by its offset
         for i in range(INT_GROUP):
-            values[i] = np.int32(np.rint(source[i] * scale))
+            values[i] = np.int32(np.rint(source[i] * inverse))
         for lane in range(16):
             total = np.int32(0)
-            for run in range(2 * lane, INT_GROUP, 32):
-                total = np.int32(total + values[run] + values[run + 1])
+            for column in range(2 * lane, INT_GROUP, 32):
+                total = np.int32(total + values[column] + values[column + 1])
             sums[lane] = total
-    return factor
+    return scale
 
 
 @kernel()
-def _convert_row(x: Array, form: int, out: Array) -> np.float32:
-    floats = out.view(F)
+def _pack_row(x: Array, layout: int, out: Array) -> np.float32:
+    floats = out.view(f32)
     bfloats = out.view(np.uint16)
-    if form == INT16:
-        return _as_wholes(x, out)
-    if form == BFLOAT16:
+    if layout == INT16:
+        return _quantize_row(x, out)
+    if layout == BFLOAT16:
         for i in range(len(x)):
-            bfloats[i] = narrow(x[i], bfloats)
-    elif form == DEINTERLEAVED:
+            bfloats[i] = downcast(x[i], bfloats)
+    elif layout == DEINTERLEAVED:
         for first in range(0, len(x), 2 * LANES):
             source = x[first:]
             target = floats[first:]
@@ -58,22 +64,27 @@ def _convert_row(x: Array, form: int, out: Array) -> np.float32:
     else:
         for i in range(len(x)):
             floats[i] = x[i]
-    return F(1)
+    return f32(1)
 
 
 @kernel(parallel=True)
-def convert(x: Array, form: int) -> tuple[Array, Array]:
-    """float32 [T, columns] -> each token's bytes, and what to multiply its results by."""
+def pack(x: Array, layout: int) -> tuple[Array, Array]:
+    """float32 [T, columns] -> bytes [T, row_bytes], and the scale [T] by which to multiply each token's results."""
     count, columns = x.shape
-    size = columns // INT_GROUP * WHOLE_BYTES if form == INT16 else columns * (2 if form == BFLOAT16 else 4)
-    memory = np.empty(count * size + 64, np.uint8)
-    factors = np.empty(count, F)
-    skip = -np.int64(memory.ctypes.data) % 64
-    out = memory[skip : skip + count * size].reshape(count, size)
-    if x.size < PARALLEL_FROM:
+    if layout == INT16:
+        row_bytes = columns // INT_GROUP * INT_GROUP_BYTES
+    elif layout == BFLOAT16:
+        row_bytes = columns * 2
+    else:
+        row_bytes = columns * 4
+    memory = np.empty(count * row_bytes + 64, np.uint8)
+    scales = np.empty(count, f32)
+    padding = -np.int64(memory.ctypes.data) % 64
+    out = memory[padding : padding + count * row_bytes].reshape(count, row_bytes)
+    if x.size < MIN_PARALLEL_SIZE:
         for token in range(count):
-            factors[token] = _convert_row(x[token], form, out[token])
+            scales[token] = _pack_row(x[token], layout, out[token])
     else:
         for token in prange(count):
-            factors[token] = _convert_row(x[token], form, out[token])
-    return out, factors
+            scales[token] = _pack_row(x[token], layout, out[token])
+    return out, scales

@@ -1,55 +1,92 @@
-"""Kernels reach the tile loop through its address. So it is compiled once for each format, and they for none."""
+"""Calls the GEMM microkernel through a function pointer.
 
+The microkernel is compiled once for each weight format and activation layout. Its callers see only an address,
+so each of them is compiled once for all formats.
+"""
+
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.ccallback import CFunc
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from shards.backends.cpu.codegen import gemm_tile
-from shards.backends.cpu.codegen.emitter import I64, Emitter
-from shards.backends.cpu.jit import native
+from shards.backends.cpu.codegen.emitter import I64, Emitter, Lowering
+from shards.backends.cpu.codegen.gemm_tile import Arguments
+from shards.backends.cpu.jit import c_function
 
-ARGUMENTS = 14  # of `tiles.emit`
+NUM_ARGUMENTS = len(Arguments._fields)
 
 
 @intrinsic(prefer_literal=True)
-def _tiles(typing: Any, format: Any, form: Any, args: Any) -> Any:
-    def generate(context: Any, b: Any, signature: Any, given: Any) -> None:
-        values = [b.extract_value(given[2], at) for at in range(ARGUMENTS)]
-        gemm_tile.emit(Emitter(context, b), format.literal_value, form.literal_value, values)
+def _emit_microkernel(
+    typing: Context, format: types.StringLiteral, layout: types.IntegerLiteral, arguments: types.UniTuple
+) -> Lowering:
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
+        values = [b.extract_value(args[2], i) for i in range(NUM_ARGUMENTS)]
+        gemm_tile.emit(Emitter(context, b), format.literal_value, layout.literal_value, Arguments(*values))
 
-    return types.void(format, form, args), generate
+    return types.void(format, layout, arguments), generate
 
 
 @cache
-def _compiled(format: str, form: int) -> Any:
-    def loop(a, b, c, d, e, f, g, h, i, j, k, m, n, o):  # type: ignore[no-untyped-def]
-        _tiles(format, form, (a, b, c, d, e, f, g, h, i, j, k, m, n, o))
+def _compile(format: str, layout: int) -> CFunc:
+    def microkernel(a, b, c, d, e, f, g, h, i, j, k, m, n, o):  # type: ignore[no-untyped-def]
+        """Takes the fields of `Arguments`, one by one: a C function cannot have *args."""
+        _emit_microkernel(format, layout, (a, b, c, d, e, f, g, h, i, j, k, m, n, o))
 
-    return native(loop, f"{format}_{form}", types.void(*[types.int64] * ARGUMENTS))
+    return c_function(microkernel, f"{format}_{layout}", types.void(*[types.int64] * NUM_ARGUMENTS))
 
 
-def tile_loop(format: str, form: int) -> int:
-    """The address for weights of this format, and tokens in this form."""
-    return _compiled(format, form).address
+def microkernel_address(format: str, layout: int) -> int:
+    """The microkernel for weights of this format, and activations in this layout."""
+    address = _compile(format, layout).address
+    assert address is not None
+    return address
 
 
 @intrinsic
-def dots(typing: Any, loop: Any, w: Any, scales: Any, group: Any, x: Any, index: Any, out: Any, turn: Any) -> Any:
-    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. The rows of w follow each other without a gap.
+def run_microkernel(
+    typing: Context,
+    address: types.Integer,
+    w: types.Array,
+    scales: types.Array,
+    group: types.Integer,
+    x: types.Array,
+    index: types.Array,
+    out: types.Array,
+    passes: types.BaseTuple,
+) -> Lowering:
+    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. `w` must be contiguous.
 
-    `turn` is (i, n) for the i-th of n calls with this w. It only steers prefetching.
+    `passes` is (i, n) for the i-th of n calls with this `w`. It only steers prefetching.
     """
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         e = Emitter(context, b)
-        arrays = (e.array(signature.args[at], args[at]) for at in (1, 2, 4, 5, 6))
-        (w, (rows, size), _), (scales, _, scale_row), (x, _, x_row), (index, (count,), _), (out, _, out_row) = arrays
-        w_row = b.mul(size, I64(signature.args[1].dtype.bitwidth // 8))
-        function = b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * ARGUMENTS).as_pointer())
-        turns = [b.extract_value(args[7], at) for at in (0, 1)]
-        b.call(function, [w, rows, w_row, scales, scale_row, args[3], x, x_row, index, count, out, out_row, *turns])
+        w, scales, x, index, out = (e.array(signature.args[i], args[i]) for i in (1, 2, 4, 5, 6))
+        w_stride = b.mul(w.shape[1], I64(signature.args[1].dtype.bitwidth // 8))
+        function = b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * NUM_ARGUMENTS).as_pointer())
+        arguments = Arguments(
+            w=w.address,
+            num_rows=w.shape[0],
+            w_stride=w_stride,
+            scales=scales.address,
+            scales_stride=scales.stride,
+            group=args[3],
+            x=x.address,
+            x_stride=x.stride,
+            index=index.address,
+            num_tokens=index.shape[0],
+            out=out.address,
+            out_stride=out.stride,
+            pass_index=b.extract_value(args[7], 0),
+            num_passes=b.extract_value(args[7], 1),
+        )
+        b.call(function, arguments)
 
     return types.void(types.int64, w, scales, types.int64, x, index, out, types.UniTuple(types.int64, 2)), generate

@@ -1,124 +1,167 @@
-"""What the inner loops are written with: portable LLVM vectors. An array's dtype names its format: see FORMATS."""
+"""Helpers that emit portable LLVM vector code. Throughout this package, `e` is an `Emitter` and `b` LLVM's builder."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
 from shards.backends.cpu.jit import LANES
 
+# An array's dtype names its weight format, since numpy has no bfloat16 or smaller floats.
 FORMATS = {
-    "float32": "float32", "uint16": "bfloat16", "int16": "float16", "uint8": "fp8", "uint32": "mxfp4",
-    "int8": "int8", "int32": "int4",
-}  # fmt: skip
+    "float32": "float32",
+    "uint16": "bfloat16",
+    "int16": "float16",
+    "uint8": "fp8",
+    "uint32": "mxfp4",
+    "int8": "int8",
+    "int32": "int4",
+}
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "mxfp4": 4, "int8": 8, "int4": 4}
 
-I8, I16, I32, I64, F16, F32 = (*map(ir.IntType, (8, 16, 32, 64)), ir.HalfType(), ir.FloatType())
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
+
+Lowering = tuple[Signature, Callable]  # what a Numba intrinsic returns: its signature and its code generator
+
+
+class ArrayFields(NamedTuple):
+    address: ir.Value
+    shape: list[ir.Value]
+    stride: ir.Value  # bytes from one row to the next
+
+
+def _int64(value: ir.Value | int) -> ir.Value:
+    return I64(value) if isinstance(value, int) else value
 
 
 class Emitter:
     """LLVM's builder, with addresses as plain integers."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder) -> None:
         self.context = context
         self.b = builder
 
-    def array(self, kind: Any, value: Any) -> tuple[Any, list[Any], Any]:
-        """Its address, its shape, and the bytes from one row to the next."""
-        array = self.context.make_array(kind)(self.context, self.b, value)
+    def array(self, array_type: types.Array, value: ir.Value) -> ArrayFields:
+        array = self.context.make_array(array_type)(self.context, self.b, value)
         shape = cgutils.unpack_tuple(self.b, array.shape)
         strides = cgutils.unpack_tuple(self.b, array.strides)
-        return self.b.ptrtoint(array.data, I64), shape, strides[0]
+        return ArrayFields(self.b.ptrtoint(array.data, I64), shape, strides[0])
 
-    def at(self, base: Any, index: Any, stride: Any) -> Any:
-        index, stride = (I64(value) if isinstance(value, int) else value for value in (index, stride))
-        return self.b.add(base, self.b.mul(index, stride))
+    def at(self, base: ir.Value, index: ir.Value | int, stride: ir.Value | int) -> ir.Value:
+        """base + index * stride"""
+        return self.b.add(base, self.b.mul(_int64(index), _int64(stride)))
 
-    def load(self, address: Any, kind: Any) -> Any:
-        return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=1)
+    def load(self, address: ir.Value, value_type: ir.Type) -> ir.Value:
+        return self.b.load(self.b.inttoptr(address, value_type.as_pointer()), align=1)
 
-    def store(self, address: Any, value: Any) -> None:
+    def store(self, address: ir.Value, value: ir.Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
 
-    def call(self, name: str, result: Any, *args: Any) -> Any:
-        kind = ir.FunctionType(result, [arg.type for arg in args])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
+    def call(self, name: str, result_type: ir.Type, *args: ir.Value) -> ir.Value:
+        function_type = ir.FunctionType(result_type, [arg.type for arg in args])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, function_type, name), args)
 
-    def pick(self, a: Any, b: Any, lanes: list[int]) -> Any:
+    def shuffle(self, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
         return self.b.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
 
-    def splat(self, value: Any) -> Any:
-        one = self.b.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))
-        return self.pick(one, one, [0] * LANES)
+    def broadcast(self, scalar: ir.Value) -> ir.Value:
+        single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
+        return self.shuffle(single, single, [0] * LANES)
 
-    def zeros(self) -> Any:
-        """A variable for a running sum."""
+    def accumulator(self) -> ir.Value:
+        """A variable of LANES zeros, which LLVM keeps in a register."""
         return cgutils.alloca_once_value(self.b, FLOATS([0.0] * LANES))
 
-    def add_product(self, total: Any, a: Any, b: Any) -> None:
-        self.b.store(self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, self.b.load(total)), total)
+    def fma(self, accumulator: ir.Value, a: ir.Value, b: ir.Value) -> None:
+        """accumulator += a * b"""
+        self.b.store(self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, self.b.load(accumulator)), accumulator)
 
-    def prefetch(self, address: Any, near: bool = True) -> None:
-        """Into the L1 cache, or only into L2."""
+    def prefetch(self, address: ir.Value, into_l1: bool = True) -> None:
+        """Into the L1 cache, or else only into L2."""
         pointer = self.b.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3 if near else 2), I32(1))
+        locality = 3 if into_l1 else 2
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
-    def weights(self, format: str, address: Any) -> Any:
-        """LANES stored values as float32. The small floats pass through float16, and come out 2^-8 or 2^-14 times."""
+    def load_as_floats(self, format: str, address: ir.Value) -> ir.Value:
+        """LANES stored values as float32.
+
+        fp8 and mxfp4 are decoded by shifting their bits into a float16, whose exponent bias is larger. They come out
+        2^-8 and 2^-14 times their value, and `load_scale` makes up for that.
+        """
         b = self.b
 
-        def lanes(kind: Any, *values: int) -> Any:
-            vector = ir.VectorType(kind, LANES)
-            return vector(list(values) * (LANES // len(values))) if values else vector
+        def vector(element: ir.Type) -> ir.VectorType:
+            return ir.VectorType(element, LANES)
+
+        def constant(element: ir.Type, *pattern: int) -> ir.Value:
+            return vector(element)(list(pattern) * (LANES // len(pattern)))
 
         if format == "float32":
             return self.load(address, FLOATS)
         if format == "bfloat16":
-            return b.bitcast(b.shl(b.zext(self.load(address, lanes(I16)), lanes(I32)), lanes(I32, 16)), FLOATS)
+            widened = b.zext(self.load(address, vector(I16)), vector(I32))
+            return b.bitcast(b.shl(widened, constant(I32, 16)), FLOATS)
         if format == "float16":
-            half = self.load(address, lanes(I16))
+            half = self.load(address, vector(I16))
         elif format == "fp8":
-            half = b.and_(b.shl(b.sext(self.load(address, lanes(I8)), lanes(I16)), lanes(I16, 7)), lanes(I16, -0x4001))
+            widened = b.sext(self.load(address, vector(I8)), vector(I16))
+            half = b.and_(b.shl(widened, constant(I16, 7)), constant(I16, -0x4001))  # clears the sign's copy
         else:
             pairs = self.load(address, ir.VectorType(I8, LANES // 2))
-            twice = b.zext(self.pick(pairs, pairs, [lane // 2 for lane in range(LANES)]), lanes(I16))
-            on_top = b.and_(b.mul(twice, lanes(I16, 1 << 12, 1 << 8)), lanes(I16, -0x1000))
-            half = b.and_(b.ashr(on_top, lanes(I16, 3)), lanes(I16, -0x7200))
-        return b.fpext(b.bitcast(half, lanes(F16)), FLOATS)
+            repeated = b.zext(self.shuffle(pairs, pairs, [lane // 2 for lane in range(LANES)]), vector(I16))
+            top_nibble = b.and_(b.mul(repeated, constant(I16, 1 << 12, 1 << 8)), constant(I16, -0x1000))
+            half = b.and_(b.ashr(top_nibble, constant(I16, 3)), constant(I16, -0x7200))  # clears the sign's copies
+        return b.fpext(b.bitcast(half, vector(F16)), FLOATS)
 
-    def scale(self, format: str, row: Any, group: Any) -> Any:
-        """What to multiply `weights` by."""
-        if format == "fp8":
-            return self.splat(self.b.fmul(self.load(self.at(row, group, 4), F32), F32(2.0**8)))
-        exponent = self.b.zext(self.load(self.at(row, group, 1), I8), I32)
-        return self.splat(self.b.fmul(self.b.bitcast(self.b.shl(exponent, I32(23)), F32), F32(2.0**14)))
-
-    def totals(self, vectors: list[Any]) -> list[Any]:
-        """The sum of each vector's lanes. Two vectors are folded at a time, within 128-bit quads first."""
+    def load_scale(self, format: str, row: ir.Value, group: ir.Value) -> ir.Value:
+        """The factor for the result of `load_as_floats`, in one group of a row of fp8 or mxfp4."""
         b = self.b
-        quads = []
-        within = [[quad + side + lane for side in (0, LANES) for lane in (0, 2)] for quad in range(0, LANES, 4)]
-        evens = [lane for quad in within for lane in quad]
+        if format == "fp8":
+            return self.broadcast(b.fmul(self.load(self.at(row, group, 4), F32), F32(2.0**8)))
+        exponent = b.zext(self.load(self.at(row, group, 1), I8), I32)
+        power = b.bitcast(b.shl(exponent, I32(23)), F32)
+        return self.broadcast(b.fmul(power, F32(2.0**14)))
 
-        def fold(x: Any, y: Any) -> Any:
-            return b.fadd(self.pick(x, y, evens), self.pick(x, y, [lane + 1 for lane in evens]))
+    def horizontal_sums(self, vectors: list[ir.Value]) -> list[ir.Value]:
+        """The sum of each vector's lanes. Four vectors are reduced together, within 128-bit quads first."""
+        b = self.b
+        evens = [quad + side + lane for quad in range(0, LANES, 4) for side in (0, LANES) for lane in (0, 2)]
+        odds = [lane + 1 for lane in evens]
 
+        def add_neighbours(x: ir.Value, y: ir.Value) -> ir.Value:
+            return b.fadd(self.shuffle(x, y, evens), self.shuffle(x, y, odds))
+
+        sums = []
         for first in range(0, len(vectors), 4):
-            four = (vectors[first : first + 4] * 4)[:4]
-            vector = fold(fold(*four[:2]), fold(*four[2:]))
-            while (half := vector.type.count // 2) >= 4:
-                low, high = (self.pick(vector, vector, list(range(at, at + half))) for at in (0, half))
+            four = (vectors[first : first + 4] * 4)[:4]  # repeated, if fewer are left
+            vector = add_neighbours(add_neighbours(*four[:2]), add_neighbours(*four[2:]))
+            while vector.type.count > 4:
+                half = vector.type.count // 2
+                low = self.shuffle(vector, vector, list(range(half)))
+                high = self.shuffle(vector, vector, list(range(half, 2 * half)))
                 vector = b.fadd(low, high)
-            quads += [b.extract_element(vector, I32(lane)) for lane in range(4)]
-        return quads[: len(vectors)]
+            sums += [b.extract_element(vector, I32(lane)) for lane in range(4)]
+        return sums[: len(vectors)]
 
-    def cases(self, count: Any, most: int, emit: Callable[[int], None]) -> None:
-        """Emits code for each count up to `most`, so that each keeps its sums in registers."""
-        for value in range(1, most + 1):
+    def specialize(self, count: ir.Value, maximum: int, emit: Callable[[int], None]) -> None:
+        """Emits a branch for each `count` from 1 to `maximum`, so that each keeps its accumulators in registers."""
+        for value in range(1, maximum + 1):
             with self.b.if_then(self.b.icmp_signed("==", count, I64(value))):
                 emit(value)
 
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Any:
-        return cgutils.for_range_slice(self.b, I64(start) if isinstance(start, int) else start, stop, I64(step))
+    def loop(
+        self, start: ir.Value | int, stop: ir.Value, step: int = 1
+    ) -> AbstractContextManager[tuple[ir.Value, ir.Value]]:
+        """Gives the loop's variable, and the number of the iteration."""
+        return cgutils.for_range_slice(self.b, _int64(start), stop, I64(step))

@@ -1,28 +1,34 @@
-"""The inner loop of every matrix product: a tile of weight rows against a few tokens.
+"""The GEMM microkernel: a register tile of a few weight rows by a few tokens, vectorised along K.
 
-Sums are float32, in an order that depends on the row's length alone, so a token's result is the same bits in any
-batch. The tokens' form chooses the arithmetic: float32, pairs of bfloat16, or whole numbers.
+Accumulation is in float32, in an order that depends on K alone. That makes it batch invariant: a token's result has
+the same bits in any batch. The activation layout selects the K loop: float32 FMAs, bfloat16 dot products, or int16.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from llvmlite import ir
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.codegen.activation_layouts import INT_GROUP, WHOLE_BYTES
+from shards.backends.cpu.codegen.activation_layouts import INT_GROUP, INT_GROUP_BYTES
 from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I16, I32, I64, Emitter
 from shards.backends.cpu.jit import LANES
 
-# Weight rows per tile, by its tokens: as many sums as the registers hold (16 on AVX2, 32 on AVX-512).
+# Weight rows per tile, by its tokens: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
 TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
 TILE_TOKENS = max(TILE_ROWS)
-LEAD_BYTES = 8192  # the least by which prefetching runs ahead
+PREFETCH_BYTES = 8192  # the least prefetch distance
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
 
+Weights = TypeVar("Weights")  # one step of a weight row, in registers
+Activations = TypeVar("Activations")  # one step of a token, in registers
+
 
 class _Bfloat(ir.Type):
+    """LLVM's bfloat, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -36,196 +42,275 @@ class _Bfloat(ir.Type):
 BFLOATS = ir.VectorType(_Bfloat(), 2 * LANES)
 
 
-class Tile(NamedTuple):
-    """Addresses, and the variables sums[token][row]."""
+class Arguments(NamedTuple):
+    """The microkernel's, all int64. Arrays are addresses, and strides are bytes from one row to the next."""
 
+    w: ir.Value  # [num_rows, K]
+    num_rows: ir.Value
+    w_stride: ir.Value
+    scales: ir.Value  # [num_rows, K / group]
+    scales_stride: ir.Value
+    group: ir.Value
+    x: ir.Value  # packed activations
+    x_stride: ir.Value
+    index: ir.Value  # int64 [num_tokens]: rows of x
+    num_tokens: ir.Value
+    out: ir.Value  # float32 [num_tokens, num_rows]
+    out_stride: ir.Value
+    pass_index: ir.Value  # which of `num_passes` calls with this w
+    num_passes: ir.Value
+
+
+class RegisterTile(NamedTuple):
     e: Emitter
     format: str
-    rows: list[Any]
-    scales: list[Any]
-    tokens: list[Any]
-    sums: list[list[Any]]
-    ahead: Any  # weights that come soon
-    later: Any  # this tile's share of the next block of weights
-    pace: Any  # the size of that share, in 256ths of the tile's own
+    rows: list[ir.Value]  # the address of each weight row
+    scales: list[ir.Value]  # the address of each row's scales
+    tokens: list[ir.Value]  # the address of each token
+    accumulators: list[list[ir.Value]]  # [token][row]
+    l1_ahead: ir.Value  # the address of the weights that the next tiles read
+    l2_ahead: ir.Value  # the address of this tile's share of the next block of weights
+    l2_share: ir.Value  # the size of that share, in 256ths of the tile's own weights
 
-    def prefetch(self, step: Any, row_bytes: int) -> None:
-        """Front to back, at the rate at which the tile's own are used.
+    def prefetch(self, step: ir.Value, row_bytes: int) -> None:
+        """Prefetches sequentially, at the rate at which the tile consumes weights: `row_bytes` a row and step.
 
-        Where tokens take several turns over a block, each turn fetches a part of the next, so memory never stands idle.
+        Where the tokens need several passes over a block of weights, each pass also brings a part of the next block
+        into L2, so that memory never stands idle.
         """
         e = self.e
-        b = self.e.b
+        b = e.b
         size = len(self.rows) * row_bytes
         for line in range(0, size, 64):
-            e.prefetch(e.at(b.add(self.ahead, I64(line)), step, size))
-        if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # fewer only come in a lone turn
-            stride = b.lshr(e.at(I64(255), self.pace, size), I64(8))
+            e.prefetch(e.at(b.add(self.l1_ahead, I64(line)), step, size))
+        if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # a tile has fewer tokens only if there is a single pass
+            stride = b.lshr(e.at(I64(255), self.l2_share, size), I64(8))
             for line in range(0, size // 2, 64):
-                e.prefetch(e.at(b.add(self.later, I64(line)), step, stride), near=False)
+                e.prefetch(e.at(b.add(self.l2_ahead, I64(line)), step, stride), into_l1=False)
 
-    def multiply(self, row: Any, token: Any, add: Any) -> None:
-        """Calls add(sum, row(r), token(t)) for all pairs. Whichever side is smaller stays in registers."""
+    def outer_product(
+        self,
+        load_row: Callable[[int], Weights],
+        load_token: Callable[[int], Activations],
+        accumulate: Callable[[ir.Value, Weights, Activations], None],
+    ) -> None:
+        """Emits one step along K for every (row, token). The operands of the smaller side stay in registers."""
         rows = range(len(self.rows))
         tokens = range(len(self.tokens))
-        pairs = (
-            [(r, t) for r in rows for t in tokens]
-            if len(tokens) < len(rows)
-            else [(r, t) for t in tokens for r in rows]
-        )
-        weights: dict[int, Any] = {}
-        values: dict[int, Any] = {}
+        if len(tokens) < len(rows):
+            pairs = [(r, t) for r in rows for t in tokens]
+        else:
+            pairs = [(r, t) for t in tokens for r in rows]
+        weights: dict[int, Weights] = {}
+        activations: dict[int, Activations] = {}
         for r, t in pairs:
             if r not in weights:
-                weights[r] = row(r)
-            if t not in values:
-                values[t] = token(t)
-            add(self.sums[t][r], weights[r], values[t])
+                weights[r] = load_row(r)
+            if t not in activations:
+                activations[t] = load_token(t)
+            accumulate(self.accumulators[t][r], weights[r], activations[t])
 
 
-def _floats(tile: Tile, width: Any, group: Any) -> None:
+def _float32(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
+    """The K loop for any float format: weights are dequantised to float32 in registers."""
     e = tile.e
-    b = tile.e.b
-    format = tile.format
-    size = LANES * BITS[format] // 8
-    steps = b.udiv(width, I64(LANES))
+    b = e.b
+    step_bytes = LANES * BITS[tile.format] // 8
+    num_steps = b.udiv(width, I64(LANES))
 
-    def sweep(first: Any, end: Any, factors: list[Any] | None) -> None:
+    def run_steps(first: ir.Value | int, end: ir.Value, scales: list[ir.Value] | None) -> None:
         with e.loop(first, end) as (step, _):
 
-            def row(r: int) -> Any:
-                vector = e.weights(format, e.at(tile.rows[r], step, size))
-                return b.fmul(vector, factors[r]) if factors else vector
+            def load_row(r: int) -> ir.Value:
+                weights = e.load_as_floats(tile.format, e.at(tile.rows[r], step, step_bytes))
+                return b.fmul(weights, scales[r]) if scales else weights
 
-            tile.prefetch(step, size)
-            tile.multiply(row, lambda t: e.load(e.at(tile.tokens[t], step, 4 * LANES), FLOATS), e.add_product)
+            def load_token(t: int) -> ir.Value:
+                return e.load(e.at(tile.tokens[t], step, 4 * LANES), FLOATS)
 
-    if BITS[format] > 8:
-        return sweep(0, steps, None)
-    span = b.udiv(group, I64(LANES))
-    with e.loop(0, b.udiv(b.add(steps, b.sub(span, I64(1))), span)) as (number, _):
-        first = b.mul(number, span)
-        end = e.call("llvm.smin.i64", I64, b.add(first, span), steps)
-        sweep(first, end, [e.scale(format, scales, number) for scales in tile.scales])
+            tile.prefetch(step, step_bytes)
+            tile.outer_product(load_row, load_token, e.fma)
+
+    if BITS[tile.format] > 8:  # these formats have no scales
+        run_steps(0, num_steps, None)
+        return
+    group_steps = b.udiv(group, I64(LANES))
+    num_groups = b.udiv(b.add(num_steps, b.sub(group_steps, I64(1))), group_steps)
+    with e.loop(0, num_groups) as (group_index, _):
+        first = b.mul(group_index, group_steps)
+        end = e.call("llvm.smin.i64", I64, b.add(first, group_steps), num_steps)
+        run_steps(first, end, [e.load_scale(tile.format, row, group_index) for row in tile.scales])
 
 
-def _deinterleaved(tile: Tile, width: Any, group: Any) -> None:
-    """bfloat16 without its instruction. A word holds two weights, and one operation makes a float32 of either."""
+def _deinterleaved(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
+    """The K loop for bfloat16 without VDPBF16PS.
+
+    A 32-bit word holds two weights. A shift makes a float32 of the even one, and a mask of the odd one.
+    """
     e = tile.e
-    b = tile.e.b
+    b = e.b
 
-    def row(r: int, step: Any, odd: int) -> Any:
+    def load_row(r: int, step: ir.Value, odd: int) -> ir.Value:
         words = e.load(e.at(tile.rows[r], step, 4 * LANES), INTS)
-        return b.bitcast(b.and_(words, INTS([-0x10000] * LANES)) if odd else b.shl(words, INTS([16] * LANES)), FLOATS)
+        bits = b.and_(words, INTS([-0x10000] * LANES)) if odd else b.shl(words, INTS([16] * LANES))
+        return b.bitcast(bits, FLOATS)
 
-    def token(t: int, step: Any, odd: int) -> Any:
-        return e.load(e.at(e.at(tile.tokens[t], step, 8 * LANES), odd, 4 * LANES), FLOATS)
+    def load_token(t: int, step: ir.Value, odd: int) -> ir.Value:
+        start = e.at(tile.tokens[t], step, 8 * LANES)
+        return e.load(e.at(start, odd, 4 * LANES), FLOATS)
 
     with e.loop(0, b.udiv(width, I64(2 * LANES))) as (step, _):
         tile.prefetch(step, 4 * LANES)
         for odd in (0, 1):
-            tile.multiply(partial(row, step=step, odd=odd), partial(token, step=step, odd=odd), e.add_product)
+            tile.outer_product(partial(load_row, step=step, odd=odd), partial(load_token, step=step, odd=odd), e.fma)
 
 
-def _bfloat_pairs(tile: Tile, width: Any, group: Any) -> None:
+def _bfloat16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
+    """The K loop for bfloat16 with VDPBF16PS."""
     e = tile.e
-    b = tile.e.b
+    b = e.b
 
-    def add(total: Any, row: Any, token: Any) -> None:
+    def accumulate(total: ir.Value, row: ir.Value, token: ir.Value) -> None:
         b.store(e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), row, token), total)
 
     with e.loop(0, b.udiv(width, I64(2 * LANES))) as (step, _):
         tile.prefetch(step, 64)
-        tile.multiply(
-            lambda r: e.load(e.at(tile.rows[r], step, 64), BFLOATS),
-            lambda t: e.load(e.at(tile.tokens[t], step, 64), BFLOATS),
-            add,
+        tile.outer_product(
+            load_row=lambda r: e.load(e.at(tile.rows[r], step, 64), BFLOATS),
+            load_token=lambda t: e.load(e.at(tile.tokens[t], step, 64), BFLOATS),
+            accumulate=accumulate,
         )
 
 
-def _int16(tile: Tile, width: Any, group: Any) -> None:
-    """A group is 4 runs of 32 columns. Lane l sums columns 2l and 2l + 1 of each run: see `Packed` for int4."""
-    e = tile.e
-    b = tile.e.b
-    small = tile.format == "int4"
-    size = INT_GROUP * BITS[tile.format] // 8
-    wide = ir.VectorType(I32, 2 * LANES)
+class _IntWeights(NamedTuple):
+    """A code q means offset + scale * q."""
 
-    def dot(rows: list[Any], tokens: list[Any]) -> Any:
-        """LLVM knows this pattern as one instruction per run."""
+    codes: list[ir.Value]  # an int16 vector for each run
+    scale: ir.Value
+    offset: ir.Value | None  # int4 only
+
+
+class _IntActivations(NamedTuple):
+    values: list[ir.Value]  # an int16 vector for each run
+    sums: ir.Value | None  # of each lane's values, to multiply by the weights' offset
+
+
+def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
+    """The K loop for int8 and int4 weights with int16 activations (W8A16, W4A16).
+
+    A step is INT_GROUP columns, as 4 runs of 32. Lane l sums columns 2l and 2l + 1 of each run exactly, in int32.
+    `quantize.py` describes how int4 is packed.
+    """
+    e = tile.e
+    b = e.b
+    is_int4 = tile.format == "int4"
+    step_bytes = INT_GROUP * BITS[tile.format] // 8
+    products_type = ir.VectorType(I32, 2 * LANES)
+
+    def dot(codes: list[ir.Value], values: list[ir.Value]) -> ir.Value:
+        """LLVM matches this pattern to one multiply-add of pairs (PMADDWD) per run."""
         total = INTS([0] * LANES)
-        for row, token in zip(rows, tokens):
-            products = b.mul(b.sext(row, wide), b.sext(token, wide))
-            even, odd = (e.pick(products, products, list(range(at, 2 * LANES, 2))) for at in (0, 1))
+        for code, value in zip(codes, values):
+            products = b.mul(b.sext(code, products_type), b.sext(value, products_type))
+            even = e.shuffle(products, products, list(range(0, 2 * LANES, 2)))
+            odd = e.shuffle(products, products, list(range(1, 2 * LANES, 2)))
             total = b.add(total, b.add(even, odd))
         return b.sitofp(total, FLOATS)
 
-    def row(r: int, step: Any, column: int) -> tuple[list[Any], Any, Any]:
-        start = e.at(tile.rows[r], step, size)
-        if not small:
-            codes = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
-            return [b.sext(each, SHORTS) for each in codes], e.splat(e.load(e.at(tile.scales[r], step, 4), F32)), None
+    def load_int8(r: int, step: ir.Value, column: int) -> _IntWeights:
+        start = e.at(tile.rows[r], step, step_bytes)
+        runs = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
+        codes = [b.sext(run, SHORTS) for run in runs]
+        scale = e.broadcast(e.load(e.at(tile.scales[r], step, 4), F32))
+        return _IntWeights(codes, scale, offset=None)
+
+    def load_int4(r: int, step: ir.Value, column: int) -> _IntWeights:
+        start = e.at(tile.rows[r], step, step_bytes)
         words = e.load(e.at(start, column, 2), SHORTS)
-        four = e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4))
+        pairs = e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4))  # of bfloat16: offset and scale
         codes = [b.and_(b.lshr(words, SHORTS([4 * run] * 2 * LANES)), SHORTS([15] * 2 * LANES)) for run in range(4)]
-        both = e.pick(four, four, [(column + 2 * lane) // 8 for lane in range(LANES)])
-        scale = b.and_(both, INTS([-0x10000] * LANES))
-        least = b.shl(both, INTS([16] * LANES))
-        return codes, b.bitcast(scale, FLOATS), b.bitcast(least, FLOATS)
+        lane_pairs = e.shuffle(pairs, pairs, [(column + 2 * lane) // 8 for lane in range(LANES)])
+        scale = b.and_(lane_pairs, INTS([-0x10000] * LANES))
+        offset = b.shl(lane_pairs, INTS([16] * LANES))
+        return _IntWeights(codes, b.bitcast(scale, FLOATS), b.bitcast(offset, FLOATS))
 
-    def token(t: int, step: Any, column: int) -> tuple[list[Any], Any]:
-        start = e.at(tile.tokens[t], step, WHOLE_BYTES)
+    def load_token(t: int, step: ir.Value, column: int) -> _IntActivations:
+        start = e.at(tile.tokens[t], step, INT_GROUP_BYTES)
         values = [e.load(e.at(start, 32 * run + column, 2), SHORTS) for run in range(4)]
-        return values, e.load(e.at(start, INT_GROUP + column, 2), FLOATS) if small else None
+        sums = e.load(e.at(start, INT_GROUP + column, 2), FLOATS) if is_int4 else None
+        return _IntActivations(values, sums)
 
-    def add(total: Any, row: tuple[list[Any], Any, Any], token: tuple[list[Any], Any]) -> None:
-        e.add_product(total, dot(row[0], token[0]), row[1])
-        if small:
-            e.add_product(total, token[1], row[2])
+    def accumulate(total: ir.Value, row: _IntWeights, token: _IntActivations) -> None:
+        e.fma(total, dot(row.codes, token.values), row.scale)
+        if is_int4:
+            e.fma(total, token.sums, row.offset)
 
-    scale_bytes = len(tile.rows) * (16 if small else 4)
+    load_row = load_int4 if is_int4 else load_int8
+    scale_bytes = len(tile.rows) * (16 if is_int4 else 4)
     with e.loop(0, b.udiv(width, I64(INT_GROUP))) as (step, _):
-        tile.prefetch(step, size)
-        e.prefetch(e.at(b.add(tile.scales[-1], I64(LEAD_BYTES // 4)), step, scale_bytes))
+        tile.prefetch(step, step_bytes)
+        e.prefetch(e.at(b.add(tile.scales[-1], I64(PREFETCH_BYTES // 4)), step, scale_bytes))
         for column in range(0, 32, 2 * LANES):
-            tile.multiply(lambda r, at=column: row(r, step, at), lambda t, at=column: token(t, step, at), add)
+            tile.outer_product(
+                load_row=partial(load_row, step=step, column=column),
+                load_token=partial(load_token, step=step, column=column),
+                accumulate=accumulate,
+            )
 
 
-SWEEPS = {
-    layouts.FLOAT32: _floats,
+K_LOOPS = {
+    layouts.FLOAT32: _float32,
     layouts.DEINTERLEAVED: _deinterleaved,
-    layouts.BFLOAT16: _bfloat_pairs,
+    layouts.BFLOAT16: _bfloat16,
     layouts.INT16: _int16,
 }
 
 
-def emit(e: Emitter, format: str, form: int, args: Any) -> None:
-    """The body of a function that `dots.dots` can call: all rows of w, tile by tile."""
+def emit(e: Emitter, format: str, layout: int, args: Arguments) -> None:
+    """The body of the function that `dispatch.run_microkernel` calls: all rows of w, tile by tile."""
     b = e.b
-    sweep = SWEEPS[form]
-    w, rows, w_row, scales, scale_row, group, x, x_row, index, count, out, out_row, turn, turns = args
-    pace = b.select(b.icmp_signed(">", turns, I64(1)), b.udiv(I64(256), turns), I64(0))
-    width = b.udiv(b.mul(w_row, I64(8)), I64(BITS[format]))
+    several_passes = b.icmp_signed(">", args.num_passes, I64(1))
+    l2_share = b.select(several_passes, b.udiv(I64(256), args.num_passes), I64(0))
+    width = b.udiv(b.mul(args.w_stride, I64(8)), I64(BITS[format]))
 
-    def tile(row: Any, height: int, addresses: list[Any]) -> None:
-        numbers = [b.add(row, I64(r)) for r in range(height)]
-        starts = [e.at(w, number, w_row) for number in numbers]
-        scale_rows = [e.at(scales, number, scale_row) for number in numbers]
-        sums = [[e.zeros() for _ in starts] for _ in addresses]
-        ahead = b.add(starts[0], e.call("llvm.smax.i64", I64, b.mul(I64(height), w_row), I64(LEAD_BYTES)))
-        later = b.add(e.at(w, rows, w_row), b.lshr(b.mul(b.mul(e.at(row, turn, rows), w_row), pace), I64(8)))
-        sweep(Tile(e, format, starts, scale_rows, addresses, sums, ahead, later, pace), width, group)
-        for token, token_sums in enumerate(sums):
-            for number, total in zip(numbers, e.totals([b.load(total) for total in token_sums])):
-                e.store(e.at(e.at(out, token, out_row), number, 4), total)
+    def emit_tile(first_row: ir.Value, height: int, tokens: list[ir.Value]) -> None:
+        row_indices = [b.add(first_row, I64(r)) for r in range(height)]
+        rows = [e.at(args.w, row, args.w_stride) for row in row_indices]
+        scales = [e.at(args.scales, row, args.scales_stride) for row in row_indices]
+        accumulators = [[e.accumulator() for _ in rows] for _ in tokens]
 
-    def all_rows(count: int) -> None:
-        addresses = [e.at(x, e.load(e.at(index, token, 8), I64), x_row) for token in range(count)]
-        height = 2 if sweep is _int16 and count > 2 else TILE_ROWS[count]  # an unpacked row takes six registers
-        whole = b.sub(rows, b.urem(rows, I64(height)))
-        with e.loop(0, whole, height) as (row, _):
-            tile(row, height, addresses)
-        with e.loop(whole, rows) as (row, _):
-            tile(row, 1, addresses)
+        tile_bytes = b.mul(I64(height), args.w_stride)
+        l1_ahead = b.add(rows[0], e.call("llvm.smax.i64", I64, tile_bytes, I64(PREFETCH_BYTES)))
+        next_block = e.at(args.w, args.num_rows, args.w_stride)
+        bytes_done = b.mul(e.at(first_row, args.pass_index, args.num_rows), args.w_stride)  # over all passes
+        l2_ahead = b.add(next_block, b.lshr(b.mul(bytes_done, l2_share), I64(8)))
 
-    e.cases(count, TILE_TOKENS, all_rows)
+        tile = RegisterTile(
+            e=e,
+            format=format,
+            rows=rows,
+            scales=scales,
+            tokens=tokens,
+            accumulators=accumulators,
+            l1_ahead=l1_ahead,
+            l2_ahead=l2_ahead,
+            l2_share=l2_share,
+        )
+        K_LOOPS[layout](tile, width, args.group)
+        for token, token_accumulators in enumerate(accumulators):
+            sums = e.horizontal_sums([b.load(accumulator) for accumulator in token_accumulators])
+            for row, total in zip(row_indices, sums):
+                e.store(e.at(e.at(args.out, token, args.out_stride), row, 4), total)
+
+    def emit_all_rows(num_tokens: int) -> None:
+        tokens = [e.at(args.x, e.load(e.at(args.index, t, 8), I64), args.x_stride) for t in range(num_tokens)]
+        height = TILE_ROWS[num_tokens]
+        if layout == layouts.INT16 and num_tokens > 2:
+            height = 2  # an unpacked row takes six registers
+        tail = b.sub(args.num_rows, b.urem(args.num_rows, I64(height)))
+        with e.loop(0, tail, height) as (row, _):
+            emit_tile(row, height, tokens)
+        with e.loop(tail, args.num_rows) as (row, _):
+            emit_tile(row, 1, tokens)
+
+    e.specialize(args.num_tokens, TILE_TOKENS, emit_all_rows)

@@ -1,101 +1,125 @@
-"""The small inner loops that Numba would not vectorise by itself."""
+"""Numba intrinsics: the small inner loops that Numba would not vectorise, and operations that it lacks."""
 
-from typing import Any
+from collections.abc import Sequence
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from shards.backends.cpu.codegen.emitter import BITS, F16, F32, FLOATS, FORMATS, I16, I32, I64, Emitter
+from shards.backends.cpu.codegen.emitter import BITS, F16, F32, FLOATS, FORMATS, I16, I32, I64, Emitter, Lowering
 from shards.backends.cpu.jit import LANES
 
-BLEND_ROWS = 6
-BLEND_COLUMNS = 16
-BLEND_GROUPS = 4 if LANES == 16 else 1  # of BLEND_COLUMNS at a time: as many sums as the registers hold
+# The register tile of `weighted_sum`: SUM_ROWS rows by SUM_GROUPS groups of SUM_COLUMNS columns.
+SUM_ROWS = 6
+SUM_COLUMNS = 16
+SUM_GROUPS = 4 if LANES == 16 else 1  # as many accumulators as the registers hold
 
 
 @intrinsic
-def weighted_sum(typing: Any, p: Any, v: Any, rows: Any, columns: Any, out: Any, add: Any) -> Any:
-    """out (+)= p @ M, for up to BLEND_ROWS rows of p. M lies scattered in v, so that it can span cache pages.
+def weighted_sum(
+    typing: Context,
+    p: types.Array,
+    v: types.Array,
+    rows: types.Array,
+    columns: types.Array,
+    out: types.Array,
+    accumulate: types.Boolean,
+) -> Lowering:
+    """out = p @ M, or out += p @ M, for up to SUM_ROWS rows of p. M is gathered from v, so it can span cache pages.
 
-    Its row k holds, for each c, the BLEND_COLUMNS elements from rows[k] + columns[c] on. Sums run in the order of k.
+    `rows` and `columns` are offsets into v, in elements: column group c of row k is the SUM_COLUMNS elements from
+    rows[k] + columns[c] on. Sums run in the order of k.
     """
     format = FORMATS[str(v.dtype)]
-    size = BITS[format] // 8
+    itemsize = BITS[format] // 8
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         e = Emitter(context, b)
-        arrays = map(e.array, signature.args[:5], args[:5])
-        (p, (height, _), p_row), (v, _, _), (rows, (depth,), _), (columns, (groups,), _), (out, _, out_row) = arrays
+        p, v, rows, columns, out = map(e.array, signature.args[:5], args[:5])
+        accumulate = args[5]
 
-        def tile(count: int, first: Any, wide: int) -> None:
-            starts = []
-            places = []
-            for group in (b.add(first, I64(at)) for at in range(wide)):
-                start = e.at(v, e.load(e.at(columns, group, 8), I64), size)
-                for lane in range(0, BLEND_COLUMNS, LANES):
-                    starts.append(e.at(start, lane, size))
-                    places.append(e.at(e.at(out, group, 4 * BLEND_COLUMNS), lane, 4))
-            sums = [[(e.at(place, row, out_row), e.zeros()) for place in places] for row in range(count)]
-            with b.if_then(args[5]):
-                for place, total in (pair for row in sums for pair in row):
-                    b.store(e.load(place, FLOATS), total)
-            with e.loop(0, depth) as (at, _):
-                offset = e.load(e.at(rows, at, 8), I64)
-                values = [e.weights(format, e.at(start, offset, size)) for start in starts]
-                for row in range(count):
-                    weight = e.splat(e.load(e.at(e.at(p, row, p_row), at, 4), F32))
-                    for (_, total), value in zip(sums[row], values):
-                        e.add_product(total, weight, value)
-            for place, total in (pair for row in sums for pair in row):
-                e.store(place, b.load(total))
+        def emit_tile(height: int, first_group: ir.Value, num_groups: int) -> None:
+            sources = []  # for each vector of a row: its address in v, less the row's offset
+            targets = []  # and its address in the first row of out
+            for i in range(num_groups):
+                group = b.add(first_group, I64(i))
+                start = e.at(v.address, e.load(e.at(columns.address, group, 8), I64), itemsize)
+                for lane in range(0, SUM_COLUMNS, LANES):
+                    sources.append(e.at(start, lane, itemsize))
+                    targets.append(e.at(e.at(out.address, group, 4 * SUM_COLUMNS), lane, 4))
+            tile = [[(e.at(target, row, out.stride), e.accumulator()) for target in targets] for row in range(height)]
+            cells = [cell for row in tile for cell in row]
+            with b.if_then(accumulate):
+                for target, accumulator in cells:
+                    b.store(e.load(target, FLOATS), accumulator)
+            with e.loop(0, rows.shape[0]) as (k, _):
+                offset = e.load(e.at(rows.address, k, 8), I64)
+                values = [e.load_as_floats(format, e.at(source, offset, itemsize)) for source in sources]
+                for row in range(height):
+                    weight = e.broadcast(e.load(e.at(e.at(p.address, row, p.stride), k, 4), F32))
+                    for (_, accumulator), value in zip(tile[row], values):
+                        e.fma(accumulator, weight, value)
+            for target, accumulator in cells:
+                e.store(target, b.load(accumulator))
 
-        def all_columns(count: int) -> None:
-            whole = b.sub(groups, b.urem(groups, I64(BLEND_GROUPS)))
-            with e.loop(0, whole, BLEND_GROUPS) as (first, _):
-                tile(count, first, BLEND_GROUPS)
-            with e.loop(whole, groups) as (first, _):
-                tile(count, first, 1)
+        def emit_all_columns(height: int) -> None:
+            num_groups = columns.shape[0]
+            tail = b.sub(num_groups, b.urem(num_groups, I64(SUM_GROUPS)))
+            with e.loop(0, tail, SUM_GROUPS) as (first, _):
+                emit_tile(height, first, SUM_GROUPS)
+            with e.loop(tail, num_groups) as (first, _):
+                emit_tile(height, first, 1)
 
-        e.cases(height, BLEND_ROWS, all_columns)
+        e.specialize(p.shape[0], SUM_ROWS, emit_all_columns)
 
     return types.void(p, v, rows, columns, out, types.boolean), generate
 
 
 @intrinsic
-def fetch(typing: Any, v: Any, first: Any, count: Any) -> Any:
-    """Asks for some elements to be brought into the CPU's cache."""
-    size = v.dtype.bitwidth // 8
+def prefetch(typing: Context, array: types.Array, first: types.Integer, count: types.Integer) -> Lowering:
+    """Prefetches `count` elements of the flat array, from `first` on, into the L1 cache."""
+    itemsize = array.dtype.bitwidth // 8
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         e = Emitter(context, b)
-        start = e.at(e.array(signature.args[0], args[0])[0], args[1], size)
-        with e.loop(start, e.at(start, args[2], size), 64) as (address, _):
+        array, first, count = args
+        start = e.at(e.array(signature.args[0], array).address, first, itemsize)
+        with e.loop(start, e.at(start, count, itemsize), 64) as (address, _):
             e.prefetch(address)
 
-    return types.void(v, types.int64, types.int64), generate
+    return types.void(array, types.int64, types.int64), generate
 
 
 @intrinsic
-def narrow(typing: Any, value: Any, like: Any) -> Any:
+def downcast(typing: Context, value: types.Float, like: types.Array) -> Lowering:
     """A float32 as an element of `like`, rounded to nearest even."""
     format = FORMATS[str(like.dtype)]
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        if format != "bfloat16":
-            return args[0] if format == "float32" else b.bitcast(b.fptrunc(args[0], F16), I16)
-        bits = b.bitcast(args[0], I32)
-        rounded = b.add(bits, b.add(I32(0x7FFF), b.and_(b.lshr(bits, I32(16)), I32(1))))
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        value = args[0]
+        if format == "float32":
+            return value
+        if format == "float16":
+            return b.bitcast(b.fptrunc(value, F16), I16)
+        bits = b.bitcast(value, I32)
+        odd = b.and_(b.lshr(bits, I32(16)), I32(1))
+        rounded = b.add(bits, b.add(I32(0x7FFF), odd))
         return b.trunc(b.lshr(rounded, I32(16)), I16)
 
     return like.dtype(types.float32, like), generate
 
 
 @intrinsic
-def exp(typing: Any, x: Any) -> Any:
-    """e^x to float32's precision, clamped to its range. Unlike libm's, it vectorises."""
+def exp(typing: Context, x: types.Float) -> Lowering:
+    """e^x to float32's precision, with x clamped to [-80, 80]. Unlike libm's, it vectorises.
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+    Range reduction to x = n ln 2 + r, then a Taylor polynomial for e^r.
+    """
+
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         e = Emitter(context, b)
         x = args[0]
         x = b.select(b.fcmp_ordered("<", x, F32(-80.0)), F32(-80.0), x)
@@ -113,28 +137,31 @@ def exp(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
-def largest(typing: Any, values: Any) -> Any:
+def row_max(typing: Context, row: types.Array) -> Lowering:
     """The maximum of a contiguous float32 row whose length is a multiple of LANES."""
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         e = Emitter(context, b)
-        address, (count,), _ = e.array(signature.args[0], args[0])
-        best = cgutils.alloca_once_value(b, e.load(address, FLOATS))
-        with e.loop(LANES, count, LANES) as (at, _):
-            new = e.load(e.at(address, at, 4), FLOATS)
+        row = e.array(signature.args[0], args[0])
+        best = cgutils.alloca_once_value(b, e.load(row.address, FLOATS))
+        with e.loop(LANES, row.shape[0], LANES) as (i, _):
+            new = e.load(e.at(row.address, i, 4), FLOATS)
             old = b.load(best)
             b.store(b.select(b.fcmp_ordered(">", new, old), new, old), best)
         return e.call(f"llvm.vector.reduce.fmax.v{LANES}f32", F32, b.load(best))
 
-    return types.float32(values), generate
+    return types.float32(row), generate
 
 
 @intrinsic
-def take(typing: Any, counter: Any) -> Any:
-    """The next task's number. Threads take tasks as they go, so one that is interrupted holds up little."""
+def atomic_increment(typing: Context, counter: types.Array) -> Lowering:
+    """Adds 1 to counter[0], and returns its old value.
 
-    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        address = Emitter(context, b).array(signature.args[0], args[0])[0]
+    Threads claim their tasks with this as they go (dynamic scheduling), so a preempted thread holds up little.
+    """
+
+    def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        address = Emitter(context, b).array(signature.args[0], args[0]).address
         return b.atomic_rmw("add", b.inttoptr(address, I64.as_pointer()), I64(1), "monotonic")
 
     return types.int64(counter), generate
