@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import family_of
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model.layer_range import LayerRange
-from shards.model.packed import Packed
 from shards.protocol.messages import Span
 
 
@@ -62,7 +62,7 @@ def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
             weight = getattr(experts, leaf)
             delattr(experts, leaf)
             shape = (weight.mT if experts.is_transposed else weight).shape
-            setattr(experts, leaf, Packed(packing[0], tuple(shape), packing[1]))
+            setattr(experts, leaf, QuantizedWeight(packing[0], tuple(shape), packing[1]))
     return model
 
 

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from shards.backends import selfcheck
 from shards.backends.cuda import attention, graphs, routing
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
@@ -71,7 +71,7 @@ def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
 def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
     head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
     assert not tail.runner.backend.fallbacks
-    assert isinstance(tail.model.layers[7].mlp.experts.down_proj, Packed)
+    assert isinstance(tail.model.layers[7].mlp.experts.down_proj, QuantizedWeight)
     route = [(head, (0, 6)), (tail, (7, 7))]
     hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
 
@@ -164,7 +164,7 @@ def test_blocks_without_a_kernel_fall_back_and_say_so(short, caplog):
 def test_an_unknown_packed_format_falls_back(short):
     shard = hops.load(short("qwen3_moe"), backend="transformers")
     experts = shard.model.layers[1].mlp.experts
-    packed = Packed("fp8", tuple(experts.down_proj.shape), 16)
+    packed = QuantizedWeight("fp8", tuple(experts.down_proj.shape), 16)
     packed.format = "int3"
     del experts.down_proj
     experts.down_proj = packed

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from shards.backends.cpu.jit import USE_BFLOAT16_DOT
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle
 from tests.cases import sample
@@ -66,10 +66,10 @@ def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, fa
     assert shard.info.weight_bytes < 0.75 * plain.info.weight_bytes
     model = oracle.load(str(folder))
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # a tied head is rounded apart
-    packed = {name: each for name, each in shard.model.module.named_modules() if isinstance(each, Packed)}
+    packed = {name: each for name, each in shard.model.module.named_modules() if isinstance(each, QuantizedWeight)}
     assert {each.format for each in packed.values()} == {"int8", format}
     for name, each in packed.items():
-        weight, rounded = model.get_parameter(name), each.unpack(slice(None))
+        weight, rounded = model.get_parameter(name), each.dequantize(slice(None))
         assert (rounded - weight).norm() < error * weight.norm()
         weight.data = rounded
     truth = oracle.greedy(folder, PROMPTS[1], 6)

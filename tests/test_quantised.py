@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle, quantised
 from tests.cases import sample
@@ -32,7 +32,7 @@ def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     mxfp4 = "mxfp4" in name
     assert (whole.info.dtype, whole.info.quantization) == ("float32", "mxfp4" if mxfp4 else "fp8")
     matrices = [matrix for _, experts in whole.model.experts() for matrix in (experts.gate_up_proj, experts.down_proj)]
-    assert matrices and all(isinstance(matrix, Packed) for matrix in matrices)
+    assert matrices and all(isinstance(matrix, QuantizedWeight) for matrix in matrices)
     sizes = {key: tensor.numel() for key, tensor in oracle.load(str(plain)).state_dict().items()}
     in_experts = sum(size for key, size in sizes.items() if key.endswith("_proj"))
     bytes_each = (whole.info.weight_bytes - 4 * (sum(sizes.values()) - in_experts)) / in_experts

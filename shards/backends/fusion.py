@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model.layer_range import zeros
-from shards.model.packed import Packed
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import NoKernel
 
@@ -15,12 +15,12 @@ def fuse(*linears: LinearSpec) -> LinearSpec:
         return linears[0]
     sizes = [linear.out_features for linear in linears]
     plain = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
-    packed = [linear.weight for linear in linears if isinstance(linear.weight, Packed)]
+    packed = [linear.weight for linear in linears if isinstance(linear.weight, QuantizedWeight)]
     if len({each.dtype for each in plain} | {each.format for each in packed}) > 1:
         raise NoKernel("its projections differ in format")
-    weight: Tensor | Packed
+    weight: Tensor | QuantizedWeight
     if packed:
-        weight = Packed(packed[0].format, (sum(sizes), packed[0].shape[1]), packed[0].group)
+        weight = QuantizedWeight(packed[0].format, (sum(sizes), packed[0].shape[1]), packed[0].group)
         weight.codes = _concatenate([each.codes for each in packed], sizes)
         weight.scales = _concatenate([each.scales for each in packed], sizes)
     else:

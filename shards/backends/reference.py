@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.backends.batch import Batch
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model import hf
 from shards.model.cache import Cache, LatentLayout, PagedCache, RecurrentCache
 from shards.model.describe import (
@@ -24,7 +25,6 @@ from shards.model.describe import (
     softmax_of,
 )  # fmt: skip
 from shards.model.layer_range import LayerRange
-from shards.model.packed import Packed
 from shards.model.spec import LinearSpec
 from shards.protocol.messages import BLOCK
 
@@ -232,7 +232,7 @@ def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> 
 
 
 def _own_forward(experts: Module) -> RunExperts:
-    packed = any(isinstance(linear.weight, Packed) for linear in expert_matrices_of(experts))
+    packed = any(isinstance(linear.weight, QuantizedWeight) for linear in expert_matrices_of(experts))
     return partial(_packed_experts, experts) if packed else experts.forward
 
 
@@ -241,7 +241,7 @@ def _packed_experts(experts: Module, x: Tensor, ids: Tensor, weights: Tensor) ->
 
     def project(linear: LinearSpec, expert: int, inputs: Tensor) -> Tensor:
         stack = linear.matrix
-        matrix = stack.unpack(expert).to(x.dtype) if isinstance(stack, Packed) else stack[expert]
+        matrix = stack.dequantize(expert).to(x.dtype) if isinstance(stack, QuantizedWeight) else stack[expert]
         return F.linear(inputs, matrix, None if linear.bias is None else linear.bias[expert])
 
     gate_up, down = expert_matrices_of(experts)

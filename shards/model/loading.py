@@ -12,12 +12,12 @@ from torch import Tensor
 
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.finite import EXPONENTS, require_finite
+from shards.checkpoint.formats import MXFP4_GROUP, QuantizedWeight
 from shards.checkpoint.quant_config import FP8_SCALES, SCALE_SUFFIXES
 from shards.checkpoint.tensors import Checkpoint
 from shards.model import hf
 from shards.model.describe import EXPERT_MATRICES
 from shards.model.layer_range import LayerRange
-from shards.model.packed import MXFP4_GROUP, Packed
 from shards.model.quantization import convert
 from shards.protocol.errors import SetupError
 
@@ -91,14 +91,14 @@ class LoadPlan:
                     format, block = self.quantization
                     group = MXFP4_GROUP if format == "mxfp4" else block[1] if block else shape[-1]
                     delattr(experts, leaf)
-                    setattr(experts, leaf, Packed(format, shape, group))
+                    setattr(experts, leaf, QuantizedWeight(format, shape, group))
 
-    def _destinations(self) -> dict[str, Tensor | Packed]:
-        found: dict[str, Tensor | Packed] = {}
+    def _destinations(self) -> dict[str, Tensor | QuantizedWeight]:
+        found: dict[str, Tensor | QuantizedWeight] = {}
         for key, tensor in self.model.tensors().items():
             owner = key.rpartition(".")[0]
             module = self.model.module.get_submodule(owner)
-            found.update({owner: module} if isinstance(module, Packed) else {key: tensor})
+            found.update({owner: module} if isinstance(module, QuantizedWeight) else {key: tensor})
         return found
 
     def _refuse_leftovers(self, pieces: dict[str, list[Piece]]) -> None:
@@ -114,7 +114,7 @@ class LoadPlan:
         """
         for name, destination in self._destinations().items():
             for piece in self.pieces[name]:
-                format = destination.format if isinstance(destination, Packed) else None
+                format = destination.format if isinstance(destination, QuantizedWeight) else None
                 mxfp4 = format == "mxfp4"
                 shape = _piece_shape(destination.shape, piece.target)
                 self._check_type(piece, format in ("fp8", "mxfp4"), mxfp4)
@@ -171,7 +171,7 @@ class LoadPlan:
     def _block(self) -> tuple[int, int] | None:
         return self.quantization.block if self.quantization else None
 
-    def _work(self) -> list[tuple[Piece, Tensor | Packed]]:
+    def _work(self) -> list[tuple[Piece, Tensor | QuantizedWeight]]:
         """In the order that reads each file once, front to back."""
         destinations = self._destinations()
         work = [(piece, destinations[name]) for name, pieces in self.pieces.items() for piece in pieces]
@@ -186,8 +186,8 @@ class LoadPlan:
                 told = time.monotonic()
                 log.info("Loading layers %s: %d%%", self.model.span, 100 * done // len(work))
 
-    def _fill(self, piece: Piece, destination: Tensor | Packed) -> None:
-        if not isinstance(destination, Packed):
+    def _fill(self, piece: Piece, destination: Tensor | QuantizedWeight) -> None:
+        if not isinstance(destination, QuantizedWeight):
             for rows, data, _ in self._slices(piece, destination):
                 _part(destination, piece.target)[rows].copy_(data)
             return
@@ -200,10 +200,12 @@ class LoadPlan:
                 codes[rows].copy_(data.view(codes[rows].shape))
                 steps[rows].copy_(scales)
 
-    def _slices(self, piece: Piece, destination: Tensor | Packed) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    def _slices(
+        self, piece: Piece, destination: Tensor | QuantizedWeight
+    ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
         """Rows that are finite: their values, or their codes and scales where they stay compressed."""
-        format = destination.format if isinstance(destination, Packed) else None
-        held_as = torch.float32 if isinstance(destination, Packed) else destination.dtype
+        format = destination.format if isinstance(destination, QuantizedWeight) else None
+        held_as = torch.float32 if isinstance(destination, QuantizedWeight) else destination.dtype
         scales = self._row_scales(piece, format or "fp8") if piece.scale else None
         for rows, data in self.checkpoint.slices(piece.key):
             if scales is not None and not format:

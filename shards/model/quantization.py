@@ -4,9 +4,9 @@ import logging
 
 from torch import Tensor, nn
 
+from shards.checkpoint.formats import WHOLE_BLOCK, WHOLE_GROUPS, QuantizedLinear, QuantizedWeight
 from shards.model.describe import EXPERT_MATRICES, MLP_MATRICES, NEVER_QUANTIZED
 from shards.model.layer_range import LayerRange
-from shards.model.packed import WHOLE_BLOCK, WHOLE_GROUPS, Packed, PackedLinear
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
@@ -25,7 +25,7 @@ def compress(model: LayerRange, format: str, device: str) -> None:
                 skipped.add(f"{name.rpartition('.')[2]}.{leaf}")
             else:
                 delattr(experts, leaf)
-                setattr(experts, leaf, Packed(format, shape, WHOLE_GROUPS[format]))
+                setattr(experts, leaf, QuantizedWeight(format, shape, WHOLE_GROUPS[format]))
     for name, linear in list(model.module.named_modules()):
         owner, _, leaf = name.rpartition(".")
         if type(linear) is nn.Linear and leaf not in NEVER_QUANTIZED and linear.weight.numel():
@@ -33,7 +33,7 @@ def compress(model: LayerRange, format: str, device: str) -> None:
                 skipped.add(leaf)
             else:
                 own = format if leaf in MLP_MATRICES else "int8"
-                setattr(model.module.get_submodule(owner), leaf, PackedLinear(linear, own))
+                setattr(model.module.get_submodule(owner), leaf, QuantizedLinear(linear, own))
     if model.config.text.hidden_size % WHOLE_BLOCK:
         raise SetupError(f"`quantization` needs a hidden size that is a multiple of {WHOLE_BLOCK}: leave it out.")
     if skipped:

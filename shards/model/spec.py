@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model.routing import Routing
 
 
@@ -17,12 +17,12 @@ from shards.model.routing import Routing
 class LinearSpec:
     """One matrix [out, in], or one for each expert [experts, out, in]."""
 
-    weight: Tensor | Packed
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None = None
     transposed: bool = False  # `weight` is indexed [..., in, out]
 
     @property
-    def matrix(self) -> Tensor | Packed:
+    def matrix(self) -> Tensor | QuantizedWeight:
         """The weight as [..., out, in]."""
         return self.weight.mT if self.transposed and isinstance(self.weight, Tensor) else self.weight
 

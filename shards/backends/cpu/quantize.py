@@ -1,9 +1,4 @@
-"""Weight-only quantisation to int8 or int4, as weights are loaded.
-
-int8 is symmetric, with a float32 scale for each 128 columns.
-int4 is asymmetric: a code q means offset + scale * q. 128 columns are 32 16-bit words, and nibble n of word i is
-column 32n + i. Each 8 words are a group, which shares two bfloat16: the offset, then the scale.
-"""
+"""Weight-only quantisation as weights are loaded. `Int8Weight` and `Int4Weight` describe the formats."""
 
 import numpy as np
 from numba import prange

@@ -7,7 +7,7 @@ from torch import Tensor
 from shards.backends.cpu.matmul import Matrix, matrix
 from shards.backends.cpu.pointwise import Norm
 from shards.backends.cpu.residual import Residual
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model.spec import LinearSpec, NormSpec, ResidualSpec
 from shards.protocol.errors import NoKernel
 
@@ -36,7 +36,7 @@ def require_vectors(*widths: int) -> None:
 def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
     weight = spec.matrix
     rows, columns = weight.shape[-2:]
-    if isinstance(weight, Packed):
+    if isinstance(weight, QuantizedWeight):
         codes = stored(weight.codes)
         codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
         scales = weight.scales.numpy()

@@ -33,7 +33,7 @@ FLOAT32 = Tiles(FEW_TOKENS, 64, 32, 3)  # without tensor cores, which would roun
 class Stack(NamedTuple):
     """One matrix [rows, columns] for each expert."""
 
-    format: str  # "plain", or that of a `Packed`
+    format: str  # "plain", or that of a `QuantizedWeight`
     shape: tuple[int, ...]
     codes: Tensor
     scales: Tensor | None

@@ -7,7 +7,7 @@ from torch import Tensor
 from shards.backends.cuda.moe_gemm import MIN_DEPTH, TILES, Stack
 from shards.backends.cuda.norms import Norm
 from shards.backends.fusion import fuse
-from shards.model.packed import Packed
+from shards.checkpoint.formats import QuantizedWeight
 from shards.model.spec import LinearSpec, NormSpec
 from shards.protocol.errors import NoKernel
 
@@ -21,7 +21,7 @@ class Linear:
 
     def __init__(self, *linears: LinearSpec) -> None:
         fused = fuse(*linears)
-        if isinstance(fused.weight, Packed):
+        if isinstance(fused.weight, QuantizedWeight):
             raise NoKernel("a dense matrix is compressed")
         self.weight = fused.weight
         self.bias = fused.bias
@@ -33,7 +33,7 @@ class Linear:
 
 def stack_of(spec: LinearSpec) -> Stack:
     weight = spec.matrix
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantizedWeight):
         if not weight.is_contiguous():
             raise NoKernel("its experts are not laid out as [experts, out, in]")
         return Stack("plain", tuple(weight.shape), weight, None, 0, spec.bias)

@@ -199,7 +199,7 @@ def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
     """The K loop for int8 and int4 weights with int16 activations (W8A16, W4A16).
 
     A step is INT_GROUP columns, as 4 runs of 32. Lane l sums columns 2l and 2l + 1 of each run exactly, in int32.
-    `quantize.py` describes how int4 is packed.
+    `Int4Weight` describes how int4 is packed.
     """
     e = tile.e
     b = e.b

@@ -10,7 +10,7 @@ WHOLE_GROUPS = {"int8": 128, "int4": 32}  # the formats that are made while load
 WHOLE_BLOCK = 128  # their rows are a multiple of this
 
 
-class Packed(nn.Module):
+class QuantizedWeight(nn.Module):
     """[..., rows, columns] as `codes`, and one of `scales` for each `group` columns of a row.
 
     fp8: e4m3 codes, float32 scales. mxfp4: two e2m1 codes a byte, low nibble first; a scale s means 2^(s-127).
@@ -37,7 +37,7 @@ class Packed(nn.Module):
         self.register_buffer("codes", torch.empty(*rows, columns // per_byte, dtype=code, device="meta"))
         self.register_buffer("scales", torch.empty(*rows, -(-columns // group), dtype=scale, device="meta"))
 
-    def unpack(self, index: int | slice) -> Tensor:
+    def dequantize(self, index: int | slice) -> Tensor:
         """float32 values of one expert, or of some rows."""
         codes = self.codes[index]
         scales = self.scales[index]
@@ -55,13 +55,13 @@ class Packed(nn.Module):
         return values * scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
 
 
-class PackedLinear(nn.Module):
+class QuantizedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, format: str) -> None:
         super().__init__()
         self.in_features = linear.in_features
         self.out_features = linear.out_features
         self.bias = linear.bias
-        self.weight = Packed(format, tuple(linear.weight.shape), WHOLE_GROUPS[format])
+        self.weight = QuantizedWeight(format, tuple(linear.weight.shape), WHOLE_GROUPS[format])
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.unpack(slice(None)).to(x.dtype), self.bias)
+        return F.linear(x, self.weight.dequantize(slice(None)).to(x.dtype), self.bias)
