@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import family_of
-from shards.checkpoint.formats import QuantizedWeight
+from shards.checkpoint.formats import PREQUANTIZED
 from shards.model.layer_range import LayerRange
 from shards.protocol.messages import Span
 
@@ -57,12 +57,9 @@ def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
     model.tied = span is None and bool(fields.get("tie_word_embeddings"))
     if packing is None:
         return model
-    for _, experts in list(model.experts()):
-        for leaf in ("gate_up_proj", "down_proj"):
-            weight = getattr(experts, leaf)
-            delattr(experts, leaf)
-            shape = (weight.mT if experts.is_transposed else weight).shape
-            setattr(experts, leaf, QuantizedWeight(packing[0], tuple(shape), packing[1]))
+    format, block_size = packing
+    for key, experts in list(model.expert_matrices()):
+        model.replace(key, PREQUANTIZED[format](tuple(experts.matrix.shape), (block_size, block_size)))
     return model
 
 

@@ -70,6 +70,6 @@ def test_published_tensors_fill_a_layer_and_none_in_float32_is_rounded(listing, 
     last = config.num_layers - 1
     plan = plan_range(config, ShardOptions(str(tmp_path), Span(last, last), dtype="bfloat16"))
     held = plan.model.tensors()
-    for name, pieces in plan.pieces.items():
-        if dtypes[pieces[0].key] == "F32" or re.search(r"\.(gate|router)\.", name):
+    for name, sources in plan.sources.items():
+        if dtypes[sources[0].key] == "F32" or re.search(r"\.(gate|router)\.", name):
             assert held[name].dtype == torch.float32, name

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from shards.backends import selfcheck
 from shards.backends.cuda import attention, graphs, routing
-from shards.checkpoint.formats import QuantizedWeight
+from shards.checkpoint.formats import Fp8Weight, QuantizedWeight
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
@@ -164,8 +164,8 @@ def test_blocks_without_a_kernel_fall_back_and_say_so(short, caplog):
 def test_an_unknown_packed_format_falls_back(short):
     shard = hops.load(short("qwen3_moe"), backend="transformers")
     experts = shard.model.layers[1].mlp.experts
-    packed = QuantizedWeight("fp8", tuple(experts.down_proj.shape), 16)
-    packed.format = "int3"
+    packed = Fp8Weight(tuple(experts.down_proj.shape), (16, 16))
+    packed.name = "int3"
     del experts.down_proj
     experts.down_proj = packed
     (fallback,) = gpu.CudaBackend(shard.reference).fallbacks

@@ -38,7 +38,7 @@ def test_the_experts_of_a_layer_that_fell_back_never_run_transformers_loop(check
     shard = hops.load(folder)
     monkeypatch.delattr(type(experts_of(feed_forward_of(shard.model.layers[7]))), "forward")
     (run,) = hops.generate([(shard, (0, 7))], [prompt], 3)
-    oracle.assert_matches(truth, run.made, run.logprobs, run.experts)
+    oracle.assert_matches(truth, run.output_tokens, run.logprobs, run.experts)
 
 
 def test_a_correction_bias_under_softmax_routing_reaches_no_kernel(checkpoint):

@@ -67,7 +67,7 @@ def test_quantised_shards_equal_transformers_on_the_rounded_weights(tmp_path, fa
     model = oracle.load(str(folder))
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # a tied head is rounded apart
     packed = {name: each for name, each in shard.model.module.named_modules() if isinstance(each, QuantizedWeight)}
-    assert {each.format for each in packed.values()} == {"int8", format}
+    assert {each.name for each in packed.values()} == {"int8", format}
     for name, each in packed.items():
         weight, rounded = model.get_parameter(name), each.dequantize(slice(None))
         assert (rounded - weight).norm() < error * weight.norm()

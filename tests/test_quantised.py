@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from shards.checkpoint.formats import QuantizedWeight
+from shards.checkpoint.formats import Fp8Weight, QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle, quantised
 from tests.cases import sample
@@ -31,12 +31,20 @@ def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
 
     mxfp4 = "mxfp4" in name
     assert (whole.info.dtype, whole.info.quantization) == ("float32", "mxfp4" if mxfp4 else "fp8")
-    matrices = [matrix for _, experts in whole.model.experts() for matrix in (experts.gate_up_proj, experts.down_proj)]
+    matrices = [linear.weight for _, linear in whole.model.expert_matrices()]
     assert matrices and all(isinstance(matrix, QuantizedWeight) for matrix in matrices)
     sizes = {key: tensor.numel() for key, tensor in oracle.load(str(plain)).state_dict().items()}
     in_experts = sum(size for key, size in sizes.items() if key.endswith("_proj"))
     bytes_each = (whole.info.weight_bytes - 4 * (sum(sizes.values()) - in_experts)) / in_experts
     assert 0.5 < bytes_each < 0.55 if mxfp4 else 1 < bytes_each < 1.15
+
+
+def test_a_format_without_a_kernel_is_served_through_its_class(checkpoint, monkeypatch):
+    monkeypatch.setattr(Fp8Weight, "name", "novel")
+    shard = hops.load(checkpoint("mixtral-fp8-tensor"))
+    (fallback,) = shard.runner.backend.fallbacks
+    assert fallback.endswith("its weights are novel")
+    hops.assert_like_transformers(checkpoint("mixtral-fp8-tensor" + quantised.PLAIN), [(shard, (0, 7))], PROMPTS[:1])
 
 
 def test_transformers_decodes_our_mxfp4_fixture_as_its_twin_says():

@@ -1,5 +1,7 @@
 """Fuses linear layers that read one input, such as q, k and v, into one matrix product."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,22 +17,24 @@ def fuse(*linears: LinearSpec) -> LinearSpec:
         return linears[0]
     sizes = [linear.out_features for linear in linears]
     plain = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
-    packed = [linear.weight for linear in linears if isinstance(linear.weight, QuantizedWeight)]
-    if len({each.dtype for each in plain} | {each.format for each in packed}) > 1:
+    quantized = [linear.weight for linear in linears if isinstance(linear.weight, QuantizedWeight)]
+    formats = {tensor.dtype for tensor in plain} | {part.name for part in quantized}
+    if len(formats) > 1:
         raise NoKernel("its projections differ in format")
     weight: Tensor | QuantizedWeight
-    if packed:
-        weight = QuantizedWeight(packed[0].format, (sum(sizes), packed[0].shape[1]), packed[0].group)
-        weight.codes = _concatenate([each.codes for each in packed], sizes)
-        weight.scales = _concatenate([each.scales for each in packed], sizes)
+    if quantized:
+        first = quantized[0]
+        weight = type(first)((sum(sizes), first.shape[1]), first.block)
+        weight.codes = _concatenate([part.codes for part in quantized], sizes)
+        weight.scales = _concatenate([part.scales for part in quantized], sizes)
     else:
-        weight = _concatenate([*plain], sizes)
+        weight = _concatenate(plain, sizes)
     biases = [linear.bias for linear in linears]
     biased = any(bias is not None for bias in biases)
     return LinearSpec(weight, _concatenate(biases, sizes) if biased else None)
 
 
-def _concatenate(parts: list[Tensor | None], sizes: list[int]) -> Tensor:
+def _concatenate(parts: Sequence[Tensor | None], sizes: list[int]) -> Tensor:
     """Along the first axis, with zeros for a part that is None. Each part is rebound to its slice of the result."""
     like = next(part for part in parts if part is not None)
     whole = zeros((sum(sizes), *like.shape[1:]), like.dtype, like.device)

@@ -12,7 +12,6 @@ from shards.checkpoint.families import Family, family_of
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.quant_config import (
     MODELOPT_FILE,
-    SCALE_SUFFIXES,
     Quantization,
     modelopt_quantization_of,
     quantization_of,
@@ -232,7 +231,9 @@ def _quantization(source: Source, family: Family, scheme: Any) -> Quantization |
 
 
 def _lacks_scales(source: Source, family: Family) -> bool:
-    from shards.checkpoint.tensors import Checkpoint  # imports torch
+    # These import torch, which `count_layers` does without.
+    from shards.checkpoint.formats import SCALE_SUFFIXES
+    from shards.checkpoint.tensors import Checkpoint
 
     with suppress(SetupError):  # loading tells what is wrong with the files
         return not any(key.endswith(SCALE_SUFFIXES) for key in Checkpoint(source, "read", family.skip_files).files)

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 from shards.protocol.errors import SetupError
 
-FP8_SCALES = ("_scale_inv", "_scale")  # key suffixes; both multiply, whatever the first one's name says
-SCALE_SUFFIXES = (*FP8_SCALES, "_scales")
 MODELOPT_FILE = "hf_quant_config.json"  # where NVIDIA's ModelOpt names the format, often with nothing in config.json
 
 
 class Quantization(NamedTuple):
-    format: str  # "fp8" or "mxfp4"
+    format: str  # a name in `formats.PREQUANTIZED`
     block: tuple[int, int] | None = None  # rows and columns that share an FP8 scale; None: a whole row
 
     def __str__(self) -> str:

@@ -29,6 +29,8 @@ DTYPES = {
 }  # fmt: skip
 SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # read as packed bytes
 
+Shape = tuple[int, ...]
+
 
 class Stored(NamedTuple):
     """Where a tensor lies."""
@@ -130,6 +132,13 @@ class Checkpoint:
                 f"The index puts {key} in {name!r}, which does not hold it: restore the file, or replace a stale index."
             )
         return self._header(name)[key]
+
+    def require_shape(self, key: str, expected: Shape) -> None:
+        found = self.locate(key).shape
+        if found != expected:
+            raise SetupError(
+                f"The tensor {key} has shape {list(found)}, but config.json implies {list(expected)}: make them agree."
+            )
 
     def read(self, key: str) -> torch.Tensor:
         stored = self.locate(key)

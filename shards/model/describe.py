@@ -74,6 +74,12 @@ def correction_bias_of(block: Module) -> Tensor | None:
     return next((owner.e_score_correction_bias for owner in owners if hasattr(owner, "e_score_correction_bias")), None)
 
 
+def empty_shared_experts_of(block: Module) -> list[str]:
+    """The names of the shared MLPs of width 0, which some families build where the config has no shared experts."""
+    shared = {name: getattr(block, name, None) for name in SHARED_EXPERTS}
+    return [name for name, mlp in shared.items() if mlp is not None and not mlp.down_proj.in_features]
+
+
 def softmax_of(attention: Module) -> tuple[float, Tensor | None]:
     """The scale of the attention scores, and the sinks if there are any."""
     return float(attention.scaling), getattr(attention, "sinks", None)

@@ -1,7 +1,9 @@
 """A layer range of the text-only model: transformers' modules, with everything outside the range dropped."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +13,35 @@ from shards.checkpoint.config import ModelConfig
 from shards.model import hf
 from shards.model.describe import (
     EXPERT_MATRICES,
-    SHARED_EXPERTS,
+    Module,
     correction_bias_of,
+    empty_shared_experts_of,
+    expert_matrices_of,
     experts_of,
     feed_forward_of,
     router_of,
 )
+from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+CACHE_LINE = 64  # bytes
+
+
+class FileVersion(NamedTuple):
+    """Changes whenever the file is written or replaced."""
+
+    path: Path
+    inode: int
+    size: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileVersion":
+        stat = path.stat()
+        return cls(path, stat.st_ino, stat.st_size, stat.st_ctime_ns)
 
 
 class NoSharedExperts(nn.ModuleDict):
@@ -47,73 +70,87 @@ class LayerRange:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise SetupError(f"No model can be built from config.json ({cause}): repair it.") from error
         body = self.module.model
-        self.layers: dict[int, Any] = {index: body.layers[index] for index in span.layers}
+        self.layers: dict[int, Module] = {index: body.layers[index] for index in span.layers}
         for index in range(config.num_layers):
             if index not in self.layers:
                 body.layers[index] = nn.Identity()
         for block in map(feed_forward_of, self.layers.values()):
-            for name, child in list(block.named_children()):
-                if name in SHARED_EXPERTS and not child.down_proj.in_features:
-                    setattr(block, name, NoSharedExperts(dict(child.named_children())))
+            for name in empty_shared_experts_of(block):
+                setattr(block, name, NoSharedExperts(dict(getattr(block, name).named_children())))
         if span.first > 0:
             body.embed_tokens = None
         if span.last < config.num_layers - 1:
-            body.norm = self.module.lm_head = None
-        self._keep_precision()
-        self.scanned_files: set[tuple] = set()  # the latest update's, whose values were found finite
+            body.norm = None
+            self.module.lm_head = None
+        self._keep_float32()
+        self.scanned_files: set[FileVersion] = set()  # of the latest update, whose values were found finite
         self.tied = False  # whether the head and the embeddings are one tensor
         self.embedding_scale: float = getattr(config.text, "embedding_multiplier", 1.0)
         self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0)
 
-    def _keep_precision(self) -> None:
+    def _keep_float32(self) -> None:
         """Routers are float32 in every family: experts' scores differ by less than half precision's rounding.
 
         That holds whatever a checkpoint or a later update stores, and costs little, since routers are small.
         """
-        wide = hf.kept_in_float32(self.module, self.dtype)
         tensors = self.module.state_dict(keep_vars=True)
-        for key in wide:
+        for key in hf.kept_in_float32(self.module, self.dtype):
             tensors[key].data = tensors[key].data.float()
         for block in map(feed_forward_of, self.layers.values()):
-            if router := router_of(block):
-                router.float().register_forward_pre_hook(_widen_input)
-                if (bias := correction_bias_of(block)) is not None:
-                    bias.data = bias.data.float()
+            router = router_of(block)
+            if router is None:
+                continue
+            router.float().register_forward_pre_hook(_input_to_float32)
+            bias = correction_bias_of(block)
+            if bias is not None:
+                bias.data = bias.data.float()
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint must fill, by `state_dict` key."""
         tensors = self.module.state_dict()
         if self.tied:
-            del tensors["lm_head.weight"]
+            del tensors[HEAD]
         return tensors
 
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
-    def experts(self) -> Iterator[tuple[str, Any]]:
+    def experts(self) -> Iterator[tuple[str, Module]]:
         """Each layer's routed experts, with their name in the `state_dict`."""
         found = {experts_of(feed_forward_of(layer)) for layer in self.layers.values()}
         return ((name, module) for name, module in self.module.named_modules() if module in found)
 
+    def expert_matrices(self) -> Iterator[tuple[str, LinearSpec]]:
+        """The matrices of those experts, with their key in the `state_dict`."""
+        for name, experts in self.experts():
+            for leaf, linear in zip(EXPERT_MATRICES, expert_matrices_of(experts)):
+                yield f"{name}.{leaf}", linear
+
+    def replace(self, name: str, module: nn.Module) -> None:
+        """Puts `module` in the place of the parameter or submodule with this dotted name."""
+        parent_name, _, leaf = name.rpartition(".")
+        parent = self.module.get_submodule(parent_name)
+        if isinstance(getattr(parent, leaf), Tensor):
+            delattr(parent, leaf)  # torch refuses to assign a module to a parameter's name
+        setattr(parent, leaf, module)
+
     def allocate(self, device: torch.device) -> None:
         self.device = device
-        transposed = tuple(
-            f"{name}.{leaf}" for name, module in self.experts() for leaf in EXPERT_MATRICES if module.is_transposed
-        )
+        transposed = {name for name, linear in self.expert_matrices() if linear.transposed}
         tensors = {}
         for key, meta in self.tensors().items():
-            # Kernels read [experts, out, in]. A family that indexes them the other way round gets a view.
-            shape = meta.mT.shape if key in transposed else meta.shape
-            tensor = zeros(tuple(shape), meta.dtype, device)
-            tensors[key] = tensor.mT if key in transposed else tensor
+            if key in transposed:  # kernels read [experts, out, in], so the family gets a transposed view of that
+                tensors[key] = zeros(tuple(meta.mT.shape), meta.dtype, device).mT
+            else:
+                tensors[key] = zeros(tuple(meta.shape), meta.dtype, device)
         if self.tied:
-            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+            tensors[HEAD] = tensors[EMBEDDING]
         self.module.load_state_dict(tensors, assign=True)
         self.module.model.rotary_emb.to(device)
 
 
-def _widen_input(router: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _input_to_float32(router: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return inputs[0].float(), *inputs[1:]
 
 
@@ -121,7 +158,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     """On the CPU, memory comes from numpy, which asks for huge pages and touches nothing until it is used."""
     if device.type != "cpu" or 0 in shape:
         return torch.zeros(shape, dtype=dtype, device=device)
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    skip = -memory.ctypes.data % 64  # vector loads should not straddle cache lines
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    skip = -memory.ctypes.data % CACHE_LINE  # aligned, so that no vector load straddles two cache lines
     return torch.from_numpy(memory[skip : skip + size]).view(dtype).view(shape)

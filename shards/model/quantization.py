@@ -2,46 +2,57 @@
 
 import logging
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shards.checkpoint.formats import WHOLE_BLOCK, WHOLE_GROUPS, QuantizedLinear, QuantizedWeight
-from shards.model.describe import EXPERT_MATRICES, MLP_MATRICES, NEVER_QUANTIZED
+from shards.checkpoint.formats import ONLINE_QUANTIZED, Int8Weight, OnlineQuantizedWeight
+from shards.model.describe import MLP_MATRICES, NEVER_QUANTIZED
 from shards.model.layer_range import LayerRange
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
 
 
-def compress(model: LayerRange, format: str, device: str) -> None:
-    """Swaps the meta model's matrices. With int4, all but experts and MLPs take int8: every token reads those."""
+class QuantizedLinear(nn.Module):
+    """Replaces an `nn.Linear`. Only transformers' code calls `forward`: the tuned kernels read `weight` themselves."""
+
+    def __init__(self, linear: nn.Linear, format: type[OnlineQuantizedWeight]) -> None:
+        super().__init__()
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.bias = linear.bias
+        self.weight = format(tuple(linear.weight.shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.dequantize(slice(None)).to(x.dtype), self.bias)
+
+
+def swap_in_quantized_weights(model: LayerRange, setting: str, device: str) -> None:
+    """Changes a model on the meta device. With int4, all but experts and MLPs take int8: every token reads those."""
+    format = ONLINE_QUANTIZED[setting]
+    multiple = format.COLUMN_MULTIPLE
+    expert_matrices = list(model.expert_matrices())
     if device != "cpu":
         raise SetupError("`quantization` runs on the CPU only: on a GPU, leave it out or use an FP8 checkpoint.")
-    if model.config.quantization or any(experts.is_transposed for _, experts in model.experts()):
+    if model.config.quantization or any(linear.transposed for _, linear in expert_matrices):
         raise SetupError("This model comes with a quantisation of its own: use that, and leave out `quantization`.")
+    if model.config.text.hidden_size % multiple:
+        raise SetupError(f"`quantization` needs a hidden size that is a multiple of {multiple}: leave it out.")
+
     skipped = set()
-    for name, experts in model.experts():
-        for leaf in EXPERT_MATRICES:
-            if (shape := tuple(getattr(experts, leaf).shape))[-1] % WHOLE_BLOCK:
-                skipped.add(f"{name.rpartition('.')[2]}.{leaf}")
-            else:
-                delattr(experts, leaf)
-                setattr(experts, leaf, QuantizedWeight(format, shape, WHOLE_GROUPS[format]))
+    for name, experts in expert_matrices:
+        shape = tuple(experts.matrix.shape)
+        if shape[-1] % multiple:
+            skipped.add(".".join(name.split(".")[-2:]))
+        else:
+            model.replace(name, format(shape))
     for name, linear in list(model.module.named_modules()):
-        owner, _, leaf = name.rpartition(".")
-        if type(linear) is nn.Linear and leaf not in NEVER_QUANTIZED and linear.weight.numel():
-            if linear.in_features % WHOLE_BLOCK:
-                skipped.add(leaf)
-            else:
-                own = format if leaf in MLP_MATRICES else "int8"
-                setattr(model.module.get_submodule(owner), leaf, QuantizedLinear(linear, own))
-    if model.config.text.hidden_size % WHOLE_BLOCK:
-        raise SetupError(f"`quantization` needs a hidden size that is a multiple of {WHOLE_BLOCK}: leave it out.")
+        leaf = name.rpartition(".")[2]
+        if type(linear) is not nn.Linear or leaf in NEVER_QUANTIZED or not linear.weight.numel():
+            continue
+        if linear.in_features % multiple:
+            skipped.add(leaf)
+        else:
+            model.replace(name, QuantizedLinear(linear, format if leaf in MLP_MATRICES else Int8Weight))
     if skipped:
-        log.warning("%s stay unquantised: their rows are no multiple of %d", ", ".join(sorted(skipped)), WHOLE_BLOCK)
-
-
-def convert(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    from shards.backends.cpu import quantize  # loads Numba
-
-    kernel = quantize.to_int8 if format == "int8" else quantize.to_int4
-    kernel(*(each.view(-1, each.shape[-1]).numpy() for each in (values.float(), codes, scales)))
+        log.warning("%s stay unquantised: their rows are no multiple of %d", ", ".join(sorted(skipped)), multiple)

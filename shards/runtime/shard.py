@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from shards.backends.reference import ReferenceBackend
 from shards.backends.selfcheck import choose_backend
@@ -15,7 +16,7 @@ from shards.checkpoint.tensors import Checkpoint
 from shards.model.cache import Cache, layout_of, size_cache
 from shards.model.layer_range import LayerRange
 from shards.model.loading import LoadPlan
-from shards.model.quantization import compress
+from shards.model.quantization import swap_in_quantized_weights
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
@@ -33,8 +34,19 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     """The range on the meta device, with every key accounted for. No weight is read."""
     model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
     if options.quantization:
-        compress(model, options.quantization, options.device)
-    return LoadPlan(model, Checkpoint(config.source, options.load_strategy, config.family.skip_files))
+        swap_in_quantized_weights(model, options.quantization, options.device)
+    return _plan_load(model, config.source, options)
+
+
+def _plan_load(model: LayerRange, source: Source, options: ShardOptions) -> LoadPlan:
+    checkpoint = Checkpoint(source, options.load_strategy, model.config.family.skip_files)
+    return LoadPlan(model, checkpoint, quantize=_quantize_on_cpu)
+
+
+def _quantize_on_cpu(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
+    from shards.backends.cpu.weights import quantize_into  # loads Numba, which planning and GPU shards do without
+
+    quantize_into(format, values, codes, scales)
 
 
 def least_bytes(model: LayerRange, options: ShardOptions) -> int:
@@ -131,10 +143,8 @@ class Shard:
 
     def check_weights(self, weights: Weights) -> LoadPlan:
         """Everything that can be known about another checkpoint without changing a weight."""
-        options = self.options
-        config = self.model.config
-        source = config.source if weights.folder is None else Source(weights.folder, hub=False)
-        plan = LoadPlan(self.model, Checkpoint(source, options.load_strategy, config.family.skip_files))
+        source = self.model.config.source if weights.folder is None else Source(weights.folder, hub=False)
+        plan = _plan_load(self.model, source, self.options)
         plan.validate()
         return plan
 

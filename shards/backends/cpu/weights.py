@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shards.backends.cpu import quantize
+from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.matmul import Matrix, matrix
 from shards.backends.cpu.pointwise import Norm
 from shards.backends.cpu.residual import Residual
@@ -16,6 +18,8 @@ NO_SCALES = np.empty((1, 0, 0), np.float32)
 NO_BIAS = np.empty((0, 0), np.float32)
 # numpy lacks these types, so they travel as integers.
 CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
+KERNEL_DTYPES = {format: dtype for dtype, format in FORMATS.items()}  # the dtype of codes selects their kernel
+QUANTIZE_KERNELS = {"int8": quantize.to_int8, "int4": quantize.to_int4}
 
 
 def stored(tensor: Tensor) -> np.ndarray:
@@ -37,10 +41,11 @@ def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
     weight = spec.matrix
     rows, columns = weight.shape[-2:]
     if isinstance(weight, QuantizedWeight):
-        codes = stored(weight.codes)
-        codes = codes.view({"mxfp4": np.uint32, "int4": np.int32}.get(weight.format, codes.dtype))
+        if weight.name not in KERNEL_DTYPES:
+            raise NoKernel(f"its weights are {weight.name}")
+        codes = stored(weight.codes).view(KERNEL_DTYPES[weight.name])
         scales = weight.scales.numpy()
-        group = weight.group
+        group = weight.group_size
     else:
         codes = stored(weight)
         scales = NO_SCALES
@@ -48,6 +53,12 @@ def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
     require_vectors(columns, group)
     bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
     return matrix(codes, scales, group, bias, threads, exact)
+
+
+def quantize_into(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """Overwrites `codes` and `scales` with `values` [..., columns] in this format."""
+    matrices = [tensor.view(-1, tensor.shape[-1]).numpy() for tensor in (values.float(), codes, scales)]
+    QUANTIZE_KERNELS[format](*matrices)
 
 
 def norm_of(spec: NormSpec) -> Norm:

@@ -37,9 +37,9 @@ def stack_of(spec: LinearSpec) -> Stack:
         if not weight.is_contiguous():
             raise NoKernel("its experts are not laid out as [experts, out, in]")
         return Stack("plain", tuple(weight.shape), weight, None, 0, spec.bias)
-    if weight.format not in TILES:
-        raise NoKernel(f"its weights are {weight.format}")
-    group = weight.group if weight.group < weight.shape[-1] else 0
+    if weight.name not in TILES:
+        raise NoKernel(f"its weights are {weight.name}")
+    group = weight.group_size if weight.group_size < weight.shape[-1] else 0  # 0: one scale for the whole row
     if group % MIN_DEPTH:
         raise NoKernel(f"a scale covers {group} columns, which is not a multiple of {MIN_DEPTH}")
-    return Stack(weight.format, weight.shape, weight.codes.view(torch.uint8), weight.scales, group, spec.bias)
+    return Stack(weight.name, weight.shape, weight.codes.view(torch.uint8), weight.scales, group, spec.bias)
