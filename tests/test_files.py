@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -41,6 +42,20 @@ def edit_index(folder, change):
     (folder / INDEX).write_text(json.dumps({"weight_map": change(files)}))
 
 
+def record_reads(monkeypatch):
+    """Returns a list that gains the path, offset and size of each read of a tensor."""
+    reads = []
+    read_bytes = Checkpoint._read_bytes
+
+    def record(self, key, start, size):
+        stored = self.locate(key)
+        reads.append((stored.path, stored.offset + start, size))
+        return read_bytes(self, key, start, size)
+
+    monkeypatch.setattr(Checkpoint, "_read_bytes", record)
+    return reads
+
+
 def rename_in_index(folder, names):
     edit_index(folder, lambda files: {key: names.get(name, name) for key, name in files.items()})
 
@@ -54,8 +69,7 @@ def test_files_may_lie_in_subfolders_and_each_byte_is_read_once(folder, assert_s
         path.parent.mkdir(parents=True, exist_ok=True)
         (folder / old).rename(path)
     rename_in_index(folder, dict(zip(FILES, names)))
-    reads, read = [], tensors._read_plain
-    monkeypatch.setattr(tensors, "_read_plain", lambda *where: reads.append(where) or read(*where))
+    reads = record_reads(monkeypatch)
     assert_serves(folder)
     assert reads == sorted(set(reads))
     assert sum(size for *_, size in reads) == sum(tensor.nbytes for tensor in build(FAMILY)[1].values())
@@ -153,10 +167,13 @@ def test_a_folder_need_hold_only_the_shards_own_files(checkpoint, folder, tmp_pa
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "is missing"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short inside model.layers"),
-        (lambda path: path.write_bytes(path.read_bytes()[:100]), "header runs past its end"),
-        (lambda path: path.write_bytes(b""), "header runs past its end"),
-        (lambda path: path.write_bytes(path.read_bytes().replace(b'"BF16"', b'"F32" ', 1)), "does not fit its shape"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short.*file not fully covered"),
+        (lambda path: path.write_bytes(path.read_bytes()[:100]), "cut short.*invalid header length"),
+        (lambda path: path.write_bytes(b""), "cut short.*header too small"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b'"BF16"', b'"F32" ', 1)),
+            "damaged.*invalid shape, data type, or offset",
+        ),
         (lambda path: save_file(dict(list(load_file(path).items())[1:]), path), "does not hold it"),
         (lambda path: (path.unlink(), path.symlink_to(path)), "is missing"),
     ],
@@ -229,10 +246,30 @@ def test_every_dtype_is_read_as_safetensors_wrote_it(tmp_path, monkeypatch, stra
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("F4", 4), ("F6_E2M3", 6), ("F6_E3M2", 6)])
-def test_dtypes_below_a_byte_are_read_packed(tmp_path, dtype, size):
-    header = json.dumps({"x": {"dtype": dtype, "shape": [2, 4], "data_offsets": [0, size]}}).encode()
-    (tmp_path / SINGLE).write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(size)))
-    assert open_folder(tmp_path, "read").read("x").tolist() == list(range(size))
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_tensor_is_found_before_one_with_a_dtype_below_a_byte(tmp_path, strategy, dtype, size):
+    entries = {
+        "served": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]},
+        "other": {"dtype": dtype, "shape": [2, 4], "data_offsets": [3, 3 + size]},
+    }
+    header = json.dumps(entries).encode()
+    (tmp_path / SINGLE).write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(3 + size)))
+    assert open_folder(tmp_path, strategy).read("served").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_file_may_be_larger_than_the_machines_memory(tmp_path, strategy):
+    hole = 2 * psutil.virtual_memory().total  # the file is sparse
+    entries = {
+        "unused": {"dtype": "U8", "shape": [hole], "data_offsets": [0, hole]},
+        "served": {"dtype": "U8", "shape": [3], "data_offsets": [hole, hole + 3]},
+    }
+    header = json.dumps(entries).encode()
+    with (tmp_path / SINGLE).open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(hole, os.SEEK_CUR)
+        file.write(bytes([7, 8, 9]))
+    assert open_folder(tmp_path, strategy).read("served").tolist() == [7, 8, 9]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

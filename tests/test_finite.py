@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from shards.checkpoint import tensors as tensor_files
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from tests import hops, poison, quantised
 from tests.checkpoints import build, shortened, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
+from tests.test_files import record_reads
 from tests.test_kernels import WIDE
 
 LAYER = "model.layers.7"
@@ -70,8 +70,7 @@ def test_an_update_is_scanned_once_and_again_when_its_files_change(checkpoint, t
         hops.load(checkpoint("mixtral")),
         Weights(1, "new", str(write_checkpoint(tmp_path, config, tensors))),
     )
-    reads, read = [], tensor_files._read_plain
-    monkeypatch.setattr(tensor_files, "_read_plain", lambda *where: reads.append(where) or read(*where))
+    reads = record_reads(monkeypatch)
     shard.check_weights(weights)
     shard.load_weights(weights)
     assert len(reads) == 2 * len(tensors)

@@ -1,76 +1,90 @@
 """Finds tensors in safetensors files and reads them slice by slice, so that no second copy is ever held."""
 
 import errno
-import json
 import logging
 import math
 import mmap
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from huggingface_hub import HfApi, constants
+from safetensors import SafetensorError, safe_open
 
 from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, spell, weight_files
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
+from shards.protocol.messages import cdiv
 
 log = logging.getLogger("lapstrake")
 SLICE_BYTES = 16 << 20
-ALIGN = max(4096, mmap.ALLOCATIONGRANULARITY)
+PAGE = max(4096, mmap.ALLOCATIONGRANULARITY)  # mappings and direct reads start at multiples of this
 DTYPES = {
-    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
-    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64,
-    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-}  # fmt: skip
-SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # read as packed bytes
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # never served, but they may lie beside tensors that are
 
 Shape = tuple[int, ...]
 
 
-class Stored(NamedTuple):
-    """Where a tensor lies."""
-
+class StoredTensor(NamedTuple):
     path: Path
-    offset: int
+    offset: int  # in bytes, from the start of the file
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: Path, name: str) -> dict[str, Stored]:
+def read_header(path: Path, name: str) -> dict[str, StoredTensor]:
+    """safetensors tells no offsets. It does verify that the tensors lie back to back and end with the file."""
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if 8 + length > size or length > 100 << 20:
-                raise ValueError("its header runs past its end")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors = {}
-        for key, entry in header.items():
-            (begin, end) = entry["data_offsets"]
-            shape = tuple(entry["shape"])
-            if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
-                raise ValueError(f"the shape or place of {key} is not in whole numbers")
-            if bits := SUB_BYTE_BITS.get(entry["dtype"]):
-                dtype = torch.uint8
-                shape = (math.prod(shape) * bits // 8,)
-            else:
-                dtype = DTYPES[entry["dtype"]]
-            if end - begin != math.prod(shape) * dtype.itemsize:
-                raise ValueError(f"the size of {key} does not fit its shape")
-            if 8 + length + end > size:
-                raise ValueError(f"it is cut short inside {key}")
-            tensors[key] = Stored(path, 8 + length + begin, dtype, shape)
+        with path.open("rb") as plain:  # safetensors would report any failure to open as a missing file
+            end = plain.seek(0, os.SEEK_END)
+        file = _open(path)
     except OSError as error:
-        raise SetupError(f"The file {name!r} could not be read ({error.strerror}): check its permissions.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise SetupError(f"The file {name!r} is not whole safetensors ({error}): download or copy it again.") from None
-    return tensors
+        cause = error.strerror or error
+        raise SetupError(f"The file {name!r} could not be read ({cause}): check its permissions.") from None
+    except SafetensorError as error:
+        raise SetupError(
+            f"The file {name!r} is not whole safetensors, so it is cut short, damaged or of another format ({error}): "
+            "download or copy it again."
+        ) from None
+    tensors = {}
+    for key in reversed(file.offset_keys()):
+        entry = file.get_slice(key)
+        shape = tuple(entry.get_shape())
+        if entry.get_dtype() in SUB_BYTE_BITS:
+            dtype = torch.uint8
+            shape = (math.prod(shape) * SUB_BYTE_BITS[entry.get_dtype()] // 8,)
+        else:
+            dtype = DTYPES[entry.get_dtype()]
+        end -= math.prod(shape) * dtype.itemsize
+        tensors[key] = StoredTensor(path, end, dtype, shape)
+    return dict(sorted(tensors.items()))
 
 
 class Checkpoint:
@@ -79,7 +93,8 @@ class Checkpoint:
     def __init__(self, source: Source, strategy: str = "read", skip_files: tuple[str, ...] = ()) -> None:
         self.source = source
         self.strategy = strategy
-        self._headers: dict[str, dict[str, Stored]] = {}
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self._open = lru_cache(maxsize=2)(_open)  # a weight's file, and perhaps another with its scales
         indexed = read_index(source, skip_files)
         self._indexed = indexed is not None
         self.files = self._list_by_headers() if indexed is None else indexed  # tensor key -> file name
@@ -95,7 +110,8 @@ class Checkpoint:
                 log.debug("No remote header for %s: %r", source.model, error)
         if not names and source.find(SINGLE) is None:
             cure = "save it as safetensors (pickles are not read)"
-            if found := weight_files(source):
+            found = weight_files(source)
+            if found:
                 cure = f"restore the index of {spell(found)}"
             raise SetupError(f"{source.model!r} has neither {SINGLE} nor {INDEX}: {cure}.")
         files: dict[str, str] = {}
@@ -105,7 +121,7 @@ class Checkpoint:
                     raise SetupError(f"Both {files[key]!r} and {name!r} hold {key}: save the checkpoint again.")
         return files
 
-    def _header(self, name: str) -> dict[str, Stored]:
+    def _header(self, name: str) -> dict[str, StoredTensor]:
         if name not in self._headers:
             if self._indexed and not self.source.find(name):
                 self._refuse_other_files(name)
@@ -113,7 +129,8 @@ class Checkpoint:
         return self._headers[name]
 
     def _refuse_other_files(self, missing: str) -> None:
-        if others := sorted(set(weight_files(self.source)) - set(self.files.values())):
+        others = sorted(set(weight_files(self.source)) - set(self.files.values()))
+        if others:
             raise SetupError(
                 f"The file {missing!r} is missing from {self.source.model!r}, whose index does not name "
                 f"{spell(others)}: if the index is stale, replace it and remove the old files; else restore the file."
@@ -124,7 +141,7 @@ class Checkpoint:
         names = filter(self.source.local, sorted(set(self.files.values())))
         return next((key for name in names for key in self._header(name) if key not in self.files), None)
 
-    def locate(self, key: str) -> Stored:
+    def locate(self, key: str) -> StoredTensor:
         """Downloads the tensor's file if need be."""
         name = self.files[key]
         if key not in self._header(name):
@@ -142,37 +159,43 @@ class Checkpoint:
 
     def read(self, key: str) -> torch.Tensor:
         stored = self.locate(key)
-        return self._read(stored, 0, math.prod(stored.shape)).view(stored.shape)
+        return self._read_bytes(key, 0, stored.nbytes).view(stored.dtype).view(stored.shape)
 
     def slices(self, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The tensor in pieces along its first axis."""
+        """The tensor in slices of its first axis."""
         stored = self.locate(key)
-        rows, *rest = stored.shape
-        width = math.prod(rest)
-        stride = max(1, SLICE_BYTES // max(1, width * stored.dtype.itemsize))
-        for row in range(0, rows, stride):
-            count = min(stride, rows - row)
-            yield slice(row, row + count), self._read(stored, row * width, count * width).view(count, *rest)
+        num_rows, *row_shape = stored.shape
+        row_bytes = math.prod(row_shape) * stored.dtype.itemsize
+        stride = max(1, SLICE_BYTES // max(1, row_bytes))
+        for first in range(0, num_rows, stride):
+            count = min(stride, num_rows - first)
+            data = self._read_bytes(key, first * row_bytes, count * row_bytes)
+            yield slice(first, first + count), data.view(stored.dtype).view(count, *row_shape)
 
-    def _read(self, stored: Stored, first: int, count: int) -> torch.Tensor:
-        if count == 0:
-            return torch.empty(0, dtype=stored.dtype)
-        offset = stored.offset + first * stored.dtype.itemsize
-        size = count * stored.dtype.itemsize
+    def _read_bytes(self, key: str, start: int, size: int) -> torch.Tensor:
+        """uint8 [size], from `start` bytes into the tensor."""
+        stored = self.locate(key)
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8)
         try:
-            data = {"read": _read_plain, "mmap": _read_mapped, "direct": _read_direct}[self.strategy](
-                stored.path, offset, size
-            )
-        except (OSError, ValueError) as error:
-            if self.strategy == "direct" and getattr(error, "errno", None) in (errno.EINVAL, errno.ENOTSUP):
-                log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
-                self.strategy = "read"
-                return self._read(stored, first, count)
-            raise SetupError(f"The file {stored.path.name!r} could not be read ({error}): restore it.") from None
-        return data.view(stored.dtype)
+            if self.strategy == "read" and size == stored.nbytes:
+                return self._open(stored.path).get_tensor(key).flatten().view(torch.uint8)
+            return RANGE_READERS[self.strategy](stored.path, stored.offset + start, size)
+        except (OSError, ValueError, SafetensorError) as error:
+            refused = isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.ENOTSUP)
+            if self.strategy != "direct" or not refused:
+                raise SetupError(f"The file {stored.path.name!r} could not be read ({error}): restore it.") from None
+        log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
+        self.strategy = "read"
+        return self._read_bytes(key, start, size)
+
+
+def _open(path: Path) -> safe_open:
+    return safe_open(path, framework="pt", backend="pread")
 
 
 def _read_plain(path: Path, offset: int, size: int) -> torch.Tensor:
+    """By hand: safetensors 0.8 reads the whole tensor again for each slice, which took 50 times as long on 512 MiB."""
     data = torch.empty(size, dtype=torch.uint8)
     with path.open("rb") as file:
         file.seek(offset)
@@ -182,18 +205,23 @@ def _read_plain(path: Path, offset: int, size: int) -> torch.Tensor:
 
 
 def _read_mapped(path: Path, offset: int, size: int) -> torch.Tensor:
-    """Copies out of the mapping: weights must not change when their file is overwritten."""
-    skip = offset % ALIGN
+    """Copies out of a mapping of this range alone: weights must not change when their file is overwritten.
+
+    By hand: safetensors 0.8 maps the whole file as writable, which fails for a file larger than the machine's memory.
+    Its mapping also stays resident: reading 512 MiB added 523 MiB to the peak, against 24 MiB here.
+    """
+    skip = offset % PAGE
     with path.open("rb") as file:
         view = mmap.mmap(file.fileno(), skip + size, access=mmap.ACCESS_COPY, offset=offset - skip)
     return torch.frombuffer(view, dtype=torch.uint8)[skip:].clone()
 
 
 def _read_direct(path: Path, offset: int, size: int) -> torch.Tensor:
+    """O_DIRECT bypasses the page cache. safetensors has no such reader."""
     if not hasattr(os, "O_DIRECT"):
         raise OSError(errno.ENOTSUP, "no direct I/O")
-    skip = offset % ALIGN
-    buffer = mmap.mmap(-1, -(-(skip + size) // ALIGN) * ALIGN)  # page-aligned, as direct I/O demands
+    skip = offset % PAGE
+    buffer = mmap.mmap(-1, cdiv(skip + size, PAGE) * PAGE)  # page-aligned, as direct I/O requires
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     try:
         if os.preadv(descriptor, [buffer], offset - skip) < skip + size:
@@ -201,3 +229,6 @@ def _read_direct(path: Path, offset: int, size: int) -> torch.Tensor:
     finally:
         os.close(descriptor)
     return torch.frombuffer(buffer, dtype=torch.uint8)[skip : skip + size].clone()
+
+
+RANGE_READERS = {"read": _read_plain, "mmap": _read_mapped, "direct": _read_direct}  # by `load_strategy`
