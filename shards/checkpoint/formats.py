@@ -190,10 +190,10 @@ class Int8Weight(OnlineQuantizedWeight):
 
 
 class Int4Weight(OnlineQuantizedWeight):
-    """Asymmetric 4-bit codes: a code q means minimum + scale * q.
+    """Asymmetric 4-bit codes: a code q means offset + scale * q.
 
     Each 128 columns are interleaved into 32 16-bit words, where nibble n of word i is column 32n + i.
-    A group is 8 words. Its entry in `scales` holds two bfloat16: the minimum, then the scale.
+    A group is 8 words. Its entry in `scales` holds two bfloat16: the offset, then the scale.
     """
 
     name = "int4"
@@ -206,8 +206,8 @@ class Int4Weight(OnlineQuantizedWeight):
         words = codes.view(torch.int16).unflatten(-1, (-1, 1, 4, 8))  # [..., columns / 128, 1, groups, words]
         shifts = torch.arange(0, 16, 4, device=codes.device).view(4, 1, 1)
         nibbles = (words >> shifts) & 15
-        minimum, scale = scales.view(torch.bfloat16).float().unflatten(-1, (-1, 1, 4, 1, 2)).unbind(-1)
-        return (minimum + scale * nibbles).flatten(-4)
+        offset, scale = scales.view(torch.bfloat16).float().unflatten(-1, (-1, 1, 4, 1, 2)).unbind(-1)
+        return (offset + scale * nibbles).flatten(-4)
 
 
 PREQUANTIZED: dict[str, type[PrequantizedWeight]] = {Fp8Weight.name: Fp8Weight, Mxfp4Weight.name: Mxfp4Weight}
