@@ -46,7 +46,7 @@ class Idle(Worker):
             options.name, options.layers, "cpu", "bfloat16", "idle", 0, 0, 1 << 19, 0, options.max_num_seqs,
             options.max_step_tokens, 1 << 17, True, {}, {},
         )  # fmt: skip
-        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, seq_slots={}, progress_at=None))
+        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, sequences={}, progress_at=None))
 
     def _pass_on(self, step: Step, previous: Output | None) -> Output:
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
