@@ -4,16 +4,16 @@ import asyncio
 import io
 import json
 import socket
-import threading
 import urllib.error
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import aiohttp
 import pytest
 
 from lapstrake.cli import main
 from lapstrake.client import AsyncConversation, Conversation, ServerError
+from tests.loopback import served
 
 KEY = "key-of-the-test"
 STATUS = {"model": "m", "shards": [], "routes": [], "missing_layers": []}
@@ -44,12 +44,8 @@ def serving(body=b"", status=200, missing_bytes=0):
 
         do_GET = do_POST = answer
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
+    with served(Handler) as url:
+        yield url, seen
 
 
 @contextmanager

@@ -1,14 +1,14 @@
 """The key never follows a redirect to another origin. Two servers on loopback differ by their ports."""
 
 import asyncio
-import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from lapstrake.cli import main
 from lapstrake.client import AsyncConversation, Conversation, ServerError
+from tests.loopback import served
 
 KEY = "key-of-the-test"
 
@@ -29,12 +29,8 @@ def listening(status=None, onward=""):
 
         do_GET = do_POST = answer
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
+    with served(Handler) as url:
+        yield url, seen
 
 
 def blocking(url):

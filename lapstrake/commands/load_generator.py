@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
 
@@ -17,7 +17,7 @@ from shards.protocol.errors import SetupError
 DISTINCT_TOKENS = 4  # prompts differ within about this many tokens
 TRIES_PER_PROMPT = 100
 
-Prompt = Sequence[int] | str
+Prompt = TypeVar("Prompt", str, list[int])
 Json = dict[str, Any]
 
 
@@ -28,15 +28,15 @@ def sample_text() -> str:
     return " ".join(" ".join(dict.fromkeys(topics.values())).split())
 
 
-class Prompts:
+class Prompts(Generic[Prompt]):
     """Stretches of a text or of its tokens. No two start alike, so none hits a prefix cache."""
 
     def __init__(self, source: Prompt, units_per_token: float = 1.0, seed: int | None = None) -> None:
         """A unit is an item of `source`: a character or a token."""
-        self.source = source
+        self.source: Prompt = source
         self.units_per_token = units_per_token
         self.random = random.Random(seed)
-        self.starts = set[tuple[int | str, ...]]()
+        self.starts = set[tuple]()
 
     def take(self, count: int, tokens: int) -> list[Prompt]:
         length = max(1, round(tokens * self.units_per_token))
@@ -72,7 +72,7 @@ class Target:
     stream: bool = True
     fields: Json = field(default_factory=lambda: {"temperature": 0})
 
-    def run(self, prompts: Sequence[Prompt], max_tokens: int) -> Timing:
+    def run(self, prompts: Sequence[str | list[int]], max_tokens: int) -> Timing:
         """Sends all prompts at once."""
         try:
             return asyncio.run(self._run(prompts, max_tokens))
@@ -80,7 +80,7 @@ class Target:
             cause = escape_controls(f"{type(error).__name__}: {error}")  # aiohttp's `repr` would show the key
             raise SetupError(f"{self.url} does not answer as an OpenAI server ({cause}): check the URL.") from None
 
-    async def _run(self, prompts: Sequence[Prompt], max_tokens: int) -> Timing:
+    async def _run(self, prompts: Sequence[str | list[int]], max_tokens: int) -> Timing:
         base = self.url.rstrip("/").removesuffix("/v1") + "/v1"
         async with open_session(self.key) as session:
             if self.model is None:
