@@ -3,13 +3,16 @@
 All other modules, and the packages `router` and `shards`, are internal.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lapstrake.graph import build, build_shard
 
 __all__ = ["build", "build_shard"]
 
 
-def __getattr__(name: str) -> Any:
-    """Lazily, so that `lapstrake.client` loads neither Ray nor torch."""
+def __getattr__(name: str) -> object:
+    """Imports the builders on first use, so that `lapstrake.client` loads neither Ray nor torch."""
     if name in __all__:
         from lapstrake import graph
 

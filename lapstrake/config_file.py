@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from lapstrake.settings import JoinSettings, ModelSettings, Settings
+from router.json_types import Json
 from shards.protocol.errors import SetupError
 
 BUILDERS: dict[str, type[ModelSettings]] = {"build": Settings, "build_shard": JoinSettings}
@@ -16,11 +16,12 @@ MISREAD = re.compile(r"0[0-9]+|[0-9]+(:[0-9]+)+|[0-9]+\.[0-9]*0|[0-9]{4}-[0-9]{2
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML would let the second of two equal keys silently win, and turn some of our settings into other numbers."""
+    """Refuses duplicate keys, and keeps YAML from reading some of our settings as other numbers."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
+        twice = next((key for key in keys if keys.count(key) > 1), None)
+        if twice:
             raise SetupError(f"The key `{twice}` stands twice near line {node.start_mark.line + 1}: remove one.")
         fields = {key.value: value for key, value in node.value if isinstance(key, yaml.ScalarNode)}
         if "import_path" in fields and "args" in fields and IMPORT_PATH.fullmatch(str(fields["import_path"].value)):
@@ -43,7 +44,7 @@ def _keep_as_written(node: yaml.Node, seen: set[yaml.Node]) -> None:
         node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
+def read_config(path: str | Path) -> Json:
     try:
         config = yaml.load(Path(path).read_bytes(), _Loader)
     except OSError as error:
@@ -57,8 +58,8 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return config
 
 
-def applications(config: dict[str, Any]) -> list[tuple[dict[str, Any], ModelSettings]]:
-    """Lapstrake's own, each with its settings."""
+def applications(config: Json) -> list[tuple[Json, ModelSettings]]:
+    """Validates the config. Returns the applications that Lapstrake builds, each with its settings."""
     from pydantic import ValidationError
     from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
@@ -69,17 +70,22 @@ def applications(config: dict[str, Any]) -> list[tuple[dict[str, Any], ModelSett
         where = ".".join(map(str, first["loc"])) or "applications"
         raise SetupError(f"Ray Serve refuses `{where}` ({first['msg'].rstrip('.')}): correct it.") from None
     sections = [(config, ServeDeploySchema), (config.get("http_options") or {}, HTTPOptionsSchema)]
-    for section, schema in sections + [(app, ServeApplicationSchema) for app in config["applications"]]:
-        if unknown := [key for key in section if key not in schema.model_fields]:  # Serve would ignore it
+    sections += [(app, ServeApplicationSchema) for app in config["applications"]]
+    for section, schema in sections:
+        unknown = [key for key in section if key not in schema.model_fields]
+        if unknown:  # Serve would silently ignore it
             raise SetupError(f"The key `{unknown[0]}` is unknown to Ray Serve: correct it, or move it under `args`.")
     found = []
     for app in config["applications"]:
-        if match := IMPORT_PATH.fullmatch(app["import_path"]):
-            if match[1] not in BUILDERS:
-                raise SetupError(f"There is no {match[0]}: set `import_path` to lapstrake:build.")
-            if match[1] == "build_shard" and app.get("route_prefix", "/") is not None:
-                raise SetupError("An application of lapstrake:build_shard takes no HTTP: set `route_prefix: null`.")
-            found.append((app, BUILDERS[match[1]].read(app.get("args") or {})))
+        match = IMPORT_PATH.fullmatch(app["import_path"])
+        if not match:
+            continue
+        builder = match[1]
+        if builder not in BUILDERS:
+            raise SetupError(f"There is no {match[0]}: set `import_path` to lapstrake:build.")
+        if builder == "build_shard" and app.get("route_prefix", "/") is not None:
+            raise SetupError("An application of lapstrake:build_shard takes no HTTP: set `route_prefix: null`.")
+        found.append((app, BUILDERS[builder].read(app.get("args") or {})))
     if not found:
         raise SetupError("No application is Lapstrake's: set `import_path` to lapstrake:build.")
     return found

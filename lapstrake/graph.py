@@ -1,7 +1,7 @@
 """Builds the Serve applications. It runs as a Ray task on any node, so it imports no torch and reads no weights."""
 
 import logging
-from typing import Any
+from typing import TypeVar
 
 from ray import serve
 
@@ -10,33 +10,35 @@ from lapstrake.placement.cluster import Cluster, Demand, read_cluster
 from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
 from lapstrake.placement.packing import why_unplaceable, why_unsure
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
+from router.json_types import Json
 from shards.actor.deployment import DRAIN_SECONDS, ShardReplica
 from shards.actor.worker import Worker
 from shards.checkpoint.config import count_layers
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 
+AppSettings = TypeVar("AppSettings", bound=ModelSettings)
+
 log = logging.getLogger("ray.serve")
-# Tokens cross the router's event loop twice less when Serve does not keep a second one beside it.
+# By default Serve runs user code on a second event loop, which costs each token two more hand-offs between threads.
 ROUTER_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "TOKENIZERS_PARALLELISM": "false"}
 
 
-def build(args: dict[str, Any]) -> serve.Application:
+def build(args: Json) -> serve.Application:
     """A whole service: the router and its shards."""
     return assemble(Settings.read(args), args=args)
 
 
-def build_shard(args: dict[str, Any]) -> serve.Application:
+def build_shard(args: Json) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
-    settings, shards = _resolve(JoinSettings.read(args))
-    return _bind_shards(settings, _place(settings, shards, args), settings.service, Worker)[0]
+    settings, shards = _pin_model(JoinSettings.read(args))
+    placed = _place(settings, shards, args)
+    return _bind_shards(settings, placed, service=settings.service, worker_class=Worker)[0]
 
 
-def assemble(
-    settings: Settings, worker_class: type[Worker] = Worker, args: dict[str, Any] | None = None
-) -> serve.Application:
-    """`args` are the settings as the Serve config has them, by which this application is told from others."""
-    settings, shards = _resolve(settings)
+def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json | None = None) -> serve.Application:
+    """`args` are the settings as the Serve config has them. They identify this application among Serve's others."""
+    settings, shards = _pin_model(settings)
     router = serve.deployment(serve.ingress()(Router)).options(
         name="router",
         max_ongoing_requests=1_000_000,  # the router keeps its own queue
@@ -45,10 +47,11 @@ def assemble(
         health_check_timeout_s=300,  # the check waits behind all requests; the watchdog ends a stuck router
         logging_config={"enable_access_log": False},
     )
-    return router.bind(settings, _bind_shards(settings, _place(settings, shards, args), None, worker_class))
+    placed = _place(settings, shards, args)
+    return router.bind(settings, _bind_shards(settings, placed, service=None, worker_class=worker_class))
 
 
-def _resolve(settings: Any) -> tuple[Any, list[ShardSettings]]:
+def _pin_model(settings: AppSettings) -> tuple[AppSettings, list[ShardSettings]]:
     """Pins what could change under a shard that restarts later: the hub's commit, and a relative path."""
     source = Source(settings.model, settings.revision)
     pinned = {"revision": source.revision} if source.on_hub else {"model": str(source.folder.absolute())}
@@ -58,27 +61,28 @@ def _resolve(settings: Any) -> tuple[Any, list[ShardSettings]]:
 
 
 def _place(
-    settings: ModelSettings, shards: list[ShardSettings], args: dict[str, Any] | None
+    settings: ModelSettings, shards: list[ShardSettings], args: Json | None
 ) -> list[tuple[ShardSettings, float]]:
-    """Each shard with its part of a GPU. What cannot be placed is refused, unless more nodes may come."""
+    """Each shard with its share of a GPU. What cannot be placed is refused, unless the cluster can grow."""
     routers = []
     if isinstance(settings, Settings):
         routers.append(Demand.of_actor("router", settings.router.actor_options()))
     cluster = read_cluster(args, [router.name for router in routers] + [str(shard.name) for shard in shards])
-    places = place(shards, cluster, quantized=bool(settings.quantization))
-    demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, places)] + routers
-    if cluster.nodes:  # none where it is built without Ray
+    shares = place(shards, cluster, quantized=bool(settings.quantization))
+    demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)] + routers
+    if cluster.nodes:  # there are none when the application is built without Ray
         _require_room(demands * cluster.twins, cluster)
 
     placed = []
-    for shard, demand, (gpus, why_cpu) in zip(shards, demands, places):
+    for shard, demand, (gpus, why_cpu) in zip(shards, demands, shares):
         if gpus:
             log.info("The shard %s takes %g of a GPU.", shard.name, gpus)
         else:
             log.info("The shard %s runs on the CPU%s.", shard.name, why_cpu and f", since {why_cpu}")
         if cluster.nodes and isinstance(shard.replicas, Autoscaling):
             others = [other for other in demands if other is not demand]
-            shard = _bound_growth(shard, most_replicas(demand, shard.replicas.max, others, cluster), cluster.can_grow)
+            room = most_replicas(demand, shard.replicas.max, others, cluster)
+            shard = _cap_replicas(shard, room, cluster.can_grow)
         placed.append((shard, gpus))
     return placed
 
@@ -92,7 +96,7 @@ def _require_room(demands: list[Demand], cluster: Cluster) -> None:
         log.warning("%s", doubt)
 
 
-def _bound_growth(shard: ShardSettings, room: int, can_grow: bool) -> ShardSettings:
+def _cap_replicas(shard: ShardSettings, room: int, can_grow: bool) -> ShardSettings:
     """Replicas that can never be placed would stay pending, and the application would never again be `RUNNING`."""
     assert isinstance(shard.replicas, Autoscaling)
     if room == shard.replicas.max:
@@ -104,7 +108,10 @@ def _bound_growth(shard: ShardSettings, room: int, can_grow: bool) -> ShardSetti
         shard.replicas.max,
         " until more nodes join" if can_grow else "",
     )
-    return shard if can_grow else shard.model_copy(update={"replicas": shard.replicas.model_copy(update={"max": room})})
+    if can_grow:
+        return shard
+    capped = shard.replicas.model_copy(update={"max": room})
+    return shard.model_copy(update={"replicas": capped})
 
 
 def _bind_shards(
@@ -119,15 +126,19 @@ def _bind_shards(
         if shard.max_replicas_per_node:
             options["max_replicas_per_node"] = shard.max_replicas_per_node
         deployment = serve.deployment(ShardReplica).options(
-            name=shard.name, ray_actor_options=actor, health_check_period_s=2, graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=DRAIN_SECONDS + 5, **options,
-        )  # fmt: skip
-        resolved = settings.options(shard, "cuda" if share else "cpu", share or 1.0)
-        bound.append(deployment.bind(resolved, service, settings.settings_digest, worker_class))
+            name=shard.name,
+            ray_actor_options=actor,
+            health_check_period_s=2,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=DRAIN_SECONDS + 5,
+            **options,
+        )
+        shard_options = settings.options(shard, device="cuda" if share else "cpu", gpu_share=share or 1.0)
+        bound.append(deployment.bind(shard_options, service, settings.settings_digest, worker_class))
     return bound
 
 
-def _scaling(replicas: int | Autoscaling) -> dict[str, Any]:
+def _scaling(replicas: int | Autoscaling) -> Json:
     if isinstance(replicas, int):
         return {"num_replicas": replicas}
     config = {

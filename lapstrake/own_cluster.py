@@ -5,7 +5,6 @@ import random
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 START_SECONDS = 300
 AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
@@ -31,7 +30,7 @@ ENVIRONMENT = {
 
 
 def prepare() -> None:
-    """Ray reads these when it is imported. What the user has set stays."""
+    """Sets `ENVIRONMENT`, which Ray reads when it is imported. A variable that the user has set is kept."""
     os.environ.update(ENVIRONMENT | dict(os.environ))
 
 
@@ -64,7 +63,7 @@ def patient_raylets() -> Iterator[None]:
 
     original = Node.start_raylet
 
-    def start_raylet(node: Any, *arguments: Any, **options: Any) -> None:
+    def start_raylet(node: Node, *arguments: object, **options: object) -> None:
         for name, port in zip(AGENT_PORTS, _free_ports()):
             if not getattr(node._ray_params, name):
                 setattr(node._ray_params, name, port)

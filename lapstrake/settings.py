@@ -3,10 +3,11 @@
 import difflib
 import hashlib
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from router.json_types import Json, JsonValue
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
@@ -25,7 +26,7 @@ DTYPE_ALIASES = {
 }
 
 
-def parse_span(value: Any) -> Span:
+def parse_span(value: JsonValue) -> Span:
     text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     match = RANGE.fullmatch(text)
     if not match or int(match[1]) > int(match[2] or match[1]):
@@ -33,24 +34,24 @@ def parse_span(value: Any) -> Span:
     return Span(int(match[1]), int(match[2] or match[1]))
 
 
-def _word(value: Any) -> Any:
+def _lowercase(value: JsonValue) -> JsonValue:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def parse_dtype(value: Any) -> Any:
+def parse_dtype(value: JsonValue) -> JsonValue:
     """Takes the names that torch, vLLM and model cards use."""
     if not isinstance(value, str):
         return value
-    name = _word(value).removeprefix("torch.")
+    name = _lowercase(value).removeprefix("torch.")
     return DTYPE_ALIASES.get(name, name)
 
 
-def parse_quantization(value: Any) -> Any:
-    return None if _word(value) == "none" else _word(value)
+def parse_quantization(value: JsonValue) -> JsonValue:
+    return None if _lowercase(value) == "none" else _lowercase(value)
 
 
-def _parse_device(value: Any) -> Any:
-    return "cuda" if _word(value) == "gpu" else _word(value)
+def _parse_device(value: JsonValue) -> JsonValue:
+    return "cuda" if _lowercase(value) == "gpu" else _lowercase(value)
 
 
 Positive = Annotated[int, Field(ge=1)]
@@ -59,11 +60,13 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class Section(BaseModel):
+    """A mapping in the config. An unknown key is an error."""
+
     model_config = ConfigDict(protected_namespaces=(), allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, fields: Any) -> Any:
+    def _refuse_unknown_keys(cls, fields: JsonValue) -> JsonValue:
         for key in fields if isinstance(fields, dict) else ():
             if key not in cls.model_fields:
                 near = difflib.get_close_matches(str(key), cls.model_fields, 1)
@@ -72,13 +75,17 @@ class Section(BaseModel):
         return fields
 
     @classmethod
-    def read(cls, args: Any) -> Self:
+    def read(cls, args: JsonValue) -> Self:
+        """Validates, and turns pydantic's errors into one sentence."""
         try:
             return cls.model_validate(args)
         except ValidationError as error:
+            # An error from one of our own validators says more than pydantic's about a union's other members.
             first = max(error.errors(), key=lambda each: each["type"] == "value_error")
-            if isinstance(cause := first.get("ctx", {}).get("error"), SetupError):
+            cause = first.get("ctx", {}).get("error")
+            if isinstance(cause, SetupError):
                 raise cause from None
+            # The path also holds the types of union members, such as `constrained-int`.
             path = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and "-" not in str(part))
             if first["type"] == "missing":
                 raise SetupError(f"The setting `{path}` is missing: add it.") from None
@@ -105,8 +112,9 @@ class Placement(Section):
     resources: dict[str, Amount] | None = None
     label_selector: dict[str, str] | None = None
 
-    def actor_options(self) -> dict[str, Any]:
-        return {name: value for name in Placement.model_fields if (value := getattr(self, name)) is not None}
+    def actor_options(self) -> Json:
+        options = {name: getattr(self, name) for name in Placement.model_fields}
+        return {name: value for name, value in options.items() if value is not None}
 
 
 class Autoscaling(Section):
@@ -153,8 +161,8 @@ class ModelSettings(Section):
     revision: Text | None = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)] = "auto"
     quantization: Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)] = None
-    backend: Annotated[Literal["auto", "transformers"], BeforeValidator(_word)] = "auto"
-    load_strategy: Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_word)] = "read"
+    backend: Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)] = "auto"
+    load_strategy: Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)] = "read"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     max_num_seqs: Positive = 256
     max_num_batched_tokens: Positive = 512
@@ -163,7 +171,7 @@ class ModelSettings(Section):
 
     @field_validator("shards", mode="before")
     @classmethod
-    def _left_empty(cls, shards: Any) -> Any:
+    def _null_is_empty(cls, shards: JsonValue) -> JsonValue:
         return [] if shards is None else shards
 
     @property
@@ -176,31 +184,43 @@ class ModelSettings(Section):
         given = [shard.name for shard in self.shards]
         for shard in self.shards or [ShardSettings(layers=Span(0, num_layers - 1))]:
             if shard.layers.last >= num_layers:
-                cure = f"end it at {num_layers - 1}{_yaml_hint([shard.layers])}"
-                raise SetupError(f"The range {shard.layers} ends past the last layer: {cure}.")
+                advice = f"end it at {num_layers - 1}{_yaml_hint([shard.layers])}"
+                raise SetupError(f"The range {shard.layers} ends past the last layer: {advice}.")
             if shard.name and (given.count(shard.name) > 1 or shard.name == "router"):
                 raise SetupError(f"The name {shard.name!r} is taken: give each shard a name of its own.")
             name = shard.name or f"layers-{shard.layers}"
             copy = 1
             while not shard.name and (name in named or name in given):
-                name = f"layers-{shard.layers}-{copy + 1}"
-                copy = copy + 1
+                copy += 1
+                name = f"layers-{shard.layers}-{copy}"
             named[name] = shard.model_copy(update={"name": name})
         return list(named.values())
 
     def options(self, shard: ShardSettings, device: str = "cpu", gpu_share: float = 1.0) -> ShardOptions:
         return ShardOptions(
-            model=self.model, layers=shard.layers, name=str(shard.name), revision=self.revision, dtype=self.dtype,
-            quantization=self.quantization, load_strategy=self.load_strategy, backend=self.backend, device=device,
-            gpu_share=gpu_share, cache_gib=shard.cache_gib, max_model_len=self.max_model_len,
-            max_num_seqs=self.max_num_seqs, max_step_tokens=self.max_num_batched_tokens,
-            threads=shard.threads or int(shard.num_cpus) or None, cpu_affinity=shard.cpu_affinity,
-            hang_timeout_s=self.hang_timeout_s, cpu_fallback=shard.device == "auto",
-        )  # fmt: skip
+            model=self.model,
+            layers=shard.layers,
+            name=str(shard.name),
+            revision=self.revision,
+            dtype=self.dtype,
+            quantization=self.quantization,
+            load_strategy=self.load_strategy,
+            backend=self.backend,
+            device=device,
+            gpu_share=gpu_share,
+            cache_gib=shard.cache_gib,
+            max_model_len=self.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            max_step_tokens=self.max_num_batched_tokens,
+            threads=shard.threads or int(shard.num_cpus) or None,
+            cpu_affinity=shard.cpu_affinity,
+            hang_timeout_s=self.hang_timeout_s,
+            cpu_fallback=shard.device == "auto",
+        )
 
 
 class Settings(ModelSettings):
-    """Of `lapstrake:build`."""
+    """The `args` of `lapstrake:build`."""
 
     served_model_name: Text | None = None
     trust_remote_code: bool = False
@@ -221,14 +241,16 @@ class Settings(ModelSettings):
 
     def named_shards(self, num_layers: int) -> list[ShardSettings]:
         shards = super().named_shards(num_layers)
-        if gaps := held_by_fewer(1, (shard.layers for shard in shards), num_layers):
-            cure = f"widen a range or add a shard{_yaml_hint([shard.layers for shard in shards])}"
-            raise SetupError(f"No shard holds layers {format_spans(gaps)} of 0-{num_layers - 1}: {cure}.")
+        ranges = [shard.layers for shard in shards]
+        gaps = held_by_fewer(1, ranges, num_layers)
+        if gaps:
+            advice = f"widen a range or add a shard{_yaml_hint(ranges)}"
+            raise SetupError(f"No shard holds layers {format_spans(gaps)} of 0-{num_layers - 1}: {advice}.")
         return shards
 
 
 class JoinSettings(ModelSettings):
-    """Of `lapstrake:build_shard`."""
+    """The `args` of `lapstrake:build_shard`."""
 
     service: Text = "lapstrake"  # the application to join
     shards: Annotated[list[ShardSettings], Field(min_length=1, max_length=1)]

@@ -1,10 +1,10 @@
 """`lapstrake check CONFIG`. It downloads the config, the index and the tokenizer, but no weights."""
 
 import argparse
-from typing import Any
 
 from lapstrake.config_file import applications, read_config
 from lapstrake.settings import Settings, ShardSettings
+from router.json_types import Json
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.source import Source
@@ -22,12 +22,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def check(config: dict[str, Any], local: bool) -> list[str]:
-    """Raises the first fault. Returns a description."""
+def check(config: Json, local: bool) -> list[str]:
+    """Raises `SetupError` at the first fault, or returns lines that describe the service."""
     apps = [(settings, Source(settings.model, settings.revision)) for _, settings in applications(config)]
     shards = [settings.named_shards(count_layers(source)) for settings, source in apps]
 
-    import torch  # only now: the faults above are told without waiting for it
+    import torch  # late, so that the faults above are reported without waiting for its import
 
     from lapstrake.commands.machine import Machine
     from lapstrake.model.info import read_model
@@ -37,17 +37,20 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
 
     machine = None
     if local:
-        wants_gpu = any(shard.device != "cpu" for named in shards for shard in named)
+        wants_gpu = any(shard.device != "cpu" for app_shards in shards for shard in app_shards)
         cards, why_no_gpu = probe() if wants_gpu else ([], "")
         machine = Machine(cards, why_no_gpu, free_bytes(torch.device("cpu")))
     lines = []
     # In the builders' order: services take their GPUs before spares.
-    for (settings, source), named in sorted(zip(apps, shards), key=lambda app: not isinstance(app[0][0], Settings)):
+    order = sorted(range(len(apps)), key=lambda index: not isinstance(apps[index][0], Settings))
+    for index in order:
+        settings, source = apps[index]
+        app_shards = shards[index]
         model = ModelConfig.read(source)
-        model.max_model_len(settings.max_model_len)
+        model.max_model_len(settings.max_model_len)  # raises if the model has less
         lines.append(f"{settings.model}: {model.num_layers} layers in {model.dtype(settings.dtype)}")
         needs = []
-        for shard in named:
+        for shard in app_shards:
             options = settings.options(shard, "cuda" if shard.device == "cuda" else "cpu")
             plan = plan_range(model, options)
             if local and not source.on_hub:
@@ -55,10 +58,11 @@ def check(config: dict[str, Any], local: bool) -> list[str]:
             needs.append(least_bytes(plan.model, options))
             lines.append(f"  {shard.name}: layers {shard.layers}, {plan.model.weight_bytes / GIB:.2f} GiB of weights")
         if machine:
-            lines += _describe_cpu(named, [place.why_cpu for place in machine.admit(settings, named, needs)])
+            shares = machine.admit(settings, app_shards, needs)
+            lines += _describe_cpu(app_shards, [share.why_cpu for share in shares])
         if isinstance(settings, Settings):
             read_model(settings)
-            ranges = [shard.layers for shard in named for _ in range(shard.least_replicas)]
+            ranges = [shard.layers for shard in app_shards for _ in range(shard.least_replicas)]
             lines.append(describe_spares(format_spans(held_by_fewer(2, ranges, model.num_layers))))
     return lines
 

@@ -1,16 +1,16 @@
-"""Foresees where shards would run on this machine, and whether they fit. It imports torch."""
+"""Predicts where shards would run on this machine, and whether they fit. It imports torch."""
 
 from collections.abc import Sequence
 
 from lapstrake.placement.cluster import Cluster, Demand, Node
-from lapstrake.placement.gpu_shares import Place, demand_of, place
+from lapstrake.placement.gpu_shares import GpuShare, demand_of, place
 from lapstrake.placement.packing import why_unplaceable
 from lapstrake.settings import ModelSettings, ShardSettings
 from shards.protocol.errors import SetupError
 from shards.runtime.gpus import Card
 from shards.runtime.memory import GIB, gpu_budget, why_too_large
 
-KEPT = {"layers", "name", "replicas", "device", "num_gpus"}  # labels and Ray's other resources are not known here
+LOCAL_SETTINGS = {"layers", "name", "replicas", "device", "num_gpus"}  # labels and other Ray resources are unknown here
 
 
 class Machine:
@@ -22,9 +22,9 @@ class Machine:
         self._taken: list[Demand] = []
         self._needed_bytes = 0
 
-    def admit(self, settings: ModelSettings, shards: Sequence[ShardSettings], needs: Sequence[int]) -> list[Place]:
+    def admit(self, settings: ModelSettings, shards: Sequence[ShardSettings], needs: Sequence[int]) -> list[GpuShare]:
         """Adds one application. `needs` are the bytes that each shard needs in order to start."""
-        shards = [ShardSettings(**{name: getattr(shard, name) for name in KEPT}) for shard in shards]
+        shards = [ShardSettings(**{name: getattr(shard, name) for name in LOCAL_SETTINGS}) for shard in shards]
         for shard in shards:
             if shard.device == "cuda" and not self._cards:
                 raise SetupError(
@@ -32,27 +32,28 @@ class Machine:
                     "change that, or set `device: auto`."
                 )
         cluster = Cluster([Node({"GPU": len(self._cards)})], can_grow=False, taken=self._taken)
-        places = place(shards, cluster, quantized=bool(settings.quantization))
-        demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, places)]
+        shares = place(shards, cluster, quantized=bool(settings.quantization))
+        demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)]
         if cause := why_unplaceable(demands, cluster.taken, cluster.nodes):
             raise SetupError(cause)
         self._taken = [*self._taken, *demands]
 
-        places = [self._judge(settings, *each) for each in zip(shards, places, needs)]
-        for shard, (gpus, _), need in zip(shards, places, needs):
-            self._needed_bytes += 0 if gpus else shard.least_replicas * need
+        shares = [self._check_gpu(settings, *each) for each in zip(shards, shares, needs)]
+        for shard, (gpus, _), need in zip(shards, shares, needs):
+            if not gpus:
+                self._needed_bytes += shard.least_replicas * need
         if self._needed_bytes >= self._free_bytes:
-            why_cpu = next((f" (they run on the CPU, since {why})" for _, why in places if why), "")
+            why_cpu = next((f" (they run on the CPU, since {why})" for _, why in shares if why), "")
             raise SetupError(
                 f"The shards need {self._needed_bytes / GIB:.1f} GiB of memory{why_cpu}, and this machine has "
                 f"{self._free_bytes / GIB:.1f} GiB free: use less overlap, a smaller `cache_gib`, or more machines."
             )
-        return places
+        return shares
 
-    def _judge(self, settings: ModelSettings, shard: ShardSettings, planned: Place, need: int) -> Place:
-        """What the shard will find on its card."""
+    def _check_gpu(self, settings: ModelSettings, shard: ShardSettings, planned: GpuShare, need: int) -> GpuShare:
+        """The `planned` share, or the CPU if the shard will find no usable GPU or too little memory on it."""
         if shard.device == "auto" and self._why_no_gpu:
-            return Place(0, self._why_no_gpu)
+            return GpuShare(0, self._why_no_gpu)
         if not planned.gpus:
             return planned
         budget = max(gpu_budget(card.free_bytes * planned.gpus) for card in self._cards)
@@ -62,4 +63,4 @@ class Machine:
                 f"The shard {shard.name} fits no GPU here, since {reason}: "
                 "give it fewer layers or a smaller `cache_gib`, or set `device: auto`."
             )
-        return Place(0, reason) if reason else planned
+        return GpuShare(0, reason) if reason else planned

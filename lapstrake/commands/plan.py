@@ -2,13 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 
 from lapstrake.commands.check import describe_spares
 from lapstrake.commands.terminal import bar, escape_controls, table
 from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
+from router.json_types import Json
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import DTYPES, ModelConfig
 from shards.checkpoint.source import Source
@@ -38,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for name, least in (("context", 2), ("concurrency", 1), ("survive", 0)):
-        if (value := getattr(args, name)) is not None and value < least:
+        value = getattr(args, name)
+        if value is not None and value < least:
             raise SetupError(f"--{name} is {value}: make it at least {least}.")
     if args.kuberay and not args.output:
         raise SetupError("--kuberay writes a file: add --output FILE.")
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
     devices = read_devices(args.device)
     config = ModelConfig.read(Source(args.model, args.revision))
-    fields = _fields(args, config)
+    fields = _model_settings(args, config)
     # What GPUs cannot run, such as --quantization, is then refused here and not when a shard starts.
     kind = "cuda" if any(device.kind == "gpu" for device in devices) else "cpu"
     options = Settings.read(fields).options(ShardSettings(layers=Span(0, config.num_layers - 1)), kind)
@@ -66,11 +68,14 @@ def run(args: argparse.Namespace) -> int:
     print("\n".join(_describe(plan)))
     if not args.output:
         return 0
-    # Ray gives each shard a whole GPU, so it matters which only if they differ, or their machines do.
-    anywhere = {(device.kind, device.size) for device in devices} == {("gpu", devices[0].size)} and not args.survive
-    named = any("@" in text for text in args.device)
-    pinned = len({device.machine for device in devices}) > 1 and (named or not anywhere)
-    _write(args.output, ray_service(plan, fields, args.image) if args.kuberay else plan.serve_config(fields, pinned))
+    # Ray gives each shard any whole GPU. Shards need pinning to machines only where the GPUs are not interchangeable.
+    equal_gpus = all(device.kind == "gpu" and device.size == devices[0].size for device in devices)
+    interchangeable = equal_gpus and not args.survive
+    names_machines = any("@" in text for text in args.device)
+    several_machines = len({device.machine for device in devices}) > 1
+    pinned = several_machines and (names_machines or not interchangeable)
+    document = ray_service(plan, fields, args.image) if args.kuberay else plan.serve_config(fields, pinned)
+    _write(args.output, document)
     print(f"\nWrote {escape_controls(args.output)}.")
     if pinned and not args.kuberay:
         print("Each shard waits for a Ray node with its machine's label:")
@@ -78,16 +83,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fields(args: argparse.Namespace, config: ModelConfig) -> dict[str, Any]:
+def _model_settings(args: argparse.Namespace, config: ModelConfig) -> Json:
     source = config.source
-    if args.context and args.context > (limit := config.max_model_len(None)):
+    limit = config.max_model_len(None)
+    if args.context and args.context > limit:
         raise SetupError(f"--context is {args.context}, but the model's context is {limit} tokens: lower it.")
     fields = {
         "model": args.model if source.on_hub else str(source.folder.absolute()),
         "revision": source.revision if source.on_hub else None,  # the commit that was sized
         "dtype": args.dtype,
         "quantization": args.quantization,
-        "max_model_len": args.context or min(CONTEXT, config.max_model_len(None)),
+        "max_model_len": args.context or min(CONTEXT, limit),
         "max_num_seqs": args.concurrency,
     }
     return {name: value for name, value in fields.items() if value is not None}
@@ -98,31 +104,33 @@ def _describe(plan: "Plan") -> list[str]:
     from lapstrake.planning.plan import failure_groups
 
     footprint = plan.footprint
-    count = len(plan.footprint.layers)
+    num_layers = len(plan.footprint.layers)
     rows = [["shard", "layers", "", "weights", "cache", "usable", "device"]]
     for index, span in plan.ranges.items():
         sizes = footprint.weights(span), footprint.cache(span), plan.devices[index].usable, plan.devices[index].size
-        rows.append([plan.name(index), str(span), bar(span, count), *map(amount, sizes)])
+        rows.append([plan.name(index), str(span), bar(span, num_layers), *map(amount, sizes)])
     lines = [*table(rows), ""]
-    if idle := [plan.name(index) for index in range(len(plan.devices)) if index not in plan.ranges]:
+    idle = [plan.name(index) for index in range(len(plan.devices)) if index not in plan.ranges]
+    if idle:
         lines.append(f"Too small for any layer, and left out: {', '.join(idle)}.")
     if plan.survive:
-        unit = failure_groups(plan.devices)[0] + "s" * (plan.survive > 1)
-        return [*lines, f"Every layer outlives the loss of any {plan.survive} {unit}."]
-    return [*lines, describe_spares(format_spans(held_by_fewer(2, plan.ranges.values(), count)))]
+        unit, _ = failure_groups(plan.devices)
+        plural = "s" if plan.survive > 1 else ""
+        return [*lines, f"Every layer outlives the loss of any {plan.survive} {unit}{plural}."]
+    return [*lines, describe_spares(format_spans(held_by_fewer(2, plan.ranges.values(), num_layers)))]
 
 
 class _Dumper(yaml.SafeDumper):
     """For people to edit: no aliases, and the Serve config inside a RayService as a block."""
 
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def _write(path: str, document: dict[str, Any]) -> None:
+def _write(path: str, document: Json) -> None:
     try:
         Path(path).write_text(yaml.dump(document, Dumper=_Dumper, sort_keys=False))
     except OSError as error:

@@ -16,7 +16,6 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import chdir, suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -25,20 +24,21 @@ from lapstrake.commands.check import check, describe_spares
 from lapstrake.commands.remote import Remote
 from lapstrake.config_file import applications, read_config
 from lapstrake.settings import Settings
+from router.json_types import Json
 from router.scheduling.routes import format_spans
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 
 POLL_SECONDS = 1.0
-SERVING_POLL_SECONDS = 30  # a look at Serve's status takes the shards' cores for as long as a token
+SERVING_POLL_SECONDS = 30  # one poll of Serve's status costs the shards' cores as much time as a token
 HELD_LINES = 2000
 PROGRESS = re.compile(
     rb"\(Worker pid=|-- The (shard \S+ (runs on|takes|has room)|service waits|GPU shares)|to be scheduled"
 )
 
 
-class _Log:
-    """Relays `serve run`. During the start only progress passes: tracebacks of each retry would bury the cause."""
+class _LogRelay:
+    """Relays the output of `serve run`. During the start only progress passes: retries' tracebacks bury the cause."""
 
     def __init__(self, lines: Iterable[bytes]) -> None:
         self.starting = True
@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
     if not args.no_check:
         print("\n".join(check(config, local)), flush=True)
-    _anchor_paths(config)
+    _make_paths_absolute(config)
     if local:
         _require_port(config["http_options"]["host"], int(config["http_options"]["port"]))
     # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
@@ -90,19 +90,21 @@ def run(args: argparse.Namespace) -> int:
         return _serve(config, None if local else args.address)
 
 
-def _config(args: argparse.Namespace) -> dict[str, Any]:
+def _config(args: argparse.Namespace) -> Json:
     if bool(args.model) == bool(args.config) or (args.config and args.layers):
         raise SetupError("Give either a MODEL, with any --layers, or --config.")
     settings = {"model": args.model, "shards": [{"layers": layers} for layers in args.layers]}
     app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": settings}
-    config: dict[str, Any] = read_config(args.config) if args.config else {"applications": [app]}
-    given = {name: value for name in ("host", "port") if (value := getattr(args, name)) is not None}
-    if isinstance(http := config.get("http_options") or {}, dict):
+    config: Json = read_config(args.config) if args.config else {"applications": [app]}
+    flags = {"host": args.host, "port": args.port}
+    given = {name: value for name, value in flags.items() if value is not None}
+    http = config.get("http_options") or {}
+    if isinstance(http, dict):
         config["http_options"] = {"host": "127.0.0.1", "port": 8000} | http | given
     return config
 
 
-def _anchor_paths(config: dict[str, Any]) -> None:
+def _make_paths_absolute(config: Json) -> None:
     for app, settings in applications(config):
         fields = app["args"]
         if isinstance(settings, Settings):
@@ -127,7 +129,7 @@ def _require_port(host: str, port: int) -> None:
         raise SetupError(f"Cannot listen on {host}:{port} ({cause}): choose another `host` or `port`.") from None
 
 
-def _serve(config: dict[str, Any], address: str | None) -> int:
+def _serve(config: Json, address: str | None) -> int:
     import ray
 
     try:
@@ -147,11 +149,13 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
     command = [sys.executable, "-c", code, "run", "serve_config.yaml"]
     child = subprocess.Popen(
         [*command, "--address", started.address_info["gcs_address"]],
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=os.environ | {"PYTHONUNBUFFERED": "1"},
-    )  # fmt: skip
-    log = _Log(child.stdout or ())
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+    )
+    log = _LogRelay(child.stdout or ())
     try:
-        _watch(config, child, log, alone=address is None)
+        _watch(config, child, log, own_ray=address is None)
     except KeyboardInterrupt:
         return 0
     finally:
@@ -162,8 +166,8 @@ def _serve(config: dict[str, Any], address: str | None) -> int:
     raise SetupError(f"`serve run` ended with status {child.returncode}: see its output above.")
 
 
-def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bool) -> None:
-    """Returns when `serve run` ends."""
+def _watch(config: Json, child: subprocess.Popen, log: _LogRelay, own_ray: bool) -> None:
+    """Announces readiness, raises if a deployment fails, and returns when `serve run` ends."""
     from ray import serve
 
     from lapstrake.placement.cluster import read_demands, read_nodes
@@ -171,50 +175,56 @@ def _watch(config: dict[str, Any], child: subprocess.Popen, log: _Log, alone: bo
 
     names = [app.get("name", "default") for app in config["applications"]]
     announced = False
-    looked = 0.0
+    last_poll = 0.0
     while child.poll() is None:
         time.sleep(POLL_SECONDS)
-        if announced and time.monotonic() < looked + SERVING_POLL_SECONDS:
+        if announced and time.monotonic() < last_poll + SERVING_POLL_SECONDS:
             continue
-        looked = time.monotonic()
+        last_poll = time.monotonic()
         known = serve.status().applications
         for app in (known[name] for name in names if name in known):
             messages = [app.message, *(deployment.message for deployment in app.deployments.values())]
             if app.status == "DEPLOY_FAILED":
                 raise SetupError(_cause("\n".join(messages), log))
             # Serve says this of any slow start. Only what this machine can never hold is a reason to stop.
-            slow = alone and not announced and any("to be scheduled" in message for message in messages)
-            if slow and (cause := why_unplaceable(read_demands(), (), read_nodes())):
+            slow = own_ray and not announced and any("to be scheduled" in message for message in messages)
+            cause = why_unplaceable(read_demands(), (), read_nodes()) if slow else None
+            if cause:
                 raise SetupError(cause)
         if not announced and all(name in known and known[name].status == "RUNNING" for name in names):
             announced = _announce(config)
             log.starting = not announced
 
 
-def _cause(messages: str, log: _Log) -> str:
-    if ours := re.findall(r"SetupError: (.+)", messages):
-        return ours[-1]
+def _cause(messages: str, log: _LogRelay) -> str:
+    setup_errors = re.findall(r"SetupError: (.+)", messages)
+    if setup_errors:
+        return setup_errors[-1]
     log.show_held()
     print(messages.strip(), file=sys.stderr)
     return "The deployment failed: see Ray Serve's messages above."
 
 
-def _announce(config: dict[str, Any]) -> bool:
+def _announce(config: Json) -> bool:
+    """Prints how to call each service, once all have a complete route. Returns whether they do."""
     http = config["http_options"]
     lines = []
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http["host"], http["host"])
+    if ":" in host:
+        host = f"[{host}]"  # IPv6
     for app, settings in applications(config):
         if not isinstance(settings, Settings):
             continue
-        url = (
-            f"http://{f'[{host}]' if ':' in host else host}:{http['port']}{(app.get('route_prefix') or '').rstrip('/')}"
-        )
+        route_prefix = (app.get("route_prefix") or "").rstrip("/")
+        url = f"http://{host}:{http['port']}{route_prefix}"
         status = None
         remote = Remote(url, direct=True)
         with suppress(SetupError):
             status = remote.status()
-        if status is None or status["missing_layers"]:
-            for shard in status["shards"] if status else ():
+        if status is None:
+            return False
+        if status["missing_layers"]:
+            for shard in status["shards"]:
                 if shard["state"] == "refused":
                     raise SetupError(f"The shard {shard['shard']} was refused. {shard['reason']}")
             return False

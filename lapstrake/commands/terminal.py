@@ -1,10 +1,10 @@
-"""Text for a terminal: tables, ranges as bars, and others' text made harmless."""
+"""Text for a terminal: tables, ranges as bars, and escaping of untrusted text."""
 
 import re
 import sys
 from collections.abc import Sequence
 
-from shards.protocol.messages import Span
+from shards.protocol.messages import Span, cdiv
 
 BAR_WIDTH = 48
 # C0 and C1 controls, the marks that reorder a line, and halves of surrogate pairs, which cannot be printed.
@@ -19,9 +19,10 @@ def escape_controls(text: object, keep: str = "") -> str:
 
 
 def bar(span: Span, num_layers: int) -> str:
-    width = num_layers * (BAR_WIDTH // num_layers) or BAR_WIDTH
+    columns_per_layer = BAR_WIDTH // num_layers
+    width = num_layers * columns_per_layer if columns_per_layer else BAR_WIDTH
     first = span.first * width // num_layers
-    end = -(-(span.last + 1) * width // num_layers)
+    end = cdiv((span.last + 1) * width, num_layers)
     held, rest = "█·" if escape_controls("█·") == "█·" else "#."
     return "".join(held if first <= column < end else rest for column in range(width))
 

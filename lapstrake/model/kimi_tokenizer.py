@@ -5,12 +5,12 @@ The checkpoint's own class is remote code that wraps tiktoken, and grammars cann
 
 import base64
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from router.json_types import Json
 from shards.protocol.errors import SetupError
 
 MODULES = ("tokenization_kimi.", "tokenization_moonshot.")  # Kimi K2's, and Moonlight's
@@ -50,11 +50,11 @@ class _Converter(TikTokenConverter):
         return ranks
 
 
-def describes_it(tokenizer_config: dict[str, Any]) -> bool:
+def is_kimi(tokenizer_config: Json) -> bool:
     return any(module in str(tokenizer_config.get("auto_map")) for module in MODULES)
 
 
-def build(ranks: Path, tokenizer_config: dict[str, Any]) -> Any:
+def build(ranks: Path, tokenizer_config: Json) -> PreTrainedTokenizerFast:
     backend = _Converter(vocab_file=str(ranks), pattern=PATTERN).converted()
     first = backend.get_vocab_size()
     named = {int(index): token for index, token in tokenizer_config["added_tokens_decoder"].items()}
@@ -75,5 +75,5 @@ def build(ranks: Path, tokenizer_config: dict[str, Any]) -> Any:
     )
 
 
-def _content(token: str | dict[str, Any]) -> str:
+def _content(token: str | Json) -> str:
     return token if isinstance(token, str) else token["content"]

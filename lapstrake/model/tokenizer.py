@@ -3,36 +3,42 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
 JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.json")
 OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model")
 
 
-def load_tokenizer(source: Source, config: Any, trust_remote_code: bool, chat_template: str | None) -> Any:
+def load_tokenizer(
+    source: Source, config: "PreTrainedConfig", trust_remote_code: bool, chat_template: str | None
+) -> "PreTrainedTokenizerBase":
     """`config` is transformers' config of the text model. `chat_template` is a template, or the path of one."""
     for name in JSON_FILES:
-        source.json(name)  # fetches it, and names it if it is broken
-    own_template = None if chat_template else _checkpoints_template(source)
+        source.json(name)  # downloads the file, and raises with its name if it is not valid JSON
+    own_template = None if chat_template else _template_of_checkpoint(source)
     tokenizer = _load(source, config, trust_remote_code)
     tokenizer.model_max_length = sys.maxsize  # the context is the model's, whatever the tokenizer's files say
     if chat_template:
         tokenizer.chat_template = _template_of_setting(chat_template)
-        _try_template(tokenizer)
+        _check_template(tokenizer)
     elif isinstance(tokenizer.chat_template, dict):  # several, by name
-        tokenizer.chat_template |= {"default": own_template} if own_template else {}
+        if own_template:
+            tokenizer.chat_template["default"] = own_template
     else:
         legacy = source.json("chat_template.json").get("chat_template")
         tokenizer.chat_template = own_template or tokenizer.chat_template or legacy
     return tokenizer
 
 
-def _load(source: Source, config: Any, trust_remote_code: bool) -> Any:
+def _load(source: Source, config: "PreTrainedConfig", trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     from lapstrake.model import kimi_tokenizer
@@ -42,7 +48,8 @@ def _load(source: Source, config: Any, trust_remote_code: bool) -> Any:
     fields = source.json("tokenizer_config.json")
     has_code = "auto_map" in fields
     try:
-        if kimi_tokenizer.describes_it(fields) and (ranks := source.find("tiktoken.model")):
+        ranks = source.find("tiktoken.model") if kimi_tokenizer.is_kimi(fields) else None
+        if ranks:
             return kimi_tokenizer.build(ranks, fields)
         if has_code and trust_remote_code:  # its code may need any file of the repository
             return AutoTokenizer.from_pretrained(source.model, revision=source.revision, trust_remote_code=True)
@@ -65,7 +72,7 @@ def _load(source: Source, config: Any, trust_remote_code: bool) -> Any:
         ) from error
 
 
-def _checkpoints_template(source: Source) -> str | None:
+def _template_of_checkpoint(source: Source) -> str | None:
     path = source.find("chat_template.jinja")
     return _read_template(path) if path else None
 
@@ -88,7 +95,7 @@ def _read_template(path: Path) -> str:
         ) from None
 
 
-def _try_template(tokenizer: Any) -> None:
+def _check_template(tokenizer: "PreTrainedTokenizerBase") -> None:
     question = "When is high tide?"
     try:
         prompt = tokenizer.apply_chat_template(

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import ray
 from ray._common.usage.usage_lib import is_ray_init_cluster
@@ -14,9 +13,10 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.serve.context import _get_global_client
 
 from lapstrake.config_file import IMPORT_PATH
+from router.json_types import Json
 
-Json = dict[str, Any]
-NODE_ID, NODE_GROUP = "ray.io/node-id", "ray.io/node-group"  # Ray's own labels
+NODE_ID = "ray.io/node-id"  # one of Ray's own node labels, as is the next
+NODE_GROUP = "ray.io/node-group"
 TURN_SECONDS = 300  # the longest wait for another application's builder
 
 
@@ -34,14 +34,14 @@ class Demand:
     """What the replicas of one deployment ask for."""
 
     name: str
-    copies: int = 1
-    gpus: float = 0  # for each copy, as are `resources`
+    copies: int = 1  # replicas
+    gpus: float = 0  # for each replica, as are `resources`
     resources: Mapping[str, float] = field(default_factory=dict)
     selector: Mapping[str, str] = field(default_factory=dict)
-    most_per_node: int | None = None
+    max_per_node: int | None = None
 
     @classmethod
-    def of_actor(cls, name: str, options: Json, copies: int = 1, most_per_node: int | None = None) -> "Demand":
+    def of_actor(cls, name: str, options: Json, copies: int = 1, max_per_node: int | None = None) -> "Demand":
         """From Serve's `ray_actor_options`."""
         resources = {"CPU": options.get("num_cpus"), "memory": options.get("memory")} | (options.get("resources") or {})
         if accelerator := options.get("accelerator_type"):
@@ -52,7 +52,7 @@ class Demand:
             gpus=options.get("num_gpus") or 0,
             resources={resource: amount for resource, amount in resources.items() if amount},
             selector=options.get("label_selector") or {},
-            most_per_node=most_per_node,
+            max_per_node=max_per_node,
         )
 
 
@@ -74,12 +74,12 @@ def read_nodes() -> list[Node]:
 
 
 def read_demands() -> list[Demand]:
-    """Of all of Serve's applications."""
+    """The demands of every deployment in every Serve application."""
     return [_demand(each) for app in _applications().values() for each in app["deployments"].values()]
 
 
 def read_cluster(args: Json | None, deployments: Collection[str]) -> Cluster:
-    """As the builder sees it that was given `args`, and that makes `deployments`."""
+    """The cluster as one builder sees it. `args` and the names of its `deployments` identify its own application."""
     if not ray.is_initialized():
         return Cluster(nodes=[])
     nodes = read_nodes()
@@ -91,15 +91,16 @@ def read_cluster(args: Json | None, deployments: Collection[str]) -> Cluster:
         return cluster  # nothing depends on the other applications
 
     apps = _applications()
-    if own := _being_built(apps, args):
+    own = _being_built(apps, args)
+    if own:
         if cluster.gpus:
             apps = _await_turn(own[0])
         others = list(apps.values())  # Serve lists no deployments for an application that it is building
         # `deployments` in a config override what the builder asks for, so it must then refuse nothing.
         overridden = any(_config(app).get("deployments") for app in own)
         cluster = replace(cluster, can_grow=can_grow or overridden, twins=max(1, len(_being_built(apps, args))))
-    else:  # called from Python, so its name is unknown, and it may replace any application like it
-        others = [app for app in apps.values() if not _alike(app["deployments"], deployments)]
+    else:  # called from Python: the application's name is unknown, and it may replace any with like deployments
+        others = [app for app in apps.values() if not _may_replace(app["deployments"], deployments)]
     return replace(cluster, taken=[demand for app in others for demand in _holdings(app)])
 
 
@@ -112,16 +113,16 @@ def _config(app: Json) -> Json:
     return app.get("deployed_app_config") or {}
 
 
-def _building(app: Json) -> bool:
+def _is_building(app: Json) -> bool:
     ours = IMPORT_PATH.fullmatch(_config(app).get("import_path", ""))
     return bool(ours) and app["status"] in ("NOT_STARTED", "DEPLOYING") and not app["deployments"]
 
 
 def _being_built(apps: dict[str, Json], args: Json | None) -> list[Json]:
-    return [app for app in apps.values() if _building(app) and _config(app).get("args") == args]
+    return [app for app in apps.values() if _is_building(app) and _config(app).get("args") == args]
 
 
-def _alike(theirs: Collection[str], ours: Collection[str]) -> bool:
+def _may_replace(theirs: Collection[str], ours: Collection[str]) -> bool:
     return set(theirs) == set(ours) or ("router" in theirs and "router" in ours)
 
 
@@ -135,7 +136,8 @@ def _await_turn(own: Json) -> dict[str, Json]:
     deadline = time.monotonic() + TURN_SECONDS
     while True:
         apps = _applications()
-        if time.monotonic() > deadline or not any(_building(app) and _turn(app) < _turn(own) for app in apps.values()):
+        earlier_is_building = any(_is_building(app) and _turn(app) < _turn(own) for app in apps.values())
+        if not earlier_is_building or time.monotonic() > deadline:
             return apps
         time.sleep(0.5)
 
@@ -146,18 +148,18 @@ def _demand(deployment: Json) -> Demand:
         deployment["name"],
         config["ray_actor_options"],
         copies=deployment["target_num_replicas"],
-        most_per_node=config.get("max_replicas_per_node"),
+        max_per_node=config.get("max_replicas_per_node"),
     )
 
 
 def _holdings(app: Json) -> Iterator[Demand]:
-    """Its demands, with each running replica tied to its node."""
+    """An application's demands, with each running replica tied to its node."""
     if app["status"] == "DELETING":
         return
     for deployment in app["deployments"].values():
         demand = _demand(deployment)
-        homes = [replica["node_id"] for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
-        for node_id in homes[: demand.copies]:
+        node_ids = [replica["node_id"] for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
+        for node_id in node_ids[: demand.copies]:
             yield replace(demand, copies=1, selector={NODE_ID: node_id})
-        if demand.copies > len(homes) and deployment["status"] != "DEPLOY_FAILED":
-            yield replace(demand, copies=demand.copies - len(homes))
+        if demand.copies > len(node_ids) and deployment["status"] != "DEPLOY_FAILED":
+            yield replace(demand, copies=demand.copies - len(node_ids))

@@ -1,4 +1,4 @@
-"""Decides each shard's part of a GPU. Whether torch can use that GPU is found out later, by the shard on its node."""
+"""Decides each shard's share of a GPU. Whether torch can use that GPU is found out later, by the shard on its node."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ from lapstrake.placement.cluster import Cluster, Demand
 from lapstrake.placement.packing import WHOLE, pack, suits, unplaced_by_order, why_unplaceable
 from lapstrake.settings import Autoscaling, ShardSettings
 
-LEAST_SHARE = 0.01  # a smaller rest of a card counts as none
+LEAST_SHARE = 0.01  # a smaller remainder of a card counts as none
 
 
-class Place(NamedTuple):
+class GpuShare(NamedTuple):
     gpus: float  # 0 is the CPU
     why_cpu: str = ""  # a clause, where `device: auto` did not get a GPU
 
@@ -22,27 +22,28 @@ def demand_of(shard: ShardSettings, gpus: float) -> Demand:
     return Demand.of_actor(str(shard.name), options, shard.least_replicas, shard.max_replicas_per_node)
 
 
-def place(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool = False) -> list[Place]:
-    """Twin applications all come to the same answer, so each takes the least that any of them would get."""
+def place(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool = False) -> list[GpuShare]:
+    """A share for each shard. Twin applications compute the same shares, so each takes the least that any would get."""
     places = _place_all([*shards] * cluster.twins, cluster, quantized)
     return [min(places[index :: len(shards)]) for index in range(len(shards))]
 
 
-def _place_all(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool) -> list[Place]:
+def _place_all(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool) -> list[GpuShare]:
     """Shards with `num_gpus` come first, and the others divide what is left."""
-    places: dict[int, Place] = {}
+    places: dict[int, GpuShare] = {}
     dividing: list[int] = []
     fixed: list[Demand] = []
-    for index in sorted(range(len(shards)), key=lambda at: (not shards[at].num_gpus, shards[at].device == "auto")):
+    order = sorted(range(len(shards)), key=lambda index: (not shards[index].num_gpus, shards[index].device == "auto"))
+    for index in order:
         shard = shards[index]
         if shard.device == "cpu":
-            places[index] = Place(0)
+            places[index] = GpuShare(0)
         elif shard.device == "auto" and quantized:
-            places[index] = Place(0, "`quantization` runs only there")
+            places[index] = GpuShare(0, "`quantization` runs only there")
         elif shard.device == "auto" and (reason := _why_no_gpu(shard, fixed, cluster)):
-            places[index] = Place(0, reason)
+            places[index] = GpuShare(0, reason)
         elif shard.num_gpus or not _has_room(shard, fixed, cluster):  # the latter waits for a GPU, or is refused
-            places[index] = Place(shard.num_gpus or 1.0)
+            places[index] = GpuShare(shard.num_gpus or 1.0)
             fixed.append(demand_of(shard, shard.num_gpus or 1.0))
         else:
             dividing.append(index)
@@ -50,7 +51,7 @@ def _place_all(shards: Sequence[ShardSettings], cluster: Cluster, quantized: boo
     # Leftovers stay free where a shard may add replicas.
     widen = not any(isinstance(shard.replicas, Autoscaling) for shard in shards)
     shares = _divide([shards[index] for index in dividing], fixed, cluster, widen)
-    places |= {index: Place(share) for index, share in zip(dividing, shares)}
+    places |= {index: GpuShare(share) for index, share in zip(dividing, shares)}
     return [places[index] for index in range(len(shards))]
 
 
@@ -70,12 +71,13 @@ def _why_no_gpu(shard: ShardSettings, fixed: Sequence[Demand], cluster: Cluster)
         return None
     if not cluster.gpus:
         return "Ray finds no GPU"
-    homes = [node for node in cluster.nodes if suits(node, demand_of(shard, 0))]
-    if cluster.can_grow and not homes:
+    eligible_nodes = [node for node in cluster.nodes if suits(node, demand_of(shard, 0))]
+    if cluster.can_grow and not eligible_nodes:
         return None  # its node has not joined yet, and is presumably like the others
-    if cluster.managed and (any(node.resources.get("GPU") for node in homes) or not shard.label_selector):
+    has_gpu = any(node.resources.get("GPU") for node in eligible_nodes)
+    if cluster.managed and (has_gpu or not shard.label_selector):
         return None
-    if not any(node.resources.get("GPU") for node in homes):
+    if not has_gpu:
         return "the nodes that it asks for have no GPU"
     return None if _has_room(shard, fixed, cluster) else "other shards or applications have taken the GPUs"
 
@@ -98,15 +100,17 @@ def _divide(shards: Sequence[ShardSettings], fixed: Sequence[Demand], cluster: C
     def fit(shares: Sequence[float]) -> bool:
         return all(count <= unavoidable for count in unplaced(shares))
 
-    _, rests = pack(sorted([*cluster.taken, *fixed], key=lambda demand: -demand.gpus), cluster.nodes)
-    rests = [rest for rest in {WHOLE, *rests} if rest >= LEAST_SHARE * WHOLE]
+    _, remainders = pack(sorted([*cluster.taken, *fixed], key=lambda demand: -demand.gpus), cluster.nodes)
+    remainders = [remainder for remainder in {WHOLE, *remainders} if remainder >= LEAST_SHARE * WHOLE]
     most_parts = sum(shard.least_replicas for shard in shards) + len(fixed)
-    sizes = {math.floor(rest / parts) / WHOLE for rest in rests for parts in range(1, most_parts + 1)}
+    sizes = {math.floor(remainder / parts) / WHOLE for remainder in remainders for parts in range(1, most_parts + 1)}
     candidates = sorted(sizes - {0}, reverse=True)
 
     unavoidable = max(unplaced([candidates[-1]] * len(shards)))  # copies that wait for a node whatever their size
     shares = [next(share for share in candidates if fit([share] * len(shards)))] * len(shards)
-    for index in range(len(shards) if widen else 0):
+    if not widen:
+        return shares
+    for index in range(len(shards)):
         wider = [*shares[:index], 1.0, *shares[index + 1 :]]
         if wider != shares and fit(wider):
             shares = wider

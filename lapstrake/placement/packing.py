@@ -12,7 +12,7 @@ SHUFFLES = 100
 
 
 def suits(node: Node, demand: Demand) -> bool:
-    """GPUs aside."""
+    """Whether the node has the labels and resources for one replica. GPUs are left to `pack`."""
     enough = all(node.resources.get(resource, 0) >= amount for resource, amount in demand.resources.items())
     return enough and node.matches(demand.selector)
 
@@ -27,50 +27,51 @@ def pack(demands: Sequence[Demand], nodes: Sequence[Node]) -> tuple[int, list[in
     unplaced = 0
     for demand in (demand for demand in demands if demand.gpus):
         wanted = min(WHOLE, round(demand.gpus * WHOLE))
-        homes = [index for index, node in enumerate(nodes) if suits(node, demand)]
+        eligible_nodes = [index for index, node in enumerate(nodes) if suits(node, demand)]
         placed: Counter[int] = Counter()
         for _ in range(demand.copies * max(1, int(demand.gpus))):  # another application may take several GPUs
             options = [
-                (load[home], home, left, card)
-                for home in homes
-                if placed[home] != demand.most_per_node
-                for card, left in enumerate(cards[home])
+                (load[node_index], node_index, left, card)
+                for node_index in eligible_nodes
+                if placed[node_index] != demand.max_per_node
+                for card, left in enumerate(cards[node_index])
                 if left >= wanted
             ]
             if not options:
                 unplaced += 1
                 continue
-            _, home, _, card = min(options)
-            cards[home][card] -= wanted
-            load[home] += 1
-            placed[home] += 1
+            _, node_index, _, card = min(options)
+            cards[node_index][card] -= wanted
+            load[node_index] += 1
+            placed[node_index] += 1
     return unplaced, [left for node in cards for left in node]
 
 
 def unplaced_by_order(demands: Sequence[Demand], taken: Sequence[Demand], nodes: Sequence[Node]) -> Iterator[int]:
     """The copies that find no GPU, for each of many orders: Serve promises none."""
     earlier = sorted(taken, key=lambda demand: -demand.gpus)
-    already, _ = pack(earlier, nodes)
+    already, _ = pack(earlier, nodes)  # the other applications' unplaced copies are not ours to count
     for order in _orders(demands):
-        yield pack([*earlier, *order], nodes)[0] - already
+        unplaced, _ = pack([*earlier, *order], nodes)
+        yield unplaced - already
 
 
 def _orders(demands: Sequence[Demand]) -> Iterator[list[Demand]]:
-    """Largest first, which packs best; smallest first, which splinters the cards; then seeded shuffles."""
+    """Largest first, which packs best; smallest first, which fragments the cards; then seeded shuffles."""
     singles: list[Demand] = []
     for demand in sorted(demands, key=lambda demand: -demand.gpus):
-        singles += [demand] if demand.most_per_node else [replace(demand, copies=1)] * demand.copies
+        singles += [demand] if demand.max_per_node else [replace(demand, copies=1)] * demand.copies
     yield singles
     yield singles[::-1]
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(SHUFFLES):
-        yield chance.sample(singles, len(singles))
+        yield rng.sample(singles, len(singles))
 
 
 def why_unplaceable(demands: Sequence[Demand], taken: Sequence[Demand], nodes: Sequence[Node]) -> str | None:
     """A sentence on why these nodes cannot hold `demands` beside `taken`, or None."""
     for demand in demands:
-        if cause := _why_homeless(demand, nodes):
+        if cause := _why_no_node(demand, nodes):
             return cause
     for resource in sorted({resource for demand in demands for resource in demand.resources}):
         asked = sum(demand.copies * demand.resources.get(resource, 0) for demand in (*demands, *taken))
@@ -80,8 +81,9 @@ def why_unplaceable(demands: Sequence[Demand], taken: Sequence[Demand], nodes: S
     if all(unplaced_by_order(demands, taken, nodes)):
         gpus = sum(node.resources.get("GPU", 0) for node in nodes)
         beside = f" beside those of other applications ({_shares(taken)})" if _shares(taken) else ""
+        plural = "" if gpus == 1 else "s"
         return (
-            f"The GPU shares ({_shares(demands)}) do not fit on {gpus:g} GPU{'s' * (gpus != 1)}{beside}: "
+            f"The GPU shares ({_shares(demands)}) do not fit on {gpus:g} GPU{plural}{beside}: "
             "lower `num_gpus` or `replicas`, or set `device: auto`."
         )
     return None
@@ -97,7 +99,7 @@ def why_unsure(demands: Sequence[Demand], taken: Sequence[Demand], nodes: Sequen
     )
 
 
-def _why_homeless(demand: Demand, nodes: Sequence[Node]) -> str | None:
+def _why_no_node(demand: Demand, nodes: Sequence[Node]) -> str | None:
     labelled = [node for node in nodes if node.matches(demand.selector)]
     if not labelled:
         labels = ", ".join(f"{key}={value}" for key, value in demand.selector.items())
@@ -110,10 +112,10 @@ def _why_homeless(demand: Demand, nodes: Sequence[Node]) -> str | None:
             return f"{demand.name} asks for {amount:g} of `{resource}`, and no node has more than {most:g}: lower it."
     if demand.gpus and not any(node.resources.get("GPU") for node in labelled):
         return f"{demand.name} asks for a GPU, and Ray finds none for it: set `device: auto`."
-    if demand.most_per_node and demand.copies > demand.most_per_node * len(labelled):
+    if demand.max_per_node and demand.copies > demand.max_per_node * len(labelled):
         return (
             f"{demand.name} has {demand.copies} replicas, and `max_replicas_per_node` leaves room for "
-            f"{demand.most_per_node * len(labelled)}: raise it, or lower `replicas`."
+            f"{demand.max_per_node * len(labelled)}: raise it, or lower `replicas`."
         )
     return None
 

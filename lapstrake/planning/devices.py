@@ -31,7 +31,8 @@ def read_devices(texts: Sequence[str]) -> list[Device]:
     """A device that names no machine gets one of its own."""
     devices = [_read(text) for text in texts]
     taken = {device.machine for device in devices}
-    fresh = (name for number in range(2 * len(devices)) if (name := f"machine-{number + 1}") not in taken)
+    candidates = (f"machine-{number + 1}" for number in range(2 * len(devices)))
+    fresh = (name for name in candidates if name not in taken)
     devices = [device._replace(machine=device.machine or next(fresh)) for device in devices]
     sizes: dict[str, int] = {}
     for device in devices:
@@ -44,7 +45,8 @@ def read_devices(texts: Sequence[str]) -> list[Device]:
 
 
 def _read(text: str) -> Device:
-    if not (match := re.fullmatch(PATTERN, text.strip(), re.IGNORECASE | re.ASCII)) or not float(match[2]):
+    match = re.fullmatch(PATTERN, text.strip(), re.IGNORECASE | re.ASCII)
+    if not match or not float(match[2]):
         raise SetupError(f"The device {text!r} is not understood: write 24GiB, cpu:64GiB or 80GB@MACHINE.")
     kind, amount, unit, machine = match.groups()
     if machine is not None and not re.fullmatch(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", machine):
@@ -56,7 +58,7 @@ def _read(text: str) -> Device:
 
 
 def by_machine(devices: Sequence[Device]) -> list[list[int]]:
-    """Indices into `devices`."""
+    """For each machine, the indices of its devices."""
     groups: dict[str, list[int]] = {}
     for index, device in enumerate(devices):
         groups.setdefault(device.machine, []).append(index)

@@ -1,6 +1,5 @@
 """The memory that any range of a model needs, from its config and the names of its tensors."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +7,7 @@ from itertools import accumulate
 
 from shards.checkpoint.config import ModelConfig
 from shards.model.cache import STATES_PER_SEQUENCE, Layout, layout_of, size_cache
-from shards.protocol.messages import BLOCK, Span
+from shards.protocol.messages import BLOCK, Span, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.memory import GIB
 from shards.runtime.shard import plan_range
@@ -28,38 +27,48 @@ class Footprint:
     def measure(cls, config: ModelConfig, options: ShardOptions) -> "Footprint":
         context = config.max_model_len(options.max_model_len)
         last = config.num_layers - 1
-        model, first_alone, last_alone = (
-            plan_range(config, replace(options, layers=span)).model
-            for span in (Span(0, last), Span(0, 0), Span(last, last))
-        )
+        model = plan_range(config, replace(options, layers=Span(0, last))).model
+        with_embedding = plan_range(config, replace(options, layers=Span(0, 0))).model
+        with_head = plan_range(config, replace(options, layers=Span(last, last))).model
         layers = [sum(tensor.nbytes for tensor in layer.state_dict().values()) for layer in model.layers.values()]
         return cls(
-            layers, first_alone.weight_bytes - layers[0], last_alone.weight_bytes - layers[-1], model.weight_bytes,
-            [layout_of(model, index, context, options.max_step_tokens) for index in model.layers],
-            context, options.max_num_seqs,
-        )  # fmt: skip
+            layers=layers,
+            embedding=with_embedding.weight_bytes - layers[0],
+            head=with_head.weight_bytes - layers[-1],
+            whole=model.weight_bytes,
+            layouts=[layout_of(model, index, context, options.max_step_tokens) for index in model.layers],
+            context=context,
+            concurrency=options.max_num_seqs,
+        )
 
     @cached_property
-    def _sums(self) -> tuple[list[int], list[int]]:
-        """Of weights and of cache, over the layers before each index."""
-        blocks = math.ceil(self.context / BLOCK)
-        caches = (
-            each.nbytes * self.concurrency * (STATES_PER_SEQUENCE if each.slotted else blocks) for each in self.layouts
-        )
-        return [0, *accumulate(self.layers)], [0, *accumulate(caches)]
+    def _weights_before(self) -> list[int]:
+        """Prefix sums over the layers, in bytes."""
+        return [0, *accumulate(self.layers)]
+
+    @cached_property
+    def _cache_before(self) -> list[int]:
+        """Prefix sums over the layers, in bytes, with every request at the full context."""
+        blocks = cdiv(self.context, BLOCK)
+        per_request = [layout.nbytes * (STATES_PER_SEQUENCE if layout.slotted else blocks) for layout in self.layouts]
+        return [0, *accumulate(nbytes * self.concurrency for nbytes in per_request)]
 
     def weights(self, span: Span) -> int:
-        starts = span.first == 0
-        ends = span.last == len(self.layers) - 1
-        if starts and ends:
+        has_embedding = span.first == 0
+        has_head = span.last == len(self.layers) - 1
+        if has_embedding and has_head:
             return self.whole
-        sums = self._sums[0]
-        return sums[span.last + 1] - sums[span.first] + starts * self.embedding + ends * self.head
+        nbytes = self._weights_before[span.last + 1] - self._weights_before[span.first]
+        if has_embedding:
+            nbytes += self.embedding
+        if has_head:
+            nbytes += self.head
+        return nbytes
 
     def cache_gib(self, span: Span) -> float:
-        """The setting that lets every request reach the full context on this shard."""
-        sums = self._sums[1]
-        return ((sums[span.last + 1] - sums[span.first]) * 1000 // GIB + 1) / 1000
+        """The setting that lets every request reach the full context on this shard, to the next 0.001 above."""
+        nbytes = self._cache_before[span.last + 1] - self._cache_before[span.first]
+        return (nbytes * 1000 // GIB + 1) / 1000
 
     def cache(self, span: Span) -> int:
         """What a shard takes of `cache_gib`."""

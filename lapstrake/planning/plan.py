@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from lapstrake.planning.devices import Device, amount, by_machine
 from lapstrake.planning.footprint import Footprint
 from lapstrake.planning.ranges import Problem, Ranges, choose, shortfall
+from router.json_types import Json
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 from shards.runtime.memory import GPU_USABLE
@@ -28,12 +28,20 @@ class Plan:
             raise SetupError(
                 f"--survive {survive} needs at least {survive + 1} {unit}s, not {len(groups)}: add some, or lower it."
             )
-        count = len(footprint.layers)
-        problem = Problem(count, footprint.need, [device.usable for device in devices], groups, survive + 1)
-        if (ranges := choose(problem)) is None:
-            more = shortfall(problem) / (GPU_USABLE if any(device.kind == "gpu" for device in devices) else 1)
-            whole = Span(0, count - 1)
-            times = f", {survive + 1} times over" * bool(survive)
+        num_layers = len(footprint.layers)
+        problem = Problem(
+            num_layers=num_layers,
+            need=footprint.need,
+            rooms=[device.usable for device in devices],
+            groups=groups,
+            copies=survive + 1,
+        )
+        ranges = choose(problem)
+        if ranges is None:
+            usable_share = GPU_USABLE if any(device.kind == "gpu" for device in devices) else 1
+            more = shortfall(problem) / usable_share
+            whole = Span(0, num_layers - 1)
+            times = f", {survive + 1} times over" if survive else ""
             raise SetupError(
                 f"The model does not fit by {amount(more * len(devices))}, or {amount(more)} on each device (it has "
                 f"{amount(footprint.whole)} of weights and {amount(footprint.cache(whole))} of cache{times}): "
@@ -43,7 +51,7 @@ class Plan:
 
     @property
     def machines(self) -> dict[str, list[Device]]:
-        """Those in use, each with its devices in use."""
+        """The machines in use, each with its devices in use."""
         used = [self.devices[index] for index in sorted(self.ranges)]
         return {used[group[0]].machine: [used[index] for index in group] for group in by_machine(used)}
 
@@ -52,16 +60,18 @@ class Plan:
         number = sum((other.kind, other.machine) == (device.kind, device.machine) for other in self.devices[:index])
         return f"{device.machine}-{device.kind}{number}"
 
-    def shards(self, pinned: bool) -> list[dict[str, Any]]:
+    def shards(self, pinned: bool) -> list[Json]:
         shards = []
         for index, span in self.ranges.items():
             device = self.devices[index]
             shard = {"name": self.name(index), "layers": str(span), "cache_gib": self.footprint.cache_gib(span)}
             shard |= {"device": "cuda", "num_gpus": 1} if device.kind == "gpu" else {"device": "cpu"}
-            shards.append(shard | ({"label_selector": {MACHINE_LABEL: device.machine}} if pinned else {}))
+            if pinned:
+                shard["label_selector"] = {MACHINE_LABEL: device.machine}
+            shards.append(shard)
         return shards
 
-    def serve_config(self, args: dict[str, Any], pinned: bool, host: str = "127.0.0.1") -> dict[str, Any]:
+    def serve_config(self, args: Json, pinned: bool, host: str = "127.0.0.1") -> Json:
         app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args | {"shards": self.shards(pinned)}}
         return {"http_options": {"host": host, "port": 8000}, "applications": [app]}
 
@@ -69,4 +79,6 @@ class Plan:
 def failure_groups(devices: Sequence[Device]) -> tuple[str, list[list[int]]]:
     """What is lost at once: a machine, or where there is only one, a device."""
     machines = by_machine(devices)
-    return ("machine", machines) if len(machines) > 1 else ("device", [[index] for index in range(len(devices))])
+    if len(machines) > 1:
+        return "machine", machines
+    return "device", [[index] for index in range(len(devices))]

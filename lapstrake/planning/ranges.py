@@ -3,11 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lapstrake.planning.devices import MIB
 from shards.protocol.messages import Span
 
-BEAM = 80  # orders of machines kept at each length: all that can matter for up to eight different machines
+BEAM = 80  # the beam search's width, which makes it exhaustive for up to eight different machines
 Ranges = dict[int, Span]  # by device
 
 
@@ -20,13 +21,19 @@ class Problem:
     copies: int  # of each layer, in different groups; at most their number
 
 
+class _PartialCover(NamedTuple):
+    end: int  # layers taken so far, counted through all copies of the model
+    ranges: Ranges
+
+
 def choose(problem: Problem) -> Ranges | None:
     """None where the model does not fit. A device too small for any layer gets no range."""
 
     def filled_to(percent: int) -> Ranges | None:
         return _cover(problem, [room * percent // 100 for room in problem.rooms])
 
-    if (full := filled_to(100)) is None:
+    full = filled_to(100)
+    if full is None:
         return None
     # The emptiest cover spreads the layers in proportion to the devices, and so leaves each some room to overlap.
     least = bisect_left(range(100), True, key=lambda percent: filled_to(percent) is not None)
@@ -44,49 +51,58 @@ def shortfall(problem: Problem) -> int:
 
 
 def _cover(problem: Problem, rooms: Sequence[int]) -> Ranges | None:
-    """Lays the copies of the model end to end, and lets one group after another take what it can of that line."""
-    kinds: dict[tuple[int, ...], list[Sequence[int]]] = {}  # groups that are alike need no order among them
+    """Lays the copies of the model end to end, and lets one group after another take what it can of that line.
+
+    The order of the groups is found by beam search. Groups with equal devices are of one kind, and need no order
+    among them. So a search state is the number of groups used of each kind.
+    """
+    kinds: dict[tuple[int, ...], list[Sequence[int]]] = {}  # by the devices' rooms
     for group in problem.groups:
         kinds.setdefault(tuple(sorted(rooms[device] for device in group)), []).append(group)
-    reached: dict[tuple[int, ...], tuple[int, Ranges]] = {(0,) * len(kinds): (0, {})}  # by groups used of each kind
+
+    def bytes_per_layer(entry: tuple[tuple[int, ...], _PartialCover]) -> float:
+        used, cover = entry
+        return sum(num_used * sum(kind) for num_used, kind in zip(used, kinds)) / (cover.end + 1e-9)
+
+    beam = {(0,) * len(kinds): _PartialCover(end=0, ranges={})}
     for _ in problem.groups:
-        further: dict[tuple[int, ...], tuple[int, Ranges]] = {}
-        for used, (start, ranges) in reached.items():
+        extended: dict[tuple[int, ...], _PartialCover] = {}
+        for used, cover in beam.items():
             for kind, groups in enumerate(kinds.values()):
                 if used[kind] == len(groups):
                     continue
-                end, taken = _take(problem, rooms, groups[used[kind]], start)
+                end, taken = _take(problem, rooms, groups[used[kind]], cover.end)
                 if end == problem.copies * problem.num_layers:
-                    return ranges | taken
-                key = (*used[:kind], used[kind] + 1, *used[kind + 1 :])
-                if key not in further or end > further[key][0]:
-                    further[key] = end, ranges | taken
-
-        def waste(key: tuple[int, ...], ends: dict[tuple[int, ...], tuple[int, Ranges]] = further) -> float:
-            return sum(count * sum(kind) for count, kind in zip(key, kinds)) / (ends[key][0] + 1e-9)
-
-        reached = {key: further[key] for key in sorted(further, key=waste)[:BEAM]}
+                    return cover.ranges | taken
+                state = (*used[:kind], used[kind] + 1, *used[kind + 1 :])
+                if state not in extended or end > extended[state].end:
+                    extended[state] = _PartialCover(end, cover.ranges | taken)
+        beam = dict(sorted(extended.items(), key=bytes_per_layer)[:BEAM])
     return None
 
 
 def _take(problem: Problem, rooms: Sequence[int], group: Sequence[int], at: int) -> tuple[int, Ranges]:
-    """A group stops one model's length after its start, where it would begin to hold a layer twice."""
-    count = problem.num_layers
+    """Fills a group's devices from position `at` of the line. Returns the position reached, and their ranges.
+
+    A group stops one model's length after its start, where it would begin to hold a layer twice.
+    """
+    num_layers = problem.num_layers
     taken = {}
-    stop = min(at + count, problem.copies * count)
+    stop = min(at + num_layers, problem.copies * num_layers)
     for device in group:
-        first = at % count
-        spans = [Span(first, last) for last in range(first, min(count, first + stop - at))]
-        if length := bisect_right(spans, rooms[device], key=problem.need):
+        first = at % num_layers
+        spans = [Span(first, last) for last in range(first, min(num_layers, first + stop - at))]
+        length = bisect_right(spans, rooms[device], key=problem.need)
+        if length:
             taken[device] = spans[length - 1]
-            at = at + length
+            at += length
     return at, taken
 
 
 def _widen(problem: Problem, ranges: Ranges) -> Ranges:
     """Each device in turn takes one more layer: the one within reach that the fewest other groups hold."""
     ranges = dict(ranges)
-    count = problem.num_layers
+    num_layers = problem.num_layers
     group_of = {device: index for index, group in enumerate(problem.groups) for device in group}
 
     middles = {device: sum(span) / 2 for device, span in ranges.items()}
@@ -98,14 +114,18 @@ def _widen(problem: Problem, ranges: Ranges) -> Ranges:
     growing = list(range(len(problem.rooms)))
     while growing:
         for device in list(growing):
-            if span := ranges.get(device):
+            # The device's possible next ranges, by the layer that each adds.
+            span = ranges.get(device)
+            if span:
                 wider = {
                     span.first - 1: Span(span.first - 1, span.last),
                     span.last + 1: Span(span.first, span.last + 1),
                 }
             else:
-                wider = {layer: Span(layer, layer) for layer in range(count)}
-            fit = [at for at, span in wider.items() if 0 <= at < count and problem.need(span) <= problem.rooms[device]]
+                wider = {layer: Span(layer, layer) for layer in range(num_layers)}
+            fit = [
+                at for at, span in wider.items() if 0 <= at < num_layers and problem.need(span) <= problem.rooms[device]
+            ]
             if fit:
                 ranges[device] = wider[min(fit, key=lambda layer: rank(layer, device))]
             else:
