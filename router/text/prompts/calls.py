@@ -5,8 +5,9 @@ import json
 import re
 from collections.abc import Iterator
 
+from router.json_types import Json
 from router.text.prompts import deepseek
-from router.text.prompts.messages import REASONING_FIELDS, Json, reasoning_of
+from router.text.prompts.messages import REASONING_FIELDS, reasoning_of
 from router.text.prompts.template import Template
 
 # Ends gpt-oss's analysis message, and opens the one in which it tells the user of a call.
@@ -17,14 +18,14 @@ def fit_calls(messages: list[Json], template: Template) -> list[Json]:
     """Gives each call the id and the form of arguments that the template expects, and each result its call's id."""
     fitted = []
     count = 0
-    ids: dict[str, str] = {}  # ours, by the client's
+    ids: dict[str, str] = {}  # our id of each call, by the client's id
     unanswered: list[tuple[object, str]] = []  # the client's id and ours, for the latest calls
     for message in messages:
         if "tool_calls" in message:
             calls = []
             unanswered = []
-            for at, call in enumerate(message["tool_calls"]):
-                id = _fit_id(call, template, in_message=at, in_conversation=count)
+            for index, call in enumerate(message["tool_calls"]):
+                id = _fit_id(call, template, in_message=index, in_conversation=count)
                 function = call["function"] | {"arguments": _fit_arguments(call, template)}
                 others = {key: value for key, value in call.items() if key != "arguments_text"}
                 calls.append(others | {"id": id, "function": function})
@@ -33,17 +34,19 @@ def fit_calls(messages: list[Json], template: Template) -> list[Json]:
                     ids[call["id"]] = id
                 count += 1
             message = message | {"tool_calls": calls}
-        elif message["role"] == "tool" and (answered := _answered(message.get("tool_call_id"), unanswered, ids)):
-            message = message | {"tool_call_id": answered}
+        elif message["role"] == "tool":
+            call_id = _answered_call_id(message.get("tool_call_id"), unanswered, ids)
+            if call_id:
+                message = message | {"tool_call_id": call_id}
         fitted.append(message)
     return fitted
 
 
-def _answered(given: object, unanswered: list[tuple[object, str]], ids: dict[str, str]) -> str | None:
+def _answered_call_id(given: object, unanswered: list[tuple[object, str]], ids: dict[str, str]) -> str | None:
     """Our id of the call that a result answers. Some clients repeat ids or send none: then the order decides."""
-    for at, (theirs, _) in enumerate(unanswered):
+    for index, (theirs, _) in enumerate(unanswered):
         if theirs == given:
-            return unanswered.pop(at)[1]
+            return unanswered.pop(index)[1]
     if isinstance(given, str) and given in ids:  # a call of an earlier message
         return ids[given]
     return unanswered.pop(0)[1] if unanswered else None
@@ -74,24 +77,25 @@ def write_calls_as_text(messages: list[Json], template: Template | None) -> list
     written = []
     for message in messages:
         message = dict(message)
-        if calls := message.pop("tool_calls", None):
-            message["content"] += _spell(calls, template)
+        calls = message.pop("tool_calls", None)
+        if calls:
+            message["content"] += _format_calls(calls, template)
         elif message["role"] == "tool" and template and template.is_kimi and "tool_call_id" in message:
             message["content"] = f"## Return of {message['tool_call_id']}\n{message['content']}"
         written.append(message)
     return written
 
 
-def _spell(calls: list[Json], template: Template | None) -> str:
+def _format_calls(calls: list[Json], template: Template | None) -> str:
     named = [(call["function"]["name"], _arguments_text(call)) for call in calls]
     if template and template.is_deepseek:
         return deepseek.spell_calls(named, template.fences_arguments)
     if template and template.is_kimi:
-        spelt = [
+        formatted = [
             f"<|tool_call_begin|>{call['id']}<|tool_call_argument_begin|>{_arguments_text(call)}<|tool_call_end|>"
             for call in calls
         ]
-        return f"<|tool_calls_section_begin|>{''.join(spelt)}<|tool_calls_section_end|>"
+        return f"<|tool_calls_section_begin|>{''.join(formatted)}<|tool_calls_section_end|>"
     objects = [f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": {text}}}' for name, text in named]
     source = template.source if template else ""
     if "<tool_call>" in source:
@@ -109,21 +113,21 @@ def _arguments_text(call: Json) -> str:
 
 def one_call_per_message(messages: list[Json]) -> Iterator[Json]:
     """Each call is followed by its result, since such templates credit a result to the latest call."""
-    at = 0
-    while at < len(messages):
-        message = messages[at]
-        at += 1
+    index = 0
+    while index < len(messages):
+        message = messages[index]
+        index += 1
         if len(message.get("tool_calls", ())) < 2:
             yield message
             continue
         calls = list(message["tool_calls"])
         answered = []
-        while calls and at < len(messages) and messages[at]["role"] == "tool":
-            result = messages[at]
+        while calls and index < len(messages) and messages[index]["role"] == "tool":
+            result = messages[index]
             call = next((call for call in calls if call["id"] == result["tool_call_id"]), calls[0])
             calls.remove(call)
             answered.append((call, [result]))
-            at += 1
+            index += 1
         for call, results in answered + [(call, []) for call in calls]:
             yield message | {"tool_calls": [call]}
             yield from results
@@ -132,12 +136,14 @@ def one_call_per_message(messages: list[Json]) -> Iterator[Json]:
 
 def separate_preambles(messages: list[Json], template: Template) -> Iterator[Json]:
     """For a template that drops the text beside a call: the text becomes a message before it."""
-    answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and "tool_calls" not in each]
+    answers = [index for index, each in enumerate(messages) if each["role"] == "assistant" and "tool_calls" not in each]
     last_answer = max(answers, default=-1)
-    for at, message in enumerate(messages):
-        if "tool_calls" not in message or not message["content"].strip():
-            yield message | {"content": ""} if "tool_calls" in message else message
-        elif template.is_harmony and at > last_answer:
+    for index, message in enumerate(messages):
+        if "tool_calls" not in message:
+            yield message
+        elif not message["content"].strip():
+            yield message | {"content": ""}
+        elif template.is_harmony and index > last_answer:
             # A message of its own would be a final answer, and would erase the reasoning of the turn so far.
             yield _with_harmony_preamble(message)
         else:
@@ -146,6 +152,7 @@ def separate_preambles(messages: list[Json], template: Template) -> Iterator[Jso
 
 
 def _with_harmony_preamble(message: Json) -> Json:
-    if reasoning := reasoning_of(message):
+    reasoning = reasoning_of(message)
+    if reasoning:
         return message | {"content": "", "thinking": reasoning + HARMONY_PREAMBLE + message["content"]}
     return message

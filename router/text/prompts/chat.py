@@ -1,34 +1,39 @@
 """The steps from a conversation to its prompt, for one tokenizer."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from router.errors import RequestError
+from router.json_types import Json
 from router.text.prompts.calls import write_calls_as_text
 from router.text.prompts.control import ControlTokens
-from router.text.prompts.effort import Efforts, read_effort
-from router.text.prompts.messages import Json
+from router.text.prompts.effort import ReasoningEfforts, read_effort
 from router.text.prompts.rendering import render
 from router.text.prompts.template import Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    variables: Json = field(default_factory=dict)  # the template's own
+    variables: Json = field(default_factory=dict)  # a request's `chat_template_kwargs`
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, control: ControlTokens | None) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", control: ControlTokens | None) -> None:
         """Without `control`, any text may spell a control token."""
         self._tokenizer = tokenizer
         self._control = control
-        self._templates: dict[str, tuple[Template, Efforts]] = {}  # a tokenizer may have a second one for tools
+        self._templates: dict[
+            str, tuple[Template, ReasoningEfforts]
+        ] = {}  # a tokenizer may have a second one for tools
 
     def prompt(self, messages: list[Json], tools: list[Json] | None, options: ChatOptions) -> str:
-        """The result holds a mark inside each control token that is to stay text."""
+        """The rendered prompt. It holds `control.MARK` inside each spelling of a control token that must stay text."""
         variables = options.variables
         effort = read_effort(options.reasoning_effort)
         if self._control:
@@ -51,7 +56,7 @@ class ChatFormat:
         }
         return render(template, messages, tools, variables | ending)
 
-    def _template(self, tools: list[Json] | None) -> tuple[Template, Efforts]:
+    def _template(self, tools: list[Json] | None) -> tuple[Template, ReasoningEfforts]:
         try:
             source = self._tokenizer.get_chat_template(tools=tools)
         except ValueError:
@@ -59,7 +64,7 @@ class ChatFormat:
             raise RequestError(message, "messages") from None
         if source not in self._templates:
             template = Template(self._tokenizer, source)
-            self._templates[source] = (template, Efforts(template))
+            self._templates[source] = (template, ReasoningEfforts(template))
         return self._templates[source]
 
 

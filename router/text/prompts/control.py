@@ -11,11 +11,15 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
 
-from router.text.prompts.messages import REASONING_FIELDS, Json, reasoning_of
+from router.json_types import Json, JsonValue
+from router.text.prompts.messages import REASONING_FIELDS, reasoning_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Digits pass unchanged through `tojson`, `trim` and `upper`.
 MARK = str(10**23 + secrets.randbelow(10**23))
@@ -38,7 +42,7 @@ STRUCTURAL_WORDS = frozenset(
 class ControlTokens:
     """The special tokens, and the other added tokens that are markup."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         templates = str(tokenizer.chat_template)
         declared = {*tokenizer.all_special_tokens, *(getattr(tokenizer, "chat_control_tokens", None) or ())}
         self.ids: dict[str, int] = {
@@ -71,11 +75,11 @@ class ControlTokens:
             marked["content"] = _mark_quoted_thought(marked["content"], has_reasoning=bool(reasoning_of(message)))
         return marked
 
-    def mark_variable(self, value: Any) -> Any:
+    def mark_variable(self, value: JsonValue) -> JsonValue:
         """A template compares a variable's string with its own, as in `mode == "think"`, and makes no tag of it."""
         return _mark(self._start, value) if isinstance(value, str) else self.mark_data(value)
 
-    def mark_data(self, value: Any) -> Any:
+    def mark_data(self, value: JsonValue) -> JsonValue:
         """Every string and key of a JSON value."""
         if isinstance(value, dict):
             return {self.mark_data(key): self.mark_data(each) for key, each in value.items()}
@@ -93,18 +97,18 @@ class ControlTokens:
 
 
 class LiteralEncoder:
-    """A twin of the tokenizer that knows each control token only under a secret alias. The two share their model."""
+    """A clone of the tokenizer that knows each control token only under a secret alias. The two share their model."""
 
-    def __init__(self, tokenizer: Any, control: ControlTokens) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", control: ControlTokens) -> None:
         backend = tokenizer.backend_tokenizer
         self._control = control
         self._secret = secrets.token_hex(8)
-        self._twin = Tokenizer(backend.model)
-        self._twin.normalizer = backend.normalizer
-        self._twin.pre_tokenizer = backend.pre_tokenizer
+        self._clone = Tokenizer(backend.model)
+        self._clone.normalizer = backend.normalizer
+        self._clone.pre_tokenizer = backend.pre_tokenizer
         added = {index: self._alias(token) for index, token in tokenizer.added_tokens_decoder.items()}
-        self._twin.add_tokens(list(added.values()))
-        self._originals = {self._twin.token_to_id(token.content): [index] for index, token in added.items()}
+        self._clone.add_tokens(list(added.values()))
+        self._originals = {self._clone.token_to_id(token.content): [index] for index, token in added.items()}
         for text, index in control.ids.items():
             # A SentencePiece model holds control tokens among its pieces, and may reach one from plain text.
             if backend.model.token_to_id(text) == index and index != tokenizer.unk_token_id:
@@ -117,7 +121,7 @@ class LiteralEncoder:
 
     def encode(self, marked: str) -> list[int]:
         text = self._control.whole.sub(lambda found: self._secret + found[0], marked).replace(MARK, "")
-        ids = self._twin.encode(text, add_special_tokens=False).ids
+        ids = self._clone.encode(text, add_special_tokens=False).ids
         return [original for token in ids for original in self._originals.get(token, (token,))]
 
 
@@ -141,7 +145,7 @@ def _mark(start: re.Pattern[str], text: str) -> str:
 
 
 def _first_character_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Takes one character, so that spellings which overlap are all found."""
+    """Matches only the first character of each text, by lookahead, so that overlapping spellings are all found."""
     branches = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first_character(texts).items()]
     return re.compile("|".join(branches) or "(?!)")
 

@@ -6,7 +6,7 @@ one, and get the same with their own form of a call.
 
 import json
 
-from router.text.prompts.messages import Json
+from router.json_types import Json
 
 RULES = (
     "Where:\n"
@@ -18,10 +18,10 @@ RULES = (
 
 def declare_tools(messages: list[Json], tools: list[Json], fenced: bool) -> list[Json]:
     """Appends the tools to the system prompt."""
-    count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    *earlier, last = messages[:count] or [{"role": "system", "content": ""}]
+    num_system = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    *earlier, last = messages[:num_system] or [{"role": "system", "content": ""}]
     content = f"{last['content']}\n\n{_describe(tools, fenced)}"
-    return [*earlier, last | {"content": content}, *messages[count:]]
+    return [*earlier, last | {"content": content}, *messages[num_system:]]
 
 
 def _describe(tools: list[Json], fenced: bool) -> str:

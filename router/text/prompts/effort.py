@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 
 from router.errors import RequestError
-from router.text.prompts.messages import Json
+from router.json_types import Json
 from router.text.prompts.template import Template, probe_tool, say
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -22,8 +22,8 @@ def read_effort(given: str | None) -> str | None:
     return None if effort in MODELS_CHOICE else effort
 
 
-class Efforts:
-    """What one template offers: a switch, levels, both or neither."""
+class ReasoningEfforts:
+    """How one template controls reasoning, as probes show: by an on/off switch, by levels, by both or by neither."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -64,7 +64,8 @@ class Efforts:
 
     def _on(self, level: str, switches: list[str]) -> Json:
         wanted: Json = dict.fromkeys(switches, True)
-        if offered := [value for value in reversed(LEVELS) if value in self._values]:  # of two as near, the higher
+        offered = [value for value in reversed(LEVELS) if value in self._values]  # highest first, to win a tie
+        if offered:
             nearest = min(offered, key=lambda value: abs(LEVELS.index(value) - LEVELS.index(level)))
             wanted["reasoning_effort"] = nearest
         if wanted:
@@ -79,9 +80,10 @@ class Efforts:
 
     def _working_switches(self, has_system: bool, has_tools: bool) -> list[str]:
         """Granite 3.3 heeds its switch only in its default system prompt."""
-        key = (has_system and self._template.keeps_system, has_tools)
+        with_system = has_system and self._template.keeps_system
+        key = (with_system, has_tools)
         if key not in self._switches:
-            messages = [say("system", 0), *QUESTION] if key[0] else QUESTION
+            messages = [say("system", 0), *QUESTION] if with_system else QUESTION
             tools = [probe_tool()] if has_tools else None
             self._switches[key] = [
                 name
@@ -109,7 +111,9 @@ class Efforts:
     def _always_reasons(self) -> bool:
         """The template opens a thought, or writes one into past answers, or only ever cuts them out."""
         template = self._template
-        if THOUGHT.search(template.probe([*QUESTION, say("assistant", 2), say("user", 3)]).partition("probe1")[2]):
+        second_turn = template.probe([*QUESTION, say("assistant", 2), say("user", 3)])
+        _, _, after_question = second_turn.partition("probe1")
+        if THOUGHT.search(after_question):
             return True
         answer = {"role": "assistant", "content": "<think>probe2</think>probe3"}
         prompt = template.probe([*QUESTION, answer], add_generation_prompt=False)

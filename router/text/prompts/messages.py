@@ -1,11 +1,9 @@
 """Brings the messages that clients really send into one form, whatever the template."""
 
 import json
-from typing import Any
 
 from router.errors import RequestError
-
-Json = dict[str, Any]
+from router.json_types import Json, JsonValue
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # The types of content part that hold text, and the key that holds it.
@@ -18,24 +16,31 @@ def normalise(message: Json, param: str) -> Json:
     if "content" not in message and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"`{param}.content` is missing.", f"{param}.content")
     message["content"] = _text(message.get("content", ""), f"{param}.content")
-    if isinstance(refusal := message.pop("refusal", None), str):
+    refusal = message.pop("refusal", None)
+    if isinstance(refusal, str):
         message["content"] = "\n".join(filter(None, [message["content"], refusal]))
 
     # transformers fills `reasoning_content` and `thinking` from the other names. Solar's template reads `reasoning`.
-    if reasoning := reasoning_of(message):
+    reasoning = reasoning_of(message)
+    if reasoning:
         message.setdefault("reasoning", reasoning)
 
-    older_call = message.pop("function_call", None)
-    calls = message.pop("tool_calls", None) or ([older_call] if older_call else [])
+    legacy_call = message.pop("function_call", None)
+    calls = message.pop("tool_calls", None)
+    if not calls and legacy_call:
+        calls = [legacy_call]
     if calls and message["role"] != "assistant":
         raise RequestError(f"`{param}` holds `tool_calls`, so its role must be assistant.", f"{param}.tool_calls")
     if calls:
-        message["tool_calls"] = [_call(call, f"{param}.tool_calls.{at}") for at, call in enumerate(calls)]
+        message["tool_calls"] = [_call(call, f"{param}.tool_calls.{index}") for index, call in enumerate(calls)]
     return message
 
 
 def reasoning_of(message: Json) -> str:
-    return next((message[key] for key in REASONING_FIELDS if message.get(key) and isinstance(message[key], str)), "")
+    for key in REASONING_FIELDS:
+        if message.get(key) and isinstance(message[key], str):
+            return message[key]
+    return ""
 
 
 def _text(content: str | list[Json], param: str) -> str:
@@ -52,8 +57,8 @@ def _text(content: str | list[Json], param: str) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _call(call: Any, param: str) -> Json:
-    """Its arguments come out twice: as `arguments_text`, and as `arguments` if they are a JSON object."""
+def _call(call: JsonValue, param: str) -> Json:
+    """A past tool call. Its arguments come out twice: as `arguments_text`, and as `arguments` if a JSON object."""
     if isinstance(call, dict) and "function" not in call:  # the name and the arguments stand in the call itself
         call = {"id": call.get("id"), "function": {key: call.get(key) for key in ("name", "arguments")}}
     function = call["function"] if isinstance(call, dict) else None

@@ -38,7 +38,8 @@ def _pieces(tokenize: Tokenize, text: str) -> Iterator[str]:
     """Cuts only where that changes no token. So a text without words stays in one piece."""
     start = 0
     for near in range(PIECE_CHARACTERS, len(text) - 2 * REACH_CHARACTERS, PIECE_CHARACTERS):
-        if found := WORD_END.search(text, near, near + REACH_CHARACTERS):
+        found = WORD_END.search(text, near, near + REACH_CHARACTERS)
+        if found:
             cut = found.start()
             left = text[cut - REACH_CHARACTERS : cut]
             right = text[cut : cut + REACH_CHARACTERS]

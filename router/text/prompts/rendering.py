@@ -9,18 +9,18 @@ import re
 from contextlib import suppress
 
 from router.errors import RequestError
+from router.json_types import Json
 from router.text.prompts import calls, deepseek, roles
 from router.text.prompts.control import MARK
-from router.text.prompts.messages import Json
 from router.text.prompts.template import Template
 
 
 def render(template: Template, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
     if any(message["role"] == "developer" for message in messages) and not template.knows_developer:
-        messages = roles.recast(messages, "developer", "system")
+        messages = roles.change_role(messages, "developer", "system")
     messages = calls.fit_calls(messages, template)
     with suppress(RequestError):
-        return _render_whole(template, messages, tools, variables)
+        return _render_losslessly(template, messages, tools, variables)
 
     messages = _adapt_messages(messages, template)
     if tools and template.shows_tools:
@@ -28,7 +28,7 @@ def render(template: Template, messages: list[Json], tools: list[Json] | None, v
     elif tools and template.is_deepseek:
         messages = deepseek.declare_tools(messages, tools, template.fences_arguments)
         tools = None
-    prompt = _render_whole(template, messages, tools, variables)
+    prompt = _render_losslessly(template, messages, tools, variables)
     return deepseek.open_every_result_section(prompt) if template.fences_arguments else prompt
 
 
@@ -42,7 +42,7 @@ def _adapt_messages(messages: list[Json], template: Template) -> list[Json]:
     if not template.keeps_preamble:
         messages = list(calls.separate_preambles(messages, template))
     if not template.shows_results:
-        messages = roles.recast(messages, "tool", "user")
+        messages = roles.change_role(messages, "tool", "user")
     if template.needs_alternation:
         messages = roles.alternate(messages)
     return messages
@@ -69,8 +69,8 @@ def _with_text_default(schema: object) -> object:
     return schema
 
 
-def _render_whole(template: Template, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
-    """A first rendering has a numbered tag in place of each text.
+def _render_losslessly(template: Template, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+    """Refuses if the template drops anything. A trial rendering, with a numbered tag in place of each text, shows that.
 
     Searching the real prompt would not do: templates trim and escape text, and a short text is found anywhere.
     """

@@ -2,23 +2,27 @@
 
 import re
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
 from router.errors import RequestError
+from router.json_types import Json, JsonValue
 from router.text.prompts.control import MARK
-from router.text.prompts.messages import Json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # A probe's texts. A template keeps a conversation if all of them reach the prompt.
 PROBE_TEXT = re.compile(r"probe\d+")
 
 
 def say(role: str, number: int) -> Json:
+    """A probe's message, whose text can be found in the prompt by its number."""
     return {"role": role, "content": f"probe{number}"}
 
 
-def probe_tool(**fields: Any) -> Json:
+def probe_tool(**fields: JsonValue) -> Json:
     """A field that is None is left out."""
     parameters = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
     function = {"name": "probe99", "description": "A tool.", "parameters": parameters} | fields
@@ -28,7 +32,7 @@ def probe_tool(**fields: Any) -> Json:
 class Template:
     """Each probe runs once, when its answer is first needed."""
 
-    def __init__(self, tokenizer: Any, source: str) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", source: str) -> None:
         self._tokenizer = tokenizer
         self.source = source
 
@@ -48,7 +52,7 @@ class Template:
                 cause = "it rewrites the final message, so `continue_final_message` cannot continue it."
         raise RequestError(f"The model's chat template cannot render `messages`: {cause}", "messages")
 
-    def probe(self, messages: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
+    def probe(self, messages: list[Json], tools: list[Json] | None = None, **variables: JsonValue) -> str:
         """The prompt, or "" where the template refuses."""
         try:
             return self.render(messages, tools, {"add_generation_prompt": True} | variables)
@@ -56,7 +60,9 @@ class Template:
             return ""
 
     def _keeps(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
-        return set(PROBE_TEXT.findall(str([messages, tools]))) <= set(PROBE_TEXT.findall(self.probe(messages, tools)))
+        given = set(PROBE_TEXT.findall(str([messages, tools])))
+        rendered = set(PROBE_TEXT.findall(self.probe(messages, tools)))
+        return given <= rendered
 
     # Roles
 
@@ -106,7 +112,9 @@ class Template:
 
     # Past calls
 
-    def _round(self, *numbers: int, arguments: Any = None, id: str = "abcdefg", content: str = "") -> list[Json]:
+    def _tool_round(
+        self, *numbers: int, arguments: JsonValue = None, id: str = "abcdefg", content: str = ""
+    ) -> list[Json]:
         """A message with a call for each two-digit number, and their results. The ids have nine characters."""
         if arguments is None:
             arguments = "{}" if self.needs_text_arguments else {}
@@ -119,8 +127,8 @@ class Template:
         results = [say("tool", 100 + number) | {"tool_call_id": f"{id}{number}"} for number in numbers]
         return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
-    def _call_prompt(self, **fields: Any) -> str:
-        return self.probe([say("user", 1), *self._round(10, **fields)])
+    def _call_prompt(self, **fields: JsonValue) -> str:
+        return self.probe([say("user", 1), *self._tool_round(10, **fields)])
 
     @cached_property
     def needs_text_arguments(self) -> bool:
@@ -139,7 +147,7 @@ class Template:
     @cached_property
     def numbers_calls_by_message(self) -> bool:
         """Whether the template writes Kimi's ids itself, and counts from 0 in each message."""
-        return "functions.probe11:0" in self.probe([say("user", 1), *self._round(10), *self._round(11)])
+        return "functions.probe11:0" in self.probe([say("user", 1), *self._tool_round(10), *self._tool_round(11)])
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -151,12 +159,14 @@ class Template:
 
     @cached_property
     def keeps_parallel_calls(self) -> bool:
-        return self._keeps([say("user", 1), *self._round(10, 11)])
+        return self._keeps([say("user", 1), *self._tool_round(10, 11)])
 
     @cached_property
     def keeps_preamble(self) -> bool:
-        """The text beside a call, once the turn is over."""
-        return self._keeps([say("user", 1), *self._round(10, content="probe2"), say("assistant", 3), say("user", 4)])
+        """Whether the text beside a call reaches the prompt once the turn is over."""
+        return self._keeps(
+            [say("user", 1), *self._tool_round(10, content="probe2"), say("assistant", 3), say("user", 4)]
+        )
 
     # Formats that a template uses without writing all of them
 

@@ -1,9 +1,10 @@
 """Makes tool calls of the finished text of a call. An empty list means that the text is malformed."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 
+from router.json_types import Json, JsonValue
 from router.text.replies.parameters import Parameters
 from router.text.replies.values import dumps, loads
 
@@ -29,7 +30,7 @@ class Part(NamedTuple):
 class Tools:
     """The tools that a request offers."""
 
-    def __init__(self, tools: list[dict]) -> None:
+    def __init__(self, tools: list[Json]) -> None:
         functions = [tool.get("function", tool) for tool in tools]
         self._schemas = {function.get("name"): function.get("parameters") for function in functions}
         self._parameters: dict[str, Parameters] = {}
@@ -49,9 +50,10 @@ class Tools:
             self._parameters[name] = Parameters(self._schemas.get(name))
         return self._parameters[name]
 
-    def call(self, name: Any, arguments: Any, sure: bool = True) -> ToolCall:
-        """Raises ValueError. A sure call of a tool that was not offered stands, so that the client can answer it."""
-        if not isinstance(name, str) or not (self.offers(name) or (sure and _PLAIN_NAME.fullmatch(name))):
+    def call(self, name: JsonValue, arguments: JsonValue, sure: bool = True) -> ToolCall:
+        """Raises ValueError. A `sure` call (see `CallSyntax`) may name an unknown tool, for the client to refuse."""
+        is_name = isinstance(name, str) and (self.offers(name) or (sure and _PLAIN_NAME.fullmatch(name)))
+        if not is_name:
             raise ValueError("not a tool's name")
         if isinstance(arguments, str):
             arguments = loads(arguments)
@@ -61,7 +63,7 @@ class Tools:
             call = ToolCall(self.resolve(name), dumps(arguments))
         except RecursionError:
             raise ValueError("nested too deeply") from None
-        "".join(call).encode()  # half a surrogate pair could not be sent
+        "".join(call).encode()  # raises for half a surrogate pair, which could not be sent
         return call
 
 
@@ -77,7 +79,7 @@ def read_json(name: str | None, text: str, tools: Tools, sure: bool) -> list[Too
         return []
 
 
-def unpack(item: Any, tools: Tools, sure: bool = True) -> tuple[str, Any]:
+def unpack(item: JsonValue, tools: Tools, sure: bool = True) -> tuple[str, JsonValue]:
     """The name and the arguments in a call's object. Raises ValueError."""
     function = item.get("function", item) if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):

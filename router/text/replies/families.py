@@ -54,11 +54,18 @@ def _reasoning(thought: Thought) -> Delimiters:
 
 def _family(name: str, calls: list[CallSyntax], spelling: Spelling, thought: Thought | None = None) -> Markup:
     thought = thought or Thought()
-    return Markup(name, tuple(calls), spelling, thought, _reasoning(thought))
+    return Markup(name=name, calls=tuple(calls), spelling=spelling, thought=thought, reasoning=_reasoning(thought))
 
 
 def _listed(marker: str, end: str = "") -> Spelling:
-    return Spelling(marker + "[", '{"name": "', '", "arguments": ', "}", ", ", "]" + end)
+    return Spelling(
+        begin=marker + "[",
+        before_name='{"name": "',
+        after_name='", "arguments": ',
+        after_arguments="}",
+        between=", ",
+        end="]" + end,
+    )
 
 
 def _either_or_both(first: str, second: str) -> str:
@@ -66,7 +73,7 @@ def _either_or_both(first: str, second: str) -> str:
     return f"(?:{first}(?:{GAP}{second})?|{second})"
 
 
-PLAIN = Markup(None, (), _listed(""))
+PLAIN = Markup(name=None, calls=(), spelling=_listed(""))
 THINKER = _family("think", [], PLAIN.spelling)
 
 # Calls that are JSON objects with a name and arguments.
@@ -80,7 +87,16 @@ _QWEN_CALLS = [
     CallSyntax(f"(?={_OBJECT})", _QWEN_END, needs_foot=True),
 ]
 QWEN = _family(
-    "qwen", _QWEN_CALLS, Spelling("", '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n", "")
+    "qwen",
+    _QWEN_CALLS,
+    Spelling(
+        begin="",
+        before_name='<tool_call>\n{"name": "',
+        after_name='", "arguments": ',
+        after_arguments="}\n</tool_call>",
+        between="\n",
+        end="",
+    ),
 )
 
 GRANITE = _family(
@@ -94,7 +110,14 @@ LLAMA = _family(
     "llama",
     [CallSyntax(rf"(?P<sure><\|python_tag\|>){_JSON_FOLLOWS}", ";"), CallSyntax(f"(?={_OBJECT})", ";", anywhere=False)],
     # The tag tells a forced call from an answer in JSON. The template takes one call per message.
-    Spelling("<|python_tag|>", '{"name": "', '", "parameters": ', "}", None, ""),
+    Spelling(
+        begin="<|python_tag|>",
+        before_name='{"name": "',
+        after_name='", "parameters": ',
+        after_arguments="}",
+        between=None,
+        end="",
+    ),
 )._replace(noise=r"<\|python_tag\|>")
 
 NEMOTRON = _family(
@@ -110,7 +133,9 @@ def _gigachat(name: str, begin: str) -> Markup:
         CallSyntax(rf"(?P<sure><\|function_call\|>|<\|message_sep\|>{GAP}{role})"),
         CallSyntax(f"(?P<sure>{role})", anywhere=False),
     ]
-    spelling = Spelling(begin, '{"name": "', '", "arguments": ', "}", None, "")
+    spelling = Spelling(
+        begin=begin, before_name='{"name": "', after_name='", "arguments": ', after_arguments="}", between=None, end=""
+    )
     return _family(name, calls, spelling)._replace(noise=r"<\|message_sep\|>\n{0,2}")
 
 
@@ -128,9 +153,23 @@ _MISTRAL_CALLS = [
 ]
 MISTRAL = _family("mistral", _MISTRAL_CALLS, _listed("[TOOL_CALLS] "))
 MISTRAL_V11 = _family(
-    "mistral-v11", _MISTRAL_CALLS, Spelling("", "[TOOL_CALLS]", f"[CALL_ID]{ID}[ARGS]", "", "", "", "[A-Za-z0-9]{9}")
+    "mistral-v11",
+    _MISTRAL_CALLS,
+    Spelling(
+        begin="",
+        before_name="[TOOL_CALLS]",
+        after_name=f"[CALL_ID]{ID}[ARGS]",
+        after_arguments="",
+        between="",
+        end="",
+        id_pattern="[A-Za-z0-9]{9}",
+    ),
 )
-MISTRAL_V13 = _family("mistral-v13", _MISTRAL_CALLS, Spelling("", "[TOOL_CALLS]", "[ARGS]", "", "", ""))
+MISTRAL_V13 = _family(
+    "mistral-v13",
+    _MISTRAL_CALLS,
+    Spelling(begin="", before_name="[TOOL_CALLS]", after_name="[ARGS]", after_arguments="", between="", end=""),
+)
 _MAGISTRAL_THOUGHT = Thought("[THINK]", "[/THINK]")
 
 
@@ -145,12 +184,27 @@ def _deepseek(name: str, before_name: str, after_name: str, after_arguments: str
         head=f"(?P<sure>{_either_or_both(section, begin)}){GAP}{named}(?:{GAP}```(?:json)?)?",
         foot=f"(?:```{GAP})?{_either_or_both(end, section_end)}|```(?={GAP}{REPLY_END})",
     )
-    spelling = Spelling(section, begin + before_name, after_name, after_arguments + end, between, section_end)
+    spelling = Spelling(
+        begin=section,
+        before_name=begin + before_name,
+        after_name=after_name,
+        after_arguments=after_arguments + end,
+        between=between,
+        end=section_end,
+    )
     return _family(name, [call], spelling)
 
 
-DEEPSEEK_V3 = _deepseek("deepseek-v3", "function<｜tool▁sep｜>", "\n```json\n", "\n```", "\n")
-DEEPSEEK_V31 = _deepseek("deepseek-v3.1", "", "<｜tool▁sep｜>", "", "")
+DEEPSEEK_V3 = _deepseek(
+    name="deepseek-v3",
+    before_name="function<｜tool▁sep｜>",
+    after_name="\n```json\n",
+    after_arguments="\n```",
+    between="\n",
+)
+DEEPSEEK_V31 = _deepseek(
+    name="deepseek-v3.1", before_name="", after_name="<｜tool▁sep｜>", after_arguments="", between=""
+)
 
 _KIMI_BEGIN = _either_or_both(
     r"(?:<\|tool_calls_section_begin\|>|<\|tool_call_section_begin\|>)", r"<\|tool_call_begin\|>"
@@ -190,7 +244,13 @@ QWEN_XML = _family(
             opening=f"(?P<sure><tool_call>{GAP})?",
             named=f"<function={NAMED}>",
             foot=_either_or_both("</function>", _QWEN_END),
-            tags=Tags(f"<parameter={_KEY}>", "</parameter>", "<tool_call>|<function=", padded=True, python=True),
+            tags=Tags(
+                open=f"<parameter={_KEY}>",
+                close="</parameter>",
+                next_call="<tool_call>|<function=",
+                padded=True,
+                python=True,
+            ),
         ),
         *_QWEN_CALLS,
     ],
@@ -201,21 +261,35 @@ QWEN_XML = _family(
         after_arguments="</function>\n</tool_call>",
         between="\n",
         end="",
-        tags=TagSpelling("<parameter=", ">\n", "\n</parameter>", "\n", python=True),
+        tags=TagSpelling(before_key="<parameter=", after_key=">\n", close="\n</parameter>", after="\n", python=True),
     ),
 )
 
 
 def _glm(gap: str) -> Markup:
     """GLM 4.5 and 4.6 start a new line after each tag, and later ones do not. Each is read in both forms."""
-    tags = Tags(f"<arg_key>{_KEY}</arg_key>{GAP}<arg_value>", "</arg_value>", "<tool_call>")
+    tags = Tags(open=f"<arg_key>{_KEY}</arg_key>{GAP}<arg_value>", close="</arg_value>", next_call="<tool_call>")
     calls = [
-        _tagged(f"(?P<sure><tool_call>){GAP}", NAMED, _QWEN_END, tags),
-        _tagged("", NAMED, _QWEN_END, tags)._replace(anywhere=False),
+        _tagged(opening=f"(?P<sure><tool_call>){GAP}", named=NAMED, foot=_QWEN_END, tags=tags),
+        _tagged(opening="", named=NAMED, foot=_QWEN_END, tags=tags)._replace(anywhere=False),
         *_QWEN_CALLS,
     ]
-    argument = TagSpelling("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap)
-    return _family("glm", calls, Spelling("", "<tool_call>", gap, "</tool_call>", gap, "", tags=argument))
+    argument = TagSpelling(
+        before_key="<arg_key>", after_key=f"</arg_key>{gap}<arg_value>", close="</arg_value>", after=gap
+    )
+    return _family(
+        "glm",
+        calls,
+        Spelling(
+            begin="",
+            before_name="<tool_call>",
+            after_name=gap,
+            after_arguments="</tool_call>",
+            between=gap,
+            end="",
+            tags=argument,
+        ),
+    )
 
 
 GLM_45 = _glm("\n")
@@ -228,7 +302,9 @@ MINIMAX = _family(
             opening=f"(?P<sure><minimax:tool_call>{GAP})?",
             named=f'<invoke name="?{NAMED}"?>',
             foot=_either_or_both("</invoke>", "</minimax:tool_call>"),
-            tags=Tags(f'<parameter name="?{_KEY}"?>', "</parameter>", "<minimax:tool_call>|<invoke "),
+            tags=Tags(
+                open=f'<parameter name="?{_KEY}"?>', close="</parameter>", next_call="<minimax:tool_call>|<invoke "
+            ),
         ),
         *_QWEN_CALLS,
     ],
@@ -239,7 +315,7 @@ MINIMAX = _family(
         after_arguments="</invoke>\n",
         between="",
         end="</minimax:tool_call>",
-        tags=TagSpelling('<parameter name="', '">', "</parameter>", "\n"),
+        tags=TagSpelling(before_key='<parameter name="', after_key='">', close="</parameter>", after="\n"),
     ),
 )
 
@@ -292,7 +368,15 @@ def _hy3(suffix: str) -> Markup:
         close=f"</arg_value{suffix}>",
         after="\n",
     )
-    spelling = Spelling(section + "\n", begin, separator + "\n", end + "\n", "", section_end, tags=argument)
+    spelling = Spelling(
+        begin=section + "\n",
+        before_name=begin,
+        after_name=separator + "\n",
+        after_arguments=end + "\n",
+        between="",
+        end=section_end,
+        tags=argument,
+    )
     return _family("hy3", [call], spelling, Thought(f"<think{suffix}>", f"</think{suffix}>"))
 
 
@@ -309,8 +393,20 @@ _RECIPIENT = rf"to=(?P<sure>functions\.)?(?!(?:assistant|user)[ <]){NAMED}"  # b
 HARMONY = Markup(
     name="harmony",
     calls=(CallSyntax(f"(?:{_START})?(?:{_CHANNEL}{_MORE}| ?){_RECIPIENT}(?=[ <]){_MESSAGE}", _END),),
-    spelling=Spelling("", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", None, ""),
-    thought=Thought("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"),
+    spelling=Spelling(
+        begin="",
+        before_name="<|channel|>commentary to=functions.",
+        after_name=" <|constrain|>json<|message|>",
+        after_arguments="",
+        between=None,
+        end="",
+    ),
+    thought=Thought(
+        open="<|channel|>analysis<|message|>",
+        close="<|end|>",
+        resume="<|start|>assistant",
+        answer="<|channel|>final<|message|>",
+    ),
     reasoning=Delimiters(
         open=f"(?:{_START})?(?:{_CHANNEL}{_WORDS})?{_CHANNEL}analysis{_MESSAGE}",
         close=f"{_END}|(?={_START}|{_CHANNEL}(?:final|commentary))",
@@ -344,7 +440,7 @@ SOLAR = Markup(
         end="",
         id_pattern="[a-z0-9]{10}",
     ),
-    thought=Thought("<|think|>", "<|end|>", "<|begin|>assistant", "<|content|>"),
+    thought=Thought(open="<|think|>", close="<|end|>", resume="<|begin|>assistant", answer="<|content|>"),
     reasoning=Delimiters(rf"(?:{_BEGIN})?<\|think\|>", rf"<\|end\|>|(?={_BEGIN}|<\|content\|>)", anywhere=True),
     answer=Delimiters(
         open=rf"(?:{_BEGIN})?<\|content\|>",
@@ -354,8 +450,8 @@ SOLAR = Markup(
     noise=rf"<\|begin\|>(?:assistant)?{GAP}{REPLY_END}",
 )
 
-# The first sign found decides, so the more specific ones come first.
-SIGNS = [
+# The first signature found decides, so the more specific ones come first.
+SIGNATURES = [
     ("<|channel|>", HARMONY),
     ("<|tool_call:begin|>", SOLAR),
     ("｜DSML｜", DEEPSEEK_V32),
@@ -378,22 +474,23 @@ SIGNS = [
 
 def recognise(chat_template: str, added_tokens: Collection[str], model_type: str) -> Markup:
     """The chat template outranks the vocabulary and the model type, which a fine-tune inherits from its base."""
-    if family := _signed(chat_template):
+    family = _by_signature(chat_template)
+    if family:
         return family
-    vocabulary = " ".join(added_tokens)
-    if family := _signed(vocabulary):
+    family = _by_signature(" ".join(added_tokens))
+    if family:
         return QWEN_XML if family is QWEN and model_type.startswith("qwen3_5") else family
     return THINKER if "</think>" in chat_template or "</think>" in added_tokens else PLAIN
 
 
-def _signed(text: str) -> Markup | None:
+def _by_signature(text: str) -> Markup | None:
     """The family whose markers stand in a chat template or a vocabulary."""
     if "<tool_sep" in text:
         # The template puts its tags together from a variable.
         suffix = re.search(r"""(?:<tool_sep|HYTK = ['"])(:\w{1,32})""", text)
         return _hy3(suffix[1] if suffix else "")
-    for sign, family in SIGNS:
-        if sign not in text or (family is QWEN_XML and "<tool_call>" not in text):
+    for signature, family in SIGNATURES:
+        if signature not in text or (family is QWEN_XML and "<tool_call>" not in text):
             continue
         if family is DEEPSEEK_V31 and "```json" in text:
             return DEEPSEEK_V3

@@ -4,15 +4,19 @@ import secrets
 import string
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import regex
 
+from router.json_types import Json
 from router.text.replies.calls import Part, ToolCall, Tools
 from router.text.replies.families import KIMI, SOLAR, TURN_STARTS, recognise
 from router.text.replies.markup import ID, Markup
 from router.text.replies.reader import Markers, MarkupReader
 from router.text.replies.response_template import ResponseTemplate, TemplateReader
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
 
@@ -28,49 +32,51 @@ class Delta(NamedTuple):
 class ReplyParser:
     """One reply. Whitespace that only sets markup apart is dropped; all other text comes out exactly once."""
 
-    def __init__(self, reader: MarkupReader | TemplateReader, begun: str) -> None:
+    def __init__(self, reader: MarkupReader | TemplateReader, prefill: str) -> None:
+        """`prefill` is the start of the reply that the prompt already holds. It is parsed, but not sent."""
         self._reader = reader
-        self._old = len(begun)  # characters still to come that belong to the prompt
+        self._prefill_left = len(prefill)  # characters still to come that belong to the prompt
         self._doubtful: list[Part] = []  # calls that count only if no text follows, and the markup since
         self._blank: list[str] = []  # whitespace, held until it is known whether content follows
         self._after: Literal["start", "text", "thought", "call"] = "start"
-        self.feed(begun)
+        self.feed(prefill)
 
     def feed(self, text: str) -> list[Delta]:
-        return [delta for part in self._reader.feed(text) for delta in self._weigh(part)]
+        return [delta for part in self._reader.feed(text) for delta in self._hold_or_send(part)]
 
     def finish(self, cut_off: bool = False) -> list[Delta]:
         """cut_off: a limit ended the reply, so its end says nothing about what the model meant."""
-        deltas = [delta for part in self._reader.finish(cut_off) for delta in self._weigh(part)]
-        deltas += self._settle(meant=not cut_off)
+        deltas = [delta for part in self._reader.finish(cut_off) for delta in self._hold_or_send(part)]
+        deltas += self._resolve_doubtful(meant=not cut_off)
         blank = "".join(self._blank)
         self._blank = []
         return [*deltas, Delta(blank)] if blank and self._after == "start" else deltas
 
-    def _weigh(self, part: Part) -> Iterator[Delta]:
+    def _hold_or_send(self, part: Part) -> Iterator[Delta]:
         """Holds a call in a thought, or one without its marker, until what follows shows whether it was meant."""
         if self._doubtful:
             otherwise = self._doubtful[0].otherwise
             if part.kind == "calls" and part.otherwise != otherwise:
-                yield from self._settle(meant=otherwise == "content")  # in a thought, it was a draft
+                yield from self._resolve_doubtful(meant=otherwise == "content")  # in a thought, it was a draft
             elif part.kind in ("content", "reasoning") and part.text.strip():
-                yield from self._settle(meant=False)
+                yield from self._resolve_doubtful(meant=False)
         if self._doubtful or part.otherwise:
             self._doubtful.append(part)
         else:
             yield from self._send(part)
 
-    def _settle(self, meant: bool) -> Iterator[Delta]:
+    def _resolve_doubtful(self, meant: bool) -> Iterator[Delta]:
         parts = self._doubtful
         self._doubtful = []
         for part in parts:
             yield from self._send(Part(part.otherwise, part.text) if part.otherwise and not meant else part)
 
     def _send(self, part: Part) -> Iterator[Delta]:
-        new = part.text[self._old :]
-        self._old = max(self._old - len(part.text), 0)
+        new = part.text[self._prefill_left :]
+        self._prefill_left = max(self._prefill_left - len(part.text), 0)
         if part.kind in ("content", "reasoning"):
-            if text := self._trim(part.text, new):
+            text = self._trim(part.text, new)
+            if text:
                 yield Delta(reasoning=text) if part.kind == "reasoning" else Delta(text)
         elif part.kind != "markup":
             self._blank = []
@@ -116,12 +122,13 @@ class ReplyFormat:
         self.thinks = reasons and (self.thought.close in chat_template or bool(self.thought.answer))
         turn_start = template.turn_start if template else "|".join(map(regex.escape, TURN_STARTS))
         self._turn_start = regex.compile(turn_start, regex.DOTALL)
-        markup = "\n".join([*(template or family).patterns(), *family.spelling.literals()]).replace("\\", "")
+        patterns = template.patterns() if template else family.patterns()
+        markup = "\n".join([*patterns, *family.spelling.literals()]).replace("\\", "")
         # The special tokens that the parser must see. GigaChat's end in new lines.
         self.markers = frozenset(token for text, token in special.items() if text.strip() and text.strip() in markup)
 
     @classmethod
-    def of(cls, tokenizer: Any, model_type: str) -> "ReplyFormat":
+    def of(cls, tokenizer: "PreTrainedTokenizerBase", model_type: str) -> "ReplyFormat":
         chat = tokenizer.chat_template or ""
         chat = "\n".join(chat.values()) if isinstance(chat, dict) else chat
         added = tokenizer.added_tokens_decoder
@@ -129,11 +136,11 @@ class ReplyFormat:
         special = {token.content: index for index, token in added.items() if token.special}
         return cls(family, ResponseTemplate.of(tokenizer, family), chat, special)
 
-    def parser(self, prompt_tail: str, tools: list[dict] | None, forced: bool = False) -> ReplyParser:
-        begun = self._begun(prompt_tail)
+    def parser(self, prompt_tail: str, tools: list[Json] | None, forced: bool = False) -> ReplyParser:
+        prefill = self._prefill(prompt_tail)
         if forced and self.stage(prompt_tail) != "thinking":
-            begun = ""
-        return ReplyParser(self._reader(tools or [], forced), begun)
+            prefill = ""
+        return ReplyParser(self._reader(tools or [], forced), prefill)
 
     def call_id(self, name: str, index: int) -> str:
         """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
@@ -145,11 +152,11 @@ class ReplyFormat:
 
     def stage(self, prompt_tail: str) -> Stage:
         """Where in its reply the prompt leaves the model."""
-        begun = self._begun(prompt_tail)
-        if not begun.strip():
+        prefill = self._prefill(prompt_tail)
+        if not prefill.strip():
             return "fresh"
         reader = self._reader([])
-        last = (reader.feed(begun) + reader.finish())[-1]
+        last = (reader.feed(prefill) + reader.finish())[-1]
         return "thinking" if last == Part("thought", "") else "answering"
 
     @cached_property
@@ -161,14 +168,15 @@ class ReplyFormat:
         deltas = parser.feed(head + "{}" + spelling.after_arguments + spelling.end) + parser.finish()
         return deltas == [Delta(call=ToolCall("f", "{}"))]
 
-    def _reader(self, tools: list[dict], forced: bool = False) -> MarkupReader | TemplateReader:
+    def _reader(self, tools: list[Json], forced: bool = False) -> MarkupReader | TemplateReader:
         if self._template:
             return self._template.reader(Tools(tools), forced)
         return MarkupReader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
 
-    def _begun(self, prompt_tail: str) -> str:
+    def _prefill(self, prompt_tail: str) -> str:
         """The part of the reply that the prompt already holds."""
-        if starts := list(self._turn_start.finditer(prompt_tail)):
+        starts = list(self._turn_start.finditer(prompt_tail))
+        if starts:
             return prompt_tail[starts[-1].end() :]
         # The rest may be the user's text, so only an opening at the very end counts.
         opened = regex.search(regex.escape(self.thought.open.strip()) + r"\s*\Z", prompt_tail)

@@ -3,16 +3,20 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from router.errors import RequestError
+from router.json_types import Json, JsonValue
 from router.text.replies.constraint import Constraint, Effort
 from router.text.replies.families import NAME
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.lark import LarkWriter, json_rule
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 ANY_OBJECT = {"type": "object"}
@@ -21,9 +25,9 @@ MAX_PATTERN_LENGTH = 4096
 
 
 class Schema(NamedTuple):
-    """One that a client wrote."""
+    """A JSON schema that a client wrote."""
 
-    rule: str
+    rule: str  # in Lark
     subject: str  # as a refusal names it
     param: str
 
@@ -39,7 +43,9 @@ class Grammar(NamedTuple):
 class Grammars:
     """Compiles the constraints of one model. Threads may share it."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: list[int], format: ReplyFormat) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, eos_ids: list[int], format: ReplyFormat
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = [token for token in eos_ids if token < vocab_size]
@@ -48,9 +54,9 @@ class Grammars:
     def write(
         self,
         *,
-        schema: dict | None,
-        tools: list[dict] | None,
-        tool_choice: str | dict,
+        schema: Json | None,
+        tools: list[Json] | None,
+        tool_choice: str | Json,
         parallel: bool,
         prompt_tail: str,
     ) -> Grammar | None:
@@ -62,24 +68,27 @@ class Grammars:
         if functions and not forced and not self._format.reads_own_spelling:
             message = "This model cannot choose between a tool call and response_format. Use another tool_choice."
             raise RequestError(message, "tool_choice")
-        schema, param = (None, "tools") if forced else (schema, "response_format")
+        param = "tools" if forced else "response_format"
+        if forced:
+            schema = None
         schemas = [_schema(each, f"The parameters of tool {name}", "tools") for name, each in functions.items()]
         if schema is not None and schema != ANY_OBJECT:
             schemas.insert(0, _schema(schema, "The schema of response_format", "response_format"))
         _, writer = self._require_loaded(param)
-        # A named choice asks for exactly one call.
-        lark = self._write(writer, schema, functions, parallel and isinstance(tool_choice, str), prompt_tail)
+        parallel = parallel and isinstance(tool_choice, str)  # a named choice asks for exactly one call
+        lark = self._write(writer, schema, functions, parallel, prompt_tail)
         return Grammar(lark, param, tuple(schemas))
 
     def check(self, grammar: Grammar) -> None:
-        """Each schema alone, so that the refusal names its field. A warning means an approximation: it refuses too."""
+        """Validates each schema alone, so that a refusal names its field. A warning (an approximation) refuses too."""
         for rule, subject, param in grammar.schemas:
             alone = LLMatcher.grammar_from_lark(f"start: {rule}")
-            if complaints := LLMatcher.validate_grammar_with_warnings(alone)[1]:
+            _, complaints = LLMatcher.validate_grammar_with_warnings(alone)
+            if complaints:
                 raise RequestError(f"{subject} cannot be enforced: {_reason(complaints[0])}", param)
 
     def build(self, counts: Mapping[Grammar, int]) -> dict[Grammar, list[Constraint]]:
-        """The constraints of one call: so many of each grammar."""
+        """The constraints of one HTTP request. `counts` says how many choices use each grammar."""
         effort = Effort()
         built = {}
         for grammar, count in counts.items():
@@ -92,14 +101,17 @@ class Grammars:
             built[grammar] = [first, *(first.copy() for _ in range(count - 1))]
         return built
 
-    def compile(self, **request: Any) -> Constraint | None:
+    def compile(self, **request: JsonValue) -> Constraint | None:
         """`write`, `check` and `build` at once, in this process and without limits: only for trusted schemas."""
-        if (grammar := self.write(**request)) is None:
+        grammar = self.write(**request)
+        if grammar is None:
             return None
         self.check(grammar)
         return self.build({grammar: 1})[grammar][0]
 
-    def _write(self, writer: LarkWriter, schema: dict | None, functions: dict, parallel: bool, tail: str) -> str:
+    def _write(
+        self, writer: LarkWriter, schema: Json | None, functions: dict[str, Json], parallel: bool, tail: str
+    ) -> str:
         thought = self._format.thought
         stage = self._format.stage(tail)
         rules = []
@@ -147,7 +159,7 @@ class Grammars:
         return vocabulary, LarkWriter(special)
 
 
-def _functions(tools: list[dict], choice: str | dict) -> dict[str, dict]:
+def _functions(tools: list[Json], choice: str | Json) -> dict[str, Json]:
     """The schema of the arguments of each tool that may be called."""
     if choice == "none" or (choice == "auto" and not tools):
         return {}
@@ -174,8 +186,8 @@ def _functions(tools: list[dict], choice: str | dict) -> dict[str, dict]:
     return {name: parameters | {"type": "object"} for name, parameters in functions.items()}
 
 
-def _schema(schema: dict, subject: str, param: str) -> Schema:
-    nodes: list[Any] = [schema]
+def _schema(schema: Json, subject: str, param: str) -> Schema:
+    nodes: list[JsonValue] = [schema]
     while nodes:
         node = nodes.pop()
         if isinstance(node, dict):
@@ -188,7 +200,7 @@ def _schema(schema: dict, subject: str, param: str) -> Schema:
     return Schema(json_rule(schema), subject, param)
 
 
-def _patterns(schema: dict) -> list[str]:
+def _patterns(schema: Json) -> list[str]:
     by_name = schema.get("patternProperties")
     patterns = [schema.get("pattern"), *(by_name if isinstance(by_name, dict) else ())]
     return [pattern for pattern in patterns if isinstance(pattern, str)]

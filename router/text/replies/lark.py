@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 
+from router.json_types import Json
 from router.text.replies.markup import ID, Spelling, TagSpelling, Thought
 from router.text.replies.parameters import Parameters
 from router.text.replies.tag_schema import Inexact, Value, arguments_of, standalone
@@ -13,7 +14,7 @@ WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 MAX_GROWTH = 16  # of a schema that is restated for tags, where each value needs its own copy of the definitions
 
 
-def json_rule(schema: dict) -> str:
+def json_rule(schema: Json) -> str:
     # Replaces the client's own options, which could ask llguidance to approximate.
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}})
 
@@ -27,13 +28,15 @@ class LarkWriter:
 
     def literal(self, text: str) -> str:
         parts = filter(None, self._cut.split(text))
-        return " ".join(f"<[{self._special[p]}]>" if p in self._special else json.dumps(p) for p in parts)
+        return " ".join(f"<[{self._special[part]}]>" if part in self._special else json.dumps(part) for part in parts)
 
-    def answer(self, header: str, schema: dict) -> list[str]:
+    def answer(self, header: str, schema: Json) -> list[str]:
         return [f"answer: {self.literal(header)} value", f"value: {json_rule(schema)}"]
 
-    def calls(self, spelling: Spelling, functions: dict[str, dict], parallel: bool) -> list[str]:
-        more = f"({self.literal(spelling.between)} call)*" if parallel and spelling.between is not None else ""
+    def calls(self, spelling: Spelling, functions: dict[str, Json], parallel: bool) -> list[str]:
+        more = ""
+        if parallel and spelling.between is not None:
+            more = f"({self.literal(spelling.between)} call)*"
         heads = [self._head(spelling, name) for name in functions]
         choices = " | ".join(f"{head} arguments_{i}" for i, head in enumerate(heads))
         gap = r"/\n{1,2}/?" if spelling.tags else ""  # their templates start a new line first
@@ -45,7 +48,7 @@ class LarkWriter:
             rules += self._arguments(index, schema, spelling.tags)
         return list(dict.fromkeys(rules))  # tools share the rules for free text
 
-    def _arguments(self, index: int, schema: dict, tags: TagSpelling | None) -> list[str]:
+    def _arguments(self, index: int, schema: Json, tags: TagSpelling | None) -> list[str]:
         as_json = json_rule(schema)
         if tags is None:
             return [f"arguments_{index}: {as_json}"]
@@ -59,11 +62,11 @@ class LarkWriter:
         """The arguments in the schema's order. Raises Inexact."""
         rules = []
         sequence = []
-        for place, (key, value) in enumerate(arguments_of(parameters).items()):
+        for position, (key, value) in enumerate(arguments_of(parameters).items()):
             if value.lengths:
                 body, definitions = self._free_text(value, tags)
             else:
-                body, definitions = self._fixed(f"value_{index}_{place}", value, parameters, tags)
+                body, definitions = self._fixed(f"value_{index}_{position}", value, parameters, tags)
             optional = "" if key in parameters.schema.get("required", ()) else "?"
             opening = self.literal(tags.before_key + key + tags.after_key)
             sequence.append(f"({opening} {body} {self.literal(tags.after)}){optional}")
@@ -75,7 +78,8 @@ class LarkWriter:
         assert value.lengths
         least, most = value.lengths
         name = f"text_{least}_{'any' if most is None else most}"
-        text = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        upper_bound = "" if most is None else most
+        text = f"/(?s:.{{{least},{upper_bound}}})/"
         if value.admits("null") and value.lengths != (0, None):
             name += "_or_null"
             text = f'({text} | "null"' + (' | "None")' if tags.python else ")")
@@ -93,9 +97,10 @@ class LarkWriter:
         if any(not word or not word.isprintable() or tags.close.strip() in word for word in value.words):
             raise Inexact
         words = list(value.words)
-        if tags.python:
-            words += ["True", "False"] if value.admits("boolean") else []
-            words += ["None"] if value.admits("null") else []
+        if tags.python and value.admits("boolean"):
+            words += ["True", "False"]
+        if tags.python and value.admits("null"):
+            words.append("None")
         choices = [json.dumps(word, ensure_ascii=False) for word in words]
         rules = []
         if value.others:

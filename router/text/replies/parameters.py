@@ -3,9 +3,9 @@
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 from urllib.parse import unquote
 
+from router.json_types import Json, JsonValue
 from router.text.replies.values import Number, loads, loads_python
 
 Kinds = frozenset[str]
@@ -37,18 +37,18 @@ _LOOSE_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 class Parameters:
     """One tool's schema. A client wrote it, so any part may have any shape and size: each is read only once."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: JsonValue) -> None:
         self.schema = schema
         # By the id of a part of `schema`.
         self._kinds: dict[int, Kinds] = {}
         self._strings: dict[int, set[str]] = {}
-        self._targets: dict[int, Any] = {}
+        self._targets: dict[int, JsonValue] = {}
 
     @cached_property
     def declared(self) -> frozenset[str]:
         return frozenset(key for part in self._root_parts for key in _members(part, "properties"))
 
-    def cast(self, key: str, text: str, python: bool = False, is_string: bool | None = None) -> Any:
+    def cast(self, key: str, text: str, python: bool = False, is_string: bool | None = None) -> JsonValue:
         """python: the format may write True and None. is_string: what the model itself said, if it did."""
         schemas = self._schemas_of(key)
         kinds = self._kinds_of_any(schemas, depth=0)
@@ -69,19 +69,19 @@ class Parameters:
                 return Number(re.sub(r"\.0+\Z", "", value.text))  # 3.0, where an integer is wanted
         return text  # the client's validation can tell the model what is wrong with it
 
-    def target(self, schema: dict) -> Any:
+    def target(self, schema: Json) -> JsonValue:
         """What the `$ref` of this part points at. None where it has none, or points outside the schema."""
         if id(schema) not in self._targets:
             self._targets[id(schema)] = _follow(self.schema, schema.get("$ref"))
         return self._targets[id(schema)]
 
     @cached_property
-    def _root_parts(self) -> list[dict]:
+    def _root_parts(self) -> list[Json]:
         return self._parts([self.schema])
 
-    def _parts(self, schemas: list) -> list[dict]:
-        """The schemas, and those that they are put together from."""
-        parts: dict[int, dict] = {}
+    def _parts(self, schemas: list[JsonValue]) -> list[Json]:
+        """The schemas and, breadth first, those that they refer to or combine."""
+        parts: dict[int, Json] = {}
         queue = schemas[:MAX_PARTS]
         for schema in queue:
             if isinstance(schema, dict) and id(schema) not in parts:
@@ -90,14 +90,14 @@ class Parameters:
                     queue += filter(None, more[: MAX_PARTS - len(queue)])
         return list(parts.values())
 
-    def _schemas_of(self, key: str) -> list[dict]:
+    def _schemas_of(self, key: str) -> list[Json]:
         if key in self.declared:
             found = [_members(part, "properties").get(key) for part in self._root_parts]
         else:
             found = [part.get("additionalProperties") for part in self._root_parts]
         return [schema for schema in found if isinstance(schema, dict)]
 
-    def _is_listed(self, schemas: list[dict], text: str) -> bool:
+    def _is_listed(self, schemas: list[Json], text: str) -> bool:
         for part in self._parts(schemas):
             if id(part) not in self._strings:
                 self._strings[id(part)] = {option for option in _options(part) if isinstance(option, str)}
@@ -105,10 +105,10 @@ class Parameters:
                 return True
         return False
 
-    def _kinds_of_any(self, schemas: list, depth: int) -> Kinds:
+    def _kinds_of_any(self, schemas: list[JsonValue], depth: int) -> Kinds:
         return frozenset().union(*(self._kinds_of(schema, depth) for schema in schemas)) or ANY
 
-    def _kinds_of(self, schema: Any, depth: int) -> Kinds:
+    def _kinds_of(self, schema: JsonValue, depth: int) -> Kinds:
         if not isinstance(schema, dict) or depth > MAX_DEPTH:
             return ANY
         if id(schema) in self._kinds:
@@ -128,8 +128,8 @@ class Parameters:
         return kinds
 
 
-def _follow(root: Any, reference: Any) -> Any:
-    """A JSON pointer."""
+def _follow(root: JsonValue, reference: JsonValue) -> JsonValue:
+    """Resolves a JSON pointer."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target = root
@@ -142,44 +142,48 @@ def _follow(root: Any, reference: Any) -> Any:
     return target
 
 
-def _of_types(types: list) -> Kinds:
+def _of_types(types: list[JsonValue]) -> Kinds:
     names = {name.lower() for name in types if isinstance(name, str)}
     return frozenset(kind for name in names for kind in _KINDS_OF_TYPE.get(name, ())) or ANY
 
 
-def _options(schema: dict) -> list:
+def _options(schema: Json) -> list[JsonValue]:
     return [schema["const"]] if "const" in schema else _list(schema, "enum")
 
 
-def _readings(text: str, python: bool) -> list[Any]:
+def _readings(text: str, python: bool) -> list[JsonValue]:
+    """The text's value as JSON or else, with `python`, as a Python literal. Empty if it is neither."""
     for read in (loads, loads_python) if python else (loads,):
         with suppress(ValueError):
             return [read(text)]
     return []
 
 
-def _loose_readings(text: str) -> list[Any]:
+def _loose_readings(text: str) -> list[JsonValue]:
     """Spellings that are taken only where the value cannot be any string: TRUE, 1 for true, +5, 007 and .5."""
-    values: list[Any] = [text]
+    values: list[JsonValue] = [text]
     if text.lower() in _LOOSE_BOOLEANS:
         values.append(_LOOSE_BOOLEANS[text.lower()])
-    if (number := _LOOSE_NUMBER.fullmatch(text)) and (number[2] or number[3]):
+    number = _LOOSE_NUMBER.fullmatch(text)
+    if number and (number[2] or number[3]):
         sign, whole, fraction, exponent = number.groups("")
-        values.append(Number(sign + (whole.lstrip("0") or "0") + (fraction and "." + fraction) + exponent))
+        whole = whole.lstrip("0") or "0"
+        fraction = f".{fraction}" if fraction else ""
+        values.append(Number(sign + whole + fraction + exponent))
     return values
 
 
-def _kind(value: Any) -> str:
-    """Of a value that a model wrote, or that an enum lists."""
+def _kind(value: JsonValue) -> str:
+    """The kind of a value that a model wrote, or that an enum lists."""
     if isinstance(value, Number):
         return "number" if value.text.lstrip("-").isdigit() else "fraction"
     kinds = {str: "listed", int: "number", float: "fraction", bool: "boolean", list: "array", dict: "object"}
     return kinds.get(type(value), "null")
 
 
-def _list(schema: dict, key: str) -> list:
+def _list(schema: Json, key: str) -> list[JsonValue]:
     return schema[key] if isinstance(schema.get(key), list) else []
 
 
-def _members(schema: dict, key: str) -> dict:
+def _members(schema: Json, key: str) -> Json:
     return schema[key] if isinstance(schema.get(key), dict) else {}

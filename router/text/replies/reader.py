@@ -8,7 +8,7 @@ from router.text.replies.calls import Part, ToolCall, Tools, read_json
 from router.text.replies.markup import GAP, NAMED, CallSyntax, Delimiters, Markup, Tags
 from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, marker
 from router.text.replies.spelled import read_spelled
-from router.text.replies.tagged import landmarks, read_arguments, scan_extent
+from router.text.replies.tagged import call_markers, read_arguments, scan_extent
 
 _MORE_JSON = ',}]"'  # after a value, these show that a bracket closed it too early
 
@@ -31,19 +31,22 @@ class Markers:
             marker(syntax.head)
             _foot(syntax)
             if syntax.tags:
-                landmarks(syntax, syntax.tags)
+                call_markers(syntax, syntax.tags)
 
     def name_of(self, found: regex.Match) -> str:
         return next(name for name in self._names if found[name] is not None)
 
 
 def _foot(syntax: CallSyntax) -> Marker:
-    """After JSON. One brace too many before it changes nothing."""
+    """The end of a call whose arguments are JSON. It also takes one closing brace too many."""
     return marker(rf"(?:\}}{GAP})?(?:{syntax.foot})") if syntax.foot else NOTHING
 
 
 class MarkupReader:
-    """One reply or, with `in_thought`, the text of one thought, in which only calls are looked for."""
+    """Parses one reply or, with `in_thought`, the text of one thought, in which only calls are looked for.
+
+    The parser is a generator that pauses when it needs more text: see scanner.py.
+    """
 
     def __init__(
         self, family: Markup, markers: Markers, tools: Tools, forced: bool = False, in_thought: bool = False
@@ -56,7 +59,7 @@ class MarkupReader:
         self._scanner = Scanner()
         self._parts: list[Part] = []
         self._after_sure_call = False  # with only whitespace since
-        self._steps = self._forced() if forced else self._free()
+        self._parser = self._read_forced() if forced else self._read_free()
 
     def feed(self, text: str) -> list[Part]:
         self._scanner.add(text)
@@ -67,7 +70,7 @@ class MarkupReader:
         return self._advance()
 
     def _advance(self) -> list[Part]:
-        next(self._steps, None)
+        next(self._parser, None)
         parts = self._parts
         self._parts = []
         return parts
@@ -78,7 +81,7 @@ class MarkupReader:
         if text.strip():
             self._after_sure_call = False
 
-    def _free(self) -> Wait[None]:
+    def _read_free(self) -> Wait[None]:
         """A reply as the model writes it unprompted."""
         if not self._in_thought:
             yield from self._opening_spans()
@@ -86,7 +89,8 @@ class MarkupReader:
         while True:
             if at_start:
                 yield from self._scanner.until(NOT_BLANK, self._text)
-                if syntax := (yield from self._leading_call()):
+                syntax = yield from self._leading_call()
+                if syntax:
                     at_start = yield from self._call(syntax)
                     continue
             found = yield from self._scanner.until(self._markers.any, self._text)
@@ -103,7 +107,7 @@ class MarkupReader:
             else:
                 yield from self._span(getattr(self._family, name))
 
-    def _forced(self) -> Wait[None]:
+    def _read_forced(self) -> Wait[None]:
         """Under a tool grammar, everything after the reasoning is calls."""
         yield from self._opening_spans()
         pieces: list[str] = []
@@ -143,7 +147,7 @@ class MarkupReader:
         for syntax in self._markers.calls:
             if syntax.anywhere:
                 continue
-            # Or the first word of every answer would be held back.
+            # A head that starts with a bare name would match any word, and hold back the start of every answer.
             if syntax.head.startswith(NAMED) and not (yield from self._scanner.begins_with(self._tools.names)):
                 continue
             if (yield from self._scanner.peek(marker(syntax.head))):
@@ -161,12 +165,12 @@ class MarkupReader:
         if not self._tools.names or not (sure or offered or syntax.tags):
             self._text(self._scanner.take(len(head.group()) or 1))
             return False
-        pieces = [self._scanner.take(len(head.group()))]
-        layout: list[str] = []
-        first = yield from self._scanner.until(NOT_BLANK, layout.append)
+        head_text = self._scanner.take(len(head.group()))
+        whitespace: list[str] = []
+        first = yield from self._scanner.until(NOT_BLANK, whitespace.append)
         if syntax.tags and first and first.group() != "{":
-            return (yield from self._tagged_call(syntax, syntax.tags, name, pieces[0], "".join(layout), sure))
-        return (yield from self._json_call(syntax, name, pieces + layout, sure))
+            return (yield from self._tagged_call(syntax, syntax.tags, name, head_text, "".join(whitespace), sure))
+        return (yield from self._json_call(syntax, name, [head_text, *whitespace], sure))
 
     def _json_call(self, syntax: CallSyntax, name: str | None, pieces: list[str], sure: bool) -> Wait[bool]:
         value = yield from self._scanner.json()
@@ -175,7 +179,8 @@ class MarkupReader:
         foot = yield from self._scanner.accept(_foot(syntax))
         text = "".join([*pieces, value])
         if foot is not None:
-            return self._emit("".join([text, *blank, foot]), read_json(name, value or "{}", self._tools, sure), sure)
+            calls = read_json(name, value or "{}", self._tools, sure)
+            return self._emit("".join([text, *blank, foot]), calls, sure)
         if syntax.needs_foot:
             ended = False
         elif not following:
@@ -184,13 +189,16 @@ class MarkupReader:
             ended = bool((yield from self._scanner.peek(self._markers.any)))
         else:
             ended = following.group() not in _MORE_JSON
-        is_call = self._emit(text, read_json(name, value, self._tools, sure) if ended else [], sure)
+        calls = read_json(name, value, self._tools, sure) if ended else []
+        is_call = self._emit(text, calls, sure)
         self._text("".join(blank))
         return is_call
 
-    def _tagged_call(self, syntax: CallSyntax, tags: Tags, name: str, head: str, layout: str, sure: bool) -> Wait[bool]:
+    def _tagged_call(
+        self, syntax: CallSyntax, tags: Tags, name: str, head: str, whitespace: str, sure: bool
+    ) -> Wait[bool]:
         extent = yield from scan_extent(self._scanner, syntax, tags, eager=self._in_thought)
-        body = layout + extent.body
+        body = whitespace + extent.body
         calls = []
         if extent.foot:
             with suppress(ValueError, RecursionError):

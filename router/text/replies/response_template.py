@@ -1,16 +1,20 @@
 """Reads replies by a tokenizer's own `response_template`, for formats that no family describes."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 import regex
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
+from router.json_types import Json, JsonValue
 from router.text.replies.calls import Part, ToolCall, Tools, unpack
 from router.text.replies.markup import Markup, Thought
 from router.text.replies.regions import Field, Segment, Splitter, template_of
 from router.text.replies.spelled import read_spelled
 from router.text.replies.values import Number
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # response templates use all three names
 _DECIMAL = regex.compile(r"-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?")
@@ -21,7 +25,7 @@ def _holds_calls(field: str | None) -> bool:
 
 
 class ResponseTemplate:
-    def __init__(self, template: dict, family: Markup) -> None:
+    def __init__(self, template: Json, family: Markup) -> None:
         """family: says how to spell what a grammar forces, which a response template does not."""
         self.fields: dict[str, Field] = template["fields"]
         self.family = family
@@ -35,7 +39,7 @@ class ResponseTemplate:
         self._forced = template_of(prose | {"tool_calls": {"open_pattern": r"\S"}})
 
     @classmethod
-    def of(cls, tokenizer: Any, family: Markup) -> "ResponseTemplate | None":
+    def of(cls, tokenizer: "PreTrainedTokenizerBase", family: Markup) -> "ResponseTemplate | None":
         """None where there is none, or where the family has the same markers: its reader also takes slips."""
         template = getattr(tokenizer, "response_template", None)
         if not template:
@@ -49,9 +53,9 @@ class ResponseTemplate:
         return None if own._is_covered() else own
 
     def _is_covered(self) -> bool:
-        tags = regex.findall(
-            r"<[^<>\s()]+>|\[[A-Z_/]+\]", "\n".join(self.patterns()).replace("(?P<", "").replace("\\", "")
-        )
+        """Whether the family's markup has all of this template's tags."""
+        source = "\n".join(self.patterns()).replace("(?P<", "").replace("\\", "")
+        tags = regex.findall(r"<[^<>\s()]+>|\[[A-Z_/]+\]", source)
         known = "\n".join(self.family.patterns()).replace("\\", "")
         content = self.fields.get("content", {})
         turn_end = _delimiter(content, "close").replace("\\", "")
@@ -64,7 +68,9 @@ class ResponseTemplate:
     def thought(self) -> Thought:
         """From the template, where that gives literals."""
         for name in REASONING:
-            opening, closing = (self.fields.get(name, {}).get(side) for side in ("open", "close"))
+            field = self.fields.get(name, {})
+            opening = field.get("open")
+            closing = field.get("close")
             if opening and closing:
                 first = [side if isinstance(side, str) else side[0] for side in (opening, closing)]
                 return self.family.thought._replace(open=first[0], close=first[1])
@@ -91,25 +97,25 @@ class TemplateReader:
     def finish(self, cut_off: bool = False) -> list[Part]:
         return self._parts(self._splitter.split("", last=True))
 
-    def _parts(self, pieces: list[Segment]) -> list[Part]:
+    def _parts(self, segments: list[Segment]) -> list[Part]:
         parts = []
-        for piece in pieces:
-            if _holds_calls(piece.field):
-                self._region.append(piece)
-                if piece.kind == "close":
+        for segment in segments:
+            if _holds_calls(segment.field):
+                self._region.append(segment)
+                if segment.kind == "close":
                     parts.append(self._end_call())
-            elif piece.field in REASONING:
-                parts.append(Part("reasoning" if piece.kind == "text" else "thought", piece.text))
-            elif piece.kind == "text":
-                parts.append(Part("content", piece.text))
+            elif segment.field in REASONING:
+                parts.append(Part("reasoning" if segment.kind == "text" else "thought", segment.text))
+            elif segment.kind == "text":
+                parts.append(Part("content", segment.text))
             else:
-                parts.append(Part("answer" if piece.kind == "open" else "markup", piece.text))
+                parts.append(Part("answer" if segment.kind == "open" else "markup", segment.text))
         return parts
 
     def _end_call(self) -> Part:
         region = self._region
         self._region = []
-        text = "".join(piece.text for piece in region)
+        text = "".join(segment.text for segment in region)
         family = self._template.family
         if self._forced:
             calls = read_spelled(family.spelling, text.removeprefix(family.thought.resume), self._tools)
@@ -118,17 +124,20 @@ class TemplateReader:
         return Part("calls", text, tuple(calls)) if calls else Part("content", text)
 
 
-def _read_region(field: Field, pieces: list[Segment], tools: Tools) -> list[ToolCall]:
-    text = "".join(piece.text for piece in pieces)
+def _read_region(field: Field, segments: list[Segment], tools: Tools) -> list[ToolCall]:
+    text = "".join(segment.text for segment in segments)
     options = field.get("content_args", {})
     is_text = field.get("content") in ("xml-inline", "kv-lines") and "value_parser_by" not in options
     try:
-        if field.get("content") == "xml-inline" and not _all_tags(field, pieces):
+        if field.get("content") == "xml-inline" and not _all_tags(field, segments):
             return []
         found = parse_response(text, template_of({"calls": field | {"repeats": True}}), prefix="")["calls"]
         written = {float(number): number for number in _DECIMAL.findall(text)}
         calls = []
-        for item in (item for value in found for item in (value if isinstance(value, list) else [value])):
+        items = []
+        for value in found:
+            items += value if isinstance(value, list) else [value]
+        for item in items:
             name, arguments = unpack(_as_written(item, written), tools)
             if is_text:
                 cast = tools.parameters(name).cast
@@ -139,7 +148,7 @@ def _read_region(field: Field, pieces: list[Segment], tools: Tools) -> list[Tool
         return []  # the model chose the shape of the data, so any of these only says that it is no call
 
 
-def _as_written(value: Any, written: dict[float, str]) -> Any:
+def _as_written(value: JsonValue, written: dict[float, str]) -> JsonValue:
     """Gives floats back the digits that transformers' parser rounded away."""
     if isinstance(value, dict):
         return {key: _as_written(item, written) for key, item in value.items()}
@@ -148,11 +157,11 @@ def _as_written(value: Any, written: dict[float, str]) -> Any:
     return Number(written[value]) if isinstance(value, float) and value in written else value
 
 
-def _all_tags(field: Field, pieces: list[Segment]) -> bool:
+def _all_tags(field: Field, segments: list[Segment]) -> bool:
     """transformers skips what its tag pattern misses, which would pass a cut-off call with an argument short."""
-    if not pieces[-1].text and ("close" in field or "close_pattern" in field):
+    if not segments[-1].text and ("close" in field or "close_pattern" in field):
         return False
-    body = "".join(piece.text for piece in pieces if piece.kind == "text")
+    body = "".join(segment.text for segment in segments if segment.kind == "text")
     rest = regex.sub(field["content_args"]["tag_pattern"], "", body, flags=regex.DOTALL)
     return not regex.sub(r"<[^<>]*>", "", rest).strip()
 

@@ -104,7 +104,10 @@ class Scanner:
             return ""
         pieces: list[str] = []
         depth = 0
-        while (found := (yield from self.until(_JSON_STRUCTURE, pieces.append))) and found.group() not in "<`":
+        while True:
+            found = yield from self.until(_JSON_STRUCTURE, pieces.append)
+            if not found or found.group() in "<`":
+                break
             pieces.append(self.take(1))
             if found.group() == '"':
                 yield from self._rest_of_string(pieces.append)

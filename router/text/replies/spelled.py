@@ -1,4 +1,4 @@
-"""Reads calls that a grammar spelled. It left no doubt where a value ends, so a marker inside one does no harm."""
+"""Reads tool calls that a grammar forced. The grammar fixed where each value ends, so a value may hold a marker."""
 
 import json
 
@@ -15,7 +15,7 @@ _BLANK = regex.compile(r"\s*+")
 
 
 def read_spelled(spelling: Spelling, text: str, tools: Tools) -> list[ToolCall]:
-    """An empty list: the text was cut off."""
+    """The calls, or an empty list if the text was cut off."""
 
     def loose(literal: str) -> str:
         return r"\s*+" + regex.escape(literal.strip()).replace(ID, spelling.id_pattern) + r"\s*+"
@@ -68,7 +68,8 @@ class _Tagged:
             if (name, key) not in self._values:
                 self._values[name, key] = value_of(parameters, key)
             value, end = self._value(self._values[name, key], parameters, key, text, opening.end())
-            if not (closing := self._closing.match(text, end)):
+            closing = self._closing.match(text, end)
+            if not closing:
                 raise ValueError("cut off")
             members.append(f"{dumps(key)}: {value}")
             at = closing.end()

@@ -6,8 +6,9 @@ that it may be, and the rest, which is JSON. Where that cannot be done exactly, 
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from router.json_types import Json, JsonValue
 from router.text.replies.markup import NAME
 from router.text.replies.parameters import Parameters
 
@@ -27,9 +28,11 @@ class Inexact(Exception):
 
 
 class Value(NamedTuple):
-    lengths: tuple[int, int | None] | None  # the least and the most of a free string; None: it is none
+    """What one argument may be."""
+
+    lengths: tuple[int, int | None] | None  # the least and most length of a free string; None if it cannot be one
     words: list[str]  # the strings of an enum
-    others: list[dict]  # the schemas of what is no string
+    others: list[Json]  # the schemas of what is no string
 
     def admits(self, type: str) -> bool:
         """Whether any value of this type will do."""
@@ -37,7 +40,7 @@ class Value(NamedTuple):
 
 
 def arguments_of(parameters: Parameters) -> dict[str, Value]:
-    """Raises Inexact."""
+    """What each of a tool's arguments may be. Raises Inexact."""
     schema = parameters.schema
     properties = schema.get("properties", {})
     required = schema.get("required", [])
@@ -56,10 +59,10 @@ def arguments_of(parameters: Parameters) -> dict[str, Value]:
 
 
 def value_of(parameters: Parameters, key: str) -> Value:
-    """Raises Inexact."""
+    """What the argument `key` may be. Raises Inexact."""
     lengths = []
     words: list[str] = []
-    others: list[dict] = []
+    others: list[Json] = []
     for branch in _branches(parameters, parameters.schema["properties"][key]):
         keywords = _keywords(branch)
         type = branch.get("type")
@@ -69,7 +72,8 @@ def value_of(parameters: Parameters, key: str) -> Value:
                 raise Inexact
             if type in (None, "string"):
                 words += [option for option in options if isinstance(option, str)]
-            if type != "string" and (rest := [option for option in options if not isinstance(option, str)]):
+            rest = [option for option in options if not isinstance(option, str)]
+            if type != "string" and rest:
                 others.append({"type": type, "enum": rest} if type else {"enum": rest})
         elif type not in (None, "string"):
             others.append(branch)
@@ -80,26 +84,27 @@ def value_of(parameters: Parameters, key: str) -> Value:
     if not lengths:
         if not (words or others):
             raise Inexact
-        return Value(None, words, others)
+        return Value(lengths=None, words=words, others=others)
     # Free text may look like any other value, and is then read as one. So that value must need no check.
     is_bounded = lengths != [(0, None)]
     for other in others:
-        if (other.get("type") != "null" and (is_bounded or _keywords(other) != {"type"})) or "enum" in other:
+        needs_check = other.get("type") != "null" and (is_bounded or _keywords(other) != {"type"})
+        if needs_check or "enum" in other:
             raise Inexact
     if len(lengths) > 1 or words:
         raise Inexact
-    return Value(lengths[0], [], others)
+    return Value(lengths=lengths[0], words=[], others=others)
 
 
-def standalone(parameters: Parameters, others: list[dict]) -> dict:
+def standalone(parameters: Parameters, others: list[Json]) -> Json:
     """One schema for `others`, with the definitions that they may refer to."""
-    schema: dict[str, Any] = {"anyOf": others}
+    schema: Json = {"anyOf": others}
     if '"$ref"' in json.dumps(others):
         schema |= {key: parameters.schema[key] for key in _DEFINITIONS if key in parameters.schema}
     return schema
 
 
-def _branches(parameters: Parameters, schema: Any) -> list[dict]:
+def _branches(parameters: Parameters, schema: JsonValue) -> list[Json]:
     """Schemas of at most one type each, of which a value must fit one. A `oneOf` that may overlap is refused anyway."""
     branches = []
     queue = [schema]
@@ -121,7 +126,7 @@ def _branches(parameters: Parameters, schema: Any) -> list[dict]:
     return branches
 
 
-def _lengths(schema: dict) -> tuple[int, int | None]:
+def _lengths(schema: Json) -> tuple[int, int | None]:
     least = schema.get("minLength", 0)
     most = schema.get("maxLength")
     if type(least) is not int or not 0 <= least <= MAX_MIN_LENGTH:
@@ -131,6 +136,6 @@ def _lengths(schema: dict) -> tuple[int, int | None]:
     return least, most
 
 
-def _keywords(schema: dict) -> set[str]:
-    """Those that may constrain a value."""
+def _keywords(schema: Json) -> set[str]:
+    """The schema's keywords that may constrain a value."""
     return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}

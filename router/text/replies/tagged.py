@@ -5,10 +5,11 @@ reading gets that reading. A slip is mended only where the rest of the call leav
 """
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import regex
 
+from router.json_types import Json
 from router.text.replies.markup import GAP, CallSyntax, Tags
 from router.text.replies.parameters import Parameters
 from router.text.replies.scanner import Marker, Scanner, Wait, marker
@@ -29,9 +30,11 @@ class Argument(NamedTuple):
     text: str
 
 
-def landmarks(syntax: CallSyntax, tags: Tags) -> Marker:
+def call_markers(syntax: CallSyntax, tags: Tags) -> Marker:
+    """Any markup inside or after a call, with a named group for each kind."""
+    head = syntax.head if syntax.anywhere else tags.next_call + syntax.head
     return marker(
-        f"(?P<head>{syntax.head if syntax.anywhere else tags.next_call + syntax.head})|(?P<next>{tags.next_call})"
+        f"(?P<head>{head})|(?P<next>{tags.next_call})"
         f"|(?P<close>{tags.close}{GAP})?(?P<foot>{syntax.foot})|(?P<close>{tags.close})|(?P<open>{tags.open})"
     )
 
@@ -42,7 +45,7 @@ def scan_extent(scanner: Scanner, syntax: CallSyntax, tags: Tags, eager: bool) -
     A foot ends the call only once the next call or the end of the reply follows: a closing tag after it shows that it
     was part of a value. With `eager`, the first foot after a closed value is taken at once.
     """
-    wanted = landmarks(syntax, tags)
+    wanted = call_markers(syntax, tags)
     pieces: list[str] = []
     foot_at = None  # in `pieces`, the foot that ends the call unless more of a value follows
     firm = False  # that foot follows a closed value, or the head
@@ -84,9 +87,9 @@ def _blank_after(pieces: list[str], at: int) -> bool:
     return all(pieces[index].isspace() for index in range(len(pieces) - 1, at, -1))
 
 
-def read_arguments(body: str, syntax: CallSyntax, tags: Tags, parameters: Parameters) -> dict[str, Any]:
+def read_arguments(body: str, syntax: CallSyntax, tags: Tags, parameters: Parameters) -> Json:
     """Raises ValueError where the body is malformed or has two readings."""
-    quotes_call = any(found["head"] for found in landmarks(syntax, tags).whole.finditer(body))
+    quotes_call = any(found["head"] for found in call_markers(syntax, tags).whole.finditer(body))
     found = list(marker(f"{tags.open}|{tags.close}").whole.finditer(body))
     arguments = _balanced(body, found)
     if arguments is None:
@@ -99,7 +102,9 @@ def read_arguments(body: str, syntax: CallSyntax, tags: Tags, parameters: Parame
             raise ValueError("a value may have swallowed an argument")
     pairs = []
     for tag, text in arguments:
-        if text.lstrip().startswith(tag.group()[tag.group().rindex("<") :].strip()):
+        opening = tag.group()
+        last_tag = opening[opening.rindex("<") :].strip()  # an opening may be several tags, as GLM's is
+        if text.lstrip().startswith(last_tag):
             raise ValueError("the opening tag is doubled")
         if tags.padded:
             text = text.removeprefix("\n").removesuffix("\n")  # further whitespace is the value's own

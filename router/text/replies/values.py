@@ -4,7 +4,9 @@ import ast
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from router.json_types import Json, JsonValue
 
 PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 # An unclosed string runs to the end, so that no text is searched twice.
@@ -13,10 +15,12 @@ _PYTHON_ONLY = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|\b(?:True|Fa
 
 @dataclass(frozen=True)
 class Number:
+    """A JSON number, as it was written."""
+
     text: str
 
 
-def loads(text: str) -> Any:
+def loads(text: str) -> JsonValue:
     """Raises ValueError. Takes a raw new line or tab in a string, which models write in long ones."""
     try:
         return _DECODER.decode(text)
@@ -24,7 +28,7 @@ def loads(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
-def loads_python(text: str) -> Any:
+def loads_python(text: str) -> JsonValue:
     """A value as Python prints it, which is how some templates show arguments. Raises ValueError."""
     try:
         return loads(_PYTHON_ONLY.sub(lambda found: json.dumps(ast.literal_eval(found.group())), text))
@@ -32,7 +36,7 @@ def loads_python(text: str) -> Any:
         raise ValueError("not a Python value") from None
 
 
-def dumps(value: Any) -> str:
+def dumps(value: JsonValue) -> str:
     if isinstance(value, Number):
         return value.text
     if isinstance(value, dict):
@@ -42,9 +46,9 @@ def dumps(value: Any) -> str:
     return _ENCODER.encode(value)
 
 
-def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique(pairs: list[tuple[str, JsonValue]]) -> Json:
     """Raises ValueError for a key with two different values: nothing says which one was meant."""
-    members: dict[str, Any] = {}
+    members: Json = {}
     for key, value in pairs:
         if members.setdefault(key, value) != value:
             raise ValueError("a key is given twice")
