@@ -10,7 +10,7 @@ import psutil
 from benchmarks.report import Report
 from benchmarks.servers import MODEL
 from benchmarks.workers import Idle
-from lapstrake.commands.load_generator import Target, decode_rate
+from lapstrake.commands.load_generator import Target, Timing, decode_rate
 from router.api.experts import ExpertWriter
 from router.api.http import dumps
 from router.model_info import ModelInfo
@@ -40,21 +40,28 @@ def throughput(report: Report, server: serving.Server, streams: int, context: in
     router = router_process()
     batch = prompts(streams, context)
     target.run(batch, 1)
-    runs = []
-    for count in (20, 20 + 32_000 // streams):
+
+    def run(max_tokens: int) -> tuple[Timing, float]:
+        """The run's timing, and the router's CPU seconds."""
         before = sum(router.cpu_times()[:2])
-        runs.append((target.run(batch, count), sum(router.cpu_times()[:2]) - before))
-    (short, short_cpu), (long, long_cpu) = runs
-    who = f"{streams} {'streams' if stream else 'blocking'} at {context}"
+        timing = target.run(batch, max_tokens)
+        return timing, sum(router.cpu_times()[:2]) - before
+
+    short, short_cpu = run(20)
+    long, long_cpu = run(20 + 32_000 // streams)
+    label = f"{streams} {'streams' if stream else 'blocking'} at {context}"
     rate = decode_rate(short, long)
-    report.add("tokens/s", who, rate)
-    report.add("ms to advance every request by a token", who, 1000 * streams / rate)
-    report.add("router CPU per token, us", who, 1e6 * (long_cpu - short_cpu) / (long.completion_tokens - 20 * streams))
+    report.add("tokens/s", label, rate)
+    report.add("ms to advance every request by a token", label, 1000 * streams / rate)
+    report.add(
+        "router CPU per token, us", label, 1e6 * (long_cpu - short_cpu) / (long.completion_tokens - 20 * streams)
+    )
 
 
 def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> None:
     """A turn of 110 tokens after a cached context, with and without its routed experts."""
-    (history,), seconds = prompts(1, context), {False: [], True: []}  # type: ignore[var-annotated]
+    (history,) = prompts(1, context)
+    seconds: dict[bool, list[float]] = {False: [], True: []}  # by whether the experts were asked for
     server.call("/generate", {"input_ids": history, "sampling_params": {"max_new_tokens": 1}})
     for wanted in (False, True) * 40:
         body = {"input_ids": history + prompts(1, 109)[0], "sampling_params": {"max_new_tokens": 1}}
@@ -69,9 +76,21 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
 
 
 def cost_of_experts(report: Report, context: int) -> None:
-    """The router's whole work for them, alone: HTTP's noise is larger than it is."""
-    card = ModelInfo("m", "m", "", "", 24, 32, 8, 1, 1 << 17, frozenset(), {})
-    writer = ExpertWriter(card, Metrics("m", 24, 32).returned_experts)
+    """Times the router's work for a turn's routed experts without HTTP, whose noise is larger than that work."""
+    model = ModelInfo(
+        name="m",
+        source="m",
+        model_type="",
+        dtype="",
+        num_layers=24,
+        num_experts=32,
+        top_k=8,
+        vocab_size=1,
+        max_model_len=1 << 17,
+        eos_ids=frozenset(),
+        defaults={},
+    )
+    writer = ExpertWriter(model, Metrics("m", 24, 32).returned_experts)
     request = Request([1] * (context + 110), Sampling(), 1)
     request.routed_experts.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
     seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
@@ -83,9 +102,28 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
     request = Request([1], Sampling(), 1)
     spans = (Span(0, 14), Span(15, 23))
     rows = RANDOM.integers(0, 32, (tokens, 24, 8), np.uint8)
-    infos = [ShardInfo(str(span), span, "", "", "", 0, 0, 1, 0, 1, 1, 1, True, {}, {}) for span in spans]
+    infos = [
+        ShardInfo(
+            name=str(span),
+            layers=span,
+            device="",
+            dtype="",
+            backend="",
+            weight_bytes=0,
+            cache_bytes=0,
+            blocks=1,
+            states=0,
+            seq_slots=1,
+            max_step_tokens=1,
+            max_model_len=1,
+            supports_rollback=True,
+            model_identity={},
+            digests={},
+        )
+        for span in spans
+    ]
     route = tuple(Hop(ShardState(info), info.layers) for info in infos)
-    hops = [HopReport(s, None, 0, 0, 0) for s in spans]
+    hops = [HopReport(span=s, experts=None, layer_seconds=0, head_seconds=0, sent_bytes=0) for s in spans]
     began = time.perf_counter()
     for _ in range(1000):
         metrics.stepped(route, hops, rows, tokens, 0.01)

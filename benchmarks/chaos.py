@@ -9,13 +9,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import ray
 
 from benchmarks.report import Report
+from router.json_types import Json
 from shards.actor.worker import Worker
 from shards.protocol.messages import Output, Step
 from tests import oracle, serving
@@ -26,7 +27,7 @@ PROMPTS = 32
 TOKENS = 150
 
 
-class Paced(Worker):
+class PacedWorker(Worker):
     """Leaves cores free for the workers that are restarting."""
 
     def run(self, step: Step, previous: Output | None) -> Output:
@@ -34,8 +35,8 @@ class Paced(Worker):
         return super().run(step, previous)
 
 
-class Stream(NamedTuple):
-    right: bool
+class StreamResult(NamedTuple):
+    correct: bool
     times: list[float]  # of its tokens
 
 
@@ -44,26 +45,28 @@ def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
     prompts = [oracle.prompt(20 + seed, seed) for seed in range(PROMPTS)]
     truths = [oracle.greedy(folder, prompt, TOKENS) for prompt in prompts]
     shards = [{"layers": layers, "replicas": 2} for layers in ("0-4", "3-7")]
-    server = site.start("chaos", folder, shards, Paced, speculation=False)
-    choose = random.Random(0)
+    server = site.start("chaos", folder, shards, PacedWorker, speculation=False)
+    rng = random.Random(0)
     done = threading.Event()
-    moments = []
+    kill_times = []
 
-    def client(index: int) -> list[Stream]:
-        streams: list[Stream] = []
+    def client(index: int) -> list[StreamResult]:
+        streams: list[StreamResult] = []
         while not done.is_set():
             body = {"prompt": prompts[index], "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
             body |= {"return_token_ids": True, "return_routed_experts": True, "cache_salt": str(len(streams))}
             *chunks, (_, last) = [(time.monotonic(), event) for event in server.events("/v1/completions", body)]
             tokens = [token for _, chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-            right = tokens == truths[index].tokens and "sglext" in last
-            right = right and np.array_equal(np.sort(serving.rows_of(last["sglext"])), truths[index].experts)
-            streams.append(Stream(right, [at for at, _ in chunks]))
+            correct = tokens == truths[index].tokens and "sglext" in last
+            correct = correct and np.array_equal(np.sort(serving.rows_of(last["sglext"])), truths[index].experts)
+            streams.append(StreamResult(correct, [at for at, _ in chunks]))
         return streams
 
-    def victims() -> list[dict[str, Any]]:
+    def victims() -> list[Json]:
+        """The shards that run requests and have a spare."""
         ready = [shard for shard in server.shards().values() if shard["pid"] not in dead]
-        return [s for s in ready if s["running"] and sum(other["layers"] == s["layers"] for other in ready) > 1]
+        ranges = [shard["layers"] for shard in ready]
+        return [shard for shard in ready if shard["running"] and ranges.count(shard["layers"]) > 1]
 
     dead: set[int] = set()
     with ThreadPoolExecutor(STREAMS) as pool:
@@ -73,15 +76,21 @@ def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
                 time.sleep(1.5)
                 while not (found := victims()):
                     time.sleep(0.3)
-                dead.add(pid := choose.choice(found)["pid"])
+                pid = rng.choice(found)["pid"]
+                dead.add(pid)
                 os.kill(pid, signal.SIGKILL)
-                moments.append(time.monotonic())
+                kill_times.append(time.monotonic())
         finally:
             done.set()
         streams = [stream for each in clients for stream in each]
+    # [gaps, 2]: the times of two successive tokens. A kill's pause is the longest gap that overlaps the next 0.3 s.
     gaps = np.array([gap for stream in streams for gap in zip(stream.times, stream.times[1:])])
-    pauses = [np.diff(gaps[(gaps[:, 1] > at) & (gaps[:, 0] < at + 0.3)]).max(initial=0) for at in moments]
-    counts = {"kills": len(moments), "streams": len(streams), "lost or wrong": sum(not each.right for each in streams)}
+    pauses = [np.diff(gaps[(gaps[:, 1] > at) & (gaps[:, 0] < at + 0.3)]).max(initial=0) for at in kill_times]
+    counts = {
+        "kills": len(kill_times),
+        "streams": len(streams),
+        "lost or wrong": sum(not each.correct for each in streams),
+    }
     for who, value in (counts | {"requests moved": server.metric("recoveries_total")}).items():
         report.add(who, "chaos", value)
     for who, value in (
@@ -101,7 +110,7 @@ def soak(site: serving.Site, folder: Path, requests: int, report: Report) -> Non
     router = [each for each in children if "ServeReplica:soak:router" in " ".join(each.cmdline())]
     groups = {"router": router, "shards": [psutil.Process(shard["pid"]) for shard in server.shards().values()]}
 
-    def one(index: int) -> None:
+    def send(index: int) -> None:
         body = {"prompt": oracle.prompt(20 + index % 30, index), "max_tokens": 4, "return_routed_experts": True}
         if index % 10 == 0:
             server.open("/v1/completions", body | {"stream": True, "max_tokens": 200}).close()
@@ -112,7 +121,7 @@ def soak(site: serving.Site, folder: Path, requests: int, report: Report) -> Non
 
     with ThreadPoolExecutor(STREAMS) as pool:
         for end in range(requests // 5, requests + 1, requests // 5):
-            list(pool.map(one, range(end - requests // 5, end)))
+            list(pool.map(send, range(end - requests // 5, end)))
             server.wait_until_idle()  # fails unless all cache is free
             for name, processes in groups.items():
                 report.add(f"MiB in the {name}", f"after {end}", sum(p.memory_info().rss for p in processes) / 2**20)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sys
-from typing import Any
 
 import torch
 from aiohttp import web
@@ -17,15 +16,17 @@ def main(name: str, port: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     batch: list[tuple[list[int], asyncio.Future]] = []
 
-    def generate(count: int) -> None:
+    def generate(max_tokens: int) -> None:
         ids = torch.tensor([prompt for prompt, _ in batch])
-        made = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None)
+        output_ids = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, eos_token_id=None
+        )
+        usage = {"prompt_tokens": ids.shape[1], "completion_tokens": output_ids.shape[1] - ids.shape[1]}
         while batch:
-            batch.pop()[1].set_result(
-                {"prompt_tokens": ids.shape[1], "completion_tokens": made.shape[1] - ids.shape[1]}
-            )
+            _, done = batch.pop()
+            done.set_result(usage)
 
-    async def complete(request: Any) -> web.Response:
+    async def complete(request: web.Request) -> web.Response:
         body = await request.json()
         loop = asyncio.get_running_loop()
         if not batch:
@@ -35,7 +36,7 @@ def main(name: str, port: int) -> None:
         batch.append((tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, done))
         return web.Response(text=f"data: {json.dumps({'usage': await done})}\n\n")
 
-    async def models(request: Any) -> web.Response:
+    async def models(request: web.Request) -> web.Response:
         return web.json_response({"data": [{"id": name}]})
 
     app = web.Application()

@@ -52,14 +52,14 @@ def copying(target: Target, prompts: Prompts) -> dict[str, float]:
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     seconds = 0.0
-    made = 0
+    num_decoded = 0
     for passage in Prompts(prompts.source, seed=1).take(3, 200):
         ask = f"Repeat this text word for word:\n\n{tokenizer.decode(passage)}"
         chat = tokenizer.apply_chat_template([{"role": "user", "content": ask}], add_generation_prompt=True)
         timing = target.run([chat["input_ids"]], 160)
-        seconds = seconds + timing.seconds - timing.first_token_seconds[0]
-        made = made + timing.completion_tokens - 1
-    return {"decode while copying the prompt, tokens/s": made / seconds}
+        seconds += timing.seconds - timing.first_token_seconds[0]
+        num_decoded += timing.completion_tokens - 1
+    return {"decode while copying the prompt, tokens/s": num_decoded / seconds}
 
 
 def where_time_goes(target: Target, prompts: Prompts) -> dict[str, float]:
@@ -178,8 +178,9 @@ def main() -> None:
                 for server, works in started:
                     with server.running() as target:
                         target.run(prompts.take(1 if round else 4, 64), 4)  # warms it up
-                        for label, value in (pair for work in works for pair in work(target, prompts).items()):
-                            report.add(label, server.name, value)
+                        for work in works:
+                            for label, value in work(target, prompts).items():
+                                report.add(label, server.name, value)
                     report.add("peak memory so far, GiB", server.name, server.peak_bytes / 2**30)
 
 

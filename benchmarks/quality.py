@@ -8,7 +8,6 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.report import Report
 from benchmarks.servers import MODEL, THREADS
 from lapstrake.commands.load_generator import sample_text
+from router.json_types import JsonValue
 from shards.backends.batch import Batch
 from shards.protocol.messages import BLOCK
 from shards.protocol.options import ShardOptions
@@ -39,12 +39,17 @@ def by_transformers(tokens: np.ndarray, dtype: torch.dtype) -> Tensor:
 
 
 @torch.inference_mode()
-def by_lapstrake(tokens: np.ndarray, **options: Any) -> Tensor:
+def by_lapstrake(tokens: np.ndarray, **options: JsonValue) -> Tensor:
     shard = Shard(ShardOptions(MODEL, cache_gib=0.1, **options))
     backend = shard.runner.backend
     config = shard.model.config
     parts = []
-    batch = Batch(np.arange(STRETCH), np.array([0, STRETCH]), np.arange(STRETCH // BLOCK)[None], np.array([-1]))
+    batch = Batch(
+        positions=np.arange(STRETCH),
+        starts=np.array([0, STRETCH]),
+        blocks=np.arange(STRETCH // BLOCK)[None],
+        states=np.array([-1]),
+    )
     for row in tokens:
         experts = np.full((config.num_layers, STRETCH, config.top_k), -1)
         hidden = backend.run(range(config.num_layers), backend.embed(row), batch, experts, lambda: None)
@@ -77,14 +82,14 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     args = parser.parse_args()
     report = Report()
-    (text, tokens) = stretches(args.stretches)
+    text, tokens = stretches(args.stretches)
     truth = by_transformers(tokens, torch.float32)
     ours = by_lapstrake(tokens)
     report.add("bf16 from float32", "Lapstrake", divergence(truth, ours))
     report.add("bf16 from float32", "transformers", divergence(truth, by_transformers(tokens, torch.bfloat16)))
-    theirs = (
-        by_llama_cpp(args.llama_cpp / "llama-perplexity", args.gguf, text, args.stretches) if args.llama_cpp else {}
-    )
+    theirs = {}
+    if args.llama_cpp:
+        theirs = by_llama_cpp(args.llama_cpp / "llama-perplexity", args.gguf, text, args.stretches)
     for format, peer in (("int8", "q8_0"), ("int4", "q4_k_m")):
         report.add(f"{format} from bf16", "Lapstrake", divergence(ours, by_lapstrake(tokens, quantization=format)))
         if theirs:

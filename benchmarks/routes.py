@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from subprocess import PIPE, Popen
-from typing import Any
 
 import psutil
 
@@ -15,6 +14,7 @@ from benchmarks.report import Report
 from benchmarks.servers import CORES, MODEL, shards_of, token_prompts
 from benchmarks.workers import Distant, Slowed
 from lapstrake.commands.load_generator import Target
+from router.json_types import JsonValue
 from tests import serving
 
 
@@ -25,7 +25,7 @@ class Bench:
         self.report = Report()
         self.prompts = token_prompts()
 
-    def start(self, name: str, ranges: Sequence[str], pinned: bool = False, **args: Any) -> serving.Server:
+    def start(self, name: str, ranges: Sequence[str], pinned: bool = False, **args: JsonValue) -> serving.Server:
         return self.site.start(name, MODEL, shards_of(ranges, pinned), **{"dtype": "auto", "speculation": False} | args)
 
     def decode(self, server: serving.Server) -> float:
@@ -41,18 +41,20 @@ class Bench:
         )
         for who, cores in (("two cores", CORES[:2]), ("one core", CORES[:1])):
             commands = [[sys.executable, "-c", code, str(core)] for core in cores]
-            children: list[Any] = [Popen(each, stdin=PIPE, stdout=PIPE, bufsize=0) for each in commands]
+            children = [Popen(each, stdin=PIPE, stdout=PIPE, bufsize=0) for each in commands]
             for child in children:
+                assert child.stdout
                 child.stdout.readline()
             for child in children:
+                assert child.stdin
                 child.stdin.write(b"\n")
             self.report.add("float32 GFLOP/s", who, sum(float(child.communicate()[0]) for child in children))
 
     def balancing(self, factors: tuple[int, int] = (2, 1)) -> None:
         """The first shard is twice as slow as the second."""
         worker = type("Slowed", (Slowed,), {"factors": factors})
-        moving = self.start("moving", ["0-17", "6-23"], True, worker_class=worker)
-        fixed = self.start("fixed", ["0-11", "12-23"], True, worker_class=worker)
+        moving = self.start("moving", ["0-17", "6-23"], pinned=True, worker_class=worker)
+        fixed = self.start("fixed", ["0-11", "12-23"], pinned=True, worker_class=worker)
         Target(moving.url).run(self.prompts.take(4, 4), 20)  # lets the router measure
         for _ in self.rounds:
             for who, server in (("moving hand-over", moving), ("fixed middle split", fixed)):

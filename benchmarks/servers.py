@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import yaml
 
 from lapstrake.commands.load_generator import Prompts, Target, sample_text
+from router.json_types import Json, JsonValue
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 from tests.ports import free_port
@@ -33,7 +33,7 @@ def token_prompts() -> Prompts:
 class Server:
     """Some processes and the URL at which they answer."""
 
-    def __init__(self, name: str, port: int, commands: Sequence[Sequence[Any]], environment: dict[str, str]) -> None:
+    def __init__(self, name: str, port: int, commands: Sequence[Sequence[object]], environment: dict[str, str]) -> None:
         self.name = name
         self.target = Target(f"http://127.0.0.1:{port}")
         self.peak_bytes = 0
@@ -42,7 +42,8 @@ class Server:
         began = time.perf_counter()
         with self.log.open("w") as log:
             for command in commands:
-                time.sleep(0.5 * bool(self.roots))  # a later command connects to the earlier ones
+                if self.roots:
+                    time.sleep(0.5)  # a later command connects to the earlier ones
                 child = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
                 self.roots.append(psutil.Process(child.pid))
         try:
@@ -74,9 +75,8 @@ class Server:
         total = 0
         for process in self._processes():
             with suppress(psutil.Error, OSError, KeyError):
-                status = dict(
-                    line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
-                )
+                lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                status = dict(line.split(":", 1) for line in lines)
                 fallen = int(status["VmHWM"].split()[0]) - int(status["VmRSS"].split()[0])
                 total += process.memory_full_info().pss + 1024 * fallen
         self.peak_bytes = max(self.peak_bytes, total)
@@ -95,7 +95,7 @@ class Server:
         self._signal("kill")
 
 
-def shards_of(ranges: Sequence[str], pinned: bool) -> list[dict[str, Any]]:
+def shards_of(ranges: Sequence[str], pinned: bool) -> list[Json]:
     """`pinned` gives each a core of its own. Otherwise they all use every core."""
     return [
         {"layers": layers, "cache_gib": 1.0, "threads": None} | ({"cpu_affinity": [CORES[at]]} if pinned else {})
@@ -103,7 +103,7 @@ def shards_of(ranges: Sequence[str], pinned: bool) -> list[dict[str, Any]]:
     ]
 
 
-def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool = False, **args: Any) -> Server:
+def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool = False, **args: JsonValue) -> Server:
     """As users start it. Speculation is off unless asked for, since a long forced answer tends to repeat itself."""
     port = free_port()
     path = Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "serve_config.yaml"
@@ -116,7 +116,7 @@ def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool
 
 def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, options: str, rpc: bool = False) -> Server:
     port = free_port()
-    workers = [free_port() for _ in range(2 * rpc)]
+    workers = [free_port(), free_port()] if rpc else []
     worker = next(folder.glob("*rpc-server")) if rpc else None
     commands = [[worker, "-H", "127.0.0.1", "-p", each, "-t", THREADS] for each in workers]
     main = [folder / "llama-server", "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", THREADS, "-np", slots]
@@ -131,8 +131,13 @@ def vllm(python: Path) -> Server:
     folder = Source(MODEL).folder
     command = [python.with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", port, "--dtype", "bfloat16"]
     cores = ",".join(map(str, CORES))  # by default it would keep one for its front end
-    environment = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores, "VLLM_HOST_IP": "127.0.0.1",
-                   "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}  # fmt: skip
+    environment = {
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": cores,
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
     return Server("vLLM", port, [[*command, "--max-model-len", 8192]], environment)
 
 

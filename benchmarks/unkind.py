@@ -52,7 +52,7 @@ def write_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-class Stream(threading.Thread):
+class SteadyStream(threading.Thread):
     """The bystander. It notes when each of its tokens arrives."""
 
     def __init__(self, url: str) -> None:
@@ -86,7 +86,7 @@ class Stream(threading.Thread):
         return max(later - earlier for earlier, later in zip(self.times, self.times[1:]))
 
 
-class Memory(threading.Thread):
+class MemoryWatch(threading.Thread):
     """Samples the memory of all the service's processes, and ends the service where it passes the cap."""
 
     def __init__(self, server: servers.Server, cap_mib: int) -> None:
@@ -144,8 +144,8 @@ class Row(NamedTuple):
         return f"{figures}  {'met   ' if self.meets_targets else 'MISSED'}  {shares}\n    {self.outcome}"
 
 
-def measure(case: str, url: str, sender: ProcessPoolExecutor, memory: Memory) -> Row:
-    stream = Stream(url)
+def measure(case: str, url: str, sender: ProcessPoolExecutor, memory: MemoryWatch) -> Row:
+    stream = SteadyStream(url)
     stream.wait_for_token()
     memory.peak_growth = Counter()
     began = time.monotonic()
@@ -161,7 +161,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--cap-mib", type=int, default=2048, help="the growth at which the service is ended")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
+    unknown = set(args.cases) - set(CASES)
+    if unknown:
         parser.error(f"no such case: {min(unknown)}")
 
     rows = []
@@ -173,7 +174,7 @@ def main() -> None:
         try:
             with server.running() as target:
                 sender.submit(send, warm_up, target.url).result()
-                memory = Memory(server, args.cap_mib)
+                memory = MemoryWatch(server, args.cap_mib)
                 print(f"{'':<20}{'gap, s':>7}{'growth, MiB':>13}{'took, s':>9}  (growth is since the warm-up)")
                 for case in args.cases or CASES:
                     rows.append(measure(case, target.url, sender, memory))

@@ -7,11 +7,12 @@ import resource
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 
 from lapstrake.commands.load_generator import sample_text
+from router.json_types import Json
 
 CONTEXT = 131_072
 MIB = 1 << 20
@@ -21,7 +22,7 @@ GENERATE = "/generate"
 SMALL = {"prompt": "Hello", "max_tokens": 1}
 
 
-class Answer(NamedTuple):
+class ResponseSummary(NamedTuple):
     status: int
     size: int
     start: bytes
@@ -36,7 +37,7 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self.session = session
 
-    async def post(self, path: str, body: dict[str, Any] | str | AsyncIterator[bytes], *statuses: int) -> Answer:
+    async def post(self, path: str, body: Json | str | AsyncIterator[bytes], *statuses: int) -> ResponseSummary:
         """Reads the whole answer, whose status must be one of `statuses`."""
         data = json.dumps(body, separators=(",", ":")) if isinstance(body, dict) else body
         async with self.session.post(path, data=data) as response:
@@ -47,7 +48,7 @@ class Client:
                 size += len(piece)
                 assert b'data: {"error"' not in piece, piece[-500:]
         assert response.status in statuses, (response.status, start)
-        return Answer(response.status, size, start)
+        return ResponseSummary(response.status, size, start)
 
     async def another_client(self) -> str:
         began = time.monotonic()
@@ -55,7 +56,7 @@ class Client:
         return f"another client waited {time.monotonic() - began:.2f} s"
 
 
-Case = Callable[[Client], Awaitable[Any]]
+Case = Callable[[Client], Awaitable[object]]
 CASES: dict[str, Case] = {}
 
 
@@ -86,12 +87,12 @@ def token_ids(count: int) -> list[int]:
     return random.Random(0).choices(range(1000, 40_000), k=count)
 
 
-def with_schema(schema: dict[str, Any]) -> dict[str, Any]:
+def with_schema(schema: Json) -> Json:
     format = {"type": "json_schema", "json_schema": {"schema": schema}}
     return {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32, "response_format": format}
 
 
-def kept_ids(choices: int) -> dict[str, Any]:
+def kept_ids(choices: int) -> Json:
     params = {"n": choices, "max_new_tokens": 60, "ignore_eos": True, "custom_params": {"return_top_p_token_ids": True}}
     return {"text": "Hello", "sampling_params": params}
 
@@ -109,13 +110,13 @@ async def nothing(client: Client) -> str:
 
 
 @case
-async def prompt_8mib(client: Client) -> Answer:
+async def prompt_8mib(client: Client) -> ResponseSummary:
     """It comes first, so the start of the helpers' fork server counts against it."""
     return await client.post(COMPLETIONS, {"prompt": prose(8 * MIB)}, 400)
 
 
 @case
-async def message_2mib(client: Client) -> Answer:
+async def message_2mib(client: Client) -> ResponseSummary:
     return await client.post(CHAT, {"messages": [{"role": "user", "content": prose(2 * MIB)}]}, 400)
 
 
@@ -130,52 +131,52 @@ async def four_prompts_1mib(client: Client) -> str:
 
 
 @case
-async def chain_of_refs(client: Client) -> Answer:
-    chain: dict[str, Any] = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(3000)}
+async def chain_of_refs(client: Client) -> ResponseSummary:
+    chain: Json = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(3000)}
     return await client.post(CHAT, with_schema({"$defs": chain | {"d3000": {"const": 7}}, "$ref": "#/$defs/d0"}), 400)
 
 
 @case
-async def long_pattern(client: Client) -> Answer:
+async def long_pattern(client: Client) -> ResponseSummary:
     return await client.post(CHAT, with_schema({"type": "string", "pattern": "a?" * 20_000}), 400)
 
 
 @case
-async def longest_pattern(client: Client) -> Answer:
+async def longest_pattern(client: Client) -> ResponseSummary:
     """The longest that is compiled at all."""
     return await client.post(CHAT, with_schema({"type": "string", "pattern": "a?" * 2048}), 200, 400)
 
 
 @case
-async def wrong_last_id(client: Client) -> Answer:
+async def wrong_last_id(client: Client) -> ResponseSummary:
     return await client.post(COMPLETIONS, '{"prompt":[' + "1," * (4 * MIB - 8) + '"x"]}', 400)
 
 
 @case
-async def all_kept_ids(client: Client) -> Answer:
+async def all_kept_ids(client: Client) -> ResponseSummary:
     return await client.post(GENERATE, kept_ids(16), 400)
 
 
 @case
-async def most_kept_ids(client: Client) -> Answer:
+async def most_kept_ids(client: Client) -> ResponseSummary:
     """The most that `max_answer_mib` allows."""
     return await client.post(GENERATE, kept_ids(13), 200)
 
 
 @case
-async def echoed_logprobs(client: Client) -> Answer:
+async def echoed_logprobs(client: Client) -> ResponseSummary:
     body = {"prompt": token_ids(2000), "echo": True, "logprobs": 128, "n": 4, "max_tokens": 1}
     return await client.post(COMPLETIONS, body, 200)
 
 
 @case
-async def body_of_messages(client: Client) -> Answer:
+async def body_of_messages(client: Client) -> ResponseSummary:
     message = '{"role":"user","content":"a"}'
     return await client.post(CHAT, '{"messages":[' + ",".join([message] * (16 * MIB // 30)) + "]}", 400)
 
 
 @case
-async def body_of_keys(client: Client) -> Answer:
+async def body_of_keys(client: Client) -> ResponseSummary:
     keys = ",".join(f'"{key:07}":0.25' for key in range(32 * MIB // 15 - 10))
     return await client.post(COMPLETIONS, '{"prompt":"a","metadata":{' + keys + "}}", 200, 400)
 
@@ -247,7 +248,7 @@ async def repetition_penalty(client: Client) -> str:
 
 
 @case
-async def streamed_experts(client: Client) -> Answer:
+async def streamed_experts(client: Client) -> ResponseSummary:
     body = {"prompt": token_ids(32_768), "n": 16, "return_routed_experts": True, "stream": True}
     return await client.post(COMPLETIONS, body, 200)
 

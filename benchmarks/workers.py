@@ -3,13 +3,16 @@
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from shards.actor.worker import Worker
 from shards.protocol.messages import HopReport, Output, ShardInfo, Step, Token
 from shards.protocol.options import ShardOptions
+
+if TYPE_CHECKING:
+    from shards.runtime.shard import Shard
 
 
 class Distant(Worker):
@@ -23,9 +26,9 @@ class Distant(Worker):
 
 
 class Slowed(Worker):
-    """After each step it sleeps, until the step has taken `factors` times as long: the first hop's, and the others'."""
+    """Sleeps after each step, until the step has taken some factor times as long."""
 
-    factors: tuple[int, int]
+    factors: tuple[int, int]  # for a route's first hop, and for its others
 
     def run(self, step: Step, previous: Output | None) -> Output:
         output = super().run(step, previous)
@@ -40,19 +43,36 @@ class Slowed(Worker):
 class Idle(Worker):
     """Computes nothing, but passes on messages of the default model's sizes."""
 
-    def open(self, options: ShardOptions) -> Any:
+    def open(self, options: ShardOptions) -> "Shard":
         assert options.layers
         info = ShardInfo(
-            options.name, options.layers, "cpu", "bfloat16", "idle", 0, 0, 1 << 19, 0, options.max_num_seqs,
-            options.max_step_tokens, 1 << 17, True, {}, {},
-        )  # fmt: skip
-        return SimpleNamespace(info=info, runner=SimpleNamespace(step=self._pass_on, sequences={}, progress_at=None))
+            name=options.name,
+            layers=options.layers,
+            device="cpu",
+            dtype="bfloat16",
+            backend="idle",
+            weight_bytes=0,
+            cache_bytes=0,
+            blocks=1 << 19,
+            states=0,
+            seq_slots=options.max_num_seqs,
+            max_step_tokens=options.max_step_tokens,
+            max_model_len=1 << 17,
+            supports_rollback=True,
+            model_identity={},
+            digests={},
+        )
+        runner = SimpleNamespace(step=self._pass_on, sequences={}, progress_at=None)
+        return cast("Shard", SimpleNamespace(info=info, runner=runner))
 
     def _pass_on(self, step: Step, previous: Output | None) -> Output:
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
         rows = np.broadcast_to(np.arange(8, dtype=np.uint8), (tokens, len(step.span.layers), 8)).copy()
-        hops = [*(previous.hops if previous else []), HopReport(step.span, rows, 0.0, 0.0, 0)]
+        hops = [
+            *(previous.hops if previous else []),
+            HopReport(span=step.span, experts=rows, layer_seconds=0.0, head_seconds=0.0, sent_bytes=0),
+        ]
         if step.span.last < 23:
-            return Output(np.zeros((tokens, 1024), np.float32), hops, [], [])
+            return Output(hidden=np.zeros((tokens, 1024), np.float32), hops=hops, sampled=[], prompt_logprobs=[])
         sampled = [[Token(1000 + chunk.position % 1000)] * chunk.num_samples for chunk in step.chunks]
-        return Output(None, hops, sampled, [[] for _ in sampled])
+        return Output(hidden=None, hops=hops, sampled=sampled, prompt_logprobs=[[] for _ in sampled])

@@ -9,7 +9,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, VariableRefresh, VariableSort
 
 from dashboards.panels import SOURCE
-from dashboards.rows import ROWS, of
+from dashboards.rows import ROWS, selector
 
 FOLDER = Path(__file__).parent
 RULE = """\
@@ -24,7 +24,7 @@ spec:
 """
 
 
-def _choice(name: str, series: str, label: str) -> QueryVariable:
+def _variable(name: str, series: str, label: str) -> QueryVariable:
     variable = QueryVariable(name).label(name.title()).datasource(SOURCE).query(f"label_values({series}, {label})")
     return variable.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED).sort(VariableSort.ALPHABETICAL_ASC)
 
@@ -33,8 +33,8 @@ def dashboard() -> Dashboard:
     board = Dashboard("Lapstrake").uid("lapstrake").tags(["lapstrake"]).refresh("30s").time("now-30m", "now")
     board.tooltip(DashboardCursorSync.CROSSHAIR)
     board.with_variable(DatasourceVariable("datasource").label("Data source").type("prometheus"))
-    board.with_variable(_choice("model", "lapstrake_layers_uncovered", "model_name"))
-    board.with_variable(_choice("layer", of("expert_imbalance"), "layer"))
+    board.with_variable(_variable("model", "lapstrake_layers_uncovered", "model_name"))
+    board.with_variable(_variable("layer", selector("expert_imbalance"), "layer"))
     ids = count(1)
     for title, panels in ROWS.items():
         board.with_row(Row(title).id(next(ids)))

@@ -1,26 +1,24 @@
 """What the dashboard shows."""
 
-from typing import Any
-
-from dashboards.panels import Queries, figure, health, heat_grid, heat_over_time, lines
+from dashboards.panels import Panel, Queries, figure, health, heat_grid, heat_over_time, lines
 
 SHARD = "{{shard}}"
 
 
-def of(name: str, more: str = "") -> str:
+def selector(name: str, more: str = "") -> str:
     return f'lapstrake_{name}{{model_name="$model"{more}}}'
 
 
 def total(name: str) -> str:
-    return f"sum({of(name)})"
+    return f"sum({selector(name)})"
 
 
-def most(name: str, by: str = "") -> str:
-    return f"max by ({by}) ({of(name)})"
+def maximum(name: str, by: str = "") -> str:
+    return f"max by ({by}) ({selector(name)})"
 
 
 def rate(name: str, by: str = "", more: str = "") -> str:
-    return f"sum by ({by}) (rate({of(name, more)}[$__rate_interval]))"
+    return f"sum by ({by}) (rate({selector(name, more)}[$__rate_interval]))"
 
 
 def percentiles(name: str) -> Queries:
@@ -31,10 +29,10 @@ def mean(name: str, by: str = "") -> str:
     return f"{rate(f'{name}_sum', by)} / {rate(f'{name}_count', by)}"
 
 
-def overview() -> list[Any]:
+def overview() -> list[Panel]:
     return [
-        figure("Layers uncovered", "Above 0, nothing is generated.", most("layers_uncovered"), "red"),
-        figure("Layers without a spare", "Losing their shard stops all.", most("layers_without_spare"), "orange"),
+        figure("Layers uncovered", "Above 0, nothing is generated.", maximum("layers_uncovered"), "red"),
+        figure("Layers without a spare", "Losing their shard stops all.", maximum("layers_without_spare"), "orange"),
         figure("Shards up", "Workers that serve.", total("shard_up")),
         figure("Running", "Requests with a sequence slot.", total("num_requests_running")),
         figure("Waiting", "Requests in the queue.", total("num_requests_waiting"), "orange"),
@@ -42,7 +40,7 @@ def overview() -> list[Any]:
     ]
 
 
-def requests() -> list[Any]:
+def requests() -> list[Panel]:
     tokens = {"prompt": rate("prompt_tokens_total"), "generated": rate("generation_tokens_total")}
     queue = {"running": total("num_requests_running"), "waiting": total("num_requests_waiting")}
     ends = {"{{finished_reason}}": rate("request_success_total", "finished_reason")}
@@ -61,9 +59,9 @@ def requests() -> list[Any]:
     ]
 
 
-def shards() -> list[Any]:
+def shards() -> list[Panel]:
     def each(name: str) -> str:
-        return most(f"shard_{name}", "shard")
+        return maximum(f"shard_{name}", "shard")
 
     held = {f"{SHARD} first": each("first_layer"), f"{SHARD} last": each("last_layer")}
     run = {f"{SHARD} enters": each("start_layer"), f"{SHARD} hands over": each("end_layer")}
@@ -78,13 +76,13 @@ def shards() -> list[Any]:
         lines("Transfer time", "Mean time for a step to reach the shard, by two clocks.", "s", transfer),
         lines("Transfer bytes", "Activations passed on.", "Bps", {SHARD: rate("hop_sent_bytes_total", "shard")}),
         lines("Step limit", "Tokens. It falls when memory runs out.", "short", {SHARD: each("max_step_tokens")}),
-        lines("Broken links", "Between shards that both serve.", "short", {"links": most("links_broken")}),
+        lines("Broken links", "Between shards that both serve.", "short", {"links": maximum("links_broken")}),
         lines("Slowness", "Time for a layer, against the other shards'.", "none", {SHARD: each("slowness")}),
     ]
 
 
-def recoveries_and_rollouts() -> list[Any]:
-    moved = {"moved": f"sum(increase({of('recoveries_total')}[$__rate_interval]))"}
+def recoveries_and_rollouts() -> list[Panel]:
+    moved = {"moved": f"sum(increase({selector('recoveries_total')}[$__rate_interval]))"}
     experts = {kind: rate(f"routed_experts_{kind}_bytes_total") for kind in ("sent", "saved")}
     return [
         lines("Recoveries", "Requests moved off a failed route.", "short", moved),
@@ -93,19 +91,23 @@ def recoveries_and_rollouts() -> list[Any]:
     ]
 
 
-def experts() -> list[Any]:
-    load = f"sum by (layer, expert) (increase({of('expert_tokens_total')}[$__range]))"
+def experts() -> list[Panel]:
+    load = f"sum by (layer, expert) (increase({selector('expert_tokens_total')}[$__range]))"
     relative = f"{load} / on (layer) group_left () (avg by (layer) ({load}) > 0)"
     in_layer = {"{{expert}}": rate("expert_tokens_total", "expert", ', layer="$layer"')}
-    imbalance = {"{{layer}}": most("expert_imbalance", "layer")}
+    imbalance = {"{{layer}}": maximum("expert_imbalance", "layer")}
     return [
         heat_grid(
-            "Expert heatmap", "Tokens in the time range, over the layer's mean. 1 is even.", relative,
-            row="layer", column="expert", hottest=3,
+            "Expert heatmap",
+            "Tokens in the time range, over the layer's mean. 1 is even.",
+            relative,
+            row="layer",
+            column="expert",
+            hottest=3,
         ),
         heat_over_time("Experts of layer $layer", "Tokens a second.", in_layer),
         heat_over_time("Imbalance by layer", "The busiest expert's recent tokens over the mean.", imbalance),
-    ]  # fmt: skip
+    ]
 
 
 ROWS = {
