@@ -28,7 +28,8 @@ MAX_GAP_SECONDS = 0.5
 MAX_GROWTH_MIB = 512
 MAX_GROWTH_MIB_OF = {"prompt_8mib": 200}
 SAMPLE_SECONDS = 0.05
-KINDS = {"router.helpers": "helpers", ":router": "router", "ProxyActor": "proxy", ":Worker": "workers"}  # by title
+# The kind of a process, by a word in its command line.
+KINDS = {"router.api.helpers": "helpers", ":router": "router", "ProxyActor": "proxy", ":Worker": "workers"}
 
 
 def write_model(folder: Path) -> None:
