@@ -4,6 +4,8 @@ CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 # pip would take minutes to compile every module. Python compiles the few that are used, and must keep them.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# conftest.py makes the groups, and orders them.
+PARALLEL ?= --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-all lint check-deploy
@@ -12,10 +14,12 @@ serve: .venv/.serve
 	exec $(BIN)/lapstrake serve --config "$(CONFIG)"
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
+# Also the repeats of a behaviour for more cases, the cold compiles, and the checks.
 test-all: .venv/.dev
-	$(BIN)/pytest --all
+	$(BIN)/pytest --all $(PARALLEL)
+	$(BIN)/pytest --all checks
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+"""Fixtures and the choice of tests, for tests/ and checks/."""
+
 import os
 import subprocess
 from functools import cache
@@ -7,9 +9,6 @@ os.environ.update({"GOMP_SPINCOUNT": "1000", "OMP_NUM_THREADS": "1"} | dict(os.e
 
 import pytest
 from hypothesis import settings
-
-from tests import quantised
-from tests.checkpoints import build, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -21,6 +20,9 @@ def checkpoint(tmp_path_factory):
 
     Tests share it, so copy it before changing it.
     """
+    from tests import quantised  # here, so that a run without models needs no torch
+    from tests.checkpoints import build, write_checkpoint
+
     root = tmp_path_factory.mktemp("checkpoints")
 
     @cache
@@ -46,13 +48,16 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked `exhaustive` or `kernels`")
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects, and before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if "site" in item.fixturenames:
             item.add_marker("cluster")
-    # The cluster starts as late as it can, since even an idle one takes CPU time from the other tests.
-    items.sort(key=lambda item: "site" in item.fixturenames)
+        # With `--dist loadgroup`, one process gets all that shares the cluster or a file's fixtures.
+        item.add_marker(pytest.mark.xdist_group("cluster" if "site" in item.fixturenames else item.path.stem))
+    # In parallel the longest group goes first. Otherwise the cluster starts last, since an idle one takes CPU time.
+    in_parallel = hasattr(config, "workerinput")
+    items.sort(key=lambda item: "site" in item.fixturenames, reverse=in_parallel)
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])
         items[:] = filter(runs_by_default, items)
