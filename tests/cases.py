@@ -24,13 +24,17 @@ def assert_fallbacks(backend, name):
         assert part in found
 
 
-def sample(cases, always):
-    """All `cases` as parameters. Those that are not in `always` are marked exhaustive."""
+def sample(cases, always, with_cuda=()):
+    """All `cases` as parameters.
+
+    Those in `with_cuda` also run where the CUDA backend has changed. The rest, unless in `always`, are exhaustive.
+    """
+
+    def marks(case):
+        if case in always:
+            return ()
+        return pytest.mark.kernels("cuda") if case in with_cuda else pytest.mark.exhaustive
+
     cases = list(cases)
     assert all(case in cases for case in always)
-    return [
-        pytest.param(
-            *(case if isinstance(case, tuple) else [case]), marks=() if case in always else pytest.mark.exhaustive
-        )
-        for case in cases
-    ]
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=marks(case)) for case in cases]

@@ -41,10 +41,11 @@ def short(tmp_path_factory):
 
 
 # Other tests run the families of KINDS. These have what those lack.
+CHANGED = pytest.mark.kernels("cuda")
 DISTINCT = ["granitemoe", "minimax_m2", "ernie4_5_moe", "exaone_moe", "hunyuan_v1_moe", "phimoe"]
 
 
-@pytest.mark.parametrize("family", sample(MODELS, DISTINCT))
+@pytest.mark.parametrize("family", sample(MODELS, ["granitemoe", "phimoe"], with_cuda=DISTINCT))
 def test_every_family_equals_transformers(short, family):
     shard = gpu.load(short(family))
     assert_fallbacks(shard.runner.backend, family)
@@ -54,10 +55,14 @@ def test_every_family_equals_transformers(short, family):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("olmoe", dict(clip_qkv=0.8)),
+        pytest.param("olmoe", dict(clip_qkv=0.8), marks=CHANGED),
         ("deepseek_v3", dict(rope_interleave=False, kv_lora_rank=40, n_routed_experts=12, n_group=3, topk_group=2)),
-        ("kimi_k2", dict(attention_bias=True)),  # of two fused projections, only one has a bias
-        ("qwen3_next", dict(head_dim=24, linear_key_head_dim=12, linear_value_head_dim=20, num_experts_per_tok=3)),
+        pytest.param("kimi_k2", dict(attention_bias=True), marks=CHANGED),  # of two fused projections, one has a bias
+        pytest.param(
+            "qwen3_next",
+            dict(head_dim=24, linear_key_head_dim=12, linear_value_head_dim=20, num_experts_per_tok=3),
+            marks=CHANGED,
+        ),
     ],
 )
 def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
@@ -67,7 +72,9 @@ def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
     hops.assert_like_transformers(folder, route, PROMPTS[:1], count=2)
 
 
-@pytest.mark.parametrize("name", sample(quantised.NAMES, ["deepseek_v3-fp8", "glm4_moe-fp8-channel", "gpt_oss-mxfp4"]))
+@pytest.mark.parametrize(
+    "name", sample(quantised.NAMES, ["deepseek_v3-fp8", "gpt_oss-mxfp4"], ["glm4_moe-fp8-channel"])
+)
 def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
     head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
     assert not tail.runner.backend.fallbacks
@@ -76,7 +83,7 @@ def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint
     hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", sample(KINDS, ["qwen3_5_moe"], with_cuda=KINDS))
 def test_padding_touches_no_request_and_steps_of_one_shape_share_a_graph(short, family):
     shard, prompts = gpu.load(short(family)), [oracle.prompt(length) for length in (5, 2, 14)]
     stage = shard.runner.backend.stage
@@ -111,7 +118,11 @@ def test_a_window_wraps_around_its_ring(short):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    sample(product(KINDS, ["bfloat16", "float16"]), [*product(KINDS, ["bfloat16"]), ("gpt_oss", "float16")]),
+    sample(
+        product(KINDS, ["bfloat16", "float16"]),
+        [("deepseek_v3", "bfloat16"), ("gpt_oss", "float16")],
+        with_cuda=[*product(KINDS, ["bfloat16"])],
+    ),
 )
 def test_half_precision_stays_near_transformers(short, family, dtype):
     truth = oracle.greedy(short(family), PROMPTS[0], 1)
@@ -129,12 +140,12 @@ def test_bfloat16_chooses_the_experts_that_float32_does_also_after_an_update(tmp
     routers.assert_routes_like_float32(second, shard, tokens=8)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", sample(KINDS, ["deepseek_v3"], with_cuda=KINDS))
 def test_a_row_that_is_not_finite_reaches_no_other_request(short, family):
     poison.assert_contained(short(family), gpu.load(short(family)), torch.nan)
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2_moe", marks=CHANGED), "deepseek_v3"])
 def test_some_rows_are_forced_and_the_rest_routed(short, family):
     folder = short(family)
     forced = (oracle.greedy(folder, PROMPTS[0], 1).experts[:11] + 3) % 8

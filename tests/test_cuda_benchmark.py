@@ -8,6 +8,7 @@ from benchmarks import gpu
 from tests import hops
 
 
+@pytest.mark.kernels("cuda")  # without a GPU, Triton's interpreter takes most of a minute
 def test_it_prints_a_row_for_each_work_and_batch(checkpoint, monkeypatch, capsys):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     options = f"--device {device} --prompt 9 --new 2 --streams 1 2 --step-tokens 5 --repeats 1"
