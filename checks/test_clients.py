@@ -1,6 +1,6 @@
-"""guidellm and lm-eval, unmodified, against the default model. It runs only when it is named.
+"""guidellm and lm-eval, unmodified, against the default model.
 
-Install them apart, put them on PATH, and run `pytest checks/test_clients.py`.
+Install them apart, put them on PATH, and run `make test-all`. Installing them takes longer than CI has.
 """
 
 import json
@@ -10,6 +10,8 @@ import pytest
 
 from checks.programs import program
 from tests import serving
+
+pytestmark = pytest.mark.exhaustive
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = [
@@ -28,7 +30,7 @@ def server():
         program(name)
     shards = [{"layers": layers, "threads": None, "cache_gib": 0.5} for layers in ("0-14", "10-23")]
     with serving.site() as site:
-        yield site.start("clients", MODEL, shards, prefix="/", served_model_name=MODEL)
+        yield site.start("clients", MODEL, shards, prefix="/", quick=False, served_model_name=MODEL)
 
 
 def test_lm_eval_scores_as_its_hf_backend_does(server, tmp_path):

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import ray
 import yaml
 from ray import serve
@@ -28,6 +29,7 @@ def add_pod(cluster, group, **options):
         )
 
 
+@pytest.mark.exhaustive  # checks/test_kubernetes.py matches its shards to its pods without starting them
 def test_the_cpu_manifest_answers_from_its_nodes(tmp_path, monkeypatch):
     service = render(ROOT / "deploy/cpu")["RayService"]
     config, port = yaml.safe_load(service["spec"]["serveConfigV2"]), free_port()

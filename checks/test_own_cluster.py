@@ -102,6 +102,7 @@ def test_shards_start_on_the_cpu_where_torch_cannot_use_their_gpu(served):
         assert f"The shard {name} runs on the CPU, since torch" in output
 
 
+@pytest.mark.exhaustive  # tests/test_placement.py has the causes, and checks/test_package.py a failed start
 def test_a_placement_that_this_machine_can_never_meet_is_refused(checkpoint, tmp_path):
     args = {"model": str(checkpoint("granitemoe")), "shards": [{"layers": "0-7", "label_selector": {"rack": "b"}}]}
     (tmp_path / "serve.yaml").write_text(

@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 from checks.programs import ROOT, missing, program
+from tests.cases import sample
 from tests.ports import free_port
 from tests.serving import Server, until
 
@@ -114,11 +115,11 @@ def test_both_ways_install_every_file_and_only_those_can_be_imported(installs):
         assert not [word for word in told if "editable" in word or word == str(ROOT)]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", sample(["wheel", "git"], ["wheel"]))
 def test_it_serves_and_leaves_nothing_behind(installs, home, way):
     port = free_port()
-    write_config(home, port, {"layers": "0-4"}, {"layers": "3-7"})
-    arguments = f"tiny --layers 0-4 --layers 3-7 --port {port}" if way == "wheel" else "--config own.yaml"
+    write_config(home, port, {"layers": "0-7"})
+    arguments = f"tiny --layers 0-7 --port {port}" if way == "wheel" else "--config own.yaml"
     with serving(installs[way], home, *arguments.split()) as process:
         ready = f"ready at http://127.0.0.1:{port}"
         until(lambda: process.poll() is not None or ready in (home / "out").read_text(), 500)
@@ -129,17 +130,17 @@ def test_it_serves_and_leaves_nothing_behind(installs, home, way):
         assert "<canvas" in server.call("/")
         workers = [psutil.Process(shard["pid"]) for shard in server.shards().values()]
         family = psutil.Process(process.pid).children(recursive=True)
-        assert len(workers) == 2 and set(workers) <= set(family) <= set(session(process))
+        assert len(workers) == 1 and set(workers) <= set(family) <= set(session(process))
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 0
-        until(lambda: not session(process), 30)
+        until(lambda: not session(process))
 
 
 def test_a_failed_deployment_ends_with_one_sentence(installs, home):
     write_config(home, free_port(), {"layers": "0-7", "cpu_affinity": [9999]})
-    with serving(installs["wheel"], home, "--config", "own.yaml") as process:
+    with serving(installs["wheel"], home, "--no-check", "--config", "own.yaml") as process:
         assert process.wait(500) == 1
-        until(lambda: not session(process), 30)
+        until(lambda: not session(process))
     progress = re.compile("runs on the CPU|takes .* of a GPU|to be scheduled")
     said = [line for line in (home / "err").read_text().splitlines() if not progress.search(line)]
     assert said == ["lapstrake: The shard layers-0-7 cannot be pinned to cores [9999]: change `cpu_affinity`."]

@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 from checks.programs import ROOT, program, run, running
+from tests import workers
 from tests.ports import free_port
-from tests.serving import Server, site, until
+from tests.serving import Server, stopped_replica, until, write_toy_model
 
 KEY, FOLDER = "key-of-the-check", ROOT / "dashboards"
 BOARD = json.loads((FOLDER / "lapstrake.json").read_text())
@@ -53,34 +54,46 @@ def write_config(folder, port):
     shutil.copy(FOLDER / "alerts.yaml", folder)
 
 
-def traffic_with_a_kill(server):
+def traffic_with_a_kill(server, prometheus):
     """Returns the name of the shard that was killed under a stream."""
     body = {"prompt": "The planks of the hull overlap. " * 3, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     for _ in range(3):
         server.call("/v1/completions", body | {"return_routed_experts": True, "routed_experts_start_len": 40})
-    stream = server.events("/v1/completions", body | {"max_tokens": 3000, "temperature": 1, "seed": 0})
+    stream = server.events("/v1/completions", body | {"max_tokens": workers.ENDLESS})
     next(stream)
     (victim,) = [shard for shard in server.shards().values() if shard["running"] and shard["layers"] == [3, 7]]
-    os.kill(victim["pid"], signal.SIGKILL)
-    until(lambda: next(stream) and server.metric("recovery_pause_seconds_count"))
-    stream.close()
+    with stopped_replica("watched", victim["shard"]):  # or the shard might be back before a scrape
+        os.kill(victim["pid"], signal.SIGKILL)
+        until(lambda: next(stream) and server.metric("recovery_pause_seconds_count"))
+        stream.close()
+        prometheus.wait_for_series('ALERTS{alertname="LapstrakeShardDown"}')
     return victim["shard"]
 
 
 @pytest.fixture(scope="module")
-def watched(checkpoint, tmp_path_factory):
+def watched(site, tmp_path_factory):
     binary, folder, port = program("prometheus"), tmp_path_factory.mktemp("prometheus"), free_port()
     command = binary, "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}"
-    with site({"LAPSTRAKE_API_KEY": KEY}) as cluster:
-        server = cluster.start("watched", checkpoint("qwen3_moe"), ["0-4", "3-7", "3-7"], prefix="/", key=KEY)
-        write_config(folder, cluster.port)
-        with running(folder / "prometheus.log", *command) as lives:
-            prometheus = Prometheus(f"http://127.0.0.1:{port}")
-            until(lambda: lives() and answers(prometheus))
-            prometheus.wait_for_series("sum(lapstrake_shard_up) == 3")
-            victim = traffic_with_a_kill(server)
-            prometheus.wait_for_series('lapstrake_request_success_total{finished_reason="abort"} == 1')
-            yield server, prometheus, victim
+    node = site.add_node({"LAPSTRAKE_API_KEY": KEY}, watched=1)
+    server = site.start(
+        "watched",
+        write_toy_model(folder / "model"),
+        ["0-4", "3-7", {"layers": "3-7", "name": "spare"}],
+        workers.Toy,
+        prefix="/",
+        key=KEY,
+        router={"resources": {"watched": 1}},
+    )
+    write_config(folder, site.port)
+    with running(folder / "prometheus.log", *command) as lives:
+        prometheus = Prometheus(f"http://127.0.0.1:{port}")
+        until(lambda: lives() and answers(prometheus))
+        prometheus.wait_for_series("sum(lapstrake_shard_up) == 3")
+        victim = traffic_with_a_kill(server, prometheus)
+        prometheus.wait_for_series('lapstrake_request_success_total{finished_reason="abort"} == 1')
+        yield server, prometheus, victim
+    site.stop("watched")
+    site.cluster.remove_node(node)
 
 
 @pytest.mark.parametrize("title", PANELS)

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import signal
 import time
 import urllib.error
 import urllib.request
@@ -17,22 +18,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
 
-from lapstrake import own_cluster
-from lapstrake.graph import assemble
+from lapstrake import graph, own_cluster
 from lapstrake.settings import Settings
 from shards.actor.worker import Worker
+from tests import quick_start, workers
+from tests.checkpoints import build, write_checkpoint
 from tests.ports import free_port
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 ON_HEAD = {"resources": {"node:__internal_head__": 0.01}}
 
 
-def until(condition, seconds=120):
-    """The condition's first true value."""
+def until(condition, seconds=300):
+    """The condition's first true value. The limit only ends a test that has already failed."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(0.2)
     return value
 
 
@@ -46,7 +48,7 @@ class Server:
         key = self.key if key is None else key
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         try:
-            return OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=300)
+            return OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=900)
         except urllib.error.HTTPError as response:
             return response
 
@@ -74,7 +76,7 @@ class Server:
         until(lambda: len(self.shards()) == count)
 
     def wait_until_idle(self):
-        until(lambda: not any(shard["running"] or shard["cache_used"] for shard in self.shards().values()), 30)
+        until(lambda: not any(shard["running"] or shard["cache_used"] for shard in self.shards().values()))
 
     def metric(self, name, **labels):
         """The sum of the matching series."""
@@ -90,12 +92,14 @@ class Site:
     def __init__(self, cluster, port):
         self.cluster, self.port = cluster, port
 
-    def start(self, name, folder, ranges, worker_class=Worker, prefix=None, key=None, wait=True, **args):
-        """`ranges` holds "0-4", or a shard's settings."""
+    def start(self, name, folder, ranges, worker_class=Worker, prefix=None, key=None, wait=True, quick=True, **args):
+        """`ranges` holds "0-4", or a shard's settings. Without `quick`, the router imports all that it does in use."""
         shards = [{"layers": each} if isinstance(each, str) else each for each in ranges]
         shards = [{"device": "cpu", "threads": 1, "cache_gib": 0.02} | shard for shard in shards]
         args = {"model": str(folder), "served_model_name": name, "dtype": "float32", "shards": shards} | args
+        args.setdefault("recovery_timeout_s", 900)  # however slowly a worker starts again
         prefix = prefix or f"/{name}"
+        assemble = quick_start.assemble if quick else graph.assemble
         target = serve.RunTarget(assemble(Settings.read(args), worker_class), name, prefix)
         serve.run_many([target], wait_for_applications_running=wait)
         server = Server(f"http://127.0.0.1:{self.port}{prefix.rstrip('/')}", key)
@@ -135,6 +139,27 @@ def site(environment=None, **head):
 def rows_of(fields):
     """Routed experts in SGLang's form."""
     return np.frombuffer(base64.b64decode(fields["routed_experts"]), "<i4").reshape(fields["routed_experts_shape"])
+
+
+def write_toy_model(folder, number=1):
+    """For `workers.Toy`. The router reads its tokenizer and its shape, and `number` stands for its weights."""
+    config, tensors = build("mixtral", num_experts_per_tok=1, max_position_embeddings=workers.TOY_CONTEXT)
+    write_checkpoint(folder, config, tensors)
+    (folder / "toy.json").write_text(json.dumps(number))
+    return folder
+
+
+@contextmanager
+def stopped_replica(app, deployment):
+    """Inside this block, the shard's replica neither kills its worker nor starts another."""
+    details = serve.context._get_global_client().get_serve_details()
+    (replica,) = details["applications"][app]["deployments"][deployment]["replicas"]
+    pid = replica["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def kill_router(app):

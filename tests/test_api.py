@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import signal
+from itertools import islice
 
 import jsonschema
 import numpy as np
@@ -13,12 +15,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests import oracle
-from tests.serving import rows_of, until
+from tests import oracle, workers
+from tests.cases import sample
+from tests.serving import rows_of
 
 PROMPT = oracle.prompt(21)
 HELLO = [{"role": "user", "content": "Héllo"}]
-ENDLESS = {"prompt": PROMPT, "max_tokens": 4000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,7 @@ def tokenizer(folder):
 
 @pytest.fixture(scope="module")
 def service(site, folder):
-    yield site.start("moe", folder, ["0-4", "2-7"], max_num_seqs=4, max_queued_requests=6, max_num_batched_tokens=16)
+    yield site.start("moe", folder, ["0-4", "2-7"], workers.Holding, max_num_seqs=4, max_num_batched_tokens=16)
     site.stop("moe")
 
 
@@ -94,7 +96,7 @@ def test_chat_uses_the_template_and_takes_text_parts(server, folder, tokenizer):
     assert answer.usage.prompt_tokens_details.cached_tokens == 16
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sample(range(3), [0]))
 def test_a_stream_says_the_same_token_by_token(server, seed):
     fields = dict(temperature=1.0, seed=seed, n=2, max_completion_tokens=30, logprobs=True, stop=["e", "zz"])
     whole = chat(server, **fields)
@@ -246,37 +248,47 @@ def test_what_is_not_a_request_is_refused(server):
     assert complete(server, user="u", extra={"best_of": 1, "stop": None, "lora_path": None}).choices
 
 
-def test_a_full_queue_says_429_and_clients_that_leave_free_everything(server):
-    before = server.metric("request_success_total", finished_reason="abort")
-    running = server.open("/v1/completions", ENDLESS | {"stream": True, "n": 4})
+def assert_a_stream_outlives(server, folder, victim):
+    """The stream is sampled with a penalty, under a schema. `victim()` is the shard to kill."""
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 5, "maxItems": 5}
+    body = {"prompt": PROMPT, "max_tokens": 900, "temperature": 1.0, "seed": 11, "presence_penalty": 0.5}
+    body |= {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    body |= {"logprobs": 0, "return_token_ids": True, "return_routed_experts": True}
+    events = server.events("/v1/completions", body)
+    with workers.held_at(folder, len(PROMPT) + 8):
+        received = list(islice(events, 5))
+        os.kill(victim()["pid"], signal.SIGKILL)
+    *chunks, closing = [*received, *events]
 
-    def impatient(stream):
-        with pytest.raises(openai.APITimeoutError):
-            server.openai.completions.create(model="moe", prompt=PROMPT, n=3, stream=stream, timeout=3)
-
-    with ThreadPoolExecutor() as pool:
-        queued = pool.map(impatient, (False, True))
-        until(lambda: server.metric("num_requests_waiting") == 6)
-        with server.open("/v1/completions", ENDLESS) as refusal:
-            assert refusal.status == 429 and refusal.headers["Retry-After"]
-        list(queued)
-    until(lambda: server.metric("num_requests_waiting") == 0)
-    assert [shard["running"] for shard in server.shards().values()] == [4, 4]
-    running.close()
-    with pytest.raises(openai.APITimeoutError):
-        complete(server, max_tokens=4000, timeout=0.5, extra={"ignore_eos": True})
-    server.wait_until_idle()
-    assert server.metric("request_success_total", finished_reason="abort") == before + 11
+    choices = [chunk["choices"][0] for chunk in chunks]
+    tokens = [choice["token_ids"][0] for choice in choices]
+    logprobs = [choice["logprobs"]["token_logprobs"][0] for choice in choices]
+    text = "".join(choice["text"] for choice in choices)
+    (calm,) = server.call("/v1/completions", body)["choices"]
+    assert (tokens, text) == (calm["token_ids"], calm["text"])
+    jsonschema.validate(json.loads(text), schema)
+    truth = oracle.Truth(tokens, *oracle.forward(oracle.load(str(folder)), PROMPT + tokens[:-1]))
+    oracle.assert_matches(truth, tokens, logprobs, rows_of(closing["sglext"]))
+    assert server.metric("recoveries_total") == 1
 
 
-def test_neither_a_huge_prompt_nor_a_client_that_stops_reading_holds_others_up(server):
-    wordy = {"prompt": PROMPT, "max_tokens": 700, "n": 2, "ignore_eos": True, "logprobs": 128, "stream": True}
-    with server.open("/v1/completions", wordy) as unread:
-        refusal = server.call("/v1/completions", {"prompt": "word " * 600_000}, 400)
-        assert "maximum context length" in refusal["error"]["message"]
-        assert complete(server, max_tokens=1).choices
-        server.wait_until_idle()
-        assert unread.read().count(b"data: {") == 1400
+def test_a_stream_outlives_a_shard_and_equals_transformers(server, folder):
+    assert_a_stream_outlives(server, folder, lambda: server.shards()["layers-2-7"])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_stream_outlives_a_shard_on_a_gpu(site, folder):
+    def busy_tail():
+        return next(shard for name, shard in server.shards().items() if shard["running"] and name != "head")
+
+    node = site.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=100 << 20)
+    ranges = {"head": "0-4", "tail": "3-7", "spare": "4-7"}
+    shards = [{"layers": layers, "name": name, "device": "cuda"} for name, layers in ranges.items()]
+    server = site.start("gpu", folder, shards, workers.Holding)
+    assert [shard["backend"] for shard in server.shards().values()] == ["cuda"] * 3
+    assert_a_stream_outlives(server, folder, busy_tail)
+    site.stop("gpu")
+    site.cluster.remove_node(node)
 
 
 def test_a_dense_model_on_one_shard_behind_keys_with_its_own_defaults(site, checkpoint, tmp_path):

@@ -1,6 +1,9 @@
 """The default model, as the default config serves it."""
 
 import json
+import os
+import signal
+from itertools import islice
 from pathlib import Path
 
 import pydantic
@@ -10,8 +13,13 @@ import torch
 from benchmarks import quality
 from lapstrake.cli import main
 from lapstrake.config_file import read_config
+from lapstrake.model.info import read_model
+from lapstrake.settings import Settings
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
+from tests import workers
+from tests.cases import sample
+from tests.hub_cache import shared_blob_copy
 
 ARGS = read_config(Path(__file__).parent.parent / "serve_config.yaml")["applications"][0]["args"]
 WEATHER = {
@@ -29,6 +37,7 @@ def downloaded():
         pytest.skip(f"the hub cannot supply the model: {error}")
 
 
+@pytest.mark.exhaustive  # tests/test_precision.py asks the same of every family
 def test_bfloat16_is_as_close_to_float32_as_transformers_own():
     _, tokens = quality.stretches(1)
     truth = quality.by_transformers(tokens, torch.float32)
@@ -37,12 +46,32 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_own():
 
 
 class TestServed:
+    """From a hub cache with shared blobs, as a download from the real hub leaves it."""
+
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls, site):
-        shards = [shard | {"threads": None, "cache_gib": 0.25} for shard in ARGS["shards"]]
-        yield site.start("granite", ARGS["model"], shards, dtype=ARGS["dtype"])
+    def cache(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("hub")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def start(cls, site, cache):
+        read_model(Settings.read(ARGS))  # fetches the tokenizer's files
+        weights = shared_blob_copy(ARGS["model"], cache) / "model.safetensors"
+        assert weights.resolve().is_relative_to(cache / "blobs")
+        node = site.add_node({"HF_HUB_CACHE": str(cache), "HOLD_FOLDER": str(cache)}, hub=3)
+        on_node = {"resources": {"hub": 1}}
+        shards = [shard | on_node | {"threads": None, "cache_gib": 0.25} for shard in ARGS["shards"]]
+        yield lambda: site.start(
+            "granite", ARGS["model"], shards, workers.Holding, quick=False, dtype=ARGS["dtype"], router=on_node
+        )
         site.stop("granite")
+        site.cluster.remove_node(node)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start):
+        return start()
 
     def ask(self, server, messages, method="create", **fields):
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
@@ -57,7 +86,7 @@ class TestServed:
         for shard in server.shards().values():
             assert (shard["dtype"], shard["backend"]) == ("bfloat16", "cpu")
 
-    @pytest.mark.parametrize("choice", ["auto", "required"])
+    @pytest.mark.parametrize("choice", sample(["auto", "required"], ["auto"]))
     def test_a_tool_loop(self, server, choice):
         messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
         tools = [{"type": "function", "function": WEATHER}]
@@ -71,6 +100,7 @@ class TestServed:
         messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
         assert "17" in self.ask(server, messages, tools=tools).choices[0].message.content
 
+    @pytest.mark.exhaustive  # tests/test_api.py enforces a schema
     def test_parse(self, server):
         class Person(pydantic.BaseModel):
             name: str
@@ -79,6 +109,7 @@ class TestServed:
         answer = self.ask(server, "Extract the person as JSON: Ada is 36 years old.", "parse", response_format=Person)
         assert answer.choices[0].message.parsed == Person(name="Ada", age=36)
 
+    @pytest.mark.exhaustive  # tests/test_generation.py speculates on tiny models
     def test_speculation_leaves_a_copy_as_it_is(self, server):
         """A batch of five is too full to draft in."""
         text = "The hull is built of planks that overlap, and each plank is riveted to the one below it. "
@@ -90,10 +121,33 @@ class TestServed:
         assert server.metric("spec_decode_num_accepted_tokens_total") > accepted + 10
         assert drafted == plain
 
-    @pytest.mark.parametrize("mode", [[], ["--blocking", "--temperature", "0.8"]])
+    @pytest.mark.parametrize("mode", sample([[], ["--blocking", "--temperature", "0.8"]], [[]]))
     def test_bench_measures_a_server(self, server, capsys, mode):
-        options = ["--rounds", "1", "--prompt-tokens", "40", "--output-tokens", "1", "60", "--concurrency", "2"]
+        options = ["--rounds", "1", "--prompt-tokens", "40", "--output-tokens", "1", "20", "--concurrency", "2"]
         assert main(["bench", server.url, "--json", *options, *mode]) == 0
         results = json.loads(capsys.readouterr().out)
         assert 20 < results["prompt_tokens"] < 80 and results["cached_tokens"] == 0
         assert main(["bench", f"{server.url}/nowhere"]) == 1
+
+    def test_it_starts_again_and_a_chat_without_max_tokens_outlives_a_shard(self, site, server, start, cache):
+        messages = [{"role": "user", "content": "Count from 1 to 10, with commas."}]
+        prompt_tokens = len(server.call("/tokenize", {"messages": messages})["tokens"])
+
+        def chat():
+            return server.openai.chat.completions.create(model="granite", messages=messages, temperature=0, stream=True)
+
+        calm = [chunk.choices[0].delta.content for chunk in chat()]
+        site.stop("granite")
+        start()
+        assert (
+            server.call("/get_server_info")["max_total_num_tokens"] < server.call("/v1/models/granite")["max_model_len"]
+        )
+        victim = server.shards()["layers-10-23"]["pid"]
+        with workers.held_at(cache, prompt_tokens + 5):
+            chunks = iter(chat())
+            disturbed = list(islice(chunks, 3))
+            os.kill(victim, signal.SIGKILL)
+        disturbed += chunks
+        assert [chunk.choices[0].delta.content for chunk in disturbed] == calm
+        assert disturbed[-1].choices[0].finish_reason == "stop" and server.metric("recoveries_total") == 1
+        assert [shard["backend"] for shard in server.shards().values()] == ["cpu", "cpu"]

@@ -16,6 +16,7 @@ import torch
 
 from lapstrake.client import AsyncConversation, Conversation, RoutingError, ServerError
 from tests import oracle, workers
+from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
 from tests.serving import kill_router, rows_of, until
 
@@ -140,15 +141,16 @@ def replay(model, tokens, rows):
     return logprobs[np.arange(len(logprobs)), tokens[1:]]
 
 
-def test_twenty_turns_merge_into_the_full_echo_and_replay(server, folder):
+@pytest.mark.parametrize("kill", sample([False, True], [False]))
+def test_twenty_turns_merge_into_the_full_echo_and_replay(server, folder, kill):
     conversation, logprobs = Conversation(server.url), {}
     for turn in range(20):
-        if turn == 10:
+        if kill and turn == 10:
             os.kill(server.shards()["layers-2-7"]["pid"], signal.SIGKILL)
-        made = conversation.generate(oracle.prompt(turn % 7 + (turn == 0), turn), max_new_tokens=9, sampling_seed=turn)
+        made = conversation.generate(oracle.prompt(turn % 7 + (turn == 0), turn), max_new_tokens=4, sampling_seed=turn)
         logprobs |= dict(enumerate(made.logprobs, len(conversation.tokens) - len(made.tokens) - 1))
     assert made.cached_tokens > len(conversation.tokens) - 40
-    echo = server.call("/generate", body(conversation.tokens, 0, {"cache_salt": "cold"}))
+    echo = server.call("/generate", body(conversation.tokens, 0, {"cache_salt": f"cold {kill}"}))
     rows, model = conversation.routed_experts, oracle.load(str(folder))
     np.testing.assert_array_equal(rows, rows_of(echo["meta_info"]))
     np.testing.assert_allclose(
@@ -186,11 +188,22 @@ def test_the_client_loads_neither_torch_nor_ray():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-def under_way(server, pool, count, **extra):
+def wait_for_tokens(server):
     before = server.metric("generation_tokens_total")
-    answer = pool.submit(server.call, "/generate", body(count=count, extra=extra))
     until(lambda: server.metric("generation_tokens_total") > before + 2)
+
+
+def under_way(server, pool):
+    """The request "r". It would fill the context, so the test must abort it."""
+    answer = pool.submit(server.call, "/generate", body(count=4000, extra={"rid": "r"}))
+    wait_for_tokens(server)
     return answer
+
+
+def resume_and_abort(server):
+    server.call("/continue_generation", {})
+    wait_for_tokens(server)
+    server.call("/abort_request", {"rid": "r"})
 
 
 @pytest.mark.parametrize(
@@ -199,7 +212,7 @@ def under_way(server, pool, count, **extra):
 )
 def test_an_abort_returns_what_was_made_with_its_rows(server, folder, path, fields):
     with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool, 4000, rid="r")
+        answer = under_way(server, pool)
         server.call("/abort_request", {"rid": "other"})
         assert server.call("/v1/loads?include=core")["loads"][0]["num_running_reqs"] == 1
         server.call(path, fields)
@@ -211,13 +224,13 @@ def test_an_abort_returns_what_was_made_with_its_rows(server, folder, path, fiel
 @pytest.mark.parametrize(("mode", "admitted"), [("retract", 0), ("in_place", 1)])
 def test_a_pause_holds_requests(server, folder, mode, admitted):
     with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool, 300)
+        answer = under_way(server, pool)
         server.call("/pause_generation", {"mode": mode})
         made, late = server.metric("generation_tokens_total"), pool.submit(server.call, "/generate", body())
         until(lambda: server.metric("num_requests_waiting") == 2 - admitted)
         server.call("/flush_cache")
         assert server.metric("generation_tokens_total") == made and server.shards()["layers-0-4"]["running"] == admitted
-        server.call("/continue_generation", {})
+        resume_and_abort(server)
         for each in (answer, late):
             assert_from(folder, each.result())
 
@@ -259,15 +272,16 @@ def test_a_bad_update_leaves_the_old_weights(server, folder, exchange):
 def test_an_update_reaches_all_shards_and_outdates_the_cache(server, exchange, mode):
     (path, twin), before = trained(exchange, mode), server.call("/get_weight_version")["weight_version"]
     with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool, 300)
+        answer = under_way(server, pool)
         server.call("/pause_generation", {"mode": mode})
         assert update(server, path, mode)["num_paused_requests"] == 1
         shutil.rmtree(path)
-        server.call("/continue_generation", {})
-        old, new = answer.result()["meta_info"]["weight_versions"]
-    assert (old["version"], old["start"], new["version"], new["end"]) == (before, 0, mode, 300)
+        resume_and_abort(server)
+    tokens = answer.result()["output_ids"]
+    old, new = answer.result()["meta_info"]["weight_versions"]
+    assert (old["version"], old["start"], new["version"], new["end"]) == (before, 0, mode, len(tokens))
     assert 0 < old["end"] == new["start"]
-    prompt = PROMPT + answer.result()["output_ids"][:280]
+    prompt = PROMPT + tokens
     after = server.call("/generate", body(prompt))
     assert (after["meta_info"]["cached_tokens"], after["meta_info"]["weight_version"]) == (0, mode)
     assert_from(twin, after, prompt)

@@ -185,6 +185,7 @@ def test_the_manual_names_every_setting():
     assert not [name for name in (*Settings.model_fields, *ShardSettings.model_fields) if f"`{name}`" not in manual]
 
 
+@pytest.mark.exhaustive  # lint-imports checks the same in the source
 def test_scheduling_loads_neither_torch_nor_ray_and_a_shard_needs_no_ray():
     for module, absent in (("router.scheduling.scheduler", {"torch", "ray"}), ("shards.runtime.shard", {"ray"})):
         code = f"import sys, {module}; print(sorted({absent} & sys.modules.keys()))"

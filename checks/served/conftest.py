@@ -4,6 +4,6 @@ from checks.served.parrot import parrot
 
 
 @pytest.fixture(scope="package")
-def service(tmp_path_factory):
-    with parrot(tmp_path_factory.mktemp("parrot")) as started:
+def service(site, tmp_path_factory):
+    with parrot(site, tmp_path_factory.mktemp("parrot")) as started:
         yield started

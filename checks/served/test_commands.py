@@ -46,7 +46,7 @@ def test_status_shows_shards_and_routes(server, run):
 
 
 def test_status_shows_a_running_request(server, run):
-    events = server.events("/v1/completions", {"prompt": "a", "max_tokens": 1000})
+    events = server.events("/v1/completions", {"prompt": "a", "max_tokens": 3000})
     next(events)
     out = run("status", server.url)[1]
     events.close()

@@ -5,10 +5,11 @@ import pytest
 from playwright.sync_api import Error, expect, sync_playwright
 
 from checks.programs import program
-from checks.served.parrot import ANSWER_TOKENS, EXPERTS, KEY, LAYERS, NAME, PHRASE
+from checks.served.parrot import ANSWER_TOKENS, KEY, NAME, PHRASE
+from checks.served.parrot_worker import EXPERTS, LAYERS
 from tests.serving import until
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=180_000)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def test_chat_keeps_its_history_but_not_a_refused_turn(page):
 
 def test_an_answer_streams_on_a_live_route_until_it_is_stopped(page, service):
     def lengthen(route):
-        route.continue_(post_data=route.request.post_data_json | {"max_tokens": 1000})
+        route.continue_(post_data=route.request.post_data_json | {"max_tokens": 3000})
 
     before = service[0].metric("generation_tokens_total")
     page.route("**/chat/completions", lengthen)
@@ -118,7 +119,7 @@ def test_an_answer_streams_on_a_live_route_until_it_is_stopped(page, service):
     expect(page.locator("#routes")).to_contain_text("1 running")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#load")).to_have_text("0 running · 0 waiting")
-    assert service[0].metric("generation_tokens_total") < before + 1000
+    assert service[0].metric("generation_tokens_total") < before + 3000
     expect(page.locator("#log .bad")).to_be_empty()
 
 
@@ -134,7 +135,7 @@ def test_the_heatmap_shows_the_servers_counts(page, service):
         ordered = np.take_along_axis(green, tokens.argsort(1), 1)
         return (np.diff(ordered) >= 0).all() and ((green > green.min()) == (tokens > 0)).all()
 
-    until(brighter_where_busier, 60)
+    until(brighter_where_busier)
     box = page.locator("#heat").bounding_box()
     page.mouse.move(box["x"] + 1, box["y"] + box["height"] * 20.5 / LAYERS)
     expect(page.locator("#cell")).to_contain_text(f"Layer 20, expert 0: {tokens[20, 0]} tokens")
@@ -164,4 +165,4 @@ def test_a_killed_shard_shows_until_it_is_back(page, service):
         expect(page.locator("#shards .row").nth(1)).to_contain_text("loading")
         expect(page.locator("#routes")).to_have_text("No route")
         assert spans(page, "coverage") == [(0, 39), (40, 60)]
-    expect(page.locator("#health")).to_have_text("Serving", timeout=180_000)
+    expect(page.locator("#health")).to_have_text("Serving")
