@@ -69,9 +69,9 @@ class LocalApp:
         self.added = []  # the latest call's requests
 
     async def _start_engine(self, model):
-        def add(requests):
-            Engine.add(engine, requests)
-            self.added = requests
+        def add(streams):
+            Engine.add(engine, streams)
+            self.added = [stream.request for stream in streams]
 
         engine = LocalCluster([LocalWorker(BlankShard(), "blank", step_seconds=0)]).engine(model)
         engine.add = add

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -174,7 +174,9 @@ class TestNoSpare:
 
     def test_a_full_queue_says_429_and_clients_that_leave_free_everything(self, server):
         before = server.metric("request_success_total", finished_reason="abort")
-        with unanswered(server, ENDLESS | {"stream": True, "n": 4}):
+        with ExitStack() as running:
+            for _ in range(4):  # as calls of their own, since one large call would yield slots to a newcomer
+                running.enter_context(unanswered(server, ENDLESS | {"stream": True}))
             until(lambda: server.metric("num_requests_running") == 4)
             with unanswered(server, ENDLESS | {"n": 3}), unanswered(server, ENDLESS | {"n": 3, "stream": True}):
                 until(lambda: server.metric("num_requests_waiting") == 6)
