@@ -95,6 +95,6 @@ def test_a_shard_clamps_its_start_and_reports_the_span_it_ran(checkpoint):
 
 
 def test_the_reference_attends_in_pieces_where_the_scores_would_be_large(checkpoint, monkeypatch):
-    monkeypatch.setattr("shards.backends.reference.MOST_SCORES", 500)
+    monkeypatch.setattr("shards.backends.reference.MAX_SCORES", 500)
     folder = checkpoint("gpt_oss")
     hops.assert_like_transformers(folder, [(hops.load(folder, backend="transformers"), (0, 7))], PROMPTS)

@@ -16,10 +16,13 @@ class Batch:
     starts: np.ndarray  # [S + 1]
     blocks: np.ndarray  # [S, pages]: each request's block table
     states: np.ndarray  # [S]: each request's state slot
-    _pages: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    _pages: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # memo of `pages`, by ring
 
     def pages(self, ring: int) -> tuple[np.ndarray, np.ndarray]:
-        """For a cache with this ring (0: none): the page of each BLOCK positions [S, pages], and of each token [T]."""
+        """Each request's page table [S, pages], and the page that each token is written to [T].
+
+        `ring` is the number of pages in a sliding window's ring buffer, or 0 where pages are blocks.
+        """
         if ring not in self._pages:
             table = self.blocks
             if ring:
@@ -31,4 +34,4 @@ class Batch:
     def segments(self) -> list[tuple[slice, int]]:
         """Each request's rows, and its length once they are computed."""
         starts = self.starts.tolist()
-        return [(slice(a, b), int(self.positions[b - 1]) + 1) for a, b in itertools.pairwise(starts)]
+        return [(slice(start, end), int(self.positions[end - 1]) + 1) for start, end in itertools.pairwise(starts)]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from shards.checkpoint.formats import QuantizedWeight
 from shards.model import hf
 from shards.model.cache import Cache, LatentLayout, PagedCache, RecurrentCache
 from shards.model.describe import (
-    Module,
     expert_matrices_of,
     experts_of,
     feed_forward_of,
@@ -23,20 +21,21 @@ from shards.model.describe import (
     router_of,
     routing_of,
     softmax_of,
-)  # fmt: skip
+)
+from shards.model.hf import Module
 from shards.model.layer_range import LayerRange
 from shards.model.spec import LinearSpec
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 
-MOST_SCORES = 1 << 26  # in one call of torch's attention, which may hold them all
+MAX_SCORES = 1 << 26  # in one call of torch's attention, which may hold them all
 
 RouterOutput = tuple[Tensor, Tensor, Tensor]  # logits [T, experts], and the chosen weights and ids [T, top_k]
 Rope = tuple[Tensor, Tensor] | Tensor  # cos and sin, or both as complex numbers
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # x [T, hidden], ids and weights [T, top_k] -> [T, hidden]
 
 
-class _Routed(Exception):
-    """Leaves a layer with its router's logits and choices."""
+class _StopAfterRouter(Exception):
+    """Leaves a layer early. Its arguments are the router's logits and choices."""
 
 
 class ReferenceBackend:
@@ -81,34 +80,35 @@ class ReferenceBackend:
         x = x.to(self.model.dtype)
         if rope is None:
             rope = self._rope(x, batch)
-        with self._packed(index, batch) as arguments, self._routed(index, ids, run_experts):
+        with self._packed_batch(index, batch) as arguments, self._forced_and_recorded(index, ids, run_experts):
             return self.model.layers[index](x[None], position_embeddings=rope, **arguments)[0]
 
     def run_mixer(self, index: int, x: Tensor, batch: Batch) -> Tensor:
         """A layer's attention or GatedDeltaNet alone, for a tuned backend that has no kernel for it."""
         mixer = mixer_of(self.model.layers[index])
         x = x.to(self.model.dtype)
-        with self._packed(index, batch) as arguments:
+        with self._packed_batch(index, batch) as arguments:
             return _first(mixer(x[None], position_embeddings=self._rope(x, batch), **arguments))[0]
 
     def run_feed_forward(self, index: int, x: Tensor, ids: np.ndarray, run_experts: RunExperts | None) -> Tensor:
         """A layer's mixture of experts or dense MLP alone."""
         block = feed_forward_of(self.model.layers[index])
-        with self._routed(index, ids, run_experts):
+        with self._forced_and_recorded(index, ids, run_experts):
             return _first(block(x.to(self.model.dtype)[None]))[0]
 
     def route(self, index: int, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """A layer's router logits [T, experts] and choices [T, top_k]. Its experts, the slow part, do not run."""
 
         def stop(router: Module, inputs: tuple[Tensor, ...], output: RouterOutput) -> None:
-            raise _Routed(output[0], output[2])
+            logits, _, chosen = output
+            raise _StopAfterRouter(logits, chosen)
 
         unset = np.full((1, len(hidden), self.model.config.top_k), -1)
         router: Module = router_of(feed_forward_of(self.model.layers[index]))
         try:
             with router.register_forward_hook(stop):
                 self.run(range(index, index + 1), hidden, batch, unset, lambda: None)
-        except _Routed as routed:
+        except _StopAfterRouter as routed:
             return routed.args[0], routed.args[1]
         raise RuntimeError(f"Layer {index} did not call its router")
 
@@ -116,12 +116,12 @@ class ReferenceBackend:
         return self.body.rotary_emb(hidden, torch.from_numpy(batch.positions).to(hidden.device)[None])
 
     @contextmanager
-    def _packed(self, index: int, batch: Batch) -> Iterator[dict[str, Any]]:
+    def _packed_batch(self, index: int, batch: Batch) -> Iterator[dict[str, object]]:
         """Yields the arguments that make the layer's mixer treat one row of tokens as several requests."""
         mixer = mixer_of(self.model.layers[index])
         cache = self.cache.layers[index]
         if isinstance(cache, RecurrentCache):
-            with _forward_replaced(mixer, partial(_each_request, mixer.forward, cache, batch)):
+            with _forward_replaced(mixer, partial(_recur_by_request, mixer.forward, cache, batch)):
                 yield {"attention_mask": None}
         elif isinstance(self.cache.layouts[index], LatentLayout):
             store = hf.LatentStore(partial(_exchange_latent, cache, batch))
@@ -130,8 +130,8 @@ class ReferenceBackend:
             yield {"attention_mask": None, "attend": partial(_attend_paged, cache, batch)}
 
     @contextmanager
-    def _routed(self, index: int, ids: np.ndarray, run_experts: RunExperts | None) -> Iterator[None]:
-        """Forces the rows of `ids` that are set, and records in it what the experts are called with."""
+    def _forced_and_recorded(self, index: int, ids: np.ndarray, run_experts: RunExperts | None) -> Iterator[None]:
+        """Forces the router to choose the rows of `ids` that are not -1, and writes its choices to the others."""
         block = feed_forward_of(self.model.layers[index])
         router = router_of(block)
         if router is None:
@@ -171,45 +171,61 @@ def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def _each_request(forward: Callable, cache: RecurrentCache, batch: Batch, /, hidden_states: Tensor, **_: Any) -> Tensor:
-    stores = [hf.RecurrentStore(cache.conv[slot], cache.state[slot]) for slot in batch.states.tolist()]
-    parts = [forward(hidden_states[:, rows], cache=store) for (rows, _), store in zip(batch.segments(), stores)]
-    return torch.cat(parts, 1)
+def _recur_by_request(
+    forward: Callable[..., Tensor], cache: RecurrentCache, batch: Batch, /, hidden_states: Tensor, **_: object
+) -> Tensor:
+    """Runs GatedDeltaNet on one request at a time, over that request's state slot."""
+    outputs = []
+    for slot, (rows, _length) in zip(batch.states.tolist(), batch.segments()):
+        store = hf.RecurrentStore(cache.conv[slot], cache.state[slot])
+        outputs.append(forward(hidden_states[:, rows], cache=store))
+    return torch.cat(outputs, 1)
 
 
-def _store(pages: Tensor, ring: int, batch: Batch, new: Tensor) -> None:
-    """new: [1, heads, T, width]"""
-    pages[torch.from_numpy(batch.pages(ring)[1]), :, torch.from_numpy(batch.positions % BLOCK)] = new[0].transpose(0, 1)
+def _write_pages(pages: Tensor, ring: int, batch: Batch, new: Tensor) -> None:
+    """Stores the step's keys or values [1, heads, T, width]."""
+    _, token_pages = batch.pages(ring)
+    offsets = batch.positions % BLOCK
+    pages[torch.from_numpy(token_pages), :, torch.from_numpy(offsets)] = new[0].transpose(0, 1)
 
 
-def _history(pages: Tensor, table: np.ndarray, first: int, end: int) -> Tensor:
+def _read_pages(pages: Tensor, table: np.ndarray, first: int, end: int) -> Tensor:
     """Positions first:end of one request, as [1, heads, end - first, width]."""
-    held = pages[torch.from_numpy(table[first // BLOCK : -(-end // BLOCK)])].transpose(0, 1).flatten(1, 2)
-    return held[None, :, first % BLOCK : first % BLOCK + end - first]
+    page_ids = torch.from_numpy(table[first // BLOCK : cdiv(end, BLOCK)])
+    gathered = pages[page_ids].transpose(0, 1).flatten(1, 2)
+    skip = first % BLOCK
+    return gathered[None, :, skip : skip + end - first]
 
 
 def _exchange_latent(cache: PagedCache, batch: Batch, latent: Tensor) -> Tensor:
-    _store(cache.keys, 0, batch, latent)
-    return torch.cat(
-        [_history(cache.keys, table, 0, end) for table, (_, end) in zip(batch.blocks, batch.segments())], 2
-    )
+    """Stores the step's MLA latents, and returns those of all positions, one request after another."""
+    _write_pages(cache.keys, 0, batch, latent)
+    lengths = [length for _, length in batch.segments()]
+    return torch.cat([_read_pages(cache.keys, table, 0, length) for table, length in zip(batch.blocks, lengths)], 2)
 
 
 def _attend_expanded(batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    lengths = [end for _, end in batch.segments()]
-    parts = zip(batch.segments(), k.split(lengths, 2), v.split(lengths, 2))
-    return torch.cat([_attention(module, q[:, :, rows], keys, values, 0) for (rows, _), keys, values in parts], 1)
+    """MLA's attention, over the keys and values that transformers expanded from `_exchange_latent`'s result."""
+    lengths = [length for _, length in batch.segments()]
+    outputs = []
+    for (rows, _), keys, values in zip(batch.segments(), k.split(lengths, 2), v.split(lengths, 2)):
+        outputs.append(_attention(module, q[:, :, rows], keys, values, window=0))
+    return torch.cat(outputs, 1)
 
 
 def _attend_paged(cache: PagedCache, batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    _store(cache.keys, cache.ring, batch, k)
-    _store(cache.values, cache.ring, batch, v)
-    parts = []
-    for table, (rows, end) in zip(batch.pages(cache.ring)[0], batch.segments()):
-        first = max(0, int(batch.positions[rows.start]) + 1 - cache.window) if cache.window else 0
-        keys, values = (_history(pages, table, first, end) for pages in (cache.keys, cache.values))
-        parts.append(_attention(module, q[:, :, rows], keys, values, cache.window))
-    return torch.cat(parts, 1)
+    _write_pages(cache.keys, cache.ring, batch, k)
+    _write_pages(cache.values, cache.ring, batch, v)
+    tables, _ = batch.pages(cache.ring)
+    outputs = []
+    for table, (rows, length) in zip(tables, batch.segments()):
+        first = 0
+        if cache.window:
+            first = max(0, int(batch.positions[rows.start]) + 1 - cache.window)
+        keys = _read_pages(cache.keys, table, first, length)
+        values = _read_pages(cache.values, table, first, length)
+        outputs.append(_attention(module, q[:, :, rows], keys, values, cache.window))
+    return torch.cat(outputs, 1)
 
 
 def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
@@ -217,9 +233,11 @@ def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> 
     heads = q.shape[1]
     n = q.shape[2]
     length = k.shape[2]
-    if n > 1 and heads * n * length > MOST_SCORES:
-        early = _attention(module, q[:, :, : -(n // 2)], k[:, :, : -(n // 2)], v[:, :, : -(n // 2)], window)
-        return torch.cat([early, _attention(module, q[:, :, -(n // 2) :], k, v, window)], 1)
+    if n > 1 and heads * n * length > MAX_SCORES:
+        half = n // 2
+        early = _attention(module, q[:, :, :-half], k[:, :, :-half], v[:, :, :-half], window)
+        late = _attention(module, q[:, :, -half:], k, v, window)
+        return torch.cat([early, late], 1)
     age = torch.arange(length - n, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
     mask = (age >= 0) & (age < (window or length))
     scale, sinks = softmax_of(module)
@@ -232,11 +250,11 @@ def _attention(module: Module, q: Tensor, k: Tensor, v: Tensor, window: int) -> 
 
 
 def _own_forward(experts: Module) -> RunExperts:
-    packed = any(isinstance(linear.weight, QuantizedWeight) for linear in expert_matrices_of(experts))
-    return partial(_packed_experts, experts) if packed else experts.forward
+    quantized = any(isinstance(linear.weight, QuantizedWeight) for linear in expert_matrices_of(experts))
+    return partial(_quantized_experts, experts) if quantized else experts.forward
 
 
-def _packed_experts(experts: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _quantized_experts(experts: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """transformers' expert loop, dequantising one expert at a time."""
 
     def project(linear: LinearSpec, expert: int, inputs: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from shards.protocol.messages import BLOCK
 
 log = logging.getLogger("lapstrake")
 TOKENS = 3
-GPU_TOKENS = 520  # enough for the larger tiles, and for attention in parts: on a GPU these are kernels of their own
+GPU_TOKENS = 520  # enough for the larger tiles, and for split-KV attention: on a GPU these are kernels of their own
 GPU_STEPS = 3  # of one token each, the last of which are replayed from a CUDA graph
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # of what a layer adds, in norm
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # relative error of what a layer adds
 ROUTED_TOKENS = 64
 # The least share of experts that the reference must choose too. The rest may be near-ties, which rounding flips.
 AGREEMENT = {torch.float32: 0.95, torch.float16: 0.9, torch.bfloat16: 0.8}
@@ -70,14 +70,15 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
     cache = reference.cache
     tokens = min(tokens, _capacity(cache) - steps)
     hidden = _inputs(model, tokens + steps)
-    kinds = {
+    layer_by_kind = {
         (type(cache.layers[index]), model.config.window(index), type(feed_forward_of(layer))): index
         for index, layer in model.layers.items()
     }
-    for index in kinds.values():
+    for index in layer_by_kind.values():
         # The reference is given the tuned backend's experts, since rounding may flip a near-tie.
         experts = np.full((1, tokens + steps, model.config.top_k), -1)
-        found, expected = (_added(backend, cache, index, hidden, experts, tokens) for backend in (tuned, reference))
+        found = _layer_update(tuned, cache, index, hidden, experts, tokens)
+        expected = _layer_update(reference, cache, index, hidden, experts, tokens)
         _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
         _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
     if model.module.lm_head is not None:
@@ -87,20 +88,22 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
 
 @torch.inference_mode()
 def check_routing(tuned: Backend, reference: ReferenceBackend) -> None:
-    """Compares the experts that one layer chooses. `check` cannot, since it imposes them on the reference."""
-    if (share := routing_agreement(tuned, reference)) < AGREEMENT[reference.model.dtype]:
+    """Compares the experts that one layer chooses. `check` cannot, since it forces them on the reference."""
+    share = routing_agreement(tuned, reference)
+    if share < AGREEMENT[reference.model.dtype]:
         raise ArithmeticError(f"the router chooses only {share:.0%} of the reference's experts")
 
 
 def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
+    """The share of the tuned backend's experts that the reference chooses too, in the last routed layer."""
     model = reference.model
     cache = reference.cache
     routed = [index for index, layer in model.layers.items() if router_of(feed_forward_of(layer))]
     if not routed:
         return 1.0
     index = routed[-1]
-    layers = range(routed[-1], routed[-1] + 1)
-    rule = routing_of(feed_forward_of(model.layers[index]), model.config.family)
+    layers = range(index, index + 1)
+    routing = routing_of(feed_forward_of(model.layers[index]), model.config.family)
     agreed = []
     for hidden in _inputs(model, ROUTED_TOKENS).split(_capacity(cache)):  # a small cache takes several prompts
         batch = _batch(np.arange(len(hidden)))
@@ -109,12 +112,13 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
         tuned.run(layers, hidden.clone(), batch, found, lambda: None)
         cache.copy_state(layers, -1, 0)
         logits, expected = reference.route(index, hidden, batch)
-        # Compared by merit and not by id, so that an exact tie may go either way.
-        merits = rule.merits(logits).cpu()
-        ours = merits.gather(1, torch.from_numpy(found[0]))
-        theirs = merits.gather(1, expected.cpu())
-        distinct = torch.from_numpy(np.diff(np.sort(found[0]), prepend=-1) > 0).sum(1)
-        agreed.append(torch.minimum((ours[:, :, None] == theirs[:, None, :]).any(2).sum(1), distinct))
+        # Compared by score and not by id, so that an exact tie may go either way.
+        scores = routing.choice_scores(logits).cpu()
+        found_scores = scores.gather(1, torch.from_numpy(found[0]))
+        expected_scores = scores.gather(1, expected.cpu())
+        matches = (found_scores[:, :, None] == expected_scores[:, None, :]).any(2).sum(1)
+        distinct = torch.tensor([len(set(ids)) for ids in found[0].tolist()])  # an expert chosen twice counts once
+        agreed.append(torch.minimum(matches, distinct))
     return float(torch.cat(agreed).sum()) / (ROUTED_TOKENS * model.config.top_k)
 
 
@@ -132,22 +136,25 @@ def _inputs(model: LayerRange, count: int) -> Tensor:
 def _batch(positions: np.ndarray) -> Batch:
     """One request, in the first blocks and state slot 0."""
     blocks = np.arange(positions[-1] // BLOCK + 1)[None]
-    return Batch(positions, np.array([0, len(positions)]), blocks, np.zeros(1, int))
+    return Batch(positions=positions, starts=np.array([0, len(positions)]), blocks=blocks, states=np.zeros(1, int))
 
 
-def _added(backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int) -> Tensor:
+def _layer_update(
+    backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int
+) -> Tensor:
     """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
     layers = range(index, index + 1)
     positions = np.arange(len(hidden))
     parts = []
     cache.copy_state(layers, -1, 0)
-    for rows in (slice(0, prompt), *(slice(at, at + 1) for at in range(prompt, len(hidden)))):
-        batch = _batch(positions[rows])
-        parts.append(backend.run(layers, hidden[rows].clone(), batch, experts[:, rows], lambda: None).float().cpu())
+    decode_steps = [slice(row, row + 1) for row in range(prompt, len(hidden))]
+    for rows in (slice(0, prompt), *decode_steps):
+        output = backend.run(layers, hidden[rows].clone(), _batch(positions[rows]), experts[:, rows], lambda: None)
+        parts.append(output.float().cpu())
     return torch.cat(parts) - hidden
 
 
 def _compare(what: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
     error = float((found - expected).norm() / expected.norm().clamp(min=1e-6))
-    if not error <= tolerance:
+    if not error <= tolerance:  # NaN fails too
         raise ArithmeticError(f"{what} differs from the reference by {error:.2g} of its norm")

@@ -27,7 +27,7 @@ from shards.model.spec import (
     MixerSpec,
     ResidualSpec,
     Undescribed,
-)  # fmt: skip
+)
 from shards.protocol.errors import NoKernel
 
 log = logging.getLogger("lapstrake")
@@ -43,7 +43,7 @@ TorchCode = Callable[[Tensor, Batch, np.ndarray], Tensor]  # transformers' code,
 
 
 class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
-    """A device implements the `*_block` methods and their like. Any that takes a spec may raise `NoKernel`."""
+    """A device implements the abstract methods. Any that takes a spec may raise `NoKernel` to fall back."""
 
     def __init__(self, reference: ReferenceBackend) -> None:
         self.reference = reference
@@ -86,7 +86,7 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
     def build(self) -> None:
         """Makes every block from the model's present weights."""
         model = self.model
-        self._fallen_back: dict[str, list[int]] = defaultdict(list)  # the layers for each module and reason
+        self._fallen_back: dict[str, list[int]] = defaultdict(list)  # layer indices, by module and reason
         # The old blocks go first, or each fused matrix would be held twice.
         self.layers: dict[int, tuple[Block[Stream, Metadata, Ids], ...]] = {}
         for index, layer in model.layers.items():
@@ -97,7 +97,7 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
         ]
         self._head: Head = self.reference.logits
         if model.module.lm_head is not None:
-            head = _try(self.head_kernel, describe_head(model.module, model.config.family))
+            head = _build_or_explain(self.head_kernel, describe_head(model.module, model.config.family))
             if isinstance(head, Undescribed):
                 fallbacks.append(f"The logits come from transformers' own {head.name}: {head.reason}")
             else:
@@ -109,25 +109,27 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
         if isinstance(spec.residuals, Undescribed):
             experts = self._fall_back(index, spec.residuals, spec.experts)
             return (self.torch_block(partial(reference.run_layer, index, run_experts=experts), None),)
-        first, second = spec.residuals
+        mixer_residual, feed_forward_residual = spec.residuals
 
-        mixer = _try(partial(self.mixer_block, residual=first, cache=reference.cache.layers[index]), spec.mixer)
+        cache = reference.cache.layers[index]
+        mixer = _build_or_explain(partial(self.mixer_block, residual=mixer_residual, cache=cache), spec.mixer)
         if isinstance(mixer, Undescribed):
             self._fall_back(index, mixer, None)
-            mixer = self.torch_block(lambda x, batch, ids: reference.run_mixer(index, x, batch), first)
+            mixer = self.torch_block(lambda x, batch, ids: reference.run_mixer(index, x, batch), mixer_residual)
 
-        feed_forward = _try(partial(self.feed_forward_block, residual=second), spec.feed_forward)
+        build_feed_forward = partial(self.feed_forward_block, residual=feed_forward_residual)
+        feed_forward = _build_or_explain(build_feed_forward, spec.feed_forward)
         if isinstance(feed_forward, Undescribed):
             experts = self._fall_back(index, feed_forward, spec.experts)
             feed_forward = self.torch_block(
-                lambda x, batch, ids: reference.run_feed_forward(index, x, ids, experts), second
+                lambda x, batch, ids: reference.run_feed_forward(index, x, ids, experts), feed_forward_residual
             )
         return mixer, feed_forward
 
     def _fall_back(self, index: int, part: Undescribed, experts: ExpertsSpec | None) -> RunExperts | None:
         """Notes that transformers runs this part. Returns the kernel for the experts inside it, if there is one."""
         what = f"{part.name}: {part.reason}"
-        kernel = None if experts is None else _try(self.experts_kernel, experts)
+        kernel = None if experts is None else _build_or_explain(self.experts_kernel, experts)
         if kernel is None or isinstance(kernel, Undescribed):
             self._fallen_back[what].append(index)
             return None
@@ -135,7 +137,7 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
         return kernel
 
 
-def _try(build: Callable[[Spec], Built], spec: Spec | Undescribed) -> Built | Undescribed:
+def _build_or_explain(build: Callable[[Spec], Built], spec: Spec | Undescribed) -> Built | Undescribed:
     if isinstance(spec, Undescribed):
         return spec
     try:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from contextlib import suppress
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from shards.checkpoint.families import Family, family_of
 from shards.checkpoint.index import INDEX, SINGLE
@@ -19,30 +19,59 @@ from shards.checkpoint.quant_config import (
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 DTYPES = ("bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")  # the others depend on the longest sequence in the batch
 ROPE_NUMBERS = (
-    "attention_factor", "beta_fast", "beta_slow", "factor", "high_freq_factor", "low_freq_factor", "mscale",
-    "mscale_all_dim", "original_max_position_embeddings", "partial_rotary_factor", "rope_theta",
-)  # fmt: skip
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "factor",
+    "high_freq_factor",
+    "low_freq_factor",
+    "mscale",
+    "mscale_all_dim",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+    "rope_theta",
+)
 RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale")  # of the types in `Family.rope_types`
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-# We act on these wherever a config has them, so they must go where the family's own code would ignore them.
-OPTIONAL = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
+# Lapstrake acts on these in any config, so they are removed where the family's own code would ignore them.
+FAMILY_SPECIFIC = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
+POSITIVE_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "vocab_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
 # Trainers change these, and a forward pass does not depend on them.
-INERT = (
-    "attention_dropout", "bos_token_id", "eos_token_id", "initializer_range", "max_window_layers", "num_mtp_layers",
-    "output_router_logits", "pad_token_id", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise",
+IRRELEVANT = (
+    "attention_dropout",
+    "bos_token_id",
+    "eos_token_id",
+    "initializer_range",
+    "max_window_layers",
+    "num_mtp_layers",
+    "output_router_logits",
+    "pad_token_id",
+    "pretraining_tp",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
     "use_cache",
-)  # fmt: skip
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     source: Source
     family: Family
-    text: Any  # transformers' config of the text model
+    text: "PreTrainedConfig"  # of the text model
     stored_dtype: str
     quantization: Quantization | None  # of the tensors, whatever config.json claims
 
@@ -52,54 +81,59 @@ class ModelConfig:
         if fields.get("model_type") == "mistral" and "layer_types" in fields:
             fields["model_type"] = "ministral"  # as transformers reads it
         family = family_of(fields.get("model_type"))
-        parts = [part for part in (fields.get("text_config"), fields) if isinstance(part, dict)]
-        labels = [str(part.pop(key, None)).lower() for part in parts for key in ("dtype", "torch_dtype")]
-        names = [DTYPE_ALIASES.get(name := label.removeprefix("torch."), name) for label in labels]
-        schemes = [part.pop(key, None) for part in parts for key in ("quantization_config", "compression_config")]
-        quantization = _quantization(source, family, next(filter(None, schemes), None))
-        for key in ("rope_scaling", "rope_parameters"):
-            rope = parts[0].get(key)
-            if isinstance(rope, dict) and "factor" in rope and not {"rope_type", "type"} & set(rope):
-                raise SetupError(f"`{key}` in config.json has a factor, which does nothing alone: add `rope_type`.")
-        text = _text_config(source, family, fields)
-        config = cls(source, family, text, next((name for name in names if name in DTYPES), "bfloat16"), quantization)
-        config._refuse_unserved()
+        levels = [level for level in (fields.get("text_config"), fields) if isinstance(level, dict)]  # innermost first
+        stored_dtype = _pop_dtype(levels)
+        quantization = _quantization(source, family, _pop_quantization_config(levels))
+        _refuse_factor_without_rope_type(levels[0])
+        config = cls(source, family, _text_config(source, family, fields), stored_dtype, quantization)
+        config._require_served_options()
+        config._require_valid_numbers()
+        config._require_consistent_sizes()
         return config
 
-    def _refuse_unserved(self) -> None:
+    def _require_served_options(self) -> None:
+        """Also gives each of these options one spelling."""
         text = self.text
         rope_types = (*ROPE_TYPES, *self.family.rope_types)
         if self.rope_type not in rope_types:
             raise SetupError(
                 f"The rope type {self.rope_type!r} is not served: use a model with {', '.join(rope_types)}."
             )
-        for name, values in self.family.choices:
+        for name, values in self.family.served_values:
             found = getattr(text, name, values[0])
             if found not in values:
                 served = " or ".join(map(repr, values))
                 raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {served}.")
             setattr(text, name, values[values.index(found)])
-        if isinstance(per_layer := getattr(text, "num_experts_per_tok", None), list):
-            if len(set(per_layer)) != 1:
+        top_k = getattr(text, "num_experts_per_tok", None)
+        if isinstance(top_k, list):  # one for each layer
+            if len(set(top_k)) != 1:
                 raise SetupError("The layers in config.json choose different numbers of experts: use another model.")
-            text.num_experts_per_tok = per_layer[0]
-        sizes = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
-        for name in (*sizes, "max_position_embeddings"):
-            if not (size := getattr(text, name)) or size < 1:
+            text.num_experts_per_tok = top_k[0]
+
+    def _require_valid_numbers(self) -> None:
+        for name in POSITIVE_SIZES:
+            size = getattr(self.text, name)
+            if not size or size < 1:
                 raise SetupError(f"`{name}` in config.json is {size}: make it positive.")
         for name, value in self.options.items():
-            numeric = isinstance(value, float) or name == "rope_theta" or (name in ROPE_NUMBERS and value is not None)
-            if numeric and not (isinstance(value, int | float) and math.isfinite(value)):
+            is_rope_number = name == "rope_theta" or (name in ROPE_NUMBERS and value is not None)
+            is_finite = isinstance(value, int | float) and math.isfinite(value)
+            if (is_rope_number or isinstance(value, float)) and not is_finite:
                 raise SetupError(f"`{name}` in config.json is {value!r}: make it a finite number.")
-        # Kernels index by these without checking bounds.
+
+    def _require_consistent_sizes(self) -> None:
+        """Kernels index by these without checking bounds."""
+        text = self.text
         if text.num_attention_heads % text.num_key_value_heads:
             raise SetupError("`num_key_value_heads` in config.json must divide `num_attention_heads`: correct it.")
         if self.num_experts and not 1 <= (text.num_experts_per_tok or 0) <= self.num_experts:
             raise SetupError(f"`num_experts_per_tok` in config.json must be from 1 to {self.num_experts}: correct it.")
-        if getattr(text, "topk_method", None) == "group_limited_greedy" and not (
-            1 <= (text.topk_group or 0) <= (text.n_group or 0) and self.num_experts % text.n_group == 0
-        ):
-            raise SetupError("`n_group` in config.json must divide the experts, and `topk_group` not exceed it.")
+        if getattr(text, "topk_method", None) == "group_limited_greedy":
+            groups = text.n_group or 0
+            kept_groups = text.topk_group or 0
+            if not 1 <= kept_groups <= groups or self.num_experts % groups:
+                raise SetupError("`n_group` in config.json must divide the experts, and `topk_group` not exceed it.")
 
     @property
     def rope_type(self) -> str:
@@ -117,7 +151,8 @@ class ModelConfig:
     @property
     def num_experts(self) -> int:
         """0 for a dense model."""
-        return next((count for name in EXPERT_COUNTS if (count := getattr(self.text, name, None))), 0)
+        counts = [getattr(self.text, name, None) for name in EXPERT_COUNTS]
+        return next(filter(None, counts), 0)
 
     @property
     def top_k(self) -> int:
@@ -127,7 +162,7 @@ class ModelConfig:
     def options(self) -> dict[str, Any]:
         """What decides the model's output besides its weights, spelled alike whichever transformers saved it."""
         text = self.text
-        found = {name: getattr(text, name, None) for name in _declared(text) - {*INERT, "rope_parameters"}}
+        found = {name: getattr(text, name, None) for name in _declared(text) - {*IRRELEVANT, "rope_parameters"}}
         found["model_type"] = text.model_type
         found["head_dim"] = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | text.rope_parameters
@@ -135,7 +170,7 @@ class ModelConfig:
         found |= {name: rope[name] for name in RARE_ROPE_OPTIONS if self.family.rope_types and name in rope}
         if self.family.scoring == "sparsemixer":  # the only router that uses it outside training
             found["router_jitter_noise"] = text.router_jitter_noise
-        return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in found.items()}
+        return {name: _int_if_whole(value) for name, value in found.items()}
 
     @property
     def digest(self) -> str:
@@ -144,8 +179,11 @@ class ModelConfig:
 
     def require_same(self, other: "ModelConfig") -> None:
         """Refuses a checkpoint whose weights would mean something else in this model."""
-        ours, theirs = ({**config.options, "quantization_config": config.quantization} for config in (self, other))
-        for name in ("model_type", *sorted(ours | theirs, key=lambda name: (name == "layer_types", name))):
+        ours = self.options | {"quantization_config": self.quantization}
+        theirs = other.options | {"quantization_config": other.quantization}
+        # `layer_types` is compared last: it follows from other options, which explain a difference better.
+        names = sorted(ours | theirs, key=lambda name: (name == "layer_types", name))
+        for name in ("model_type", *names):
             if ours.get(name) != theirs.get(name):
                 raise SetupError(
                     f"{other.source.model!r} holds another model, since its `{name}` is {theirs.get(name)} and not "
@@ -169,12 +207,15 @@ class ModelConfig:
 
     def window(self, layer: int) -> int:
         """How many positions the layer attends to; 0 for all."""
-        kinds = getattr(self.text, "layer_types", None)
-        slides = self.family.window == "all" or (kinds is not None and kinds[layer] == "sliding_attention")
-        return (getattr(self.text, "sliding_window", None) or 0) if slides else 0
+        layer_types = getattr(self.text, "layer_types", None)
+        marked = layer_types is not None and layer_types[layer] == "sliding_attention"
+        if not marked and self.family.window != "all":
+            return 0
+        return getattr(self.text, "sliding_window", None) or 0
 
 
 def count_layers(source: Source) -> int:
+    """Without importing transformers, wherever config.json states the number."""
     raw = source.json("config.json")
     family_of(raw.get("model_type"))
     text = raw.get("text_config") or raw
@@ -182,7 +223,35 @@ def count_layers(source: Source) -> int:
     return count if type(count) is int and count > 0 else ModelConfig.read(source).num_layers
 
 
-def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> Any:
+def _pop_dtype(levels: list[dict[str, Any]]) -> str:
+    """Removes every dtype label, and returns the first that is served, or else bfloat16."""
+    labels = [level.pop(key, None) for level in levels for key in ("dtype", "torch_dtype")]
+    for label in labels:
+        name = str(label).lower().removeprefix("torch.")
+        name = DTYPE_ALIASES.get(name, name)
+        if name in DTYPES:
+            return name
+    return "bfloat16"
+
+
+def _pop_quantization_config(levels: list[dict[str, Any]]) -> object:
+    """Removes every one, lest transformers act on it, and returns the first."""
+    schemes = [level.pop(key, None) for level in levels for key in ("quantization_config", "compression_config")]
+    return next(filter(None, schemes), None)
+
+
+def _refuse_factor_without_rope_type(fields: dict[str, Any]) -> None:
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = fields.get(key)
+        if isinstance(rope, dict) and "factor" in rope and "rope_type" not in rope and "type" not in rope:
+            raise SetupError(f"`{key}` in config.json has a factor, which does nothing alone: add `rope_type`.")
+
+
+def _int_if_whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> "PreTrainedConfig":
     from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds, and `count_layers` does without
 
     fields = copy.deepcopy(fields) | {"model_type": family.config_type or fields["model_type"]}
@@ -197,34 +266,36 @@ def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> Any:
         raise SetupError(f"config.json of {source.model!r} is not valid ({cause}): repair it.") from None
     if text is not whole and fields.get("tie_word_embeddings"):
         text.tie_word_embeddings = True
-    for name in set(OPTIONAL) - _declared(text) - set(text.attribute_map.values()):
+    for name in set(FAMILY_SPECIFIC) - _declared(text) - set(text.attribute_map.values()):
         vars(text).pop(name, None)
     return text
 
 
-def _restore_floats(kind: Any, fields: dict[str, Any]) -> None:
+def _restore_floats(config_class: type["PreTrainedConfig"], fields: dict[str, Any]) -> None:
     """JSON has one kind of number, but transformers takes no int for an option that is a float."""
-    for field in dataclasses.fields(kind):
+    for field in dataclasses.fields(config_class):
         if type(fields.get(field.name)) is int and float in (field.type, *get_args(field.type)):
             fields[field.name] = float(fields[field.name])
-    if "text_config" in kind.sub_configs and isinstance(fields.get("text_config"), dict):
-        _restore_floats(kind.sub_configs["text_config"], fields["text_config"])
+    if "text_config" in config_class.sub_configs and isinstance(fields.get("text_config"), dict):
+        _restore_floats(config_class.sub_configs["text_config"], fields["text_config"])
 
 
-def _declared(text: Any) -> set[str]:
+def _declared(text: "PreTrainedConfig") -> set[str]:
     """The options that the family has, without those that every transformers config has."""
     from transformers import PreTrainedConfig
 
-    own, common = ({field.name for field in dataclasses.fields(kind)} for kind in (text, PreTrainedConfig))
+    own = {field.name for field in dataclasses.fields(text)}
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     return own - common
 
 
-def _quantization(source: Source, family: Family, scheme: Any) -> Quantization | None:
+def _quantization(source: Source, family: Family, scheme: object) -> Quantization | None:
     """Checkpoints that were converted back to bfloat16 often keep the description of their quantisation."""
-    if quantization := quantization_of(scheme):
+    quantization = quantization_of(scheme)
+    if quantization:
         return None if _lacks_scales(source, family) else quantization
     if source.on_hub and (source.local(INDEX) or source.local(SINGLE)) and _lacks_scales(source, family):
-        return None  # so a cached model starts while the hub is down
+        return None  # without asking for MODELOPT_FILE, so that a cached model starts while the hub is down
     if not source.find(MODELOPT_FILE) or _lacks_scales(source, family):
         return None
     return modelopt_quantization_of(source.json(MODELOPT_FILE))

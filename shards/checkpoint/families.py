@@ -15,13 +15,13 @@ class Family(NamedTuple):
     rope: Literal["halves", "interleaved"] = "halves"  # which columns form a rotary pair, outside MLA
     global_nope: bool = False  # in a model with a sliding window, the other layers have no rotary embedding
     rope_types: tuple[str, ...] = ()  # served beyond `config.ROPE_TYPES`
-    choices: tuple[tuple[str, tuple[object, ...]], ...] = ()  # options served with these values only, default first
+    served_values: tuple[tuple[str, tuple[object, ...]], ...] = ()  # by option, the default first; others are refused
 
 
 FAMILIES = {
     "deepseek_v2": Family(
         renormalise=False,
-        choices=(("rope_interleave", (True,)), ("topk_method", ("greedy", "group_limited_greedy"))),
+        served_values=(("rope_interleave", (True,)), ("topk_method", ("greedy", "group_limited_greedy"))),
     ),
     "deepseek_v3": Family(scoring="sigmoid"),
     "dots1": Family(scoring="sigmoid"),
@@ -45,7 +45,7 @@ FAMILIES = {
     "mixtral": Family(window="all", skip_files=("consolidated*",)),
     "olmoe": Family(),
     "phimoe": Family(
-        scoring="sparsemixer", window="all", rope_types=("longrope",), choices=(("num_experts_per_tok", (2,)),)
+        scoring="sparsemixer", window="all", rope_types=("longrope",), served_values=(("num_experts_per_tok", (2,)),)
     ),
     "qwen2": Family(),
     "qwen2_moe": Family(),

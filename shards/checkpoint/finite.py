@@ -25,8 +25,11 @@ def _peak(values: Tensor) -> float:
     Of exponents and e4m3 codes it tells only whether there is a NaN.
     """
     if values.dtype in EXPONENTS:
-        return math.nan if values.view(torch.uint8).max() == 0xFF else 0.0
+        has_nan = values.view(torch.uint8).max() == 0xFF
+        return math.nan if has_nan else 0.0
     if values.dtype == torch.float8_e4m3fn:  # NaN is 0xFF or 0x7F, and there is no infinity
-        return math.nan if values.view(torch.uint8).max() == 0xFF or values.view(torch.int8).max() == 0x7F else 0.0
-    values = values.float() if values.itemsize == 1 else values
+        has_nan = values.view(torch.uint8).max() == 0xFF or values.view(torch.int8).max() == 0x7F
+        return math.nan if has_nan else 0.0
+    if values.itemsize == 1:
+        values = values.float()
     return float(torch.stack(values.aminmax()).abs().max())

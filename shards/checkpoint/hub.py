@@ -24,11 +24,12 @@ def download(model: str, name: str, revision: str | None) -> Path | None:
         except HFValidationError:  # not the form of a hub id
             return None
         except Exception as error:
-            answer = _answer_behind(error)
+            answer = _http_error_behind(error)
             if _means_absent(answer, name):
                 return None
             failure = f"Could not download {name!r} of {model!r}"
-            if cause := _lasting_cause(error, answer):
+            cause = _lasting_cause(error, answer)
+            if cause:
                 raise SetupError(f"{failure}. {cause}") from error
             if not pauses:
                 raise SetupError(
@@ -43,7 +44,7 @@ def exists(model: str, name: str, revision: str | None) -> bool | None:
     try:
         get_hf_file_metadata(hf_hub_url(model, name, revision=revision))
     except Exception as error:
-        return False if _means_absent(_answer_behind(error), name) else None
+        return False if _means_absent(_http_error_behind(error), name) else None
     return True
 
 
@@ -59,7 +60,7 @@ def _fetch(model: str, name: str, revision: str | None) -> Path | None:
     return Path(hf_hub_download(model, name, revision=revision))
 
 
-def _answer_behind(error: BaseException | None) -> HfHubHTTPError | None:
+def _http_error_behind(error: BaseException | None) -> HfHubHTTPError | None:
     """The client wraps most of the hub's answers in an error of its own, which blames the connection."""
     while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__

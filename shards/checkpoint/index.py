@@ -26,12 +26,15 @@ def read_index(source: Source, skip_files: tuple[str, ...]) -> dict[str, str] | 
     files = source.json(INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise SetupError(f"The file {INDEX!r} needs a `weight_map` from tensor names to files: repair it.")
-    spelled = {name: posixpath.normpath(name.replace("\\", "/")) for name in set(files.values())}
-    kept = {name: path for name, path in spelled.items() if not any(fnmatch(path, skip) for skip in skip_files)}
+    paths = {name: posixpath.normpath(name.replace("\\", "/")) for name in set(files.values())}
+    kept = {name: path for name, path in paths.items() if not any(fnmatch(path, skip) for skip in skip_files)}
     names = sorted(kept.values())
-    if not any(map(source.local, names)) and (others := saved_files(source) or _single_on_hub(source, names)):
-        log.warning("%s of %s is stale, since its files are gone: %s is read", INDEX, source.model, spell(others))
-        return None
+    if not any(map(source.local, names)):
+        others = saved_files(source) or _single_on_hub(source, names)
+        if others:
+            read = summarize_files(others)
+            log.warning("%s of %s is stale, since its files are gone: %s is read", INDEX, source.model, read)
+            return None
     if SINGLE not in names and source.local(SINGLE):
         log.warning("%s of %s is not read, since the index names other files", SINGLE, source.model)
     return {key: kept[name] for key, name in files.items() if name in kept}
@@ -43,8 +46,9 @@ def saved_files(source: Source) -> list[str]:
         return [SINGLE]
     by_count = defaultdict(list)
     for name in weight_files(source):
-        if found := NUMBERED.fullmatch(name):
-            by_count[int(found[2])].append(name)
+        match = NUMBERED.fullmatch(name)
+        if match:
+            by_count[int(match[2])].append(name)
     saves = [names for count, names in by_count.items() if len(names) == count]
     return saves[0] if len(saves) == 1 else []
 
@@ -53,10 +57,11 @@ def weight_files(source: Source) -> list[str]:
     return sorted(path.name for path in source.folder.glob("model*.safetensors") if path.is_file())
 
 
-def spell(names: list[str]) -> str:
+def summarize_files(names: list[str]) -> str:
     return repr(names[0]) + (f" with {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _single_on_hub(source: Source, indexed: list[str]) -> list[str]:
+    """[SINGLE] if the hub has that file and lacks the index's, or else nothing."""
     stale = source.on_hub and indexed and hub.exists(source.model, indexed[0], source.revision) is False
     return [SINGLE] if stale and hub.exists(source.model, SINGLE, source.revision) else []

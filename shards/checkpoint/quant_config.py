@@ -28,14 +28,7 @@ def quantization_of(scheme: Any) -> Quantization | None:
         if method == "fp8":
             return Quantization("fp8", _block(scheme.get("weight_block_size")))
         if method == "compressed-tensors":
-            groups = [group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values()]
-            kinds = {f"{group.get('type')}{group.get('num_bits')} per {group.get('strategy')}" for group in groups}
-            blocks = {_block(group.get("block_structure")) for group in groups}
-            if scheme.get("transform_config"):  # rotations that the activations would need too
-                kinds.add("with transforms")
-            if len(blocks) == 1 and kinds <= {f"float8 per {unit}" for unit in ("channel", "tensor", "block")}:
-                return Quantization("fp8", blocks.pop())
-            method = " ".join([method, *sorted(kinds)])
+            return _compressed_tensors(scheme)
     except SetupError:
         raise
     except (AttributeError, TypeError, ValueError) as error:
@@ -46,9 +39,23 @@ def quantization_of(scheme: Any) -> Quantization | None:
 def modelopt_quantization_of(fields: dict[str, Any]) -> Quantization | None:
     """From MODELOPT_FILE. Its `quant_algo` is null where only the cache was quantised."""
     scheme = fields.get("quantization", fields)
-    if not isinstance(scheme, dict) or not isinstance(scheme.get("quant_algo", ...), str | None):
+    has_field = isinstance(scheme, dict) and "quant_algo" in scheme
+    if not has_field or not isinstance(scheme["quant_algo"], str | None):
         raise SetupError(f"{MODELOPT_FILE} names no format in `quantization.quant_algo`: repair it.")
     return _modelopt(scheme["quant_algo"]) if scheme["quant_algo"] else None
+
+
+def _compressed_tensors(scheme: dict[str, Any]) -> Quantization:
+    groups = (scheme.get("config_groups") or {}).values()
+    weights = [group.get("weights") or {} for group in groups]
+    kinds = {f"{each.get('type')}{each.get('num_bits')} per {each.get('strategy')}" for each in weights}
+    blocks = {_block(each.get("block_structure")) for each in weights}
+    if scheme.get("transform_config"):  # rotations that the activations would need too
+        kinds.add("with transforms")
+    served = {"float8 per channel", "float8 per tensor", "float8 per block"}
+    if len(blocks) != 1 or not kinds <= served:
+        raise _unserved(" ".join(["compressed-tensors", *sorted(kinds)]))
+    return Quantization("fp8", blocks.pop())
 
 
 def _modelopt(algorithm: str) -> Quantization:

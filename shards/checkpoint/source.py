@@ -42,7 +42,8 @@ class Source:
 
     def find(self, name: str) -> Path | None:
         """The file, downloaded if need be. None means that the checkpoint has no such file."""
-        if path := self.local(name):
+        path = self.local(name)
+        if path:
             return path
         if self.on_hub:
             return self._download(name)
@@ -53,7 +54,8 @@ class Source:
         return None
 
     def path(self, name: str) -> Path:
-        if (path := self.find(name)) is None:
+        path = self.find(name)
+        if path is None:
             cure = "restore it"
             if self.on_hub:
                 cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "check `revision`"
@@ -62,7 +64,8 @@ class Source:
 
     def json(self, name: str) -> dict[str, Any]:
         """The file's object; empty where there is no such file. Whole numbers are ints, also if written as `8.0`."""
-        if (path := self.find(name)) is None:
+        path = self.find(name)
+        if path is None:
             return {}
         try:
             content = json.loads(path.read_bytes(), parse_float=_number)  # from bytes, json detects a BOM and UTF-16

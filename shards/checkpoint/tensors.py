@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import HfApi, constants
 from safetensors import SafetensorError, safe_open
 
-from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, spell, weight_files
+from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, summarize_files, weight_files
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import cdiv
@@ -112,7 +112,7 @@ class Checkpoint:
             cure = "save it as safetensors (pickles are not read)"
             found = weight_files(source)
             if found:
-                cure = f"restore the index of {spell(found)}"
+                cure = f"restore the index of {summarize_files(found)}"
             raise SetupError(f"{source.model!r} has neither {SINGLE} nor {INDEX}: {cure}.")
         files: dict[str, str] = {}
         for name in names or [SINGLE]:
@@ -133,7 +133,8 @@ class Checkpoint:
         if others:
             raise SetupError(
                 f"The file {missing!r} is missing from {self.source.model!r}, whose index does not name "
-                f"{spell(others)}: if the index is stale, replace it and remove the old files; else restore the file."
+                f"{summarize_files(others)}: if the index is stale, replace it and remove the old files; "
+                "else restore the file."
             )
 
     def unlisted_key(self) -> str | None:

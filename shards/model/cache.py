@@ -12,10 +12,11 @@ from shards.model.describe import state_of
 from shards.model.layer_range import LayerRange, zeros
 from shards.model.spec import KvState, LatentState, RecurrentState
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 
 STATE_SHARE = 0.5  # the most of a mixed cache that goes to state slots
 STATES_PER_SEQUENCE = 3  # the live state, and snapshots of the prompt's end and of the answer's
+UNBACKED_BLOCKS = 1 << 18  # of a range with no paged layer: they take no memory, but still index the prefix cache
 
 
 @dataclass
@@ -163,7 +164,7 @@ def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int)
     window = model.config.window(index)
     if 0 < window < max_len:
         # A step stores all its keys before it attends, so the ring holds a step more than the window.
-        return WindowLayout(full, window, ring=math.ceil((window + max_step_tokens) / BLOCK) + 1)
+        return WindowLayout(full, window, ring=cdiv(window + max_step_tokens, BLOCK) + 1)
     return full
 
 
@@ -185,13 +186,14 @@ def size_cache(layouts: list[Layout], budget: int, seq_slots: int, max_len: int)
     if spare < block_bytes:
         need = (block_bytes + state_bytes) / 2**30
         raise SetupError(f"The cache cannot hold a single request: raise `cache_gib` well above {need:.2g}.")
-    # Blocks also index the prefix cache, so a range with no paged layer still has some.
-    affordable = spare // block_bytes if block_bytes else 1 << 18
-    blocks = min(seq_slots * math.ceil(max_len / BLOCK), affordable)
+    affordable = spare // block_bytes if block_bytes else UNBACKED_BLOCKS
+    blocks = min(seq_slots * cdiv(max_len, BLOCK), affordable)
     return CacheSize(blocks, states, blocks * block_bytes + states * state_bytes)
 
 
 class Cache:
+    """The cache of a layer range."""
+
     def __init__(self, model: LayerRange, layouts: dict[int, Layout], size: CacheSize) -> None:
         self.layouts = layouts
         self.layers = {

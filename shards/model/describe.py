@@ -6,7 +6,7 @@ else computes something unknown, so it is `Undescribed`. What leaves no trace in
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import Family
 from shards.model import hf
+from shards.model.hf import Module
 from shards.model.routing import Routing
 from shards.model.spec import (
     AttentionSpec,
@@ -35,10 +36,9 @@ from shards.model.spec import (
     ResidualSpec,
     RopeSpec,
     Undescribed,
-)  # fmt: skip
+)
 from shards.protocol.errors import NoKernel
 
-Module = Any  # one of transformers', whose attributes differ by family
 Spec = TypeVar("Spec")
 
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
@@ -70,8 +70,10 @@ def experts_of(block: Module) -> Module | None:
 
 
 def correction_bias_of(block: Module) -> Tensor | None:
-    owners: list[Module] = [router_of(block), block]
-    return next((owner.e_score_correction_bias for owner in owners if hasattr(owner, "e_score_correction_bias")), None)
+    """The bias that a router adds to its scores for choosing only. Some families keep it in the block."""
+    owners = [router_of(block), block]
+    biases = (_child(owner, "e_score_correction_bias") for owner in owners)
+    return next((bias for bias in biases if bias is not None), None)
 
 
 def empty_shared_experts_of(block: Module) -> list[str]:
@@ -109,10 +111,11 @@ def routing_of(block: Module, family: Family) -> Routing:
     router: Module = router_of(block)
     sigmoid = family.scoring == "sigmoid"
     grouped = getattr(router, "topk_method", None) != "greedy"
+    scale = getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))
     return Routing(
         sigmoid=sigmoid,
         renormalise=bool(getattr(router, "norm_topk_prob", family.renormalise)),
-        scale=float(getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))),
+        scale=float(scale),
         groups=getattr(router, "num_group", 1) if grouped else 1,
         kept_groups=getattr(router, "topk_group", 1) if grouped else 1,
         correction=correction_bias_of(block) if sigmoid else None,
@@ -131,10 +134,10 @@ def rope_of(model: Module) -> RopeSpec:
 def describe_layer(layer: Module, index: int, config: ModelConfig) -> LayerSpec:
     mixer = mixer_of(layer)
     block = feed_forward_of(layer)
-    module = experts_of(block)
-    experts = None if module is None else _describe(module, lambda: _experts(module))
+    routed = experts_of(block)
+    experts = None if routed is None else _describe(routed, lambda: _experts(routed))
     return LayerSpec(
-        residuals=_describe(layer, lambda: _residuals(layer, config.family), apart=(mixer, block)),
+        residuals=_describe(layer, lambda: _residuals(layer, config.family), except_in=(mixer, block)),
         mixer=_describe(mixer, lambda: _mixer(layer, index, config)),
         feed_forward=_describe(block, lambda: _feed_forward(block, config.family)),
         experts=experts if isinstance(experts, ExpertsSpec) else None,
@@ -148,11 +151,11 @@ def describe_head(model: Module, family: Family) -> HeadSpec | Undescribed:
     return dataclasses.replace(spec, name="head")
 
 
-def _describe(module: Module, make: Callable[[], Spec], apart: tuple[Module, ...] = ()) -> Spec | Undescribed:
-    """The spec that `make` returns, if it claims all of the module's tensors. Those of `apart` need no claim."""
+def _describe(module: Module, make: Callable[[], Spec], except_in: tuple[Module, ...] = ()) -> Spec | Undescribed:
+    """The spec that `make` returns, if it claims all of the module's tensors. Those in `except_in` need none."""
     try:
         spec = make()
-        claimed = {id(tensor) for tensor in _tensors_in((spec, apart))}
+        claimed = {id(tensor) for tensor in _tensors_in((spec, except_in))}
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if tensor.numel() and id(tensor) not in claimed:
                 raise NoKernel(f"no kernel uses its {name}")
@@ -176,7 +179,8 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 def _child(module: Module, *names: str) -> Module | None:
     """The attribute under the first of these names that is set."""
-    return next((child for name in names if (child := getattr(module, name, None)) is not None), None)
+    children = (getattr(module, name, None) for name in names)
+    return next((child for child in children if child is not None), None)
 
 
 def _require(module: Module, *names: str) -> Module:
@@ -202,16 +206,18 @@ def _linears(module: Module, *names: str) -> tuple[LinearSpec, ...]:
 def _norm(module: Module, centred: bool) -> NormSpec:
     if "RMSNorm" not in type(module).__name__:
         raise NoKernel(f"its norm is a {type(module).__name__}")
-    return NormSpec(_require(module, "weight"), float(_require(module, "eps", "variance_epsilon")), float(centred))
+    return NormSpec(
+        weight=_require(module, "weight"),
+        eps=float(_require(module, "eps", "variance_epsilon")),
+        offset=1.0 if centred else 0.0,
+    )
 
 
 def _residuals(layer: Module, family: Family) -> tuple[ResidualSpec, ResidualSpec]:
     scale = float(getattr(layer, "residual_multiplier", 1))
-    first, second = (
-        ResidualSpec(_norm(_require(layer, name), family.centred_norm), scale)
-        for name in ("input_layernorm", "post_attention_layernorm")
-    )
-    return first, second
+    before_mixer = _norm(_require(layer, "input_layernorm"), family.centred_norm)
+    before_feed_forward = _norm(_require(layer, "post_attention_layernorm"), family.centred_norm)
+    return ResidualSpec(before_mixer, scale), ResidualSpec(before_feed_forward, scale)
 
 
 def _mixer(layer: Module, index: int, config: ModelConfig) -> MixerSpec:
@@ -231,9 +237,12 @@ def _attention(module: Module, index: int, config: ModelConfig) -> AttentionSpec
     k, v, out = _linears(module, "k_proj", "v_proj", "o_proj")
     qk_norms = None
     if _child(module, "q_norm") is not None:
-        qk_norms = _norm(module.q_norm, family.centred_norm), _norm(_require(module, "k_norm"), family.centred_norm)
+        q_norm = _norm(module.q_norm, family.centred_norm)
+        k_norm = _norm(_require(module, "k_norm"), family.centred_norm)
+        qk_norms = (q_norm, k_norm)
     scale, sinks = softmax_of(module)
     width = out.matrix.shape[-1]
+    # NoPE: no positional encoding.
     nope = family.global_nope and bool(config.text.sliding_window) and not config.window(index)
     return AttentionSpec(
         name=type(module).__name__,
@@ -256,7 +265,8 @@ def _mla(module: Module, config: ModelConfig) -> MlaSpec:
     centred = config.family.centred_norm
     q_up = None
     if _child(module, "q_proj") is None:
-        q_up = _norm(_require(module, "q_a_layernorm"), centred), _linear(_require(module, "q_b_proj"))
+        q_norm = _norm(_require(module, "q_a_layernorm"), centred)
+        q_up = (q_norm, _linear(_require(module, "q_b_proj")))
     kv_down, out = _linears(module, "kv_a_proj_with_mqa", "o_proj")
     return MlaSpec(
         name=type(module).__name__,

@@ -5,16 +5,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.moe import _default_apply_gate
 
 from shards.protocol.errors import SetupError
 
+Module = Any  # one of transformers' modules, whose attributes differ by family
+Attend = Callable[[Module, Tensor, Tensor, Tensor], Tensor]  # takes the attention module, q, k and v
 
-def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Callable, **_: Any) -> Any:
+
+def _attend(
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Attend, **_: object
+) -> tuple[Tensor, None]:
     """The step's own attention arrives as a layer's keyword argument, so that no state is global."""
     return attend(module, q, k, v), None
 
@@ -22,7 +27,7 @@ def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, a
 AttentionInterface.register("lapstrake", _attend)
 
 
-def empty_model(text_config: Any, dtype: torch.dtype) -> Any:
+def empty_model(text_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The text-only model, with no memory behind its parameters."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
@@ -32,7 +37,7 @@ def empty_model(text_config: Any, dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
+def kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     """The `state_dict` keys that `from_pretrained` would load in float32, when it is asked for `dtype`."""
     patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
     return [key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)]
@@ -47,7 +52,13 @@ class Target(NamedTuple):
     parts: int = 1
 
 
-def key_mapper(model: Any) -> Callable[[str], Target]:
+# The conversions that are served, as (operation, axis): experts stacked, and perhaps gate joined with up.
+STACK = [("MergeModulelist", 0)]
+STACK_AND_CONCATENATE = [*STACK, ("Concatenate", 1)]
+
+
+def key_mapper(model: PreTrainedModel) -> Callable[[str], Target]:
+    """Maps on-disk keys by the rules that `from_pretrained` would apply."""
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -59,21 +70,22 @@ def key_mapper(model: Any) -> Callable[[str], Target]:
         converter = next(rule for rule in converters if pattern in rule.source_patterns)
         operations = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
         expert = re.search(r"experts\.(\d+)\.", key)
-        if not expert or operations not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        if not expert or operations not in (STACK, STACK_AND_CONCATENATE):
             raise SetupError(f"The tensor {key} needs a conversion that is not served: use another checkpoint.")
-        return Target(name, int(expert[1]), converter.source_patterns.index(pattern), len(converter.source_patterns))
+        patterns = converter.source_patterns
+        return Target(name, expert=int(expert[1]), part=patterns.index(pattern), parts=len(patterns))
 
     return target
 
 
-def activate(experts: Any, gate_up: Tensor) -> Tensor:
+def activate(experts: Module, gate_up: Tensor) -> Tensor:
     """The family's gated activation: [..., 2 * inner] -> [..., inner]."""
     return experts._apply_gate(gate_up)
 
 
-def has_plain_gate(experts: nn.Module) -> bool:
+def has_plain_gate(experts: Module) -> bool:
     """Whether that activation is act_fn(gate) * up, with the gate in the first half."""
-    return type(experts)._apply_gate is _default_apply_gate  # type: ignore[attr-defined]
+    return type(experts)._apply_gate is _default_apply_gate
 
 
 class LatentStore:
@@ -82,7 +94,7 @@ class LatentStore:
     def __init__(self, exchange: Callable[[Tensor], Tensor]) -> None:
         self.exchange = exchange  # stores the step's [1, 1, tokens, width], and returns every request's history
 
-    def update(self, latent: Tensor, rope: Tensor, layer: int, **_: Any) -> tuple[Tensor, ...]:
+    def update(self, latent: Tensor, rope: Tensor, layer: int, **_: object) -> tuple[Tensor, ...]:
         return self.exchange(torch.cat([latent, rope], -1)).split([latent.shape[-1], rope.shape[-1]], -1)
 
 
@@ -90,20 +102,21 @@ class RecurrentStore:
     """Stands in for transformers' cache in a GatedDeltaNet layer, over one request's slot."""
 
     def __init__(self, conv: Tensor, state: Tensor) -> None:
-        self.conv, self.state = conv, state  # [kernel - 1, channels], [heads, key, value]
+        self.conv = conv  # [kernel - 1, channels]
+        self.state = state  # [heads, key width, value width]
 
-    def get_conv_state(self, layer: int, **_: Any) -> None:
+    def get_conv_state(self, layer: int, **_: object) -> None:
         return None  # sends the module to update_conv_state for one token too
 
-    def update_conv_state(self, inputs: Tensor, layer: int, **_: Any) -> Tensor:
+    def update_conv_state(self, inputs: Tensor, layer: int, **_: object) -> Tensor:
         joined = torch.cat([self.conv.T[None].to(inputs.dtype), inputs], -1)
         self.conv.copy_(joined[0, :, -len(self.conv) :].T)
         return joined
 
-    def get_recurrent_state(self, layer: int, **_: Any) -> Tensor:
+    def get_recurrent_state(self, layer: int, **_: object) -> Tensor:
         return self.state[None]
 
-    def update_recurrent_state(self, state: Tensor, layer: int, **_: Any) -> None:
+    def update_recurrent_state(self, state: Tensor, layer: int, **_: object) -> None:
         self.state.copy_(state[0])
 
     def get_recurrent_states_to_keep(self, layer: int) -> int:

@@ -13,7 +13,6 @@ from shards.checkpoint.config import ModelConfig
 from shards.model import hf
 from shards.model.describe import (
     EXPERT_MATRICES,
-    Module,
     correction_bias_of,
     empty_shared_experts_of,
     expert_matrices_of,
@@ -21,6 +20,7 @@ from shards.model.describe import (
     feed_forward_of,
     router_of,
 )
+from shards.model.hf import Module
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
@@ -45,7 +45,7 @@ class FileVersion(NamedTuple):
 
 
 class NoSharedExperts(nn.ModuleDict):
-    """Replaces a shared MLP of width 0, and keeps its empty tensors. It is false, so that kernels skip it."""
+    """Replaces a shared MLP of width 0, and keeps its empty tensors. It tests as false, so `describe` leaves it out."""
 
     def __bool__(self) -> bool:
         return False

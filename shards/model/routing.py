@@ -17,7 +17,7 @@ class Routing:
     correction: Tensor | None  # [experts], added to sigmoid scores for choosing only
     sparsemixer_eps: float | None = None  # set for PhiMoE's router, to which none of the above applies
 
-    def merits(self, logits: Tensor) -> Tensor:
+    def choice_scores(self, logits: Tensor) -> Tensor:
         """What experts are ranked by, within the groups that are kept."""
         scores = logits.sigmoid() if self.sigmoid else logits
         return scores if self.correction is None else scores + self.correction
@@ -29,7 +29,8 @@ class Routing:
             return _sparsemixer_weights(logits, ids, self.sparsemixer_eps)
         log_scores = F.logsigmoid(logits) if self.sigmoid else logits.log_softmax(-1)
         chosen = log_scores.gather(-1, ids)
-        return (chosen.softmax(-1) if self.renormalise else chosen.exp()) * self.scale
+        weights = chosen.softmax(-1) if self.renormalise else chosen.exp()
+        return weights * self.scale
 
 
 def _sparsemixer_weights(logits: Tensor, ids: Tensor, eps: float) -> Tensor:
@@ -39,7 +40,8 @@ def _sparsemixer_weights(logits: Tensor, ids: Tensor, eps: float) -> Tensor:
     """
     weights = torch.empty_like(ids, dtype=logits.dtype)
     remaining = logits
-    for rank in logits.gather(-1, ids).argsort(dim=-1, descending=True, stable=True).split(1, -1):
+    best_first = logits.gather(-1, ids).argsort(dim=-1, descending=True, stable=True)
+    for rank in best_first.split(1, -1):
         expert = ids.gather(-1, rank)
         own = logits.gather(-1, expert)
         far_below = (own - logits) / logits.abs().clamp(min=own) > 2 * eps

@@ -6,14 +6,14 @@ import time
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shards.backends.reference import ReferenceBackend
 from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
-from shards.model.cache import Cache, layout_of, size_cache
+from shards.model.cache import Cache, CacheSize, Layout, layout_of, size_cache
 from shards.model.layer_range import LayerRange
 from shards.model.loading import LoadPlan
 from shards.model.quantization import swap_in_quantized_weights
@@ -27,7 +27,7 @@ from shards.runtime.runner import Runner
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
 TUNED_CAPABILITY = (8, 0)  # the least that the Triton kernels need
-TOKENS_PER_READ = {"cpu": 4, "cuda": 200}  # roughly how many can be multiplied by a weight in the time of reading it
+TOKENS_PER_READ = {"cpu": 4, "cuda": 200}  # tokens that can be multiplied by a weight in the time of reading it
 
 
 def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
@@ -54,8 +54,23 @@ def least_bytes(model: LayerRange, options: ShardOptions) -> int:
     if options.cache_gib:
         return model.weight_bytes + int(options.cache_gib * GIB)
     max_len = model.config.max_model_len(options.max_model_len)
-    layouts = [layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers]
-    return model.weight_bytes + 2 * sum(layout.nbytes for layout in layouts)  # twice: slots get only a part
+    one_request = sum(layout.nbytes for layout in _layouts(model, options, max_len).values())
+    return model.weight_bytes + 2 * one_request  # state slots may take only half of the cache
+
+
+def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, Layout]:
+    return {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+
+
+def _sampled_digest(module: nn.Module) -> str:
+    """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(module.state_dict().items()):
+        in_memory_order = tensor if tensor.is_contiguous() else tensor.mT
+        flat = in_memory_order.flatten()
+        stride = max(1, len(flat) // DIGEST_SAMPLES) | 1  # odd, so that the samples do not all fall in one column
+        digest.update(flat[::stride].contiguous().view(torch.uint8).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 class Shard:
@@ -90,56 +105,79 @@ class Shard:
         device = torch.device(options.device)
         config = ModelConfig.read(Source(options.model, options.revision))
         plan = plan_range(config, options)
-        self.model = model = plan.model
+        model = plan.model
         max_len = config.max_model_len(options.max_model_len)
-        layouts = {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+        layouts = _layouts(model, options, max_len)
+
         free = free_bytes(device, options.gpu_share)
-        if device.type == "cuda" and (reason := why_too_large(options, least_bytes(model, options), free)):
-            raise GpuUnfit(reason)
-        budget = cache_budget(options, model.weight_bytes, free, device.type == "cuda")
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            reason = why_too_large(options, least_bytes(model, options), free)
+            if reason:
+                raise GpuUnfit(reason)
+        budget = cache_budget(options, model.weight_bytes, free, on_gpu)
         size = size_cache(list(layouts.values()), budget, options.max_num_seqs, max_len)
+
         log.info("%s: loading layers %s (%.2f GiB) on %s", options.name, model.span, model.weight_bytes / GIB, device)
         plan.validate()
         model.allocate(device)
         plan.fill()
         cache = Cache(model, layouts, size)
+
+        self.model = model
         self.reference = ReferenceBackend(model, cache)
         self.threads = options.threads or torch.get_num_threads()
         self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
+        self.info = self._info(size, max_len)
+        log.info(
+            "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache",
+            options.name,
+            time.monotonic() - began,
+            device,
+            self.info.backend,
+            self.info.dtype,
+            size.nbytes / GIB,
+        )
+
+    def _info(self, cache_size: CacheSize, max_len: int) -> ShardInfo:
+        options = self.options
+        model = self.model
+        config = model.config
         dtype = config.dtype(options.dtype)
         quantization = config.quantization.format if config.quantization else options.quantization
-        self.info = ShardInfo(
-            name=options.name, layers=model.span, device=device.type, dtype=dtype, backend=self.runner.backend.name,
-            weight_bytes=model.weight_bytes, cache_bytes=size.nbytes, blocks=size.blocks, states=size.states,
-            seq_slots=options.max_num_seqs, max_step_tokens=options.max_step_tokens, max_model_len=max_len,
-            supports_rollback=all(layout.supports_rollback for layout in layouts.values()),
+        # A prefill step reads every expert, though each token is multiplied by only top_k of them.
+        sparsity = config.num_experts // config.top_k if config.top_k else 1
+        return ShardInfo(
+            name=options.name,
+            layers=model.span,
+            device=model.device.type,
+            dtype=dtype,
+            backend=self.runner.backend.name,
+            fallbacks=self.runner.backend.fallbacks,
+            weight_bytes=model.weight_bytes,
+            cache_bytes=cache_size.nbytes,
+            blocks=cache_size.blocks,
+            states=cache_size.states,
+            seq_slots=options.max_num_seqs,
+            max_step_tokens=options.max_step_tokens,
+            max_model_len=max_len,
+            supports_rollback=all(layout.supports_rollback for layout in self.runner.cache.layouts.values()),
             model_identity={
                 "config": config.digest,
                 "revision": str(config.source.revision) if config.source.on_hub else "",
                 "precision": f"{dtype}/{quantization}",
             },
-            digests=self._digests(), quantization=quantization, dense=tuple(self.runner.dense),
-            fallbacks=self.runner.backend.fallbacks,
-            step_overhead=TOKENS_PER_READ[device.type] * (config.num_experts // config.top_k if config.top_k else 1),
-        )  # fmt: skip
-        log.info(
-            "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache", options.name, time.monotonic() - began,
-            device, self.info.backend, dtype, size.nbytes / GIB,
-        )  # fmt: skip
+            digests=self._digests(),
+            quantization=quantization,
+            dense=tuple(self.runner.dense),
+            step_overhead=TOKENS_PER_READ[model.device.type] * sparsity,
+        )
 
     def _digests(self) -> dict[int, str]:
-        """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
-        digests = {}
+        """By layer. The embeddings count as layer -1 and the head as -2."""
         whole = self.model.module
-        ends = {-1: whole.model.embed_tokens, -2: whole.lm_head}
-        for index, layer in (self.model.layers | {index: end for index, end in ends.items() if end}).items():
-            digest = hashlib.sha256()
-            for _, tensor in sorted(layer.state_dict().items()):
-                flat = (tensor if tensor.is_contiguous() else tensor.mT).flatten()
-                samples = flat[:: max(1, len(flat) // DIGEST_SAMPLES) | 1].contiguous()
-                digest.update(samples.view(torch.uint8).cpu().numpy().tobytes())
-            digests[index] = digest.hexdigest()[:16]
-        return digests
+        modules = self.model.layers | {-1: whole.model.embed_tokens, -2: whole.lm_head}
+        return {index: _sampled_digest(module) for index, module in modules.items() if module is not None}
 
     def check_weights(self, weights: Weights) -> LoadPlan:
         """Everything that can be known about another checkpoint without changing a weight."""
