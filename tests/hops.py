@@ -24,6 +24,8 @@ def load(folder, layers=None, **options):
 
 @dataclass
 class Run:
+    """One request's progress."""
+
     tokens: list
     prompt_len: int
     computed: int = 0
@@ -42,29 +44,44 @@ class Run:
 def generate(hops, prompts, count, chunk=128, sampling=GREEDY, forced=None):
     """hops: [(shard, (first, last))]. All prompts share each step. `forced` holds experts for the first one."""
     runs = [Run(list(prompt), len(prompt)) for prompt in prompts]
-    while live := [(seq_slot, run) for seq_slot, run in enumerate(runs) if len(run.output_tokens) < count]:
+    while True:
+        live = {seq_slot: run for seq_slot, run in enumerate(runs) if len(run.output_tokens) < count}
+        if not live:
+            return runs
         output = None
         for shard, (first, last) in hops:
-            chunks = []
-            for seq_slot, run in live:
-                at, tokens = run.computed, run.tokens[run.computed : run.computed + chunk]
-                init = SequenceInit(sampling, run.prompt_len, [], seq_slot if shard.info.states else -1, -1)
-                blocks = list(range(seq_slot * BLOCKS_PER_SEQUENCE, (seq_slot + 1) * BLOCKS_PER_SEQUENCE))[::-1]
-                experts = None if forced is None or seq_slot else forced[at : at + len(tokens), first : last + 1]
-                num_samples = int(at + len(tokens) == len(run.tokens))
-                chunks.append(
-                    Chunk(seq_slot, at, tokens, [] if at else blocks, None if at else init, num_samples, None, experts)
-                )
+            experts = {} if forced is None else {0: forced[:, first : last + 1]}
+            chunks = [_chunk(shard, slot, run, chunk, sampling, experts.get(slot)) for slot, run in live.items()]
             output = shard.runner.step(Step(0, "", Span(first, last), chunks), output)
         row = 0
-        for (_, run), sent, sampled in zip(live, chunks, output.sampled):
+        for run, sent, sampled in zip(live.values(), chunks, output.sampled):
             if output.hops[0].experts is not None:
                 run.rows.append(np.concatenate([hop.experts[row : row + len(sent.tokens)] for hop in output.hops], 1))
             row += len(sent.tokens)
             run.computed += len(sent.tokens)
             run.tokens += [token.id for token in sampled]
             run.logprobs += [token.logprob for token in sampled]
-    return runs
+
+
+def _chunk(shard, seq_slot, run, size, sampling, forced):
+    """The next `size` tokens of a run. Its blocks are reversed, so that ignoring the block table shows."""
+    end = min(run.computed + size, len(run.tokens))
+    init = None
+    blocks = []
+    if run.computed == 0:
+        state = seq_slot if shard.info.states else -1
+        init = SequenceInit(sampling, run.prompt_len, history=[], state=state, restore=-1)
+        blocks = list(range(seq_slot * BLOCKS_PER_SEQUENCE, (seq_slot + 1) * BLOCKS_PER_SEQUENCE))[::-1]
+    return Chunk(
+        seq_slot=seq_slot,
+        position=run.computed,
+        tokens=run.tokens[run.computed : end],
+        blocks=blocks,
+        init=init,
+        num_samples=int(end == len(run.tokens)),
+        targets=None,
+        experts=None if forced is None else forced[run.computed : end],
+    )
 
 
 def assert_like_transformers(folder, hops, prompts, count=6, chunk=128):

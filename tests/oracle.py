@@ -35,7 +35,8 @@ def load(folder, dtype=torch.float32):
 @torch.inference_mode()
 def forward(model, tokens):
     """Logprobs [T, vocabulary], and the experts that each layer was called with."""
-    seen, hooks = {}, []
+    seen = {}
+    hooks = []
     for name, module in model.named_modules():
         if name.endswith(".experts"):
             layer = int(name.split(".")[2])
@@ -57,7 +58,8 @@ def greedy(folder, prompt, count):
 
 @cache
 def _greedy(folder, prompt, count):
-    model, ids = load(folder), torch.tensor([prompt])
+    model = load(folder)
+    ids = torch.tensor([prompt])
     tokens = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
     )[0].tolist()

@@ -18,8 +18,10 @@ UNQUANTISED = ("embed_tokens", "lm_head", "gate.weight", "in_proj_a", "in_proj_b
 
 def fp8_tiles(weight, height, width, round_scale):
     """Codes, one scale for each tile, and the values they stand for."""
-    codes, values = torch.empty(weight.shape, dtype=torch.float8_e4m3fn), torch.empty(weight.shape)
-    tops, lefts = range(0, weight.shape[0], height), range(0, weight.shape[1], width)
+    codes = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
+    values = torch.empty(weight.shape)
+    tops = range(0, weight.shape[0], height)
+    lefts = range(0, weight.shape[1], width)
     scales = torch.empty(len(tops), len(lefts))
     for (i, top), (j, left) in itertools.product(enumerate(tops), enumerate(lefts)):
         tile = slice(top, top + height), slice(left, left + width)
@@ -84,7 +86,8 @@ def build(name, change=lambda tensors: tensors):
     """config.json and the tensors of a name in NAMES, or of its twin. `change` alters the weights beforehand."""
     quantise, scheme = VARIANTS[name.removesuffix(PLAIN)]
     config, tensors = checkpoints.build(name.split("-")[0], per_expert=quantise is not mxfp4)
-    stored, plain = {}, {}
+    stored = {}
+    plain = {}
     for key, tensor in change(tensors).items():
         linear = tensor.ndim == 2 and not any(part in key for part in UNQUANTISED)
         chosen = tensor.ndim == 3 if quantise is mxfp4 else linear

@@ -74,7 +74,8 @@ def test_a_whole_number_may_be_written_with_or_without_a_point(checkpoint, tmp_p
         return number(float(text)) if float(text).is_integer() else float(text)
 
     fields = json.loads((checkpoint(name) / "config.json").read_text(), parse_int=respell, parse_float=respell)
-    found, clean = read(tmp_path, fields), ModelConfig.read(Source(str(checkpoint(name))))
+    found = read(tmp_path, fields)
+    clean = ModelConfig.read(Source(str(checkpoint(name))))
     assert repr(sorted(found.options.items())) == repr(sorted(clean.options.items()))
     assert repr((found.quantization, count_layers(found.source))) == repr((clean.quantization, 8))
 

@@ -33,7 +33,8 @@ def test_a_tensor_that_no_spec_claims_is_noticed_in_every_module(checkpoint, fam
 
 @pytest.mark.parametrize("family", FALLBACKS)
 def test_the_experts_of_a_layer_that_fell_back_never_run_transformers_loop(checkpoint, monkeypatch, family):
-    folder, prompt = checkpoint(family), oracle.prompt(37)
+    folder = checkpoint(family)
+    prompt = oracle.prompt(37)
     truth = oracle.greedy(folder, prompt, 3)
     shard = hops.load(folder)
     monkeypatch.delattr(type(experts_of(feed_forward_of(shard.model.layers[7]))), "forward")
@@ -54,6 +55,8 @@ def test_forced_sparsemixer_weights_equal_transformers_in_either_order(eps):
     logits[250:] -= 5  # the threshold is relative, so the sign matters
     weights, ids = sparsemixer(logits, eps, training=False)
     assert (weights < 1).any(0).all()
-    routing = Routing(False, True, 1.0, 1, 1, None, sparsemixer_eps=eps)
+    routing = Routing(
+        sigmoid=False, renormalise=True, scale=1.0, groups=1, kept_groups=1, correction=None, sparsemixer_eps=eps
+    )
     torch.testing.assert_close(routing.weights(logits, ids), weights)
     torch.testing.assert_close(routing.weights(logits, ids.flip(1)), weights.flip(1))

@@ -73,7 +73,8 @@ ROUTED = [*routers.ROUTED, "phimoe", *checkpoints.VARIANTS]
     sample(ROUTED, ["deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2", "hy_v3", *FALLBACKS]),
 )
 def test_forced_experts_are_used_and_reported(checkpoint, family):
-    folder, prompt = checkpoint(family), PROMPTS[0]
+    folder = checkpoint(family)
+    prompt = PROMPTS[0]
     truth = oracle.greedy(folder, prompt, 1)
     other = np.where(truth.experts.any(-1, keepdims=True), (truth.experts + 3) % 8, 0)
     found = []

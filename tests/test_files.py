@@ -85,7 +85,8 @@ def test_one_file_needs_no_index(folder, assert_serves, stale_index):
 
 def split_anew(folder):
     """Saves the weights again in two files, and leaves the old index."""
-    items, names = list(build(FAMILY)[1].items()), [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    items = list(build(FAMILY)[1].items())
+    names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
     for name in FILES:
         (folder / name).unlink()
     for first, name in enumerate(names):

@@ -66,10 +66,8 @@ def test_quantization_does_not_round_a_nan_away(tmp_path):
 
 def test_an_update_is_scanned_once_and_again_when_its_files_change(checkpoint, tmp_path, monkeypatch):
     config, tensors = build("mixtral")
-    shard, weights = (
-        hops.load(checkpoint("mixtral")),
-        Weights(1, "new", str(write_checkpoint(tmp_path, config, tensors))),
-    )
+    shard = hops.load(checkpoint("mixtral"))
+    weights = Weights(1, "new", str(write_checkpoint(tmp_path, config, tensors)))
     reads = record_reads(monkeypatch)
     shard.check_weights(weights)
     shard.load_weights(weights)

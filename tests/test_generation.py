@@ -70,7 +70,8 @@ def test_preemption_changes_nothing(checkpoint, driver, family):
 @pytest.mark.parametrize("family", sample([*KINDS, *FALLBACKS, "exaone_moe", "minicpm5_moe"], [*KINDS, "phimoe"]))
 def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     """With penalties, a seed and prompt logprobs, and onto a route with another hand-over."""
-    folder, prompt = checkpoint(family), oracle.prompt(70)
+    folder = checkpoint(family)
+    prompt = oracle.prompt(70)
     sampling = Sampling(seed=7, frequency_penalty=0.5, repetition_penalty=1.3, logprobs=0)
     split(driver, folder)
     (calm,) = driver.run([Request(list(prompt), sampling, 12, salt="calm")])
@@ -103,7 +104,8 @@ class Hinted(NgramDrafter):
 def test_speculation_changes_nothing(checkpoint, driver, family, sampling):
     split(driver, checkpoint(family))
     (plain,) = driver.run([Request(oracle.prompt(20), sampling, 40, salt="plain")])
-    fast, steps = Request(oracle.prompt(20), sampling, 40), len(driver.sent)
+    fast = Request(oracle.prompt(20), sampling, 40)
+    steps = len(driver.sent)
     fast.drafter = Hinted(fast.tokens, plain.tokens)
     driver.run([fast])
     assert len(driver.sent) - steps < steps / 2

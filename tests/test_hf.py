@@ -59,7 +59,8 @@ def test_a_conversion_other_than_stacking_is_refused(monkeypatch):
 @pytest.mark.parametrize(("family", "transposed"), [("mixtral", False), ("gpt_oss", True)])
 @torch.inference_mode()
 def test_experts_tell_their_layout_and_activation(checkpoint, family, transposed):
-    experts, x = oracle.load(str(checkpoint(family))).model.layers[1].mlp.experts, HIDDEN[0]
+    experts = oracle.load(str(checkpoint(family))).model.layers[1].mlp.experts
+    x = HIDDEN[0]
     assert (experts.is_transposed, experts.has_bias) == (transposed, transposed)
     assert hf.has_plain_gate(experts) == (family == "mixtral")
 
@@ -73,7 +74,8 @@ def test_experts_tell_their_layout_and_activation(checkpoint, family, transposed
 
 @torch.inference_mode()
 def test_a_layer_passes_our_attention_on_and_hands_over_the_latent_alone(checkpoint):
-    model, seen = empty(checkpoint("deepseek_v3"), torch.float32), {}
+    model = empty(checkpoint("deepseek_v3"), torch.float32)
+    seen = {}
     layer = model.model.layers[0].to_empty(device="cpu")
 
     def exchange(latent):

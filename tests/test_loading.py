@@ -9,14 +9,16 @@ import pytest
 import torch
 
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import Weights
+from shards.protocol.messages import Weights, cdiv
 from shards.runtime import shard as shard_module
 from tests import hops, quantised
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-ATTENTION, EXPERTS = "model.layers.2.self_attn", "model.layers.2.mlp.experts"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+ATTENTION = "model.layers.2.self_attn"
+EXPERTS = "model.layers.2.mlp.experts"
 
 
 def assert_whole(folder, shard):
@@ -45,10 +47,12 @@ def test_a_wrong_tensor_is_named(tmp_path, key, tensor, message):
 
 
 def test_only_the_ends_hold_embeddings_and_a_tied_head_is_held_once(checkpoint):
-    folder, tensors = checkpoint("granitemoe"), build("granitemoe")[1]
+    folder = checkpoint("granitemoe")
+    tensors = build("granitemoe")[1]
     first, middle, last, whole = (hops.load(folder, layers) for layers in ((0, 1), (2, 3), (6, 7), None))
     layers = 4 * sum(tensor.numel() for key, tensor in tensors.items() if ".layers.2." in key or ".layers.3." in key)
-    embedding, norm = 4 * tensors[EMBEDDING].numel(), 4 * 64
+    embedding = 4 * tensors[EMBEDDING].numel()
+    norm = 4 * 64
     assert [shard.info.weight_bytes - layers for shard in (first, middle, last)] == [embedding, 0, embedding + norm]
     assert whole.info.weight_bytes == 4 * layers + embedding + norm
     assert whole.model.module.lm_head.weight.data_ptr() == whole.model.module.model.embed_tokens.weight.data_ptr()
@@ -100,7 +104,7 @@ def test_loading_never_holds_a_second_copy(checkpoint, tmp_path):
     sizes = {"input_linear": (8, 2 * 16384, 64), "output_linear": (8, 64, 16384)}
     for key, tensor in tensors.items():
         if size := sizes.get(key.split(".")[-2]):
-            tensors[key] = (tensor / 16).repeat(*(-(-a // b) for a, b in zip(size, tensor.shape)))
+            tensors[key] = (tensor / 16).repeat(*map(cdiv, size, tensor.shape))
             tensors[key] = tensors[key][:, : size[1], : size[2]].contiguous()
     write_checkpoint(tmp_path, dict(config, intermediate_size=16384), tensors)
     command = [sys.executable, "-c", MEASURE, checkpoint("granitemoe"), tmp_path]
@@ -124,14 +128,18 @@ def trained(tensors):
 def test_updated_weights_equal_transformers_and_outlive_their_folder(checkpoint, tmp_path, name):
     if name in quantised.NAMES:
         plain = name + quantised.PLAIN
-        update, twin = quantised.build(name, trained), quantised.build(plain, trained)
+        update = quantised.build(name, trained)
+        twin = quantised.build(plain, trained)
     else:
-        plain, (config, tensors) = name, build(name)
+        plain = name
+        config, tensors = build(name)
         update = twin = dict(config, use_cache=False), trained(tensors)
-    before, after = checkpoint(plain), write_checkpoint(tmp_path / "twin", *twin)
+    before = checkpoint(plain)
+    after = write_checkpoint(tmp_path / "twin", *twin)
     for backend in BACKENDS:
         shard = hops.load(checkpoint(name), backend=backend, load_strategy="mmap")
-        folder, old = write_checkpoint(tmp_path / "update", *update), shard.info
+        folder = write_checkpoint(tmp_path / "update", *update)
+        old = shard.info
         weights = Weights(1, "new", str(folder))
         shard.check_weights(weights)
         assert_whole(before, shard)

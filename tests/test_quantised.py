@@ -23,7 +23,8 @@ EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
     ),
 )
 def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
-    folder, plain = checkpoint(name), checkpoint(name + quantised.PLAIN)
+    folder = checkpoint(name)
+    plain = checkpoint(name + quantised.PLAIN)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
     assert not whole.runner.backend.fallbacks
     hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1])
