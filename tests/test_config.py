@@ -13,6 +13,7 @@ from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 from tests import checkpoints, hops, oracle, quantised
+from tests.cases import assert_fallbacks, sample
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
@@ -155,6 +156,7 @@ def compressed(**weights):
         (dict(model_type="deepseek_v2", topk_method="group_limited_greedy", n_group=3, topk_group=1), "`n_group`"),
         (dict(model_type="phimoe", num_experts_per_tok=3), "`num_experts_per_tok` 3 is not served"),
         (dict(model_type="hunyuan_v1_moe", num_experts_per_tok=[2, 1] * 4), "different numbers of experts"),
+        (dict(model_type="hunyuan_v1_moe", num_local_experts=[8] * 8), "`num_experts` in config.json is a list"),
         (dict(rope_scaling=checkpoints.NTK_ALPHA), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(type="dynamic", factor=2.0)), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(factor=2.0)), "add `rope_type`"),
@@ -208,6 +210,7 @@ OPTIONS = [
     ("kimi_k2", dict(attention_bias=True)),
     ("granitemoeshared", dict(shared_intermediate_size=0)),
     ("exaone_moe", dict(sliding_window_pattern=4, norm_topk_prob=False, num_shared_experts=2)),
+    ("minicpm5_moe", dict(attention_bias=True, n_group=4, topk_group=2, n_shared_experts=0, norm_topk_prob=False)),
     ("hy_v3", dict(mlp_bias=True, attention_bias=True, num_shared_experts=2)),
 ]
 
@@ -220,6 +223,22 @@ def test_options_reach_both_backends(tmp_path, family, options):
         shard = hops.load(folder, backend=backend)
         assert not shard.runner.backend.fallbacks
         hops.assert_like_transformers(folder, [(shard, (0, 3))], PROMPTS[:1], count=3, chunk=16)
+
+
+FALLBACK_OPTIONS = {
+    "ernie4_5_moe": dict(use_bias=True, moe_num_shared_experts=0, moe_layer_interval=2),
+    "flex_olmo": dict(attention_bias=True, norm_topk_prob=True),
+    "hunyuan_v1_moe": dict(attention_bias=True, moe_topk=3, rope_scaling=None),
+    "phimoe": dict(sliding_window=9, rope_scaling=None),
+}
+
+
+@pytest.mark.parametrize("family", sample(FALLBACK_OPTIONS, ["phimoe"]))
+def test_options_reach_the_parts_that_fall_back(tmp_path, family):
+    folder = write_checkpoint(tmp_path, *build(family, num_hidden_layers=4, **FALLBACK_OPTIONS[family]))
+    shard = hops.load(folder)
+    assert_fallbacks(shard.runner.backend, family)
+    hops.assert_like_transformers(folder, [(shard, (0, 3))], PROMPTS[:1], count=3, chunk=16)
 
 
 @pytest.mark.parametrize(

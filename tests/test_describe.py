@@ -10,7 +10,8 @@ from shards.model.describe import describe_layer, experts_of, feed_forward_of
 from shards.model.routing import Routing
 from shards.model.spec import Undescribed
 from tests import hops, oracle
-from tests.cases import FALLBACKS, KINDS
+from tests.cases import FALLBACKS, KINDS, assert_fallbacks, sample
+from tests.checkpoints import shortened, write_checkpoint
 
 
 @pytest.mark.parametrize("family", [*KINDS, "qwen3_next"])
@@ -40,6 +41,18 @@ def test_the_experts_of_a_layer_that_fell_back_never_run_transformers_loop(check
     monkeypatch.delattr(type(experts_of(feed_forward_of(shard.model.layers[7]))), "forward")
     (run,) = hops.generate([(shard, (0, 7))], [prompt], 3)
     oracle.assert_matches(truth, run.output_tokens, run.logprobs, run.experts)
+
+
+@pytest.mark.parametrize("family", sample(FALLBACKS, ["granitemoeshared"]))
+def test_a_part_that_fell_back_runs_on_quantised_weights(tmp_path, family):
+    sizes = dict(hidden_size=128, intermediate_size=128, moe_intermediate_size=128, shared_intermediate_size=128)
+    folder = write_checkpoint(tmp_path, *shortened(family, **sizes))
+    prompt = oracle.prompt(37)
+    logprobs, experts = oracle.forward(oracle.load(str(folder)), prompt)
+    shard = hops.load(folder, quantization="int8")
+    assert_fallbacks(shard.runner.backend, family)
+    (run,) = hops.generate([(shard, (0, 1))], [prompt], 1, forced=experts)  # rounding may flip near-ties
+    assert run.logprobs[0] == pytest.approx(logprobs[-1, run.output_tokens[0]], abs=0.1)
 
 
 def test_a_correction_bias_under_softmax_routing_reaches_no_kernel(checkpoint):

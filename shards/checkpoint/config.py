@@ -105,6 +105,8 @@ class ModelConfig:
                 served = " or ".join(map(repr, values))
                 raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {served}.")
             setattr(text, name, values[values.index(found)])
+        if isinstance(self.num_experts, list):
+            raise SetupError("`num_experts` in config.json is a list: give one number for all layers.")
         top_k = getattr(text, "num_experts_per_tok", None)
         if isinstance(top_k, list):  # one for each layer
             if len(set(top_k)) != 1:
