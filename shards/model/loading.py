@@ -232,6 +232,7 @@ class LoadPlan:
     def _read_values(self, source: SourceTensor, destination: Destination) -> Iterator[tuple[slice, Tensor]]:
         """Slices of the first axis, dequantised if need be, and finite in the dtype that will hold them."""
         held_as = destination.dtype if isinstance(destination, Tensor) else torch.float32
+        slices: Iterator[tuple[slice, Tensor]]
         if source.scales:
             decode = self._as_stored(source, destination).decode
             slices = ((rows, decode(codes, scales)) for rows, codes, scales in self._read_codes(source, destination))
