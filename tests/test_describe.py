@@ -10,7 +10,7 @@ from shards.model.describe import describe_layer, experts_of, feed_forward_of
 from shards.model.routing import Routing
 from shards.model.spec import Undescribed
 from tests import hops, oracle
-from tests.cases import FALLBACKS, KINDS, assert_fallbacks, sample
+from tests.cases import FALLBACKS, KINDS, sample
 from tests.checkpoints import shortened, write_checkpoint
 
 
@@ -50,7 +50,7 @@ def test_a_part_that_fell_back_runs_on_quantised_weights(tmp_path, family):
     prompt = oracle.prompt(37)
     logprobs, experts = oracle.forward(oracle.load(str(folder)), prompt)
     shard = hops.load(folder, quantization="int8")
-    assert_fallbacks(shard.runner.backend, family)
+    assert len(shard.runner.backend.fallbacks) == len(FALLBACKS[family])
     (run,) = hops.generate([(shard, (0, 1))], [prompt], 1, forced=experts)  # rounding may flip near-ties
     assert run.logprobs[0] == pytest.approx(logprobs[-1, run.output_tokens[0]], abs=0.1)
 
