@@ -107,7 +107,9 @@ class ToyRuntime:
             step_tokens=options.max_step_tokens,
             name=options.name,
         )
-        self.info = replace(self.model.info, max_model_len=TOY_CONTEXT, model_identity={"precision": options.dtype})
+        self.info = replace(
+            self.model.info, max_model_len=TOY_CONTEXT, model_identity={"precision": options.dtype}, step_overhead=16
+        )
         self.runner = SimpleNamespace(step=self.step, sequences={}, progress_at=None)
         self.top_logprobs = {}  # by sequence slot
         self.load_weights(Weights())
