@@ -1,13 +1,15 @@
 """Runs the CUDA backend on a GPU where there is one, and else on the CPU under Triton's interpreter."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -36,19 +38,24 @@ def kernels():
 
 def _interpret(patch, undo):
     """Swaps the language for the interpreter's once, not at every call, which would take most of the time."""
-    twin, builder = cache(interpreter.InterpretedFunction), interpreter.interpreter_builder
+    interpreted = cache(interpreter.InterpretedFunction)
+    builder = interpreter.interpreter_builder
     for function in (tl.sum.fn, _interpret):  # the language as Triton's own functions see it, and as ours do
         undo.callback(interpreter._patch_lang(function).restore)
     patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
     patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))  # only a debug build reads it
-    patch.setattr(JITFunction, "run", lambda kernel, *args, **kwargs: twin(kernel.fn).run(*args, **kwargs))
-    patch.setattr(JITFunction, "__call__", lambda kernel, *args, **kwargs: twin(kernel.fn).rewrite()(*args, **kwargs))
+    patch.setattr(JITFunction, "run", lambda kernel, *args, **kwargs: interpreted(kernel.fn).run(*args, **kwargs))
+    patch.setattr(
+        JITFunction, "__call__", lambda kernel, *args, **kwargs: interpreted(kernel.fn).rewrite()(*args, **kwargs)
+    )
 
 
 def _teach_bfloat16(patch):
     """The interpreter holds bfloat16 as integers, which it multiplies as such, and it rounds toward zero."""
-    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast, dot = builder.cast_impl, builder.create_dot
+    builder = interpreter.InterpreterBuilder
+    handle = interpreter.TensorHandle
+    cast = builder.cast_impl
+    dot = builder.create_dot
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -62,3 +69,56 @@ def _teach_bfloat16(patch):
 
     patch.setattr(builder, "cast_impl", rounded)
     patch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
+
+
+class EmulatedGraph(TorchDispatchMode):
+    """A CUDA graph on the CPU: a replay repeats the captured launches and torch operations, and none of our Python.
+
+    Each keeps the tensors and scalars that it had at the capture. So a replay goes wrong, as on a GPU, if anything
+    that changes between steps does not come through the input buffers.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.nodes = []
+
+    def pool(self):
+        return None
+
+    def capture_begin(self, pool, capture_error_mode):
+        def record_launch(kernel, *args, run=JITFunction.run, **kwargs):
+            self.nodes.append(partial(run, kernel, *args, **kwargs))
+
+        self.capture = ExitStack()
+        self.capture.enter_context(pytest.MonkeyPatch.context()).setattr(JITFunction, "run", record_launch)
+        self.capture.enter_context(self)
+
+    def capture_end(self):
+        self.capture.close()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        run = partial(operation, *args, **kwargs or {})
+        captured = run()
+        assert all(map(torch.is_tensor, tree_leaves(captured))), f"{operation} would synchronise during a capture"
+
+        def rerun():
+            for target, result in zip(tree_leaves(captured), tree_leaves(run())):
+                if target.data_ptr() != result.data_ptr():  # neither a view nor in place
+                    target.copy_(result)
+
+        self.nodes.append(rerun)
+        return captured
+
+    def replay(self):
+        for node in self.nodes:
+            node()
+
+
+def enable_graphs(shard, patch):
+    """Makes the shard capture and replay graphs: CUDA's where there is a GPU, and else emulated ones."""
+    if DEVICE == "cpu":
+        patch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
+        patch.setattr(torch.cuda, "Stream", object)
+        patch.setattr(torch.cuda, "stream", nullcontext)
+        shard.runner.backend.graphs.enabled = True
+        shard.runner.backend.inputs.min_decode_programs = 16  # a GPU's idle programs would take the interpreter long

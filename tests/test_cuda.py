@@ -3,6 +3,7 @@
 import logging
 from functools import cache
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -84,20 +85,32 @@ def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint
 
 
 @pytest.mark.parametrize("family", sample(KINDS, ["qwen3_5_moe"], with_cuda=KINDS))
-def test_padding_touches_no_request_and_steps_of_one_shape_share_a_graph(short, family):
-    shard, prompts = gpu.load(short(family)), [oracle.prompt(length) for length in (5, 2, 14)]
-    stage = shard.runner.backend.stage
-    stage.spare = stage.spare or 16  # a GPU's idle programs would take the interpreter too long
-    hops.assert_like_transformers(short(family), [(shard, (0, 1))], prompts, count=graphs.RECORDED_AT + 3)
-    _, decode = shard.runner.backend.graphs.known.values()
-    assert (len(decode.step.x), decode.runs) == (4, graphs.RECORDED_AT + 2)
-    assert (decode.graph is not None) == (gpu.DEVICE == "cuda")
+def test_padding_touches_no_request_and_steps_of_one_shape_replay_one_graph(short, monkeypatch, family):
+    shard = gpu.load(short(family))
+    gpu.enable_graphs(shard, monkeypatch)
+    prompts = [oracle.prompt(length) for length in (5, 2, 14)]  # the last enters a new page during the replays
+    hops.assert_like_transformers(short(family), [(shard, (0, 1))], prompts, count=graphs.CAPTURE_AT_RUN + 3)
+    prefill, decode = shard.runner.backend.graphs.entries.values()
+    assert (len(decode.batch.x), decode.runs) == (4, graphs.CAPTURE_AT_RUN + 2)
+    assert prefill.graph is None and decode.graph is not None
+
+
+def test_a_graph_is_not_replayed_on_buffers_that_were_outgrown(short, monkeypatch):
+    shard = gpu.load(short("llama"))
+    gpu.enable_graphs(shard, monkeypatch)
+    monkeypatch.setattr(graphs, "MAX_SHAPES", 3)
+    route = [(shard, (0, 1))]
+    hops.assert_like_transformers(short("llama"), route, [oracle.prompt(2)], count=graphs.CAPTURE_AT_RUN + 1)
+    shard.runner.backend.inputs._reserve(num_tokens=64, num_integers=1 << 16)  # as a large step would
+    hops.assert_like_transformers(short("llama"), route, [oracle.prompt(2)], count=graphs.CAPTURE_AT_RUN + 1)
+    old_decode, _, new_decode = shard.runner.backend.graphs.entries.values()  # the first prefill was evicted
+    assert old_decode.graph is not None and new_decode.graph is not None
 
 
 @needs_gpu
 @pytest.mark.parametrize("family", KINDS)
 def test_graphs_outlast_other_spans_larger_buffers_and_eviction(checkpoint, monkeypatch, family):
-    monkeypatch.setattr(graphs, "KEPT", 3)
+    monkeypatch.setattr(graphs, "MAX_SHAPES", 3)
     shard, other = gpu.load(checkpoint(family), max_step_tokens=512), gpu.load(checkpoint(family))
     for route, lengths in [
         ([(shard, (0, 7))], [3]),
@@ -107,7 +120,7 @@ def test_graphs_outlast_other_spans_larger_buffers_and_eviction(checkpoint, monk
         ([(shard, (0, 7))], [3]),
     ]:
         hops.assert_like_transformers(checkpoint(family), route, [oracle.prompt(n) for n in lengths], 12, chunk=40)
-        assert next(reversed(shard.runner.backend.graphs.known.values())).graph
+        assert next(reversed(shard.runner.backend.graphs.entries.values())).graph
 
 
 def test_a_window_wraps_around_its_ring(short):
@@ -183,17 +196,21 @@ def test_an_unknown_packed_format_falls_back(short):
     assert fallback == "Layers 1 run transformers' own Qwen3MoeSparseMoeBlock: its weights are int3"
 
 
-def test_a_cuda_model_gets_the_cuda_backend(short):
-    reference = hops.load(short("llama"), backend="transformers").reference
-    reference.model.device = torch.device("cuda")
-    assert selfcheck.tuned_backend(reference, 1).name == "cuda"
+def test_a_model_on_a_gpu_is_served_by_the_triton_kernels(short, monkeypatch):
+    shard = gpu.load(short("llama"))
+    with monkeypatch.context() as patch:
+        patch.setattr(shard.model, "device", torch.device("cuda"))
+        shard.runner.backend = selfcheck.tuned_backend(shard.reference, 1)
+    with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
+        hops.assert_like_transformers(short("llama"), [(shard, (0, 1))], PROMPTS[1:], count=1)
+    assert attend.call_count == 2  # once for each layer
 
 
 def test_the_start_up_check_fits_itself_to_a_small_cache(short):
     shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
     selfcheck.check(shard.runner.backend, shard.reference, selfcheck.GPU_TOKENS, selfcheck.GPU_STEPS)
     assert shard.runner.cache.layers[1].keys.flatten(1).any(1).nonzero().flatten().tolist() == [0, 1, 2]
-    assert max(known.runs for known in shard.runner.backend.graphs.known.values()) > graphs.RECORDED_AT
+    assert max(entry.runs for entry in shard.runner.backend.graphs.entries.values()) > graphs.CAPTURE_AT_RUN
 
 
 def test_the_start_up_check_notices_wrong_experts_with_right_weights(short, monkeypatch):

@@ -32,7 +32,7 @@ pytestmark = [
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 CONTEXT = 32768
 SPANS = {"Qwen3.5-35B-A3B": Span(2, 3), "DeepSeek-V3/5": Span(2, 3), "gpt-oss-20b": Span(2, 3)}  # a layer of each kind
-KERNELS = {"_rms_norm", "_rotate", "_attend", "_merge", "_route", "_sort", "_multiply"}
+KERNELS = {"_rms_norm", "_rotate_and_cache", "_attend", "_merge", "_route", "_sort", "_grouped_gemm"}
 
 
 def backend_of(name, dtype):
@@ -47,8 +47,8 @@ def run(backend, *requests):
     model, positions = backend.model, np.concatenate([np.arange(at, at + count) for at, count in requests])
     blocks = np.zeros((len(requests), positions.max() // BLOCK + 1), int)
     batch = Batch(positions, np.cumsum([0, *(count for _, count in requests)]), blocks, np.arange(len(requests)))
-    layout = backend.stage.send(batch, np.full((len(model.layers), len(positions), model.config.top_k), -1))
-    backend.queue(model.span.layers, backend.stage.view(layout), lambda: None)
+    layout = backend.inputs.upload(batch, np.full((len(model.layers), len(positions), model.config.top_k), -1))
+    backend.launch_layers(model.span.layers, backend.inputs.view(layout), lambda: None)
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, cap
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
         assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability >= 90)
         assert "tf32" not in kernel.asm["ptx"], kernel.name
-        if kernel.name in ("_attend", "_multiply"):
+        if kernel.name in ("_attend", "_grouped_gemm"):
             assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32"), kernel.name
             assert "cp.async" in kernel.asm["ptx"] or dtype == "float32", f"{kernel.name} does not prefetch"
 

@@ -18,11 +18,11 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from shards.backends.batch import Batch
 from shards.backends.cuda import attention, moe_gemm, recurrence, rotary, routing, split_kv
 from shards.backends.cuda.input_buffers import InputBuffers
-from shards.backends.cuda.norms import Norm, Update, rms_norm
+from shards.backends.cuda.norms import BlockOutput, Norm, rms_norm
 from shards.model.cache import PagedCache
 from shards.model.layer_range import zeros
 from shards.model.routing import Routing
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 from tests import gpu
 from tests.cases import sample
 
@@ -45,11 +45,13 @@ def batch_of(requests, first_block=0, first_state=0):
     return Batch(positions, starts, blocks.reshape(len(requests), -1), states)
 
 
-def staged(batch, *geometries):
-    stage = InputBuffers(geometries, torch.empty(0, 1, device=DEVICE))
-    step = stage.view(stage.send(batch, np.empty((0, len(batch.positions), 0))))
-    step.cos, step.sin = (torch.full((len(step.x), 1), value, device=DEVICE) for value in (1.0, 0.0))  # turns nothing
-    return step
+def upload(batch, *geometries):
+    inputs = InputBuffers(geometries, torch.empty(0, 1, device=DEVICE))
+    device_batch = inputs.view(inputs.upload(batch, np.empty((0, len(batch.positions), 0))))
+    device_batch.cos, device_batch.sin = (
+        torch.full((len(device_batch.x), 1), value, device=DEVICE) for value in (1.0, 0.0)
+    )  # rotates nothing
+    return device_batch
 
 
 def assert_near(found, expected):
@@ -67,7 +69,7 @@ def attention_by_transformers(q, k, v, scale, sinks, window):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "key_heads", "width", "tail", "window", "sinks", "requests"),
+    ("dtype", "heads", "kv_heads", "width", "rope_width", "window", "sinks", "requests"),
     [
         (torch.float32, 6, 2, 24, 0, 0, False, [(254, 4), (0, 1), (300, 7)]),
         (torch.float32, 4, 1, 16, 0, 270, True, [(700, 1), (290, 6)]),
@@ -78,27 +80,32 @@ def attention_by_transformers(q, k, v, scale, sinks, window):
         (torch.float32, 4, 1, 32, 16, 0, False, [(300, 1), (250, 9)]),
     ],
 )
-def test_attention_over_long_contexts(dtype, heads, key_heads, width, tail, window, sinks, requests):
-    batch, ring = batch_of(requests), -(-(window + 32) // BLOCK) + 1 if window else 0
-    tables = batch.pages(ring)[0]
-    pages = torch.full(
-        (2, tables.max() + 1, key_heads, BLOCK, width + tail), torch.nan, dtype=dtype
-    )  # never to be read
-    q = (3 * torch.randn(len(batch.positions), heads, width + tail)).to(dtype)
-    sinks, scale, expected = (5 + torch.randn(heads)).to(dtype) if sinks else None, (width + tail) ** -0.5, []
+def test_attention_over_long_contexts(dtype, heads, kv_heads, width, rope_width, window, sinks, requests):
+    batch = batch_of(requests)
+    ring = cdiv(window + 32, BLOCK) + 1 if window else 0
+    tables, _ = batch.pages(ring)
+    key_width = width + rope_width
+    pages = torch.full((2, tables.max() + 1, kv_heads, BLOCK, key_width), torch.nan, dtype=dtype)  # NaN is never read
+    q = (3 * torch.randn(len(batch.positions), heads, key_width)).to(dtype)
+    sinks = (5 + torch.randn(heads)).to(dtype) if sinks else None
+    scale = key_width**-0.5
+    expected = []
     for table, (rows, end) in zip(tables, batch.segments()):
-        k, v = both = torch.randn(2, end, key_heads, width + tail).to(dtype)
-        for at in range(end):
-            pages[:, table[at // BLOCK], :, at % BLOCK] = both[:, at]
-        expected.append(attention_by_transformers(q[rows], k, k[..., :width] if tail else v, scale, sinks, window))
-    (keys, values), q = pages.to(DEVICE), q.to(DEVICE)
-    cache = PagedCache(keys, keys[..., :width] if tail else values, window, ring)
+        k, v = both = torch.randn(2, end, kv_heads, key_width).to(dtype)
+        for position in range(end):
+            pages[:, table[position // BLOCK], :, position % BLOCK] = both[:, position]
+        v = k[..., :width] if rope_width else v
+        expected.append(attention_by_transformers(q[rows], k, v, scale, sinks, window))
+
+    keys, values = pages.to(DEVICE)
+    q = q.to(DEVICE)
+    cache = PagedCache(keys, keys[..., :width] if rope_width else values, window, ring)
     geometry = attention.geometry_of(cache, heads)
-    step, tails = staged(batch, geometry), q[..., width:].contiguous() if tail else None
-    assert window == 128 or any(len(launch.merges) for launch in step.launches(geometry)), "no context was split"
-    found = attention.attend(
-        q[..., :width], cache, geometry, step, scale, sinks if sinks is None else sinks.to(DEVICE), tails
-    )
+    device_batch = upload(batch, geometry)
+    assert window == 128 or any(len(plan.merges) for plan in device_batch.split_plans(geometry)), "no context was split"
+    q_rope = q[..., width:].contiguous() if rope_width else None
+    sinks = None if sinks is None else sinks.to(DEVICE)
+    found = attention.attend(q[..., :width], cache, geometry, device_batch, scale, sinks, q_rope)
     assert_near(found, torch.cat(expected))
 
 
@@ -107,16 +114,16 @@ def test_attention_over_long_contexts(dtype, heads, key_heads, width, tail, wind
     st.sampled_from([1, 3, 8, 128]),
     st.sampled_from([0, 128, 4096]),
 )
-def test_the_parts_give_each_row_each_of_its_keys_once(requests, group, window):
+def test_the_splits_give_each_row_each_of_its_keys_once(requests, group, window):
     batch = batch_of(requests)
     ends = np.repeat(batch.positions + 1, group)
     firsts, seen = np.maximum(0, ends - (window or ends)), np.zeros_like(ends)
-    for work in split_kv.divide(batch, split_kv.Geometry(3, group, window, 0, (16, 64))):
-        slots = work.merges[:, 3].sum()
-        assert (work.merges[:, 3] <= split_kv.PROGRAMS).all() and slots <= 2 * split_kv.PROGRAMS / 3
-        assert sorted(work.parts[work.parts[:, 5] >= 0, 5]) == list(range(slots))
-        for first, end, first_key, end_key, *_ in work.parts:
-            assert end - first <= work.rows
+    for plan in split_kv.plan_splits(batch, split_kv.AttentionGeometry(3, group, window, 0, (16, 64))):
+        slots = plan.merges[:, 3].sum()
+        assert (plan.merges[:, 3] <= split_kv.TARGET_PROGRAMS).all() and slots <= 2 * split_kv.TARGET_PROGRAMS / 3
+        assert sorted(plan.splits[plan.splits[:, 5] >= 0, 5]) == list(range(slots))
+        for first, end, first_key, end_key, *_ in plan.splits:
+            assert end - first <= plan.tile_rows
             seen[first:end] += (np.minimum(end_key, ends[first:end]) - np.maximum(first_key, firsts[first:end])).clip(0)
     np.testing.assert_array_equal(seen, ends - firsts)
 
@@ -127,7 +134,7 @@ def random_stack(format, shape, dtype):
         values = (torch.randn(shape) / shape[2] ** 0.5).to(dtype)
         return moe_gemm.Stack(format, shape, values.to(DEVICE), None, 0, None), values.float()
     if format == "fp8":
-        codes, scales, group = torch.randint(256, shape).byte(), torch.rand(*shape[:2], -(-shape[2] // 128)) / 800, 128
+        codes, scales, group = torch.randint(256, shape).byte(), torch.rand(*shape[:2], cdiv(shape[2], 128)) / 800, 128
         codes[codes % 128 == 127] = 0  # NaN
         values = codes.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(128, -1)[..., : shape[2]]
     else:
@@ -150,11 +157,13 @@ def test_experts_in_each_format(format, dtype, tokens):
     x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 2)
     ids = torch.stack([torch.full((tokens,), 3), torch.randint(2, (tokens,)) * 4], 1)  # one crowded, two idle
     chosen = routing.sort_by_expert(ids.int().to(DEVICE), count)
-    outputs = moe_gemm.multiply(
-        moe_gemm.multiply(x.to(DEVICE), gate_up, chosen, moe_gemm.Gating(1.0, 0.0)), down, chosen
+    outputs = moe_gemm.grouped_gemm(
+        moe_gemm.grouped_gemm(x.to(DEVICE), gate_up, chosen, moe_gemm.Gating(1.0, 0.0)), down, chosen
     )
     found = torch.zeros(x.shape, dtype=dtype, device=DEVICE)
-    rms_norm(found, Norm(found[0].clone(), 1.0, 0.0), Update(outputs=outputs, weights=weights.to(DEVICE)))
+    rms_norm(
+        found, Norm(found[0].clone(), 1.0, 0.0), BlockOutput(expert_outputs=outputs, expert_weights=weights.to(DEVICE))
+    )
     assert_near(found, module(x.float(), ids, weights).detach())
 
 
@@ -164,21 +173,21 @@ def test_every_fp8_code_is_decoded_exactly(dtype):
     matrix = torch.nn.functional.pad(codes.view(1, -1, 1), (0, 15)).to(DEVICE)
     stack = moe_gemm.Stack("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = moe_gemm.multiply(torch.ones(1, 16, dtype=dtype, device=DEVICE), stack, chosen)
+    found = moe_gemm.grouped_gemm(torch.ones(1, 16, dtype=dtype, device=DEVICE), stack, chosen)
     assert torch.equal(found[0].cpu(), codes.view(torch.float8_e4m3fn).to(dtype))
 
 
 def test_gpt_oss_clamps_its_gate_from_above_and_its_up_on_both_sides():
-    rows = torch.tensor([9.0, 9.0, -9.0, -9.0, 2.0, 3.0])  # gate and up in turn
+    rows = torch.tensor([9.0, 9.0, -9.0, -9.0, 2.0, 3.0])  # gate and up alternate
     stack = moe_gemm.Stack("plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = moe_gemm.multiply(torch.ones(1, 16, device=DEVICE), stack, chosen, moe_gemm.Gating(0.1, 7.0))
+    found = moe_gemm.grouped_gemm(torch.ones(1, 16, device=DEVICE), stack, chosen, moe_gemm.Gating(0.1, 7.0))
     gate, up = torch.tensor([[7.0, -9.0, 2.0], [7.0, -7.0, 3.0]])
     assert_near(found[0], gate * torch.sigmoid(0.1 * gate) * (up + 1))
 
 
-def test_sorting_takes_more_choices_than_one_turn():
-    ids = torch.randint(5, (routing.SCANNED, 3), dtype=torch.int32)
+def test_sorting_takes_more_choices_than_one_iteration():
+    ids = torch.randint(5, (routing.SORT_BLOCK, 3), dtype=torch.int32)
     _, order, counts = routing.sort_by_expert(ids.to(DEVICE), 6)
     assert order.tolist() == ids.flatten().argsort(stable=True).tolist()
     assert counts.tolist() == ids.flatten().bincount(minlength=6).tolist()
@@ -209,10 +218,10 @@ def test_a_page_past_two_to_the_31():
     pages = huge((1, BLOCK, 16), torch.float16)
     cache, x = PagedCache(pages, pages), torch.randn(3, 1, 16).half()
     geometry = attention.geometry_of(cache, 1)
-    step = staged(batch_of([(0, 3)], first_block=len(pages) - 1), geometry)
-    rotary.rotate(x.to(DEVICE), x[:, 0].to(DEVICE), None, rotary.Rotation(), cache, step)
+    device_batch = upload(batch_of([(0, 3)], first_block=len(pages) - 1), geometry)
+    rotary.rotate_and_cache(x.to(DEVICE), x[:, 0].to(DEVICE), None, rotary.RopeOptions(), cache, device_batch)
     assert torch.equal(pages[-1, 0, :3].cpu(), x[:, 0])
-    found = attention.attend(x.to(DEVICE), cache, geometry, step, 0.1)
+    found = attention.attend(x.to(DEVICE), cache, geometry, device_batch, 0.1)
     assert_near(found, attention_by_transformers(x, x, x, 0.1, None, 0))
 
 
@@ -221,13 +230,13 @@ def test_an_expert_past_two_to_the_31():
     weights[-1, :, -64:] = torch.eye(64)
     ids = torch.full((1, 1), len(weights) - 1, dtype=torch.int32, device=DEVICE)
     stack = moe_gemm.Stack("plain", tuple(weights.shape), weights, None, 0, None)
-    found = moe_gemm.multiply(x.to(DEVICE), stack, routing.Choices(ids))
+    found = moe_gemm.grouped_gemm(x.to(DEVICE), stack, routing.ExpertChoices(ids))
     assert torch.equal(found.cpu(), x[:, -64:])
 
 
 def test_a_state_past_two_to_the_31():
     states, qkv = huge((1, 16, 16), torch.float32), torch.randn(1, 48)
-    step, zero = staged(batch_of([(0, 1)], first_state=len(states) - 1)), torch.zeros(1, device=DEVICE)
-    recurrence.delta_rule(qkv.to(DEVICE), torch.zeros(1, 2, device=DEVICE), zero, zero, states, step)
+    device_batch, zero = upload(batch_of([(0, 1)], first_state=len(states) - 1)), torch.zeros(1, device=DEVICE)
+    recurrence.delta_rule(qkv.to(DEVICE), torch.zeros(1, 2, device=DEVICE), zero, zero, states, device_batch)
     _, k, v = qkv.view(3, 16)
     assert_near(states[-1, 0], torch.outer(k / k.norm(), v / 2))  # from an empty state, with beta = 1/2

@@ -1,4 +1,4 @@
-"""Paged attention with a running softmax, for prefill and decode alike. `tiling` says who does what."""
+"""Paged attention with an online softmax, for prefill and decode alike. `split_kv` plans what each program does."""
 
 import torch
 import triton
@@ -7,156 +7,240 @@ from torch import Tensor
 
 from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
-from shards.backends.cuda.split_kv import PROGRAMS, Geometry
+from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry
 from shards.model.cache import PagedCache
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 
-FEW_ROWS = 16  # the smallest matrix product
+MIN_BLOCK = 16  # the least that tl.dot takes in each dimension
 MAX_WIDTH = 512  # wider heads leave no room in shared memory
-TILE_BYTES = 32 << 10  # of a tile's queries, and of the keys and values of one turn of its loop
-MERGED = 8192  # sums in one turn of the merge
+TILE_BYTES = 32 << 10  # of a tile of queries, and of a tile of keys with its values
+MERGE_ELEMENTS = 8192  # of partial outputs, in one iteration of the merge
 
 
-def geometry_of(cache: PagedCache, heads: int) -> Geometry:
-    key_heads = cache.keys.shape[1]
-    size = cache.keys.itemsize
-    rows = min(64, TILE_BYTES // (triton.next_power_of_2(cache.values.shape[-1]) * size))
-    # float32 does without tensor cores, which would round it to tf32, and gains nothing from large tiles.
-    return Geometry(
-        key_heads, heads // key_heads, cache.window, cache.ring, (FEW_ROWS,) if size == 4 else (FEW_ROWS, rows)
+def geometry_of(cache: PagedCache, heads: int) -> AttentionGeometry:
+    kv_heads = cache.keys.shape[1]
+    itemsize = cache.keys.itemsize
+    large = min(64, TILE_BYTES // (triton.next_power_of_2(cache.values.shape[-1]) * itemsize))
+    return AttentionGeometry(
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        window=cache.window,
+        ring=cache.ring,
+        # float32 does without tensor cores, which would round it to tf32, and gains nothing from large tiles.
+        tile_rows=(MIN_BLOCK,) if itemsize == 4 else (MIN_BLOCK, large),
     )
 
 
 @triton.jit
 def _attend(
-    queries: tl.tensor, tails: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, out: tl.tensor,
-    sums: tl.tensor, stats: tl.tensor, parts: tl.tensor, blocks: tl.tensor, positions: tl.tensor, scale: tl.tensor,
-    token_stride: tl.tensor, head_stride: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, TAIL: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TAIL_COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    queries: tl.tensor,  # [T, heads, WIDTH], strided
+    queries_rope: tl.tensor,  # [T, heads, ROPE_WIDTH] for MLA, else None
+    keys: tl.tensor,  # [pages, KV_HEADS, PAGE, WIDTH + ROPE_WIDTH]
+    values: tl.tensor,  # likewise; MLA reads its values from `keys`
+    sinks: tl.tensor,  # [heads], or None
+    out: tl.tensor,  # [T, heads, WIDTH]
+    partial_out: tl.tensor,  # [slots, KV_HEADS, BLOCK_M, WIDTH], not normalised
+    partial_stats: tl.tensor,  # [slots, KV_HEADS, BLOCK_M, 2]: the softmax's maximum and denominator
+    splits: tl.tensor,  # see `SplitPlan`
+    block_tables: tl.tensor,
+    positions: tl.tensor,
+    scale: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    RING: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # query rows
+    BLOCK_N: tl.constexpr,  # keys
+    BLOCK_D: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+) -> None:
+    """Grid: (split, KV head)."""
     pdl_wait()
-    part = parts + tl.program_id(0) * 6
-    key_head = tl.program_id(1)
-    end_row = tl.load(part + 1)
-    first_key = tl.load(part + 2)
-    end_key = tl.load(part + 3)
-    first_page = tl.load(part + 4)
-    slot = tl.load(part + 5)
-    row = tl.load(part) + tl.arange(0, ROWS)
-    if end_row == 0:
+    split = splits + tl.program_id(0) * 6
+    kv_head = tl.program_id(1)
+    end_row = tl.load(split + 1)
+    first_key = tl.load(split + 2)
+    end_key = tl.load(split + 3)
+    table_start = tl.load(split + 4)
+    slot = tl.load(split + 5)
+    row = tl.load(split) + tl.arange(0, BLOCK_M)
+    if end_row == 0:  # a padding split
         return
-    real = row < end_row
+    row_mask = row < end_row
     row = tl.minimum(row, end_row - 1)  # padding repeats the last row, and is not stored
     token = (row // GROUP).to(tl.int64)
-    head = (key_head * GROUP + row % GROUP).to(tl.int64)
-    flat = token * (KEY_HEADS * GROUP) + head
+    head = (kv_head * GROUP + row % GROUP).to(tl.int64)
+    out_row = token * (KV_HEADS * GROUP) + head
     position = tl.load(positions + token)
-    column = tl.arange(0, COLUMNS)[None, :]
+    column = tl.arange(0, BLOCK_D)[None, :]
     q = tl.load(queries + (token * token_stride + head * head_stride)[:, None] + column, column < WIDTH, 0.0)
-    if TAIL > 0:
-        tail = tl.arange(0, TAIL_COLUMNS)[None, :]
-        q_tail = tl.load(tails + flat[:, None] * TAIL + tail, tail < TAIL, 0.0)
+    if ROPE_WIDTH > 0:
+        rope_column = tl.arange(0, BLOCK_ROPE)[None, :]
+        q_rope = tl.load(queries_rope + out_row[:, None] * ROPE_WIDTH + rope_column, rope_column < ROPE_WIDTH, 0.0)
 
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite: a row may see no key in a turn, or in a whole part
-    total = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(first_key, end_key, KEYS):
-        key = at + tl.arange(0, KEYS)
-        held = key < end_key
-        page = first_page + key // PAGE % RING if RING > 0 else tl.load(blocks + first_page + key // PAGE, held, 0)
-        offset = (((page.to(tl.int64) * KEY_HEADS + key_head) * PAGE + key % PAGE) * (WIDTH + TAIL))[:, None]
-        k = tl.load(keys + offset + column, held[:, None] & (column < WIDTH), 0.0)
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)  # finite: a row may see no key in a tile, or in a whole split
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for start in range(first_key, end_key, BLOCK_N):
+        key = start + tl.arange(0, BLOCK_N)
+        key_mask = key < end_key
+        if RING > 0:
+            page = table_start + key // PAGE % RING
+        else:
+            page = tl.load(block_tables + table_start + key // PAGE, key_mask, 0)
+        offset = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + key % PAGE) * (WIDTH + ROPE_WIDTH))[:, None]
+        k = tl.load(keys + offset + column, key_mask[:, None] & (column < WIDTH), 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if TAIL > 0:
-            k_tail = tl.load(keys + offset + WIDTH + tail, held[:, None] & (tail < TAIL), 0.0)
-            scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+        if ROPE_WIDTH > 0:
+            k_rope = tl.load(keys + offset + WIDTH + rope_column, key_mask[:, None] & (rope_column < ROPE_WIDTH), 0.0)
+            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
             v = k
         else:
-            v = tl.load(values + offset + column, held[:, None] & (column < WIDTH), 0.0)
-        age = position[:, None] - key[None, :]
-        seen = held[None, :] & (age >= 0)
+            v = tl.load(values + offset + column, key_mask[:, None] & (column < WIDTH), 0.0)
+        distance = position[:, None] - key[None, :]
+        visible = key_mask[None, :] & (distance >= 0)
         if WINDOW > 0:
-            seen &= age < WINDOW
-        scores = tl.where(seen, scores * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade = tl.exp(peak - new_peak)
-        shares = tl.exp(scores - new_peak[:, None])
-        total = total * fade + tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        peak = new_peak
+            visible &= distance < WINDOW
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        rescale = tl.exp(row_max - new_max)
+        p = tl.exp(scores - new_max[:, None])
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
 
     if slot < 0:
         if sinks is not None:  # one more key, with a fixed score and a value of zero
-            total += tl.exp(tl.load(sinks + head).to(tl.float32) - peak)
-        tl.store(out + flat[:, None] * WIDTH + column, mixed / total[:, None], real[:, None] & (column < WIDTH))
+            row_sum += tl.exp(tl.load(sinks + head).to(tl.float32) - row_max)
+        tl.store(out + out_row[:, None] * WIDTH + column, acc / row_sum[:, None], row_mask[:, None] & (column < WIDTH))
     else:
-        kept = (slot * KEY_HEADS + key_head) * ROWS + tl.arange(0, ROWS)
-        tl.store(sums + kept[:, None] * WIDTH + column, mixed, real[:, None] & (column < WIDTH))
-        tl.store(stats + 2 * kept, peak, real)
-        tl.store(stats + 2 * kept + 1, total, real)
+        partial_row = (slot * KV_HEADS + kv_head) * BLOCK_M + tl.arange(0, BLOCK_M)
+        tl.store(partial_out + partial_row[:, None] * WIDTH + column, acc, row_mask[:, None] & (column < WIDTH))
+        tl.store(partial_stats + 2 * partial_row, row_max, row_mask)
+        tl.store(partial_stats + 2 * partial_row + 1, row_sum, row_mask)
 
 
 @triton.jit
 def _merge(
-    sums: tl.tensor, stats: tl.tensor, sinks: tl.tensor, out: tl.tensor, merges: tl.tensor, KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    partial_out: tl.tensor,
+    partial_stats: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    merges: tl.tensor,  # see `SplitPlan`
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Split-KV's reduction: rescales the splits to their common maximum. Grid: (merge, KV head, row of the tile)."""
     pdl_wait()
     merge = merges + tl.program_id(0) * 4
-    key_head = tl.program_id(1)
-    rank = tl.program_id(2)
-    rows = tl.num_programs(2)
-    row = tl.load(merge) + rank
-    count = tl.load(merge + 3)
+    kv_head = tl.program_id(1)
+    tile_row = tl.program_id(2)
+    tile_rows = tl.num_programs(2)
+    row = tl.load(merge) + tile_row
+    num_splits = tl.load(merge + 3)
     if row < tl.load(merge + 1):
-        first = (tl.load(merge + 2) * KEY_HEADS + key_head) * rows + rank
-        step = KEY_HEADS * rows
-        every = tl.arange(0, MOST)
-        column = tl.arange(0, COLUMNS)
-        peaks = tl.load(stats + 2 * (first + every * step), every < count, -1e30)
-        peak = tl.max(peaks, 0)
-        total = tl.sum(tl.load(stats + 2 * (first + every * step) + 1, every < count, 0.0) * tl.exp(peaks - peak), 0)
-        mixed = tl.zeros((COLUMNS,), tl.float32)
-        for at in range(0, count, PARTS):
-            part = at + tl.arange(0, PARTS)[:, None]
-            fade = tl.exp(tl.load(stats + 2 * (first + part * step), part < count, -1e30) - peak)
-            live = (part < count) & (column[None, :] < WIDTH)
-            mixed += tl.sum(fade * tl.load(sums + (first + part * step) * WIDTH + column[None, :], live, 0.0), 0)
-        head = key_head * GROUP + row % GROUP
+        first = (tl.load(merge + 2) * KV_HEADS + kv_head) * tile_rows + tile_row
+        stride = KV_HEADS * tile_rows  # rows from one slot to the next
+        splits = tl.arange(0, MAX_SPLITS)
+        column = tl.arange(0, BLOCK_D)
+        maxes = tl.load(partial_stats + 2 * (first + splits * stride), splits < num_splits, -1e30)
+        row_max = tl.max(maxes, 0)
+        sums = tl.load(partial_stats + 2 * (first + splits * stride) + 1, splits < num_splits, 0.0)
+        row_sum = tl.sum(sums * tl.exp(maxes - row_max), 0)
+        acc = tl.zeros((BLOCK_D,), tl.float32)
+        for start in range(0, num_splits, BLOCK_SPLITS):
+            split = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+            split_max = tl.load(partial_stats + 2 * (first + split * stride), split < num_splits, -1e30)
+            rescale = tl.exp(split_max - row_max)
+            mask = (split < num_splits) & (column[None, :] < WIDTH)
+            split_out = tl.load(partial_out + (first + split * stride) * WIDTH + column[None, :], mask, 0.0)
+            acc += tl.sum(rescale * split_out, 0)
+        head = kv_head * GROUP + row % GROUP
         if sinks is not None:
-            total += tl.exp(tl.load(sinks + head).to(tl.float32) - peak)
-        flat = (row // GROUP).to(tl.int64) * (KEY_HEADS * GROUP) + head
-        tl.store(out + flat * WIDTH + column, mixed / total, column < WIDTH)
+            row_sum += tl.exp(tl.load(sinks + head).to(tl.float32) - row_max)
+        out_row = (row // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + head
+        tl.store(out + out_row * WIDTH + column, acc / row_sum, column < WIDTH)
 
 
 def attend(
-    q: Tensor, cache: PagedCache, geometry: Geometry, step: DeviceBatch, scale: float, sinks: Tensor | None = None,
-    tails: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """[T, heads, width] -> the same shape. The step's own keys are in the cache already.
+    q: Tensor,
+    cache: PagedCache,
+    geometry: AttentionGeometry,
+    batch: DeviceBatch,
+    scale: float,
+    sinks: Tensor | None = None,
+    q_rope: Tensor | None = None,
+) -> Tensor:
+    """[T, heads, width] -> the same shape. The batch's own keys are in the cache already.
 
-    With `tails` [T, heads, tail], a key is that much wider than a query, and its first `width` columns are the value.
+    MLA passes `q_rope` [T, heads, rope_width]. A cached key is then the latent, which is also the value, followed
+    by `rope_width` rotary columns.
     """
     width = q.shape[2]
-    tail = 0 if tails is None else tails.shape[2]
-    columns, tail_columns = (max(16, triton.next_power_of_2(n)) for n in (width, tail))
-    keys = min(64, max(16, TILE_BYTES // (columns * q.itemsize * (1 if tail else 2))))
+    rope_width = 0 if q_rope is None else q_rope.shape[2]
+    is_float32 = q.itemsize == 4
+    block_d = max(MIN_BLOCK, triton.next_power_of_2(width))
+    block_rope = max(MIN_BLOCK, triton.next_power_of_2(rope_width))
+    bytes_per_key = block_d * q.itemsize * (1 if rope_width else 2)
+    block_n = MIN_BLOCK if is_float32 else min(64, max(MIN_BLOCK, TILE_BYTES // bytes_per_key))
+    kv_heads = geometry.kv_heads
     out = q.new_empty(q.shape)
-    (key_heads, group, window, ring, _) = geometry
-    for rows, parts, merges in step.launches(geometry):
-        # What each part leaves for the merge: its sum of values, and its peak score and sum of shares.
-        slots = min(len(parts), 2 * -(-PROGRAMS // key_heads)) if len(merges) else 1
-        sums, stats = (q.new_empty((slots, key_heads, rows, n), dtype=torch.float32) for n in (width, 2))
-        _attend[len(parts), key_heads](
-            q, tails, cache.keys, cache.values, sinks, out, sums, stats, parts, step.blocks, step.positions, scale,
-            q.stride(0), q.stride(1), key_heads, group, width, tail, window, ring, BLOCK, rows,
-            16 if q.itemsize == 4 else keys, columns, tail_columns, num_warps=8 if rows * columns > 8192 else 4,
-            num_stages=1 if q.itemsize == 4 else 2, launch_pdl=pdl_enabled(),
-        )  # fmt: skip
+    for tile_rows, splits, merges in batch.split_plans(geometry):
+        num_slots = min(len(splits), 2 * cdiv(TARGET_PROGRAMS, kv_heads)) if len(merges) else 1
+        partial_out = q.new_empty((num_slots, kv_heads, tile_rows, width), dtype=torch.float32)
+        partial_stats = q.new_empty((num_slots, kv_heads, tile_rows, 2), dtype=torch.float32)
+        _attend[len(splits), kv_heads](
+            queries=q,
+            queries_rope=q_rope,
+            keys=cache.keys,
+            values=cache.values,
+            sinks=sinks,
+            out=out,
+            partial_out=partial_out,
+            partial_stats=partial_stats,
+            splits=splits,
+            block_tables=batch.block_tables,
+            positions=batch.positions,
+            scale=scale,
+            token_stride=q.stride(0),
+            head_stride=q.stride(1),
+            KV_HEADS=kv_heads,
+            GROUP=geometry.group,
+            WIDTH=width,
+            ROPE_WIDTH=rope_width,
+            WINDOW=geometry.window,
+            RING=geometry.ring,
+            PAGE=BLOCK,
+            BLOCK_M=tile_rows,
+            BLOCK_N=block_n,
+            BLOCK_D=block_d,
+            BLOCK_ROPE=block_rope,
+            num_warps=8 if tile_rows * block_d > 8192 else 4,
+            num_stages=1 if is_float32 else 2,
+            launch_pdl=pdl_enabled(),
+        )
         if len(merges):
-            _merge[len(merges), key_heads, rows](
-                sums, stats, sinks, out, merges, key_heads, group, width, PROGRAMS, min(128, MERGED // columns),
-                columns, launch_pdl=pdl_enabled(),
-            )  # fmt: skip
+            _merge[len(merges), kv_heads, tile_rows](
+                partial_out=partial_out,
+                partial_stats=partial_stats,
+                sinks=sinks,
+                out=out,
+                merges=merges,
+                KV_HEADS=kv_heads,
+                GROUP=geometry.group,
+                WIDTH=width,
+                MAX_SPLITS=TARGET_PROGRAMS,
+                BLOCK_SPLITS=min(128, MERGE_ELEMENTS // block_d),
+                BLOCK_D=block_d,
+                launch_pdl=pdl_enabled(),
+            )
     return out

@@ -1,6 +1,7 @@
 """The CUDA backend. Activations keep the model's dtype between kernels, and are float32 inside them.
 
-A step copies its batch to the device once, queues every layer or replays their graph, and copies the experts back.
+A step uploads its batch in one copy, launches every layer or replays their CUDA graph,
+and copies the experts' ids back.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.cuda.feed_forward import Dense, Moe, RoutedExperts
-from shards.backends.cuda.graphs import Graphs
+from shards.backends.cuda.feed_forward import Dense, ExpertsKernel, Moe
+from shards.backends.cuda.graphs import GraphCache
 from shards.backends.cuda.input_buffers import DeviceBatch, InputBuffers
 from shards.backends.cuda.mixers import Attention, DeltaNet, LatentAttention
-from shards.backends.cuda.norms import Norm, Update, rms_norm
-from shards.backends.cuda.split_kv import Geometry
+from shards.backends.cuda.norms import BlockOutput, Norm, rms_norm
+from shards.backends.cuda.split_kv import AttentionGeometry
 from shards.backends.cuda.weights import Linear, norm_of
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.backends.tuned import Block, Head, TorchCode, TunedBackend
@@ -39,7 +40,7 @@ class ResidualStream:
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
-        self.pending: Update | None = None
+        self.pending: BlockOutput | None = None
         self.scale = 1.0  # of `pending`
         self.norm: Norm | None = None  # of the block that left `pending`
 
@@ -51,14 +52,15 @@ class ResidualStream:
 
 
 CudaBlock = Block[ResidualStream, DeviceBatch, Tensor]
-Body = Callable[[Tensor, DeviceBatch, Tensor], Update]  # takes the normed [T, hidden], the step and the experts' ids
+# Takes the normed [T, hidden], the batch and the experts' ids.
+Body = Callable[[Tensor, DeviceBatch, Tensor], BlockOutput]
 
 
 def _in_residual(body: Body, residual: ResidualSpec) -> CudaBlock:
     norm = norm_of(residual.norm)
 
-    def block(stream: ResidualStream, step: DeviceBatch, ids: Tensor) -> None:
-        stream.pending = body(rms_norm(stream.x, norm, stream.pending, stream.scale), step, ids)
+    def block(stream: ResidualStream, batch: DeviceBatch, ids: Tensor) -> None:
+        stream.pending = body(rms_norm(stream.x, norm, stream.pending, stream.scale), batch, ids)
         stream.scale = residual.scale
         stream.norm = norm
 
@@ -69,14 +71,14 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
     name = "cuda"
 
     def __init__(self, reference: ReferenceBackend) -> None:
-        self.geometries: set[Geometry] = set()  # of the attention blocks
+        self.geometries: set[AttentionGeometry] = set()  # of the attention blocks
         self.capturable = True  # transformers' code synchronises with the host, and knows nothing of padding
         super().__init__(reference)
         torch.cuda.empty_cache()  # fusing matrices freed their parts, and cuBLAS and Triton allocate outside torch
         self.rope = rope_of(self.model.module)
         like = self.rope.inv_freq.new_empty((0, self.model.config.text.hidden_size), dtype=self.model.dtype)
-        self.stage = InputBuffers(self.geometries, like, padded=self.capturable)
-        self.graphs = Graphs(enabled=like.is_cuda and self.capturable)
+        self.inputs = InputBuffers(self.geometries, like, padded=self.capturable)
+        self.graphs = GraphCache(enabled=like.is_cuda and self.capturable)
 
     def refresh(self) -> None:
         """The kernels read the weights themselves, and nothing derived from them."""
@@ -88,28 +90,28 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
     ) -> Tensor:
         num_tokens = len(hidden)
-        layout = self.stage.send(batch, experts)
-        known = self.graphs.find((layers, layout), partial(self.stage.view, layout))
-        step = known.step
-        step.batch = batch
-        x = step.x[:num_tokens].copy_(hidden)
+        layout = self.inputs.upload(batch, experts)
+        entry = self.graphs.entry((layers, layout), partial(self.inputs.view, layout))
+        device_batch = entry.batch
+        device_batch.host = batch
+        x = device_batch.x[:num_tokens].copy_(hidden)
         with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are
-            self.graphs.run(known, partial(self.queue, layers, step, progress))
+            self.graphs.run(entry, partial(self.launch_layers, layers, device_batch, progress))
         x = x.clone()
-        experts[:] = step.experts.cpu().numpy()[:, :num_tokens]
-        if x.is_cuda and not experts.size:  # nothing came back, but the step's time and faults belong to this call
+        experts[:] = device_batch.experts.cpu().numpy()[:, :num_tokens]
+        if x.is_cuda and not experts.size:  # no copy synchronised, but the step's time and faults belong to this call
             torch.cuda.synchronize(x.device)
         return x
 
-    def queue(self, layers: range, step: DeviceBatch, progress: Callable[[], None]) -> None:
-        """Advances step.x in place. Only a block that fell back waits for the device."""
-        angles = step.positions[:, None] * self.rope.inv_freq.float()
-        step.cos = angles.cos() * self.rope.scale
-        step.sin = angles.sin() * self.rope.scale
-        stream = ResidualStream(step.x)
-        self.run_layers(layers, stream, step, step.experts, progress)
+    def launch_layers(self, layers: range, batch: DeviceBatch, progress: Callable[[], None]) -> None:
+        """Advances batch.x in place. Only a block that fell back waits for the device."""
+        angles = batch.positions[:, None] * self.rope.inv_freq.float()
+        batch.cos = angles.cos() * self.rope.scale
+        batch.sin = angles.sin() * self.rope.scale
+        stream = ResidualStream(batch.x)
+        self.run_layers(layers, stream, batch, batch.experts, progress)
         stream.flush()
-        del step.cos, step.sin
+        del batch.cos, batch.sin
 
     def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> CudaBlock:
         if isinstance(spec, DeltaNetSpec):
@@ -126,22 +128,22 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
     def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CudaBlock:
         self.capturable = False
 
-        def run(x: Tensor, step: DeviceBatch, ids: Tensor) -> Tensor:
+        def run(x: Tensor, batch: DeviceBatch, ids: Tensor) -> Tensor:
             on_host = ids.cpu().long()
-            output = code(x, step.batch, on_host.numpy())
+            output = code(x, batch.host, on_host.numpy())
             ids.copy_(on_host)
             return output
 
-        def whole_layer(stream: ResidualStream, step: DeviceBatch, ids: Tensor) -> None:
+        def whole_layer(stream: ResidualStream, batch: DeviceBatch, ids: Tensor) -> None:
             stream.flush()
-            stream.x.copy_(run(stream.x, step, ids))
+            stream.x.copy_(run(stream.x, batch, ids))
 
         if residual is None:
             return whole_layer
-        return _in_residual(lambda x, step, ids: Update(run(x, step, ids).contiguous()), residual)
+        return _in_residual(lambda x, batch, ids: BlockOutput(run(x, batch, ids).contiguous()), residual)
 
     def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
-        return RoutedExperts(spec)
+        return ExpertsKernel(spec)
 
     def head_kernel(self, spec: HeadSpec) -> Head:
         norm = norm_of(spec.norm)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shards.backends.cuda import moe_gemm, routing
 from shards.backends.cuda.input_buffers import DeviceBatch
-from shards.backends.cuda.norms import Update
+from shards.backends.cuda.norms import BlockOutput
 from shards.backends.cuda.weights import Linear, stack_of
 from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec
 
@@ -15,12 +15,12 @@ class Dense:
         self.gate_up = Linear(spec.gate, spec.up)
         self.down = Linear(spec.down)
 
-    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         gate, up = self.gate_up(x).chunk(2, 1)
-        return Update(self.down(F.silu(gate).mul_(up)))
+        return BlockOutput(self.down(F.silu(gate).mul_(up)))
 
 
-class RoutedExperts:
+class ExpertsKernel:
     def __init__(self, spec: ExpertsSpec) -> None:
         self.gate_up = stack_of(spec.gate_up)
         self.down = stack_of(spec.down)
@@ -28,9 +28,9 @@ class RoutedExperts:
 
     def outputs(self, x: Tensor, ids: Tensor) -> Tensor:
         """[T * top_k, hidden], not yet weighted. ids: int32 [T, top_k]."""
-        chosen = routing.sort_by_expert(ids, self.down.shape[0])
-        inner = moe_gemm.multiply(x, self.gate_up, chosen, self.gating)
-        return moe_gemm.multiply(inner, self.down, chosen)
+        choices = routing.sort_by_expert(ids, self.down.shape[0])
+        inner = moe_gemm.grouped_gemm(x, self.gate_up, choices, self.gating)
+        return moe_gemm.grouped_gemm(inner, self.down, choices)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Stands in for `forward` of transformers' experts."""
@@ -42,17 +42,17 @@ class Moe:
     def __init__(self, spec: MoeSpec) -> None:
         self.router = Linear(spec.router)
         self.routing = spec.routing
-        self.experts = RoutedExperts(spec.experts)
+        self.experts = ExpertsKernel(spec.experts)
         self.shared = Dense(spec.shared) if spec.shared else None
         self.shared_gate = Linear(spec.shared_gate) if spec.shared_gate else None
 
-    def __call__(self, x: Tensor, step: DeviceBatch, ids: Tensor) -> Update:
+    def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         """The weighted sum is left to the next norm's kernel."""
         weights = routing.route(self.router(x.float()), ids, self.routing)
         outputs = self.experts.outputs(x, ids)
-        return Update(
-            dense=self.shared(x, step, ids).dense if self.shared else None,
-            gate=self.shared_gate(x) if self.shared_gate else None,
-            outputs=outputs,
-            weights=weights,
+        return BlockOutput(
+            dense=self.shared(x, batch, ids).dense if self.shared else None,
+            dense_gate=self.shared_gate(x) if self.shared_gate else None,
+            expert_outputs=outputs,
+            expert_weights=weights,
         )

@@ -1,6 +1,6 @@
-"""What the kernels need to know about a step, sent to the device in one copy.
+"""A step's metadata, packed into one int32 buffer and sent to the device in one copy.
 
-Sizes are rounded up and the buffers are kept, so that steps of one shape can be replayed from one CUDA graph.
+The buffers persist and sizes are padded to buckets, so that steps of one shape can replay one CUDA graph.
 """
 
 import math
@@ -12,137 +12,151 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.cuda.split_kv import PROGRAMS, Geometry, divide
+from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry, plan_splits
 from shards.protocol.messages import BLOCK
 
-ALIGN = 4  # int32s. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-NO_EXPERT = 1 << 30  # is forced on padding, which therefore reads no weights
-FREE_ROWS = 128  # up to here a product's time is that of reading its matrix, and padding costs nothing
+ALIGN = 4  # int32s. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+NO_EXPERT = 1 << 30  # is forced on padding tokens, which therefore read no expert's weights
+MEMORY_BOUND_TOKENS = 128  # up to here a GEMM takes the time of reading its weights, and padding costs nothing
 
 
-class Field(NamedTuple):
-    """An array, the shape that it is padded to, and the padding, which tells the kernels to do nothing."""
-
+class PaddedArray(NamedTuple):
     array: np.ndarray
-    shape: tuple[int, ...]
-    padding: int = 0
+    shape: tuple[int, ...]  # with the padding
+    fill: int = 0  # a value that tells the kernels to do nothing
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     """Where a batch lies in the buffers. Batches with equal layouts launch the same kernels on the same memory."""
 
-    tokens: int
-    fields: tuple[tuple[Hashable, int, tuple[int, ...]], ...]  # name, start and shape
-    blocks_at: int
-    capacity: tuple[int, int]  # tells the buffers from those that they outgrew
+    num_tokens: int  # with the padding
+    fields: tuple[tuple[Hashable, int, tuple[int, ...]], ...]  # each one's name, start and shape
+    block_tables_start: int
+    capacity: tuple[int, int]  # differs once a buffer has been reallocated, so that no graph is replayed on the old
 
 
-class Launch(NamedTuple):
-    """`tiling.Work` on the device."""
+class DeviceSplitPlan(NamedTuple):
+    """A `SplitPlan` on the device, padded with rows of zeros."""
 
-    rows: int
-    parts: Tensor
+    tile_rows: int
+    splits: Tensor
     merges: Tensor
 
 
 class DeviceBatch:
-    """A shape of batch on the device. Integers are int32: kernels widen whatever they multiply into an offset."""
+    """Views of the buffers for one layout. Integers are int32: kernels widen whatever they multiply into an offset."""
 
-    batch: Batch  # the latest of this shape
-    cos: Tensor  # float32 [T, pairs], of the rotary angles; they are worked out on the device
+    host: Batch  # the latest batch with this layout
+    cos: Tensor  # float32 [T, pairs], of the rotary angles; computed on the device
     sin: Tensor
 
-    def __init__(self, x: Tensor, fields: dict[Hashable, Tensor], blocks: Tensor) -> None:
-        self.x = x
-        self.blocks = blocks
+    def __init__(self, x: Tensor, fields: dict[Hashable, Tensor], block_tables: Tensor) -> None:
+        self.x = x  # [T, hidden]: the residual stream
+        self.block_tables = block_tables  # flattened
         self._fields = fields
-        self.positions = fields["positions"]
-        self.experts = fields["experts"]
-        self.starts = fields["starts"]
-        self.states = fields["states"]
+        self.positions = fields["positions"]  # [T]
+        self.experts = fields["experts"]  # [layers, T, top_k]
+        self.starts = fields["starts"]  # [S + 1]
+        self.states = fields["states"]  # [S]; -1 for padding
 
-    def places(self, ring: int) -> Tensor:
-        """[T]: page * BLOCK + row; -1 for padding."""
-        return self._fields["places", ring]
+    def slot_mapping(self, ring: int) -> Tensor:
+        """[T]: each token's page * BLOCK + row, in a cache with this ring size; -1 for padding."""
+        return self._fields["slot_mapping", ring]
 
-    def launches(self, geometry: Geometry) -> list[Launch]:
+    def split_plans(self, geometry: AttentionGeometry) -> list[DeviceSplitPlan]:
         fields = self._fields
-        sizes = [rows for rows in geometry.tile_rows if ("parts", geometry, rows) in fields]
-        return [Launch(rows, fields["parts", geometry, rows], fields["merges", geometry, rows]) for rows in sizes]
+        return [
+            DeviceSplitPlan(tile_rows, fields["splits", geometry, tile_rows], fields["merges", geometry, tile_rows])
+            for tile_rows in geometry.tile_rows
+            if ("splits", geometry, tile_rows) in fields
+        ]
 
 
 class InputBuffers:
-    """Owns the buffers. Each step overwrites the last, which must have finished."""
+    """Owns the buffers. Each step overwrites those of the previous step, which must have finished."""
 
-    def __init__(self, geometries: Iterable[Geometry], like: Tensor, padded: bool = True) -> None:
+    def __init__(self, geometries: Iterable[AttentionGeometry], like: Tensor, padded: bool = True) -> None:
         """like: an empty [0, hidden], of the activations' type and device."""
         self.geometries = sorted(geometries)
         self.padded = padded
-        self.spare = PROGRAMS if like.is_cuda else 0  # attention's programs; idle ones cost a GPU next to nothing
+        # Attention's grid is padded to this size in decode. Idle programs cost a GPU next to nothing.
+        self.min_decode_programs = TARGET_PROGRAMS if like.is_cuda else 0
         self._x = like
-        self._sent = like.new_empty(0, dtype=torch.int32)
+        self._device = like.new_empty(0, dtype=torch.int32)
         self._host = torch.empty(0, dtype=torch.int32)
 
-    def send(self, batch: Batch, experts: np.ndarray) -> Layout:
+    def upload(self, batch: Batch, experts: np.ndarray) -> BufferLayout:
         fields = self._fields(batch, experts)
-        tokens = fields["positions"].shape[0]
+        num_tokens = fields["positions"].shape[0]
         sizes = [math.prod(field.shape) for field in fields.values()]
         starts = [0]
         for size in sizes:
             starts.append(starts[-1] + size + -size % ALIGN)
-        end = starts[-1] + batch.blocks.size  # the block tables come last, since their size changes all the time
-        self._reserve(tokens, end)
+        tables_start = starts[-1]  # the block tables come last, since their size changes all the time
+        end = tables_start + batch.blocks.size
+        self._reserve(num_tokens, end)
+
         host = self._host.numpy()
-        for (array, shape, padding), start, size in zip(fields.values(), starts, sizes):
+        for (array, shape, fill), start, size in zip(fields.values(), starts, sizes):
             target = host[start : start + size].reshape(shape)
             if array.shape != shape:
-                target.fill(padding)
+                target.fill(fill)
             target[tuple(map(slice, array.shape))] = array
-        host[starts[-1] : end] = batch.blocks.ravel()
-        self._sent[:end].copy_(self._host[:end], non_blocking=True)
-        shapes = tuple((name, start, field.shape) for (name, field), start in zip(fields.items(), starts))
-        return Layout(tokens, shapes, starts[-1], (len(self._x), len(self._sent)))
+        host[tables_start:end] = batch.blocks.ravel()
+        self._device[:end].copy_(self._host[:end], non_blocking=True)
+        return BufferLayout(
+            num_tokens=num_tokens,
+            fields=tuple((name, start, field.shape) for (name, field), start in zip(fields.items(), starts)),
+            block_tables_start=tables_start,
+            capacity=(len(self._x), len(self._device)),
+        )
 
-    def view(self, layout: Layout) -> DeviceBatch:
-        fields = {name: self._sent[at : at + math.prod(shape)].view(shape) for name, at, shape in layout.fields}
-        return DeviceBatch(self._x[: layout.tokens], fields, self._sent[layout.blocks_at :])
+    def view(self, layout: BufferLayout) -> DeviceBatch:
+        buffer = self._device
+        fields = {name: buffer[start : start + math.prod(shape)].view(shape) for name, start, shape in layout.fields}
+        return DeviceBatch(self._x[: layout.num_tokens], fields, buffer[layout.block_tables_start :])
 
-    def _fields(self, batch: Batch, experts: np.ndarray) -> dict[Hashable, Field]:
-        count = len(batch.positions)
-        requests = len(batch.states)
-        tokens = _round_tokens(count) if self.padded else count
-        fields: dict[Hashable, Field] = {
-            "positions": Field(batch.positions, (tokens,)),
-            "experts": Field(experts, (len(experts), tokens, experts.shape[2]), NO_EXPERT),
-            "starts": Field(batch.starts, (_round(requests) + 1,), count),
-            "states": Field(batch.states, (_round(requests),), -1),
+    def _fields(self, batch: Batch, experts: np.ndarray) -> dict[Hashable, PaddedArray]:
+        num_tokens = len(batch.positions)
+        num_requests = len(batch.states)
+        padded_tokens = _token_bucket(num_tokens) if self.padded else num_tokens
+        padded_requests = _bucket(num_requests)
+        fields: dict[Hashable, PaddedArray] = {
+            "positions": PaddedArray(batch.positions, (padded_tokens,)),
+            "experts": PaddedArray(experts, (len(experts), padded_tokens, experts.shape[2]), fill=NO_EXPERT),
+            "starts": PaddedArray(batch.starts, (padded_requests + 1,), fill=num_tokens),
+            "states": PaddedArray(batch.states, (padded_requests,), fill=-1),
         }
         for geometry in self.geometries:
-            places = batch.pages(geometry.ring)[1] * BLOCK + batch.positions % BLOCK
-            fields["places", geometry.ring] = Field(places, (tokens,), -1)
-            for rows, parts, merges in divide(batch, geometry):
-                sizes = len(parts), len(merges)
-                if rows == geometry.tile_rows[0]:  # or decoding would need a new graph whenever its context doubled
-                    sizes = (
-                        max(len(parts), self.spare // geometry.key_heads),
-                        len(merges) and max(len(merges), requests),
-                    )
-                for name, array, size in zip(("parts", "merges"), (parts, merges), sizes):
-                    fields[name, geometry, rows] = Field(array, (_round(size), array.shape[1]))
+            _, token_pages = batch.pages(geometry.ring)
+            slot_mapping = token_pages * BLOCK + batch.positions % BLOCK
+            fields["slot_mapping", geometry.ring] = PaddedArray(slot_mapping, (padded_tokens,), fill=-1)
+            for tile_rows, splits, merges in plan_splits(batch, geometry):
+                num_splits = len(splits)
+                num_merges = len(merges)
+                if tile_rows == geometry.tile_rows[0]:  # or decode would need a new graph whenever its context doubled
+                    num_splits = max(num_splits, self.min_decode_programs // geometry.kv_heads)
+                    num_merges = max(num_merges, num_requests) if num_merges else 0
+                fields["splits", geometry, tile_rows] = PaddedArray(splits, (_bucket(num_splits), splits.shape[1]))
+                fields["merges", geometry, tile_rows] = PaddedArray(merges, (_bucket(num_merges), merges.shape[1]))
         return fields
 
-    def _reserve(self, tokens: int, integers: int) -> None:
-        if tokens > len(self._x):
-            self._x = self._x.new_zeros((_round(tokens), self._x.shape[1]))
-        if integers > len(self._sent):
-            self._sent = self._sent.new_empty(_round(4 * integers))
-            self._host = torch.empty(len(self._sent), dtype=torch.int32, pin_memory=self._sent.is_cuda)
+    def _reserve(self, num_tokens: int, num_integers: int) -> None:
+        if num_tokens > len(self._x):
+            self._x = self._x.new_zeros((_bucket(num_tokens), self._x.shape[1]))
+        if num_integers > len(self._device):
+            self._device = self._device.new_empty(_bucket(4 * num_integers))
+            self._host = torch.empty(len(self._device), dtype=torch.int32, pin_memory=self._device.is_cuda)
 
 
-def _round(count: int) -> int:
-    """Up to a power of two, or 0."""
-    return count and 1 << (count - 1).bit_length()
+def _bucket(count: int) -> int:
+    """Rounds up to a power of two. 0 stays 0."""
+    return 1 << (count - 1).bit_length() if count else 0
 
 
-def _round_tokens(count: int) -> int:
-    return _round(count) if count <= FREE_ROWS else count + -count % (_round(count) // 8)
+def _token_bucket(count: int) -> int:
+    """Powers of two while padding is free, and then four sizes for each doubling."""
+    if count <= MEMORY_BOUND_TOKENS:
+        return _bucket(count)
+    multiple = _bucket(count) // 8
+    return count + -count % multiple

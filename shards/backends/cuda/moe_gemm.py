@@ -1,4 +1,8 @@
-"""One matrix product over all experts. Compressed weights are decoded in registers."""
+"""The grouped GEMM over all experts, with SwiGLU fused into its epilogue.
+
+fp8 and mxfp4 weights are dequantised in registers; activations keep their dtype (W8A16, W4A16).
+M counts choices (see `ExpertChoices`), N output columns, and K input columns.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,29 +13,30 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
-from shards.backends.cuda.routing import FEW_TOKENS, Choices
+from shards.backends.cuda.routing import UNSORTED_TOKENS, ExpertChoices
 
-MIN_DEPTH = 16  # the smallest matrix product
-
-
-class Tiles(NamedTuple):
-    rows: int  # choices
-    columns: int
-    depth: int
-    stages: int
-    swap: bool = False  # weights are the left factor, which Hopper can take from registers
+MIN_DEPTH = 16  # the least K that tl.dot takes
 
 
-TILES = {  # for a few tokens, and for sorted ones: among the fastest on an H200
-    "plain": (Tiles(FEW_TOKENS, 64, 128, 4), Tiles(64, 128, 64, 4)),
-    "fp8": (Tiles(FEW_TOKENS, 32, 128, 3), Tiles(64, 64, 128, 3, swap=True)),
-    "mxfp4": (Tiles(FEW_TOKENS, 64, 256, 3), Tiles(64, 128, 64, 4)),
+class TileConfig(NamedTuple):
+    block_m: int  # choices
+    block_n: int
+    block_k: int
+    num_stages: int
+    swap_ab: bool = False  # weights are the left operand, which Hopper's WGMMA can take from registers
+
+
+TILES = {  # for unsorted tokens, and for sorted ones: among the fastest on an H200
+    "plain": (TileConfig(UNSORTED_TOKENS, 64, 128, num_stages=4), TileConfig(64, 128, 64, num_stages=4)),
+    "fp8": (TileConfig(UNSORTED_TOKENS, 32, 128, num_stages=3), TileConfig(64, 64, 128, num_stages=3, swap_ab=True)),
+    "mxfp4": (TileConfig(UNSORTED_TOKENS, 64, 256, num_stages=3), TileConfig(64, 128, 64, num_stages=4)),
 }
-FLOAT32 = Tiles(FEW_TOKENS, 64, 32, 3)  # without tensor cores, which would round it to tf32
+# float32 does without tensor cores, which would round it to tf32.
+FLOAT32_TILE = TileConfig(UNSORTED_TOKENS, 64, 32, num_stages=3)
 
 
 class Stack(NamedTuple):
-    """One matrix [rows, columns] for each expert."""
+    """One matrix [N, K] for each expert."""
 
     format: str  # "plain", or that of a `QuantizedWeight`
     shape: tuple[int, ...]
@@ -50,7 +55,7 @@ class Gating(NamedTuple):
 
 @triton.jit
 def _from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Its bits, moved into a float16, are the value / 2^8, subnormals included. sm_80 has no such conversion."""
+    """For sm_80, which has no fp8 conversion. An e4m3's bits, moved into a float16, are exactly its value / 2^8."""
     bits = codes.to(tl.uint16)
     return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
 
@@ -61,128 +66,188 @@ def _from_mxfp4(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
     bits = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
     values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
     factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    return tl.reshape(tl.reshape(values, (scales.shape[0], scales.shape[1], 32)) * factors[:, :, None], values.shape)
+    groups = tl.reshape(values, (scales.shape[0], scales.shape[1], 32))
+    return tl.reshape(groups * factors[:, :, None], values.shape)
 
 
 @triton.jit
 def _sorted_tile(
-    order: tl.tensor, counts: tl.tensor, E: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+    order: tl.tensor, counts: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The program's expert, and its choices (-1: none). Tiles are numbered expert by expert."""
-    every = tl.arange(0, EXPERTS)
+    experts = tl.arange(0, BLOCK_E)
     tile = tl.program_id(1)
-    count = tl.load(counts + every, every < E, 0)
-    tiles = (count + (ROWS - 1)) // ROWS
-    before = tl.cumsum(tiles, 0) <= tile
+    count = tl.load(counts + experts, experts < E, 0)
+    tiles = (count + (BLOCK_M - 1)) // BLOCK_M
+    before = tl.cumsum(tiles, 0) <= tile  # the experts whose tiles all precede this tile
     expert = tl.sum(before.to(tl.int32), 0)
-    rank = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
-    real = rank < tl.sum(tl.where(every == expert, count, 0), 0)
-    return expert, tl.load(order + tl.sum(tl.where(before, count, 0), 0) + rank, real, -1)
+    rank = (tile - tl.sum(tl.where(before, tiles, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    row_mask = rank < tl.sum(tl.where(experts == expert, count, 0), 0)
+    return expert, tl.load(order + tl.sum(tl.where(before, count, 0), 0) + rank, row_mask, -1)
 
 
 @triton.jit
 def _unsorted_tile(
-    ids: tl.tensor, choices: tl.tensor, E: tl.constexpr, TOP: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr
+    ids: tl.tensor,
+    num_choices: tl.tensor,
+    E: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Likewise, with a row for each token. A tile stands for an expert or, if choices are fewer, for its first."""
+    """As `_sorted_tile`, with a row for each token. An expert of E or more means that the program has no work.
+
+    There is a tile for each expert. If the choices are fewer than the experts, there is a tile for each choice
+    instead, and the first choice of an expert does the work for all the choices of that expert.
+    """
     tile = tl.program_id(1)
-    rank = tl.arange(0, RANKS)[None, :]
-    number = tl.arange(0, ROWS)[:, None] * TOP + rank
-    chosen = tl.load(ids + number, (rank < TOP) & (number < choices), -1)
-    expert = tl.where(choices < E, tl.load(ids + tile), tile)
+    rank = tl.arange(0, BLOCK_TOP_K)[None, :]
+    number = tl.arange(0, BLOCK_M)[:, None] * TOP_K + rank
+    chosen = tl.load(ids + number, (rank < TOP_K) & (number < num_choices), -1)
+    expert = tl.where(num_choices < E, tl.load(ids + tile), tile)
     choice = tl.max(tl.where(chosen == expert, number, -1), 1)
-    first = tl.min(tl.where(choice < 0, choices, choice), 0)
-    return tl.where(tl.where(choices < E, first == tile, first < choices), expert, E), choice
+    first = tl.min(tl.where(choice < 0, num_choices, choice), 0)
+    has_work = tl.where(num_choices < E, first == tile, first < num_choices)
+    return tl.where(has_work, expert, E), choice
 
 
 @triton.jit
-def _dot(inputs: tl.tensor, weight: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    if SWAP:
-        total = tl.dot(weight.to(inputs.dtype), tl.trans(inputs), total, input_precision="ieee")
+def _dot(inputs: tl.tensor, weight: tl.tensor, acc: tl.tensor, SWAP_AB: tl.constexpr) -> tl.tensor:
+    if SWAP_AB:
+        acc = tl.dot(weight.to(inputs.dtype), tl.trans(inputs), acc, input_precision="ieee")
     else:
-        total = tl.dot(inputs, tl.trans(weight.to(inputs.dtype)), total, input_precision="ieee")
-    return total
+        acc = tl.dot(inputs, tl.trans(weight.to(inputs.dtype)), acc, input_precision="ieee")
+    return acc
 
 
-@triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["ids"])
-def _multiply(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, ids: tl.tensor,
-    order: tl.tensor, counts: tl.tensor, choices: tl.tensor, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, TOP: tl.constexpr, GATED: tl.constexpr, ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr, EXPERTS: tl.constexpr, RANKS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, SWAP: tl.constexpr,
-) -> None:  # fmt: skip
+@triton.jit(do_not_specialize=["num_choices"], do_not_specialize_on_alignment=["ids"])
+def _grouped_gemm(
+    x: tl.tensor,  # [T, K] if GATED, else [num_choices, K]
+    codes: tl.tensor,  # [E, N, K]; mxfp4 has two codes a byte
+    scales: tl.tensor,  # [E, N, K / GROUP], or None
+    bias: tl.tensor,  # [E, N], or None
+    out: tl.tensor,  # [num_choices, N / 2] if GATED, else [num_choices, N]
+    ids: tl.tensor,  # this and the next two: see `ExpertChoices`
+    order: tl.tensor,
+    counts: tl.tensor,
+    num_choices: tl.tensor,
+    E: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GATED: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,
+) -> None:
+    """Grid: (tile of N, tile of M). A tile of M holds choices of one expert."""
     pdl_wait()
     if order is None:
-        expert, choice = _unsorted_tile(ids, choices, E, TOP, RANKS, ROWS)
+        expert, choice = _unsorted_tile(ids, num_choices, E, TOP_K, BLOCK_TOP_K, BLOCK_M)
     else:
-        expert, choice = _sorted_tile(order, counts, E, EXPERTS, ROWS)
+        expert, choice = _sorted_tile(order, counts, E, BLOCK_E, BLOCK_M)
     if expert >= E:  # the host does not know the counts, so it launches spare tiles
         return
-    real = choice[:, None] >= 0
+    row_mask = choice[:, None] >= 0
     choice = choice[:, None].to(tl.int64)
 
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     n = tl.minimum(column, N - 1)
-    if GATED and LIMIT == 0:  # read gate and up rows in turn, as gpt-oss stores them
+    if GATED and LIMIT == 0:  # interleave the gate and up rows, as gpt-oss stores them
         n = n // 2 + n % 2 * (N // 2)
     row = expert.to(tl.int64) * N + n
-    source = x + (choice // TOP if GATED else choice) * K
-    total = tl.zeros((COLUMNS, ROWS), tl.float32) if SWAP else tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(0, K, DEPTH):
-        k = at + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(source + k, real & (k < K), 0.0)
+    source = x + (choice // TOP_K if GATED else choice) * K
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP_AB else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        inputs = tl.load(source + k, row_mask & (k < K), 0.0)
         if FORMAT == "mxfp4":
-            byte = at // 2 + tl.arange(0, DEPTH // 2)[None, :]
-            group = at // 32 + tl.arange(0, DEPTH // 32)[None, :]
+            byte = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+            group = start // 32 + tl.arange(0, BLOCK_K // 32)[None, :]
             nibbles = tl.load(codes + row[:, None] * (K // 2) + byte, byte < K // 2, 0)
             exponents = tl.load(scales + row[:, None] * (K // 32) + group, group < K // 32, 0)
             if cuda_capability_geq(9, 0) and inputs.dtype == tl.bfloat16:  # Triton's own decoding is faster there
-                total = tl.dot_scaled(inputs, None, "bf16", tl.trans(nibbles), exponents, "e2m1", total, fast_math=True)
+                acc = tl.dot_scaled(inputs, None, "bf16", tl.trans(nibbles), exponents, "e2m1", acc, fast_math=True)
             else:
-                total = _dot(inputs, _from_mxfp4(nibbles, exponents), total, SWAP)
+                acc = _dot(inputs, _from_mxfp4(nibbles, exponents), acc, SWAP_AB)
         else:
             weight = tl.load(codes + row[:, None] * K + k, k < K, 0)
-            if FORMAT == "fp8":  # one scale covers the whole turn, so it can wait until after the product
-                factors = tl.load(scales + row * ((K + GROUP - 1) // GROUP) + at // GROUP)
+            if FORMAT == "fp8":  # one scale covers all of BLOCK_K, so it is applied to the product
+                factors = tl.load(scales + row * ((K + GROUP - 1) // GROUP) + start // GROUP)
                 if cuda_capability_geq(9, 0):
-                    product = _dot(inputs, weight.to(tl.float8e4nv, bitcast=True), None, SWAP)
+                    product = _dot(inputs, weight.to(tl.float8e4nv, bitcast=True), None, SWAP_AB)
                 else:
-                    product = _dot(inputs, _from_e4m3(weight), None, SWAP)
+                    product = _dot(inputs, _from_e4m3(weight), None, SWAP_AB)
                     factors *= 256.0
-                total += product * (factors[:, None] if SWAP else factors[None, :])
+                acc += product * (factors[:, None] if SWAP_AB else factors[None, :])
             else:
-                total = _dot(inputs, weight, total, SWAP)
-    if SWAP:
-        total = tl.trans(total)
+                acc = _dot(inputs, weight, acc, SWAP_AB)
+    if SWAP_AB:
+        acc = tl.trans(acc)
     if bias is not None:
-        total += tl.load(bias + row).to(tl.float32)[None, :]
+        acc += tl.load(bias + row).to(tl.float32)[None, :]
 
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
+        gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
         if LIMIT > 0:
             gate = tl.minimum(gate, LIMIT)
             up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1.0
-        half = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        tl.store(out + choice * (N // 2) + half, gate * tl.sigmoid(ALPHA * gate) * up, real & (half < N // 2))
+        out_column = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        target = out + choice * (N // 2) + out_column
+        tl.store(target, gate * tl.sigmoid(ALPHA * gate) * up, row_mask & (out_column < N // 2))
     else:
-        tl.store(out + choice * N + column[None, :], total, real & (column[None, :] < N))
+        tl.store(out + choice * N + column[None, :], acc, row_mask & (column[None, :] < N))
 
 
-def multiply(x: Tensor, stack: Stack, chosen: Choices, gating: Gating | None = None) -> Tensor:
-    """A row for each choice: its expert's matrix times a row of x, which is the token's if there is gating."""
-    (experts, n, k) = stack.shape
-    choices = chosen.ids.numel()
-    top_k = chosen.ids.shape[1]
-    tiles = FLOAT32 if x.itemsize == 4 else TILES[stack.format][chosen.order is not None]
-    rows, columns, depth, stages, swap = tiles
-    if stack.format == "fp8":
-        depth = math.gcd(depth, stack.group)
-    out = x.new_empty((choices, n // 2 if gating else n))
-    full = 0 if chosen.order is None else choices // rows
-    _multiply[triton.cdiv(n, columns), min(choices, full + experts)](
-        x, stack.codes, stack.scales, stack.bias, out, *chosen, choices, experts, n, k, stack.format, stack.group or k,
-        top_k, gating is not None, *(gating or (1.0, 0.0)), triton.next_power_of_2(experts),
-        triton.next_power_of_2(top_k), rows, columns, depth, swap, num_stages=stages, launch_pdl=pdl_enabled(),
-    )  # fmt: skip
+def grouped_gemm(x: Tensor, weights: Stack, choices: ExpertChoices, gating: Gating | None = None) -> Tensor:
+    """A row for each choice: its expert's matrix times a row of x.
+
+    With `gating` this is the gate and up projection, and x has a row for each token.
+    Without, it is the down projection, and x has a row for each choice.
+    """
+    experts, n, k = weights.shape
+    num_choices = choices.ids.numel()
+    top_k = choices.ids.shape[1]
+    is_sorted = choices.order is not None
+    tile = FLOAT32_TILE if x.itemsize == 4 else TILES[weights.format][is_sorted]
+    block_k = math.gcd(tile.block_k, weights.group) if weights.format == "fp8" else tile.block_k
+    alpha, limit = gating or (1.0, 0.0)
+    out = x.new_empty((num_choices, n // 2 if gating else n))
+    full_tiles = num_choices // tile.block_m if is_sorted else 0
+    max_tiles = min(num_choices, full_tiles + experts)  # each expert may end in a partial tile
+    _grouped_gemm[triton.cdiv(n, tile.block_n), max_tiles](
+        x=x,
+        codes=weights.codes,
+        scales=weights.scales,
+        bias=weights.bias,
+        out=out,
+        ids=choices.ids,
+        order=choices.order,
+        counts=choices.counts,
+        num_choices=num_choices,
+        E=experts,
+        N=n,
+        K=k,
+        FORMAT=weights.format,
+        GROUP=weights.group or k,
+        TOP_K=top_k,
+        GATED=gating is not None,
+        ALPHA=alpha,
+        LIMIT=limit,
+        BLOCK_E=triton.next_power_of_2(experts),
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=block_k,
+        SWAP_AB=tile.swap_ab,
+        num_stages=tile.num_stages,
+        launch_pdl=pdl_enabled(),
+    )
     return out

@@ -1,4 +1,4 @@
-"""RMSNorm, which first adds the previous block's output to the residual stream. Maths is float32."""
+"""Fused add and RMSNorm, in float32. The add also takes the weighted sum of a MoE block's experts."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 
-TILE = 2048  # elements that one program takes, unless a single row is wider
+TILE_ELEMENTS = 2048  # that one program takes, unless a single head is wider
 
 
 class Norm(NamedTuple):
@@ -19,70 +19,103 @@ class Norm(NamedTuple):
     offset: float
 
 
-class Update(NamedTuple):
-    """A block's output, not yet summed: dense * sigmoid(gate), plus each token's weighted outputs."""
+class BlockOutput(NamedTuple):
+    """A block's output, not yet summed: dense * sigmoid(dense_gate), plus each token's weighted expert outputs."""
 
     dense: Tensor | None = None  # [T, n]
-    gate: Tensor | None = None  # [T, 1]
-    outputs: Tensor | None = None  # [T * K, n]
-    weights: Tensor | None = None  # float32 [T, K]
+    dense_gate: Tensor | None = None  # [T, 1]
+    expert_outputs: Tensor | None = None  # [T * top_k, n]
+    expert_weights: Tensor | None = None  # float32 [T, top_k]
 
 
-def tile_of(heads: int, width: int) -> tuple[int, int]:
-    columns = triton.next_power_of_2(width)
-    return min(triton.next_power_of_2(heads), max(1, TILE // columns)), columns
+def head_tile(heads: int, width: int) -> tuple[int, int]:
+    """The heads that one program takes, and their padded width."""
+    block_d = triton.next_power_of_2(width)
+    block_heads = min(triton.next_power_of_2(heads), max(1, TILE_ELEMENTS // block_d))
+    return block_heads, block_d
 
 
 @triton.jit
 def _rms_norm(
-    x: tl.tensor, out: tl.tensor, weight: tl.tensor, dense: tl.tensor, dense_gate: tl.tensor, outputs: tl.tensor,
-    weights: tl.tensor, gate: tl.tensor, eps: tl.tensor, offset: tl.tensor, scale: tl.tensor, K: tl.constexpr,
-    STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,  # [T, HEADS * WIDTH], strided
+    out: tl.tensor,
+    weight: tl.tensor,  # [WIDTH]
+    dense: tl.tensor,  # this and the next three: see `BlockOutput`
+    dense_gate: tl.tensor,
+    expert_outputs: tl.tensor,
+    expert_weights: tl.tensor,
+    gate: tl.tensor,  # like x, or None
+    eps: tl.tensor,
+    offset: tl.tensor,
+    scale: tl.tensor,
+    TOP_K: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Grid: (token, tile of heads)."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    at = head * WIDTH + column
-    live = (head < HEADS) & (column < WIDTH)
-    value = tl.load(x + token * STRIDE + at, live, 0.0).to(tl.float32)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    index = head * WIDTH + column
+    mask = (head < HEADS) & (column < WIDTH)
+    value = tl.load(x + token * STRIDE + index, mask, 0.0).to(tl.float32)
     factors = offset + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    if dense is not None or outputs is not None:
-        update = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if dense is not None or expert_outputs is not None:
+        added = tl.zeros((BLOCK_HEADS, BLOCK_D), tl.float32)
         if dense is not None:
-            update = tl.load(dense + token * (HEADS * WIDTH) + at, live, 0.0).to(tl.float32)
+            added = tl.load(dense + token * (HEADS * WIDTH) + index, mask, 0.0).to(tl.float32)
         if dense_gate is not None:
-            update *= tl.sigmoid(tl.load(dense_gate + token).to(tl.float32))
-        for k in tl.static_range(K):
-            output = tl.load(outputs + (token * K + k) * (HEADS * WIDTH) + at, live, 0.0)
-            update += tl.load(weights + token * K + k) * output.to(tl.float32)
-        value += scale * update
-        tl.debug_barrier()  # threads may share an element: all read it before one overwrites it
-        tl.store(x + token * STRIDE + at, value, live)
+            added *= tl.sigmoid(tl.load(dense_gate + token).to(tl.float32))
+        for k in tl.static_range(TOP_K):
+            output = tl.load(expert_outputs + (token * TOP_K + k) * (HEADS * WIDTH) + index, mask, 0.0)
+            added += tl.load(expert_weights + token * TOP_K + k) * output.to(tl.float32)
+        value += scale * added
+        tl.debug_barrier()  # threads may share an element: all must read it before any overwrites it
+        tl.store(x + token * STRIDE + index, value, mask)
     value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None] * factors
     if gate is not None:
-        z = tl.load(gate + token * GATE_STRIDE + at, live, 0.0).to(tl.float32)
+        z = tl.load(gate + token * GATE_STRIDE + index, mask, 0.0).to(tl.float32)
         value *= z * tl.sigmoid(z)
-    tl.store(out + token * (HEADS * WIDTH) + at, value, live)
+    tl.store(out + token * (HEADS * WIDTH) + index, value, mask)
 
 
 def rms_norm(
-    x: Tensor, norm: Norm, update: Update | None = None, scale: float = 1.0, gate: Tensor | None = None
+    x: Tensor, norm: Norm, added: BlockOutput | None = None, scale: float = 1.0, gate: Tensor | None = None
 ) -> Tensor:
     """Normalises each run of len(weight) columns of [T, n]: a whole row, or each of its heads.
 
-    Before that, `scale * update` is added to x in place. After it, the result is multiplied by SiLU of `gate`.
+    Before the norm, `scale * added` is added to x in place. After it, the result is multiplied by SiLU of `gate`.
     """
     out = x.new_empty(x.shape)
     width = len(norm.weight)
-    update = update or Update()
+    added = added or BlockOutput()
     heads = x.shape[1] // width
-    top_k = 0 if update.weights is None else update.weights.shape[1]
-    rows, columns = tile_of(heads, width)
-    _rms_norm[len(x), triton.cdiv(heads, rows)](
-        x, out, norm.weight, *update, gate, norm.eps, norm.offset, scale, top_k, x.stride(0),
-        0 if gate is None else gate.stride(0), heads, width, rows, columns,
-        num_warps=min(16, max(4, rows * columns // 256)), launch_pdl=pdl_enabled(),
-    )  # fmt: skip
+    block_heads, block_d = head_tile(heads, width)
+    _rms_norm[len(x), triton.cdiv(heads, block_heads)](
+        x=x,
+        out=out,
+        weight=norm.weight,
+        dense=added.dense,
+        dense_gate=added.dense_gate,
+        expert_outputs=added.expert_outputs,
+        expert_weights=added.expert_weights,
+        gate=gate,
+        eps=norm.eps,
+        offset=norm.offset,
+        scale=scale,
+        TOP_K=0 if added.expert_weights is None else added.expert_weights.shape[1],
+        STRIDE=x.stride(0),
+        GATE_STRIDE=0 if gate is None else gate.stride(0),
+        HEADS=heads,
+        WIDTH=width,
+        BLOCK_HEADS=block_heads,
+        BLOCK_D=block_d,
+        num_warps=min(16, max(4, block_heads * block_d // 256)),
+        launch_pdl=pdl_enabled(),
+    )
     return out

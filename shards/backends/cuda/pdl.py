@@ -1,4 +1,4 @@
-"""From Hopper on, a kernel may be set up while the one before it still runs."""
+"""Programmatic dependent launch (PDL): from Hopper on, a kernel's launch overlaps the end of the kernel before it."""
 
 from functools import cache
 
@@ -9,13 +9,13 @@ from triton.language.target_info import cuda_capability_geq
 
 @cache
 def pdl_enabled() -> bool:
-    """The `launch_pdl` option, for kernels that begin with `take_turn`."""
+    """The `launch_pdl` option, for kernels that begin with `pdl_wait`."""
     return bool(cuda_capability_geq(9, 0))
 
 
 @triton.jit
 def pdl_wait() -> None:
-    """Waits for the kernels before this one. No memory may be touched earlier."""
+    """Waits for the preceding kernels, then lets the next one launch. No memory may be touched before this call."""
     if cuda_capability_geq(9, 0):
         gdc_wait()
         gdc_launch_dependents()

@@ -1,4 +1,4 @@
-"""Rotary positions for queries and keys, with each head's norm before them and the way into the cache after."""
+"""One fused kernel for the QK norm, the rotary embedding, and the write of keys and values to the paged cache."""
 
 from typing import NamedTuple
 
@@ -8,100 +8,171 @@ import triton.language as tl
 from torch import Tensor
 
 from shards.backends.cuda.input_buffers import DeviceBatch
-from shards.backends.cuda.norms import Norm, tile_of
+from shards.backends.cuda.norms import Norm, head_tile
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.model.cache import PagedCache
 from shards.protocol.messages import BLOCK
 
 
-class Rotation(NamedTuple):
-    """The leading columns of each head are normalised, and 2 * pairs turned. Those come out as two halves."""
+class RopeOptions(NamedTuple):
+    """A norm covers the leading columns of each head. 2 * pairs columns are rotated, and come out as two halves."""
 
     query_norm: Norm | None = None
     key_norm: Norm | None = None  # has the same eps and offset
-    first: int = 0  # the first turned column of a key
-    interleaved: bool = False  # a pair goes in as neighbours
+    key_rope_start: int = 0  # the first rotated column of a key; that of a query is 0
+    interleaved: bool = False  # in the input, a pair is two neighbours (GPT-J style, as against NeoX)
     rotary: bool = True  # False for NoPE: no column is rotated
 
 
 @triton.jit
-def _turned(
-    source: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, column: tl.tensor, live: tl.tensor,
-    eps: tl.tensor, offset: tl.tensor, NORMED: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr,
+def _norm_and_rotate(
+    source: tl.tensor,  # [heads, 1]: a pointer to each head
+    weight: tl.tensor,  # [NORM_WIDTH], or None for no norm
+    cos: tl.tensor,
+    sin: tl.tensor,
+    column: tl.tensor,  # [1, columns] of the output
+    mask: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    NORM_WIDTH: tl.constexpr,
+    ROPE_START: tl.constexpr,
+    PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """source: [heads, 1] pointers; column: [1, columns]."""
-    turns = (column >= FIRST) & (column < FIRST + 2 * PAIRS)
-    second = column >= FIRST + PAIRS
-    pair = column - FIRST - tl.where(second, PAIRS, 0)
+) -> tl.tensor:
+    """Each output column loads its own input, and the other input of its rotary pair."""
+    rotated = (column >= ROPE_START) & (column < ROPE_START + 2 * PAIRS)
+    second = column >= ROPE_START + PAIRS
+    pair = column - ROPE_START - tl.where(second, PAIRS, 0)
     if INTERLEAVED:
-        own_at = tl.where(turns, FIRST + 2 * pair + second.to(tl.int32), column)
-        other_at = own_at + tl.where(second, -1, 1)
+        own_column = tl.where(rotated, ROPE_START + 2 * pair + second.to(tl.int32), column)
+        other_column = own_column + tl.where(second, -1, 1)
     else:
-        own_at = column
-        other_at = column + tl.where(second, -PAIRS, PAIRS)
-    own = tl.load(source + own_at, live, 0.0).to(tl.float32)
-    other = tl.load(source + other_at, live & turns, 0.0).to(tl.float32)
-    cosine = tl.load(cos + pair, turns, 1.0)
-    sine = tl.load(sin + pair, turns, 0.0)
-    if weight is not None:  # over the first NORMED columns, which hold all of the turned ones or none
-        normed = column < NORMED
-        own_weight = offset + tl.load(weight + own_at, normed, 0.0).to(tl.float32)
-        other_weight = offset + tl.load(weight + other_at, normed & turns, 0.0).to(tl.float32)
-        factor = tl.rsqrt(tl.sum(tl.where(normed, own * own, 0.0), 1) / NORMED + eps)[:, None]
+        own_column = column
+        other_column = column + tl.where(second, -PAIRS, PAIRS)
+    own = tl.load(source + own_column, mask, 0.0).to(tl.float32)
+    other = tl.load(source + other_column, mask & rotated, 0.0).to(tl.float32)
+    cosine = tl.load(cos + pair, rotated, 1.0)
+    sine = tl.load(sin + pair, rotated, 0.0)
+    if weight is not None:  # the first NORM_WIDTH columns hold all of the rotated columns, or none
+        normed = column < NORM_WIDTH
+        own_weight = offset + tl.load(weight + own_column, normed, 0.0).to(tl.float32)
+        other_weight = offset + tl.load(weight + other_column, normed & rotated, 0.0).to(tl.float32)
+        factor = tl.rsqrt(tl.sum(tl.where(normed, own * own, 0.0), 1) / NORM_WIDTH + eps)[:, None]
         own *= tl.where(normed, factor * own_weight, 1.0)
         other *= tl.where(normed, factor * other_weight, 1.0)
     return own * cosine + tl.where(second, other, -other) * sine
 
 
 @triton.jit
-def _rotate(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, out: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, places: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: tl.tensor,
-    offset: tl.tensor, Q_STRIDE: tl.constexpr, Q_HEAD_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr,
-    Q_WIDTH: tl.constexpr, Q_ROWS: tl.constexpr, Q_COLUMNS: tl.constexpr, K_STRIDE: tl.constexpr,
-    V_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    NORMED: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE: tl.constexpr,
-) -> None:  # fmt: skip
-    """A token's first programs take its keys, and the others its queries."""
+def _rotate_and_cache(
+    q: tl.tensor,  # [T, Q_HEADS, Q_WIDTH], strided
+    k: tl.tensor,  # [T, KV_HEADS * KV_WIDTH], strided
+    v: tl.tensor,  # likewise, or None
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    out: tl.tensor,  # like q, but contiguous
+    key_cache: tl.tensor,  # [pages, KV_HEADS, PAGE, KV_WIDTH]
+    value_cache: tl.tensor,
+    slot_mapping: tl.tensor,
+    cos: tl.tensor,  # [T, PAIRS]
+    sin: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    Q_HEAD_STRIDE: tl.constexpr,
+    Q_HEADS: tl.constexpr,
+    Q_WIDTH: tl.constexpr,
+    Q_BLOCK_HEADS: tl.constexpr,
+    Q_BLOCK_D: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KV_WIDTH: tl.constexpr,
+    KV_BLOCK_HEADS: tl.constexpr,
+    KV_BLOCK_D: tl.constexpr,
+    K_NORM_WIDTH: tl.constexpr,
+    K_ROPE_START: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """Grid: (token, tile of heads). The tiles of KV heads come first, then those of query heads."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     tile = tl.program_id(1)
     cos = cos + token * PAIRS
     sin = sin + token * PAIRS
-    if tile * ROWS < HEADS:
-        head = tile * ROWS + tl.arange(0, ROWS)[:, None]
-        column = tl.arange(0, COLUMNS)[None, :]
-        live = (head < HEADS) & (column < WIDTH)
-        place = tl.load(places + token).to(tl.int64)
-        target = ((place // PAGE * HEADS + head) * PAGE + place % PAGE) * WIDTH + column
-        source = k + token * K_STRIDE + head * WIDTH
-        key = _turned(source, k_weight, cos, sin, column, live, eps, offset, NORMED, FIRST, PAIRS, INTERLEAVED)
+    if tile * KV_BLOCK_HEADS < KV_HEADS:
+        head = tile * KV_BLOCK_HEADS + tl.arange(0, KV_BLOCK_HEADS)[:, None]
+        column = tl.arange(0, KV_BLOCK_D)[None, :]
+        mask = (head < KV_HEADS) & (column < KV_WIDTH)
+        slot = tl.load(slot_mapping + token).to(tl.int64)
+        target = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * KV_WIDTH + column
+        source = k + token * K_STRIDE + head * KV_WIDTH
+        key = _norm_and_rotate(
+            source, k_weight, cos, sin, column, mask, eps, offset, K_NORM_WIDTH, K_ROPE_START, PAIRS, INTERLEAVED
+        )
         if v is not None:
-            tl.store(values + target, tl.load(v + token * V_STRIDE + head * WIDTH + column, live), live & (place >= 0))
-        tl.store(keys + target, key, live & (place >= 0))
+            value_target = value_cache + target
+            value = tl.load(v + token * V_STRIDE + head * KV_WIDTH + column, mask)
+            tl.store(value_target, value, mask & (slot >= 0))
+        tl.store(key_cache + target, key, mask & (slot >= 0))
     else:
-        q_head = (tile - (HEADS + ROWS - 1) // ROWS) * Q_ROWS + tl.arange(0, Q_ROWS)[:, None]
-        q_column = tl.arange(0, Q_COLUMNS)[None, :]
-        q_live = (q_head < Q_HEADS) & (q_column < Q_WIDTH)
+        q_tile = tile - (KV_HEADS + KV_BLOCK_HEADS - 1) // KV_BLOCK_HEADS
+        q_head = q_tile * Q_BLOCK_HEADS + tl.arange(0, Q_BLOCK_HEADS)[:, None]
+        q_column = tl.arange(0, Q_BLOCK_D)[None, :]
+        q_mask = (q_head < Q_HEADS) & (q_column < Q_WIDTH)
         q_source = q + token * Q_STRIDE + q_head * Q_HEAD_STRIDE
-        query = _turned(q_source, q_weight, cos, sin, q_column, q_live, eps, offset, Q_WIDTH, 0, PAIRS, INTERLEAVED)
-        tl.store(out + (token * Q_HEADS + q_head) * Q_WIDTH + q_column, query, q_live)
+        query = _norm_and_rotate(
+            q_source, q_weight, cos, sin, q_column, q_mask, eps, offset, Q_WIDTH, 0, PAIRS, INTERLEAVED
+        )
+        tl.store(out + (token * Q_HEADS + q_head) * Q_WIDTH + q_column, query, q_mask)
 
 
-def rotate(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation, cache: PagedCache, step: DeviceBatch) -> Tensor:
-    """Returns the turned q [T, heads, width]. The turned k, and v, both [T, key heads * width], go to the cache."""
+def rotate_and_cache(
+    q: Tensor, k: Tensor, v: Tensor | None, options: RopeOptions, cache: PagedCache, batch: DeviceBatch
+) -> Tensor:
+    """Returns the rotated q [T, heads, width]. The rotated k, and v, both [T, kv_heads * width], go to the cache."""
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    (_, heads, _, width) = cache.keys.shape
-    (q_rows, q_columns) = tile_of(*q.shape[1:])
-    (rows, columns) = tile_of(heads, width)
-    pairs = step.cos.shape[1] if rotation.rotary else 0
-    k_weight, eps, offset = rotation.key_norm or (None, 0.0, 0.0)
-    _rotate[len(q), triton.cdiv(heads, rows) + triton.cdiv(q.shape[1], q_rows)](
-        q, k, v, rotation.query_norm and rotation.query_norm.weight, k_weight, out, cache.keys, cache.values,
-        step.places(cache.ring), step.cos, step.sin, eps, offset, *q.stride()[:2], *q.shape[1:], q_rows, q_columns,
-        k.stride(0), 0 if v is None else v.stride(0), heads, width, rows, columns,
-        0 if k_weight is None else len(k_weight), rotation.first, pairs, rotation.interleaved, BLOCK,
-        num_warps=8, launch_pdl=pdl_enabled(),
-    )  # fmt: skip
+    num_tokens, q_heads, q_width = q.shape
+    _, kv_heads, _, kv_width = cache.keys.shape
+    q_block_heads, q_block_d = head_tile(q_heads, q_width)
+    kv_block_heads, kv_block_d = head_tile(kv_heads, kv_width)
+    q_weight = options.query_norm.weight if options.query_norm else None
+    k_weight, eps, offset = options.key_norm or (None, 0.0, 0.0)
+    num_tiles = triton.cdiv(kv_heads, kv_block_heads) + triton.cdiv(q_heads, q_block_heads)
+    _rotate_and_cache[num_tokens, num_tiles](
+        q=q,
+        k=k,
+        v=v,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        out=out,
+        key_cache=cache.keys,
+        value_cache=cache.values,
+        slot_mapping=batch.slot_mapping(cache.ring),
+        cos=batch.cos,
+        sin=batch.sin,
+        eps=eps,
+        offset=offset,
+        Q_STRIDE=q.stride(0),
+        Q_HEAD_STRIDE=q.stride(1),
+        Q_HEADS=q_heads,
+        Q_WIDTH=q_width,
+        Q_BLOCK_HEADS=q_block_heads,
+        Q_BLOCK_D=q_block_d,
+        K_STRIDE=k.stride(0),
+        V_STRIDE=0 if v is None else v.stride(0),
+        KV_HEADS=kv_heads,
+        KV_WIDTH=kv_width,
+        KV_BLOCK_HEADS=kv_block_heads,
+        KV_BLOCK_D=kv_block_d,
+        K_NORM_WIDTH=0 if k_weight is None else len(k_weight),
+        K_ROPE_START=options.key_rope_start,
+        PAIRS=batch.cos.shape[1] if options.rotary else 0,
+        INTERLEAVED=options.interleaved,
+        PAGE=BLOCK,
+        num_warps=8,
+        launch_pdl=pdl_enabled(),
+    )
     return out

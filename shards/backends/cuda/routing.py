@@ -1,4 +1,7 @@
-"""Kernels that send tokens to experts. T tokens make T * K choices among E experts."""
+"""Top-k routing, and the sort of its choices by expert for the grouped GEMM.
+
+T tokens make T * top_k choices among E experts.
+"""
 
 from typing import NamedTuple
 
@@ -10,108 +13,143 @@ from torch import Tensor
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.model.routing import Routing
 
-SCANNED = 4096  # choices in one turn of the sort
-FEW_TOKENS = 16  # so many fit in one tile of a product, which then finds its own rows sooner than a sort would
+SORT_BLOCK = 4096  # choices in one iteration of the sort
+UNSORTED_TOKENS = 16  # so many fit in one GEMM tile, which finds its own rows faster than a sort would
 
 
-class Choices(NamedTuple):
-    """A choice is numbered token * K + rank. A token's experts all differ."""
+class ExpertChoices(NamedTuple):
+    """A choice is numbered token * top_k + rank. A token's experts all differ."""
 
-    ids: Tensor  # [T, K]
-    order: Tensor | None = None  # [T * K]: the choices, expert by expert
+    ids: Tensor  # [T, top_k]
+    order: Tensor | None = None  # [T * top_k]: the choices, sorted by expert; None for a few tokens
     counts: Tensor | None = None  # [E]
 
 
 @triton.jit
-def _drop_groups(merit: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
-    """A group is worth its two best experts. All but the best KEPT groups get a merit of minus infinity."""
-    expert = tl.arange(0, merit.shape[0])
-    worth = tl.full(merit.shape, float("-inf"), tl.float32)
+def _mask_groups(score: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr) -> tl.tensor:
+    """Group-limited routing: all but the best KEPT_GROUPS groups get -inf. A group scores the sum of its top two."""
+    expert = tl.arange(0, score.shape[0])
+    group_score = tl.full(score.shape, float("-inf"), tl.float32)
     for index in range(GROUPS):
-        own = tl.where(group == index, merit, float("-inf"))
+        own = tl.where(group == index, score, float("-inf"))
         runner_up = tl.max(tl.where(expert == tl.argmax(own, 0), float("-inf"), own), 0)
-        worth = tl.where(group == index, tl.max(own, 0) + runner_up, worth)
-    kept = tl.full(merit.shape, float("-inf"), tl.float32)
-    for _ in range(KEPT):
-        best = group == tl.min(tl.where(worth == tl.max(worth, 0), group, GROUPS), 0)
-        kept = tl.where(best, merit, kept)
-        worth = tl.where(best, float("-inf"), worth)
+        group_score = tl.where(group == index, tl.max(own, 0) + runner_up, group_score)
+    kept = tl.full(score.shape, float("-inf"), tl.float32)
+    for _ in range(KEPT_GROUPS):
+        best = group == tl.min(tl.where(group_score == tl.max(group_score, 0), group, GROUPS), 0)
+        kept = tl.where(best, score, kept)
+        group_score = tl.where(best, float("-inf"), group_score)
     return kept
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids"])  # a layer's rows start wherever the previous layer's end
 def _route(
-    logits: tl.tensor, correction: tl.tensor, ids: tl.tensor, weights: tl.tensor, scale: tl.tensor, E: tl.constexpr,
-    K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
-    EXPERTS: tl.constexpr, RANKS: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,  # [T, E]
+    correction: tl.tensor,  # [E], or None: biases the choice, but not the weights
+    ids: tl.tensor,  # [T, TOP_K]
+    weights: tl.tensor,  # [T, TOP_K]
+    scale: tl.tensor,
+    E: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+) -> None:
+    """Grid: (token,). Weights are computed in log space, where small ones do not underflow."""
     pdl_wait()
     token = tl.program_id(0).to(tl.int64)
-    expert = tl.arange(0, EXPERTS)
-    rank = tl.arange(0, RANKS)
+    expert = tl.arange(0, BLOCK_E)
+    rank = tl.arange(0, BLOCK_TOP_K)
     logit = tl.load(logits + token * E + expert, expert < E, float("-inf")).to(tl.float32)
     if SIGMOID:
-        merit = tl.sigmoid(logit)
-        log_scores = tl.minimum(logit, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(logit)))
+        score = tl.sigmoid(logit)
+        log_probs = tl.minimum(logit, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(logit)))
     else:
-        merit = logit
-        log_scores = logit - tl.max(logit, 0)
-        log_scores -= tl.log(tl.sum(tl.exp(log_scores), 0))
+        score = logit
+        log_probs = logit - tl.max(logit, 0)
+        log_probs -= tl.log(tl.sum(tl.exp(log_probs), 0))
     if correction is not None:
-        merit += tl.load(correction + expert, expert < E, 0.0).to(tl.float32)
-    merit = tl.where(merit > -1e30, merit, -1e30)  # even NaNs choose experts that exist
-    merit = tl.where(expert < E, merit, float("-inf"))
-    if KEPT < GROUPS:
-        merit = _drop_groups(merit, expert // (E // GROUPS), GROUPS, KEPT)
+        score += tl.load(correction + expert, expert < E, 0.0).to(tl.float32)
+    score = tl.where(score > -1e30, score, -1e30)  # even NaNs choose experts that exist
+    score = tl.where(expert < E, score, float("-inf"))
+    if KEPT_GROUPS < GROUPS:
+        score = _mask_groups(score, expert // (E // GROUPS), GROUPS, KEPT_GROUPS)
 
-    chosen = tl.load(ids + token * K + rank, rank < K, 0)
-    for k in range(K):
-        best = tl.argmax(merit, 0)
+    chosen = tl.load(ids + token * TOP_K + rank, rank < TOP_K, 0)
+    for k in range(TOP_K):
+        best = tl.argmax(score, 0)
         chosen = tl.where((rank == k) & (chosen < 0), best, chosen)
-        merit = tl.where(expert == best, float("-inf"), merit)
-    logs = tl.sum(tl.where(chosen[:, None] == expert[None, :], log_scores[None, :], 0.0), 1)
-    logs = tl.where(rank < K, logs, float("-inf"))
+        score = tl.where(expert == best, float("-inf"), score)
+    log_weights = tl.sum(tl.where(chosen[:, None] == expert[None, :], log_probs[None, :], 0.0), 1)
+    log_weights = tl.where(rank < TOP_K, log_weights, float("-inf"))
     if RENORMALISE:
-        logs -= tl.max(logs, 0)
-        logs -= tl.log(tl.sum(tl.exp(logs), 0))
-    tl.store(ids + token * K + rank, chosen, rank < K)
-    tl.store(weights + token * K + rank, tl.exp(logs) * scale, rank < K)
+        log_weights -= tl.max(log_weights, 0)
+        log_weights -= tl.log(tl.sum(tl.exp(log_weights), 0))
+    tl.store(ids + token * TOP_K + rank, chosen, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, tl.exp(log_weights) * scale, rank < TOP_K)
 
 
-def route(logits: Tensor, ids: Tensor, rule: Routing) -> Tensor:
-    """Fills the rows of ids [T, K] that are -1, and returns the float32 weights [T, K] of all rows."""
+def route(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+    """Fills the rows of ids [T, top_k] that are -1, and returns the float32 weights [T, top_k] of all rows."""
     weights = logits.new_empty(ids.shape, dtype=torch.float32)
     experts = logits.shape[1]
     top_k = ids.shape[1]
     _route[(len(ids),)](
-        logits, rule.correction, ids, weights, rule.scale, experts, top_k, rule.sigmoid, rule.renormalise, rule.groups,
-        rule.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
+        logits=logits,
+        correction=routing.correction,
+        ids=ids,
+        weights=weights,
+        scale=routing.scale,
+        E=experts,
+        TOP_K=top_k,
+        SIGMOID=routing.sigmoid,
+        RENORMALISE=routing.renormalise,
+        GROUPS=routing.groups,
+        KEPT_GROUPS=routing.kept_groups,
+        BLOCK_E=triton.next_power_of_2(experts),
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
+        num_warps=1,
         launch_pdl=pdl_enabled(),
-    )  # fmt: skip
+    )
     return weights
 
 
-@triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["ids"])
-def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, choices: tl.tensor, SPAN: tl.constexpr) -> None:
-    """Each expert finds its own choices. With no atomics, the order is the same on every run."""
+@triton.jit(do_not_specialize=["num_choices"], do_not_specialize_on_alignment=["ids"])
+def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, num_choices: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """A stable counting sort. Grid: (expert,). With no atomics, the order is the same on every run.
+
+    The first pass counts the choices of lower experts, and the second writes this expert's choices after them.
+    """
     pdl_wait()
     expert = tl.program_id(0)
     first = tl.full((), 0, tl.int32)
-    for at in range(0, choices, SPAN):
-        choice = at + tl.arange(0, SPAN)
-        first += tl.sum((tl.load(ids + choice, choice < choices, expert) < expert).to(tl.int32), 0)
+    for start in range(0, num_choices, BLOCK):
+        choice = start + tl.arange(0, BLOCK)
+        first += tl.sum((tl.load(ids + choice, choice < num_choices, expert) < expert).to(tl.int32), 0)
     end = first
-    for at in range(0, choices, SPAN):
-        choice = at + tl.arange(0, SPAN)
-        own = (tl.load(ids + choice, choice < choices, -1) == expert).to(tl.int32)
+    for start in range(0, num_choices, BLOCK):
+        choice = start + tl.arange(0, BLOCK)
+        own = (tl.load(ids + choice, choice < num_choices, -1) == expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(own, 0) - 1, choice, own > 0)
         end += tl.sum(own, 0)
     tl.store(counts + expert, end - first)
 
 
-def sort_by_expert(ids: Tensor, experts: int) -> Choices:
-    if len(ids) <= FEW_TOKENS:
-        return Choices(ids)
-    found = Choices(ids, ids.new_empty(ids.numel()), ids.new_empty(experts))
-    _sort[(experts,)](*found, ids.numel(), SCANNED, num_warps=8, launch_pdl=pdl_enabled())
-    return found
+def sort_by_expert(ids: Tensor, experts: int) -> ExpertChoices:
+    if len(ids) <= UNSORTED_TOKENS:
+        return ExpertChoices(ids)
+    order = ids.new_empty(ids.numel())
+    counts = ids.new_empty(experts)
+    _sort[(experts,)](
+        ids=ids,
+        order=order,
+        counts=counts,
+        num_choices=ids.numel(),
+        BLOCK=SORT_BLOCK,
+        num_warps=8,
+        launch_pdl=pdl_enabled(),
+    )
+    return ExpertChoices(ids, order, counts)

@@ -1,7 +1,8 @@
-"""Divides a batch's attention into even pieces of work, on the host.
+"""Plans attention on the host: query tiles and, where they are too few to fill a GPU, split-KV (flash-decoding).
 
-A row is one query head of one token, numbered token * group + head within the heads that share a key head.
-A tile is some rows of one request. Where tiles are too few to fill a GPU, their keys are split into parts.
+A row is one query head of one token, numbered token * group + head among the heads that share a KV head.
+A tile is some rows of one request. A split is a tile with a range of its keys, and takes one program per KV head.
+A tile with several splits leaves each partial result in a scratch slot, and a merge combines them.
 """
 
 from typing import NamedTuple
@@ -9,63 +10,80 @@ from typing import NamedTuple
 import numpy as np
 
 from shards.backends.batch import Batch
+from shards.protocol.messages import cdiv
 
 Array = np.ndarray
-PROGRAMS = 512  # to aim for: a few for each multiprocessor. No tile has more parts.
-KEYS_PER_ROW = 8  # a part has at least this many keys for each row, or merging costs more than it saves
+TARGET_PROGRAMS = 512  # a few for each multiprocessor. No tile has more splits.
+KEYS_PER_ROW = 8  # a split has at least this many keys for each row, or merging costs more than it saves
 KEY_MULTIPLE = 64
 
 
-class Geometry(NamedTuple):
-    """All that the division depends on. Layers with the same geometry share it."""
+class AttentionGeometry(NamedTuple):
+    """All that a plan depends on besides the batch. Layers with the same geometry share their plans."""
 
-    key_heads: int
-    group: int
+    kv_heads: int
+    group: int  # query heads for each KV head
     window: int
     ring: int
-    tile_rows: tuple[int, ...]  # one or two sizes; a request that fits in the first gets that
+    tile_rows: tuple[int, ...]  # one or two sizes, ascending. A request that fits in one small tile gets that.
 
 
-class Work(NamedTuple):
-    rows: int  # of each tile
-    parts: Array  # [n, 6]: first row, end row, first key, end key, where its pages start, slot (-1: the whole tile)
+class SplitPlan(NamedTuple):
+    """One launch: the requests whose tiles have this many rows."""
+
+    tile_rows: int
+    # [n, 6]: first row, end row, first key, end key, start of the request's block table or ring, and scratch slot.
+    # The slot is -1 for a tile's only split, which writes the output itself.
+    splits: Array
     merges: Array  # [m, 4]: first row, end row, first slot, number of slots
 
 
-def divide(batch: Batch, geometry: Geometry) -> list[Work]:
-    least = geometry.tile_rows[0]
-    most = geometry.tile_rows[-1]
-    sizes = np.where((batch.starts[1:] - batch.starts[:-1]) * geometry.group <= least, least, most)
-    return [_work(batch, geometry, rows, (sizes == rows).nonzero()[0]) for rows in sorted(set(sizes.tolist()))]
+def plan_splits(batch: Batch, geometry: AttentionGeometry) -> list[SplitPlan]:
+    small = geometry.tile_rows[0]
+    large = geometry.tile_rows[-1]
+    request_rows = (batch.starts[1:] - batch.starts[:-1]) * geometry.group
+    sizes = np.where(request_rows <= small, small, large)
+    return [_plan(batch, geometry, size, (sizes == size).nonzero()[0]) for size in sorted(set(sizes.tolist()))]
 
 
-def _work(batch: Batch, geometry: Geometry, rows: int, requests: Array) -> Work:
-    key_heads, group, window, ring, _ = geometry
+def _plan(batch: Batch, geometry: AttentionGeometry, tile_rows: int, requests: Array) -> SplitPlan:
+    kv_heads, group, window, ring, _ = geometry
+
+    # Each array has an element for each tile.
     bounds = batch.starts * group
-    owner, nth = _spread(-((bounds[requests] - bounds[requests + 1]) // rows))
+    owner, tile_rank = _expand(_cdiv_each(bounds[requests + 1] - bounds[requests], tile_rows))
     request = requests[owner]
-    first = bounds[request] + nth * rows
-    end = np.minimum(first + rows, bounds[request + 1])
-    end_key = batch.positions[(end - 1) // group] + 1
-    first_key = np.maximum(0, batch.positions[first // group] + 1 - window) if window else np.zeros_like(first)
-    pages = batch.states[request] * ring if ring else request * batch.blocks.shape[1]
+    first_row = bounds[request] + tile_rank * tile_rows
+    end_row = np.minimum(first_row + tile_rows, bounds[request + 1])
+    end_key = batch.positions[(end_row - 1) // group] + 1
+    first_key = np.maximum(0, batch.positions[first_row // group] + 1 - window) if window else np.zeros_like(first_row)
+    table_start = batch.states[request] * ring if ring else request * batch.blocks.shape[1]
+    num_keys = end_key - first_key
 
-    keys = end_key - first_key
-    share = max(KEYS_PER_ROW * rows, -(-int(keys.sum()) * key_heads // PROGRAMS))
-    if rows > geometry.tile_rows[0] and 2 * len(keys) * key_heads >= PROGRAMS:  # a prompt that fills the GPU as it is
-        share = max(share, int(keys.max()))
-    share += -share % KEY_MULTIPLE
-    counts = -(-keys // share)
-    slots = np.where(counts > 1, counts, 0)
-    first_slot = slots.cumsum() - slots
-    tile, nth = _spread(counts)
-    start = first_key[tile] + nth * share
-    slot = np.where(slots[tile] > 0, first_slot[tile] + nth, -1)
-    parts = np.array([first[tile], end[tile], start, np.minimum(start + share, end_key[tile]), pages[tile], slot]).T
-    return Work(rows, parts, np.array([first, end, first_slot, slots]).T[slots > 0])
+    split_keys = max(KEYS_PER_ROW * tile_rows, cdiv(int(num_keys.sum()) * kv_heads, TARGET_PROGRAMS))
+    is_prefill = tile_rows > geometry.tile_rows[0]
+    if is_prefill and 2 * len(num_keys) * kv_heads >= TARGET_PROGRAMS:  # the tiles fill the GPU without splitting
+        split_keys = max(split_keys, int(num_keys.max()))
+    split_keys += -split_keys % KEY_MULTIPLE
+    num_splits = _cdiv_each(num_keys, split_keys)
+    num_slots = np.where(num_splits > 1, num_splits, 0)
+    first_slot = num_slots.cumsum() - num_slots
+    merges = np.array([first_row, end_row, first_slot, num_slots]).T[num_slots > 0]
+
+    # Each array has an element for each split.
+    tile, split_rank = _expand(num_splits)
+    start = first_key[tile] + split_rank * split_keys
+    end = np.minimum(start + split_keys, end_key[tile])
+    slot = np.where(num_slots[tile] > 0, first_slot[tile] + split_rank, -1)
+    splits = np.array([first_row[tile], end_row[tile], start, end, table_start[tile], slot]).T
+    return SplitPlan(tile_rows, splits, merges)
 
 
-def _spread(counts: Array) -> tuple[Array, Array]:
-    """[2, 1] -> owners [0, 0, 1], and each one's rank within its owner [0, 1, 0]."""
+def _cdiv_each(counts: Array, size: int) -> Array:
+    return (counts + (size - 1)) // size
+
+
+def _expand(counts: Array) -> tuple[Array, Array]:
+    """[2, 1] -> each item's owner [0, 0, 1], and its rank within that owner [0, 1, 0]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
