@@ -38,9 +38,16 @@ def draw(row, sampling, count=1):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"temperature": 0.5}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1}, {"repetition_penalty": 2.0},
-     {"temperature": 1.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05}],
-)  # fmt: skip
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.1},
+        {"repetition_penalty": 2.0},
+        {"temperature": 1.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05},
+    ],
+)
 def test_draws_follow_transformers_distribution(fields):
     sampling = Sampling(**fields, report_kept=True)
     probs, tokens = expected(logits(), sampling), draw(logits(), sampling, 3000)
@@ -69,10 +76,15 @@ def test_a_draw_depends_on_seed_and_position_alone():
 def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
     odd = np.full(160, 0xAAAAAAAA, np.uint32).view(np.int32)
     settings = [
-        dict(top_p=0.99), dict(top_k=100, top_p=0.5), dict(temperature=0, repetition_penalty=3.0), dict(min_p=0.5), {},
-        dict(temperature=0.3, logit_bias={4: 9.0}, frequency_penalty=1.0), dict(top_k=1),
+        dict(top_p=0.99),
+        dict(top_k=100, top_p=0.5),
+        dict(temperature=0, repetition_penalty=3.0),
+        dict(min_p=0.5),
+        {},
+        dict(temperature=0.3, logit_bias={4: 9.0}, frequency_penalty=1.0),
+        dict(top_k=1),
         dict(stop_ids=frozenset(range(4000)), min_tokens=9, logprobs=2, scale_logprobs=True),
-    ]  # fmt: skip
+    ]
     samplings = [Sampling(**fields, seed=seed, report_kept=True) for seed in range(5) for fields in settings]
     requests = [
         SampleRequest(each, len(HISTORY), 2, History(HISTORY, 2), odd if each.seed == 3 else None) for each in samplings

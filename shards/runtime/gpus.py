@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shards.protocol.errors import SetupError
 
 PROBE_SECONDS = 300
-AMD = "torch is built for AMD GPUs, on which Lapstrake has not been run"
+AMD_REASON = "torch is built for AMD_REASON GPUs, on which Lapstrake has not been run"
 
 
 class GpuUnfit(SetupError):
@@ -30,19 +30,20 @@ def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bo
     for architecture in architectures:
         if match := re.match(r"(sm|compute)_(\d+)(\d)", architecture):
             built_for = int(match[2]), int(match[3])
-            if built_for <= capability and (match[1] == "compute" or built_for[0] == capability[0]):
+            is_ptx = match[1] == "compute"
+            if built_for <= capability and (is_ptx or built_for[0] == capability[0]):
                 return True
     return False
 
 
 def why_unusable(index: int = 0, allow_amd: bool = False) -> str | None:
-    """None where torch can use the card. It loads the driver, but makes no context on the card."""
+    """None where torch can use the card. Loads the driver, but creates no CUDA context."""
     import torch
 
     if not (torch.version.cuda or torch.version.hip):
         return f"torch {torch.__version__} is built without CUDA"
     if torch.version.hip and not allow_amd:
-        return AMD
+        return AMD_REASON
     try:
         card = torch.cuda.get_device_properties(index)
     except (RuntimeError, AssertionError) as error:  # no driver, an old driver, or no card
@@ -57,9 +58,9 @@ def first_sentence(error: BaseException) -> str:
 
 
 def probe() -> tuple[list[Card], str]:
-    """This machine's cards that torch can use, and the reason if `device: auto` takes none.
+    """This machine's cards that torch can use, and the reason if `device: auto` would use none.
 
-    A subprocess looks, since reading a card's free memory makes a context that lasts as long as the process.
+    The probe runs in a subprocess, since reading a card's free memory creates a CUDA context for the process's life.
     """
     import torch
 
@@ -74,7 +75,7 @@ def probe() -> tuple[list[Card], str]:
     return [Card(*card) for card in cards], reason
 
 
-def _look() -> tuple[list[Card], str]:
+def _probe_in_process() -> tuple[list[Card], str]:
     import torch
 
     cards = []
@@ -91,8 +92,8 @@ def _look() -> tuple[list[Card], str]:
             cards.append(Card(torch.cuda.get_device_name(index), free))
     if not cards:
         return [], reason
-    return cards, AMD if torch.version.hip else ""
+    return cards, AMD_REASON if torch.version.hip else ""
 
 
 if __name__ == "__main__":
-    print(json.dumps(_look()))
+    print(json.dumps(_probe_in_process()))

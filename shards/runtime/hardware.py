@@ -10,18 +10,20 @@ from pathlib import Path
 from shards.protocol.errors import SetupError
 from shards.protocol.options import ShardOptions
 
-M_TOP_PAD, M_MMAP_THRESHOLD = -2, -3  # glibc's malloc.h
+# Parameters of mallopt, from glibc's malloc.h.
+M_TOP_PAD = -2
+M_MMAP_THRESHOLD = -3
 
 
 def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     """Returns the number of threads, and a name that is equal for workers that compete for the same hardware.
 
-    It must run before torch or Numba is imported.
+    Call this before torch or Numba is imported.
     """
     if options.cpu_affinity:
         _pin(options)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-    usable = min(len(cores), _quota())
+    usable = min(len(cores), _cgroup_cpu_limit())
     threads = options.threads or usable
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
@@ -32,18 +34,19 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     host = socket.gethostname()
     if options.device == "cuda":
         return threads, f"{host}/gpu/{gpus}"
-    shared = threads >= usable
-    return threads, f"{host}/cpu/{','.join(map(str, cores))}" if shared else f"{host}/pid/{os.getpid()}"
+    if threads >= usable:  # this worker takes all its cores, so any other worker on them competes with it
+        return threads, f"{host}/cpu/{','.join(map(str, cores))}"
+    return threads, f"{host}/pid/{os.getpid()}"
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each layer's activations to the system, and the next layer faults their pages in again.
+    """Makes malloc keep freed memory, or each layer would page-fault its activations in again.
 
-    Call it after loading, whose scratch memory should go back.
+    Call this after loading, whose scratch memory should return to the system.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
-        mallopt(M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, so that none is unmapped
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+        mallopt(M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, so that no heap is unmapped
 
 
 def _pin(options: ShardOptions) -> None:
@@ -58,7 +61,7 @@ def _pin(options: ShardOptions) -> None:
         ) from None
 
 
-def _quota() -> int:
+def _cgroup_cpu_limit() -> int:
     """The cores that a container may use."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 
-class Tally:
-    """How often each token occurs in a sequence that grows and shrinks at its end."""
+class TokenCounts:
+    """How often each token occurs in a sequence that grows and shrinks index its end."""
 
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}  # by token, in order of first occurrence
@@ -33,17 +33,17 @@ class Tally:
 
 
 class History:
-    """Counts incrementally, so that a draw does not walk the context. Nothing is counted until it is asked for."""
+    """Counts incrementally, so that sampling does not scan the context. Counting is lazy."""
 
     def __init__(self, tokens: Iterable[int], prompt_len: int) -> None:
         self._tokens = list(tokens)
         self._prompt_len = prompt_len
         self._num_counted = 0
-        self._seen = Tally()
-        self._generated = Tally()
+        self._seen = TokenCounts()
+        self._generated = TokenCounts()
 
     def write(self, position: int, tokens: list[int]) -> None:
-        """Replaces all from `position` on, which takes back rejected drafts."""
+        """Replaces the tokens from `position` on, which rolls back rejected drafts."""
         self._count_to(min(position, self._num_counted))
         self._tokens[position:] = tokens
 
@@ -59,12 +59,12 @@ class History:
 
     def _count_to(self, position: int) -> None:
         position = min(position, len(self._tokens))
-        for at in range(self._num_counted, position):
-            self._seen.push(self._tokens[at])
-            if at >= self._prompt_len:
-                self._generated.push(self._tokens[at])
-        for at in reversed(range(position, self._num_counted)):
-            self._seen.pop(self._tokens[at])
-            if at >= self._prompt_len:
-                self._generated.pop(self._tokens[at])
+        for index in range(self._num_counted, position):
+            self._seen.push(self._tokens[index])
+            if index >= self._prompt_len:
+                self._generated.push(self._tokens[index])
+        for index in reversed(range(position, self._num_counted)):
+            self._seen.pop(self._tokens[index])
+            if index >= self._prompt_len:
+                self._generated.pop(self._tokens[index])
         self._num_counted = position

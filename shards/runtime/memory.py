@@ -12,9 +12,11 @@ from shards.protocol.errors import SetupError
 from shards.protocol.options import ShardOptions
 
 GIB = 2**30
-CPU_CACHE_BYTES, CPU_CACHE_SHARE = 4 * GIB, 0.25  # the default is the smaller: other shards may use the same memory
-GPU_USABLE = 0.9
-GPU_WORKSPACE_BYTES = GIB
+# A CPU shard's default cache is the smaller of these two, since other shards may use the same memory.
+CPU_CACHE_BYTES = 4 * GIB
+CPU_CACHE_SHARE = 0.25  # of what the weights leave free
+GPU_USABLE = 0.9  # of the free memory
+GPU_WORKSPACE_BYTES = GIB  # for activations, cuBLAS and CUDA graphs
 
 
 def free_bytes(device: torch.device, gpu_share: float = 1.0) -> int:
@@ -43,13 +45,14 @@ def shared_pool(record: Path, free: int) -> int:
     """The bytes that the shards on one card divide: what was free before the first of them took any.
 
     Shares of the card's size would overflow beside another program. Shares of what is free now would depend on
-    who came first. So the first shard writes its figure down, and it stands while any shard holds a lock on it.
+    who came first. The first shard therefore writes its figure to the file `record`, and that figure is valid while
+    any shard holds a shared lock on the file.
     """
     descriptor = os.open(record, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)  # stays open until the process ends
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        pass
+        pass  # another shard came first
     else:
         os.pwrite(descriptor, free.to_bytes(8), 0)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -68,9 +71,12 @@ def cache_budget(options: ShardOptions, weight_bytes: int, free: int, on_gpu: bo
     wanted = int((options.cache_gib or 0) * GIB)
     if weight_bytes + wanted >= free:
         cache = f" and {wanted / GIB:.2f} GiB of cache" if wanted else ""
+        smaller_cache = ", a smaller `cache_gib`" if wanted else ""
         raise SetupError(
             f"The shard {options.name} needs {weight_bytes / GIB:.2f} GiB for weights{cache}, but {free / GIB:.2f} GiB "
-            f"is free: give it fewer layers{', a smaller `cache_gib`' if wanted else ''} or a larger device."
+            f"is free: give it fewer layers{smaller_cache} or a larger device."
         )
+    if wanted:
+        return wanted
     spare = free - weight_bytes
-    return wanted or (spare if on_gpu else min(CPU_CACHE_BYTES, int(spare * CPU_CACHE_SHARE)))
+    return spare if on_gpu else min(CPU_CACHE_BYTES, int(spare * CPU_CACHE_SHARE))

@@ -16,7 +16,7 @@ from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output
 from shards.runtime.history import History
 from shards.runtime.sampling import SampleRequest, sample, score
 
-LOGIT_ROWS = 64  # of a prompt at a time, to bound memory
+LOGIT_ROWS = 64  # prompt positions whose logits are computed at a time, to bound memory
 
 
 @dataclass
@@ -26,7 +26,7 @@ class SequenceState:
     init: SequenceInit
     span: Span
     length: int  # positions computed
-    settled: int  # of those, the ones that were not drafts
+    num_committed: int  # of those, the positions that were not drafts: no chunk may start earlier
     history: History
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
@@ -40,7 +40,7 @@ class Runner:
         self.progress_at: float | None = None  # when the running step last finished a layer
         self.top_k = model.config.top_k
         self.last_layer = model.config.num_layers - 1
-        self.id_type = np.uint8 if model.config.num_experts <= 256 else np.uint16
+        self.expert_dtype = np.uint8 if model.config.num_experts <= 256 else np.uint16
         self.dense = [index for index, layer in model.layers.items() if not router_of(feed_forward_of(layer))]
 
     @torch.inference_mode()
@@ -58,13 +58,13 @@ class Runner:
         began = time.perf_counter()
         span = Span(max(step.span.first, self.model.span.first), step.span.last)
         chunks = step.chunks
-        if not span.first <= span.last <= self.model.span.last or (previous is None) != (span.first == 0):
+        holds_span = span.first <= span.last <= self.model.span.last
+        has_its_input = (previous is None) == (span.first == 0)
+        if not (holds_span and has_its_input):
             raise ValueError(f"A shard with layers {self.model.span} cannot run {step.span} at this point of a route")
+
         batch = self._pack(span, chunks)
-        experts = np.full((len(span.layers), len(batch.positions), self.top_k), -1, np.int64)
-        for chunk, start in zip(chunks, batch.starts):
-            if chunk.experts is not None:
-                experts[:, start : start + len(chunk.experts)] = chunk.experts.transpose(1, 0, 2)
+        experts = self._forced_experts(span, chunks, batch)
         if previous is None:
             hidden = self.backend.embed(np.array([token for chunk in chunks for token in chunk.tokens]))
         else:
@@ -74,39 +74,50 @@ class Runner:
         for chunk in chunks:
             if chunk.save >= 0:
                 self.cache.copy_state(span.layers, self.sequences[chunk.seq_slot].init.state, chunk.save)
-        rows = self._rows(span, experts)
+        routed = self._routed_experts(span, experts)
         hops = previous.hops if previous else []
+
         if span.last < self.last_layer:
             wire = _to_wire(hidden)
-            return Output(wire, [*hops, HopReport(span, rows, time.perf_counter() - began, 0.0, wire.nbytes)], [], [])
+            seconds = time.perf_counter() - began
+            report = HopReport(span, routed, layer_seconds=seconds, head_seconds=0.0, sent_bytes=wire.nbytes)
+            return Output(wire, [*hops, report], sampled=[], prompt_logprobs=[])
+
         layers_done = time.perf_counter()
-        prompt_logprobs = [self._score(chunk, hidden, start) for chunk, start in zip(chunks, batch.starts.tolist())]
+        starts = batch.starts.tolist()
+        prompt_logprobs = [self._prompt_logprobs(chunk, hidden, start) for chunk, start in zip(chunks, starts)]
         sampled = self._sample(chunks, hidden, batch)
         for index in _not_finite(chunks, hidden, batch):
             sampled[index] = [Token(NOT_FINITE)]
-        report = HopReport(span, rows, layers_done - began, time.perf_counter() - layers_done, 0)
+        head_seconds = time.perf_counter() - layers_done
+        report = HopReport(span, routed, layer_seconds=layers_done - began, head_seconds=head_seconds, sent_bytes=0)
         return Output(None, [*hops, report], sampled, prompt_logprobs)
 
     def _pack(self, span: Span, chunks: list[Chunk]) -> Batch:
-        for chunk in chunks:
-            sequence = self.sequences.get(chunk.seq_slot)
-            if not chunk.init and not (
-                sequence and sequence.span == span and sequence.settled <= chunk.position <= sequence.length
-            ):
+        for chunk in chunks:  # all are checked before any sequence changes
+            if not chunk.init and not self._continues(span, chunk):
                 raise StaleStep(f"Position {chunk.position} does not continue the request in slot {chunk.seq_slot}")
         sequences = [self._advance(span, chunk) for chunk in chunks]
         counts = [len(chunk.tokens) for chunk in chunks]
         starts = np.cumsum([0, *counts])
-        positions = np.arange(starts[-1]) + np.repeat([chunk.position for chunk in chunks] - starts[:-1], counts)
+        row_to_position = [chunk.position for chunk in chunks] - starts[:-1]
+        positions = np.arange(starts[-1]) + np.repeat(row_to_position, counts)
         blocks = np.zeros((len(sequences), max(len(sequence.blocks) for sequence in sequences)), np.int64)
         for table, sequence in zip(blocks, sequences):
             assert len(sequence.blocks) * BLOCK >= sequence.length  # kernels do not check bounds
             table[: len(sequence.blocks)] = sequence.blocks
         return Batch(positions, starts, blocks, np.array([sequence.init.state for sequence in sequences]))
 
+    def _continues(self, span: Span, chunk: Chunk) -> bool:
+        sequence = self.sequences.get(chunk.seq_slot)
+        if sequence is None or sequence.span != span:
+            return False
+        return sequence.num_committed <= chunk.position <= sequence.length
+
     def _advance(self, span: Span, chunk: Chunk) -> SequenceState:
         if init := chunk.init:
-            self.sequences[chunk.seq_slot] = SequenceState(init, span, 0, 0, History(init.history, init.prompt_len))
+            history = History(init.history, init.prompt_len)
+            self.sequences[chunk.seq_slot] = SequenceState(init, span, length=0, num_committed=0, history=history)
             if init.state >= 0:
                 self.cache.copy_state(span.layers, init.restore, init.state)
         sequence = self.sequences[chunk.seq_slot]
@@ -115,58 +126,70 @@ class Runner:
         if sequence.init.sampling.penalised:
             sequence.history.write(chunk.position, chunk.tokens)
         sequence.length = chunk.position + len(chunk.tokens)
-        sequence.settled = sequence.length - max(0, chunk.num_samples - 1)
+        sequence.num_committed = sequence.length - max(0, chunk.num_samples - 1)
         return sequence
 
-    def _rows(self, span: Span, experts: np.ndarray) -> np.ndarray | None:
+    def _forced_experts(self, span: Span, chunks: list[Chunk], batch: Batch) -> np.ndarray:
+        """[layers, T, top_k], with -1 where the backend is to route."""
+        experts = np.full((len(span.layers), len(batch.positions), self.top_k), -1, np.int64)
+        for chunk, start in zip(chunks, batch.starts):
+            if chunk.experts is not None:
+                experts[:, start : start + len(chunk.experts)] = chunk.experts.transpose(1, 0, 2)
+        return experts
+
+    def _routed_experts(self, span: Span, experts: np.ndarray) -> np.ndarray | None:
+        """The backend's [layers, T, top_k] as the router takes them: [T, layers, top_k], with 0 for dense layers."""
         if not self.top_k:
             return None
         experts[[index - span.first for index in self.dense if index in span.layers]] = 0
         if experts.min() < 0:
             raise RuntimeError(f"A layer of {span} did not record its experts")
-        return experts.transpose(1, 0, 2).astype(self.id_type, order="C")
+        return experts.transpose(1, 0, 2).astype(self.expert_dtype, order="C")
 
-    def _score(self, chunk: Chunk, hidden: Tensor, start: int) -> list[Token]:
+    def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor, start: int) -> list[Token]:
         if chunk.targets is None:
             return []
         first, targets = chunk.targets
         alternatives = self.sequences[chunk.seq_slot].init.sampling.logprobs or 0
         tokens = []
-        for at in range(0, len(targets), LOGIT_ROWS):
-            ids = targets[at : at + LOGIT_ROWS]
-            row = start + first + at
-            tokens += score(self.backend.logits(hidden[row : row + len(ids)]), ids, [alternatives] * len(ids))
+        for offset in range(0, len(targets), LOGIT_ROWS):
+            ids = targets[offset : offset + LOGIT_ROWS]
+            row = start + first + offset
+            logits = self.backend.logits(hidden[row : row + len(ids)])
+            tokens += score(logits, ids, [alternatives] * len(ids))
             self._progress()
         return tokens
 
     def _sample(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
-        """Draws after every draft too. A draft stands as long as it is what was sampled anyway."""
+        """Also verifies drafts: a token is sampled after each, and a draft is accepted if it equals the sample."""
         rows = []
         requests = []
         for chunk, end in zip(chunks, batch.starts[1:].tolist()):
             sequence = self.sequences[chunk.seq_slot]
-            for back in range(chunk.num_samples - 1, -1, -1):
-                rows.append(end - 1 - back)
-                sampling, prompt_len = sequence.init[:2]
+            for from_end in reversed(range(chunk.num_samples)):
+                rows.append(end - 1 - from_end)
+                position = sequence.length - from_end
+                init = sequence.init
                 requests.append(
-                    SampleRequest(sampling, sequence.length - back, prompt_len, sequence.history, chunk.allowed)
+                    SampleRequest(init.sampling, position, init.prompt_len, sequence.history, chunk.allowed)
                 )
         if not rows:
             return [[] for _ in chunks]
-        tokens = iter(sample(self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows]), requests))
+        logits = self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows])
+        tokens = iter(sample(logits, requests))
         sampled = []
         for chunk in chunks:
-            own = [next(tokens) for _ in range(chunk.num_samples)]
+            samples = [next(tokens) for _ in range(chunk.num_samples)]
             drafts = chunk.tokens[len(chunk.tokens) - chunk.num_samples + 1 :]
-            wrong = next((i for i, draft in enumerate(drafts) if draft != own[i].id), len(drafts))
-            sampled.append(own[: wrong + 1])
+            num_accepted = next((i for i, draft in enumerate(drafts) if draft != samples[i].id), len(drafts))
+            sampled.append(samples[: num_accepted + 1])
         return sampled
 
 
 def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
     """The prompt chunks with NaN or infinity in a row. Their blocks must not reach the prefix cache.
 
-    Rows that draw need no check, since the sampler sees their logits.
+    Rows that are sampled need no check, since the sampler sees their logits.
     """
     if all(chunk.num_samples == len(chunk.tokens) for chunk in chunks):
         return []
