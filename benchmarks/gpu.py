@@ -12,11 +12,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import shapes
 from shards.backends.reference import ReferenceBackend
@@ -24,13 +24,13 @@ from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.model.cache import Cache, CacheSize, RecurrentCache, layout_of
-from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step
+from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.runner import Runner
 from shards.runtime.shard import plan_range
 
 WARM_RUNS = 2  # by then each shape of step has its CUDA graph
-PEER_STEPS = 16  # at most: each is slow, and they are all alike
+PEER_STEPS = 16  # at most: transformers' decode steps are slow, and all alike
 
 
 class Timing(NamedTuple):
@@ -64,13 +64,14 @@ def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length:
         total -= model.module.model.embed_tokens.weight.nbytes
     for name, module in model.experts():
         assert experts is not None
-        idle = 1 - len(np.unique(experts[:, int(name.split(".")[2])])) / model.config.num_experts
+        layer = int(name.split(".")[2])  # model.layers.N...
+        idle = 1 - len(np.unique(experts[:, layer])) / model.config.num_experts
         total -= idle * sum(tensor.nbytes for tensor in module.state_dict().values())
     for cache in runner.cache.layers.values():
         if isinstance(cache, RecurrentCache):
             total += streams * (cache.state[0].nbytes + cache.conv[0].nbytes)
         else:
-            tensors = 1 if cache.keys.data_ptr() == cache.values.data_ptr() else 2
+            tensors = 1 if cache.keys.data_ptr() == cache.values.data_ptr() else 2  # MLA has only the latents
             total += streams * min(length, cache.window or length) * tensors * cache.keys[0].nbytes / BLOCK
     return total
 
@@ -85,64 +86,79 @@ def load(name: str, args: argparse.Namespace) -> Runner:
     else:
         plan = plan_range(ModelConfig.read(Source(name)), ShardOptions(name, dtype=args.dtype))
         plan.validate()
-        (model := plan.model).allocate(device)
+        model = plan.model
+        model.allocate(device)
         plan.fill()
     layouts = {index: layout_of(model, index, length, args.step_tokens) for index in model.layers}
-    cache = Cache(model, layouts, CacheSize(streams * -(-length // BLOCK), streams, 0))
+    cache = Cache(model, layouts, CacheSize(streams * cdiv(length, BLOCK), streams, 0))
     return Runner(model, cache, choose_backend(ReferenceBackend(model, cache), "auto", torch.get_num_threads()))
 
 
-def time_runner(runner: Runner, prompts: np.ndarray, new: int, limit: int, sampling: Sampling) -> Timing:
-    """Each prefill step takes `limit` tokens, of as many prompts as that needs."""
-    (streams, length) = prompts.shape
-    device = runner.model.device
-    span = runner.model.span
-    pages = -(-(length + new) // BLOCK)
+def prefill_steps(prompts: np.ndarray, new: int, step_tokens: int, sampling: Sampling) -> list[list[Chunk]]:
+    """Chunked prefill: each step takes `step_tokens` tokens, of as many prompts as that needs."""
+    length = prompts.shape[1]
+    pages = cdiv(length + new, BLOCK)
     steps = defaultdict(list)
     for seq_slot, prompt in enumerate(prompts.tolist()):
-        at = 0
-        while at < length:
-            number, used = divmod(seq_slot * length + at, limit)
-            tokens = prompt[at : at + limit - used]
-            init = None if at else SequenceInit(sampling, length, [], seq_slot, -1)
-            blocks = [] if at else list(range(seq_slot * pages, (seq_slot + 1) * pages))
-            steps[number].append(Chunk(seq_slot, at, tokens, blocks, init, int(at + len(tokens) == length)))
-            at += len(tokens)
+        position = 0
+        while position < length:
+            step, used = divmod(seq_slot * length + position, step_tokens)
+            tokens = prompt[position : position + step_tokens - used]
+            is_first = position == 0
+            is_last = position + len(tokens) == length
+            init = SequenceInit(sampling, length, history=[], state=seq_slot, restore=-1) if is_first else None
+            blocks = list(range(seq_slot * pages, (seq_slot + 1) * pages)) if is_first else []
+            steps[step].append(Chunk(seq_slot, position, tokens, blocks, init, num_samples=int(is_last)))
+            position += len(tokens)
+    return list(steps.values())
+
+
+def time_runner(runner: Runner, prompts: np.ndarray, new: int, step_tokens: int, sampling: Sampling) -> Timing:
+    """Prefills `prompts` [streams, length], then runs `new` decode steps."""
+    streams, length = prompts.shape
+    device = runner.model.device
+    span = runner.model.span
+    steps = prefill_steps(prompts, new, step_tokens, sampling)
     began = now(device)
-    outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps.values()]
-    last = [sampled[0].id for output in outputs for sampled in output.sampled if sampled]
+    outputs = [runner.step(Step(0, "", span, chunks)) for chunks in steps]
+    last_tokens = [sampled[0].id for output in outputs for sampled in output.sampled if sampled]
     prefilled = now(device)
-    chosen = []
+    experts = []
     for position in range(length, length + new):
-        chunks = [Chunk(seq_slot, position, [token], [], None, 1) for seq_slot, token in enumerate(last)]
+        chunks = [Chunk(seq_slot, position, [token], [], num_samples=1) for seq_slot, token in enumerate(last_tokens)]
         output = runner.step(Step(0, "", span, chunks))
-        last = [sampled[0].id for sampled in output.sampled]
-        chosen.append(output.hops[0].experts)
+        last_tokens = [sampled[0].id for sampled in output.sampled]
+        experts.append(output.hops[0].experts)
     decode = (now(device) - prefilled) / new
-    read = [step_bytes(runner, chosen[at], streams, length + at + 1) for at in range(0, new, -(-new // 4))]
-    return Timing(prefilled - began, decode, statistics.mean(read))
+    some_steps = range(0, new, cdiv(new, 4))
+    bytes_read = [step_bytes(runner, experts[step], streams, length + step + 1) for step in some_steps]
+    return Timing(prefilled - began, decode, statistics.mean(bytes_read))
 
 
 @torch.inference_mode()
-def time_transformers(model: Any, prompts: np.ndarray, new: int, temperature: float) -> Timing:
-    """Its own `generate` on the whole batch. A stopping criterion that never stops notes when each token is made."""
+def time_transformers(model: PreTrainedModel, prompts: np.ndarray, new: int, temperature: float) -> Timing:
+    """transformers' `generate` on the whole batch. A stopping criterion that never stops records each token's time."""
     ids = torch.from_numpy(prompts).to(model.device)
-    made = []
+    token_times = []
 
-    def note(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        made.append(now(model.device))
+    def record_time(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        token_times.append(now(model.device))
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
-    options = {"max_new_tokens": new + 1, "eos_token_id": None, "stopping_criteria": [note]}
-    drawing = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
+    options = {"max_new_tokens": new + 1, "eos_token_id": None, "stopping_criteria": [record_time]}
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     began = now(model.device)
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options, **drawing)
-    return Timing(made[0] - began, (made[new] - made[0]) / new)
+    model.generate(ids, attention_mask=torch.ones_like(ids), **options, **sampling)
+    return Timing(token_times[0] - began, (token_times[new] - token_times[0]) / new)
 
 
 def measure(run: Callable[[np.ndarray], Timing], batches: list[np.ndarray], warm: int, repeats: int) -> list[Timing]:
     """For each batch, the median of the runs after the first `warm`."""
-    return [Timing(*np.median([run(prompts) for _ in range(warm + repeats)][warm:], 0)) for prompts in batches]
+    medians = []
+    for prompts in batches:
+        timings = [run(prompts) for _ in range(warm + repeats)]
+        medians.append(Timing(*np.median(timings[warm:], axis=0)))
+    return medians
 
 
 def arguments() -> argparse.Namespace:
@@ -175,25 +191,25 @@ def time_peer(name: str, batches: list[np.ndarray], args: argparse.Namespace) ->
     if args.peer == "compiled":  # with this cache, `generate` compiles its decode step into CUDA graphs
         model.generation_config.cache_implementation = "static"
     run = partial(time_transformers, model.eval(), new=min(args.new, PEER_STEPS), temperature=args.temperature)
-    return measure(run, batches, 1, args.repeats)
+    return measure(run, batches, warm=1, repeats=args.repeats)
 
 
-def free() -> None:
+def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def compare(name: str, args: argparse.Namespace, bandwidth: float) -> None:
-    """The two take turns, so that the model need fit only once."""
+    """Our model is freed before the peer loads, so that only one copy need fit in memory."""
     runner = load(name, args)
     sampling = Sampling(temperature=args.temperature)
     backend = runner.backend.name
     vocabulary = runner.model.config.text.vocab_size
     batches = [np.random.default_rng(0).integers(vocabulary, size=(count, args.prompt)) for count in args.streams]
-    run = partial(time_runner, runner, new=args.new, limit=args.step_tokens, sampling=sampling)
+    run = partial(time_runner, runner, new=args.new, step_tokens=args.step_tokens, sampling=sampling)
     ours = measure(run, batches, WARM_RUNS, args.repeats)
     del runner, run
-    free()
+    free_memory()
     for streams, own, peer in zip(args.streams, ours, time_peer(name, batches, args)):
         for work, tokens, seconds, peer_seconds, share in (
             (f"prefill {args.prompt}", streams * args.prompt, own.prefill, peer.prefill, ""),
@@ -212,7 +228,7 @@ def main() -> None:
     print("| model | backend | work | streams | tokens/s | transformers | ratio | share of bandwidth |")
     print("|---" * 8 + "|")
     for name in args.models:
-        free()
+        free_memory()
         compare(name, args, bandwidth)
 
 

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -26,13 +25,16 @@ def measure(report: Report, quantization: str | None) -> None:
     from shards.runtime.shard import Shard
 
     runner = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner
-    spent = [0.0]
+    precision = quantization or "bfloat16"
+    greedy = Sampling(temperature=0)
+    kernel_seconds = 0.0
 
     def timed(kernel: Callable) -> Callable:
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> object:
+            nonlocal kernel_seconds
             began = time.perf_counter()
             result = kernel(*args)
-            spent[0] += time.perf_counter() - began
+            kernel_seconds += time.perf_counter() - began
             return result
 
         return call
@@ -43,13 +45,12 @@ def measure(report: Report, quantization: str | None) -> None:
                 if isinstance(kernel, Dispatcher):
                     patches.enter_context(mock.patch.object(module, name, timed(kernel)))
         for token in range(1000, 1003):
-            spent[0] = 0.0
-            who = quantization or "bfloat16"
-            timing = time_runner(runner, np.array([[token]]), STEPS - 1, 1, Sampling(temperature=0))
-            whole = timing.prefill + timing.decode * (STEPS - 1)
-            report.add("ms of a decoded token in the kernels", who, 1000 * spent[0] / STEPS)
-            report.add("ms of a decoded token in Python", who, 1000 * (whole - spent[0]) / STEPS)
-            report.add("GB/s that the kernels read", who, timing.step_bytes * STEPS / spent[0] / 1e9)
+            kernel_seconds = 0.0
+            timing = time_runner(runner, np.array([[token]]), new=STEPS - 1, step_tokens=1, sampling=greedy)
+            seconds = timing.prefill + timing.decode * (STEPS - 1)
+            report.add("ms of a decoded token in the kernels", precision, 1000 * kernel_seconds / STEPS)
+            report.add("ms of a decoded token in Python", precision, 1000 * (seconds - kernel_seconds) / STEPS)
+            report.add("GB/s that the kernels read", precision, timing.step_bytes * STEPS / kernel_seconds / 1e9)
 
 
 def main() -> None:

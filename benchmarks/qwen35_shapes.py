@@ -15,27 +15,26 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import MODELS
-from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step
+from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import Shard
 
 SHAPES = MODELS["Qwen3.5-35B-A3B"]
-TEXT = SHAPES.fields | {"model_type": SHAPES.model_type, "num_hidden_layers": 4, "dtype": "bfloat16"}
+TEXT = {**SHAPES.fields, "model_type": SHAPES.model_type, "num_hidden_layers": 4, "dtype": "bfloat16"}
 ENGINES = ("lapstrake", "transformers/grouped_mm", "transformers/eager")
 PROMPT = list(range(1, 33))
-SHORT = 4
+SHORT = 4  # tokens in the shorter of the two timed outputs
 Generate = Callable[[int], None]
 
 
-def write_checkpoint(folder: Path, text: dict[str, Any]) -> None:
-    """One tensor a file, so that writing needs little memory. config.json comes last and marks it whole."""
+def write_checkpoint(folder: Path, text: dict[str, object]) -> None:
+    """One tensor a file, so that writing needs little memory. config.json comes last, as the mark of completion."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,8 +55,8 @@ def load_shard(folder: Path, length: int) -> Generate:
     shard = Shard(ShardOptions(str(folder), max_model_len=length, max_num_seqs=1))
     if shard.info.backend == "transformers":
         raise SystemExit("The tuned kernels failed their check, so there is nothing to compare.")
-    init = SequenceInit(Sampling(temperature=0), len(PROMPT), [], 0, -1)
-    blocks = list(range(-(-length // BLOCK)))
+    init = SequenceInit(Sampling(temperature=0), len(PROMPT), history=[], state=0, restore=-1)
+    blocks = list(range(cdiv(length, BLOCK)))
 
     def generate(count: int) -> None:
         chunk = Chunk(0, 0, PROMPT, blocks, init, num_samples=1)
@@ -70,9 +69,12 @@ def load_shard(folder: Path, length: int) -> Generate:
 
 def load_transformers(folder: Path, experts: str) -> Generate:
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, attn_implementation="sdpa", experts_implementation=experts,
+        folder,
+        dtype=torch.bfloat16,
+        attn_implementation="sdpa",
+        experts_implementation=experts,
         output_loading_info=True,
-    )  # fmt: skip
+    )
     if report["missing_keys"]:
         raise SystemExit(f"transformers left {len(report['missing_keys'])} tensors unloaded.")
     ids = torch.tensor([PROMPT])
@@ -100,7 +102,7 @@ def measure(engine: str, folder: Path, tokens: int) -> dict[str, float]:
         generate = load_transformers(folder, engine.split("/")[1])
     load = time.perf_counter() - began
     seconds = []
-    for count in (SHORT + tokens, SHORT, SHORT + tokens):  # the first pages in the weights that transformers maps
+    for count in (SHORT + tokens, SHORT, SHORT + tokens):  # the first run faults in transformers' mapped weights
         began = time.perf_counter()
         generate(count)
         seconds.append(time.perf_counter() - began)
@@ -109,16 +111,18 @@ def measure(engine: str, folder: Path, tokens: int) -> dict[str, float]:
 
 def report(runs: dict[str, list[dict[str, float]]], weight_bytes: int) -> None:
     print(f"Weights: {weight_bytes / 2**30:.2f} GiB. Medians; transformers maps its files and reads them on first use.")
-    print(
-        "| engine | decode tokens/s (range) | load s | peak GiB | peak above imports / weights |\n" + "|---" * 5 + "|"
-    )
+    print("| engine | decode tokens/s (range) | load s | peak GiB | peak above imports / weights |")
+    print("|---" * 5 + "|")
     rates = {}
     for engine, results in runs.items():
-        rates[engine], load, peak, base = (statistics.median(run[key] for run in results) for key in results[0])
-        low, high = (pick(run["rate"] for run in results) for pick in (min, max))
+        median = {key: statistics.median(run[key] for run in results) for key in results[0]}
+        rates[engine] = median["rate"]
+        low = min(run["rate"] for run in results)
+        high = max(run["rate"] for run in results)
+        overhead = (median["peak"] - median["base"]) / weight_bytes
         print(
-            f"| {engine} | {rates[engine]:.1f} ({low:.1f}-{high:.1f}) | {load:.1f} | {peak / 2**30:.2f} "
-            f"| {(peak - base) / weight_bytes:.2f} |"
+            f"| {engine} | {rates[engine]:.1f} ({low:.1f}-{high:.1f}) | {median['load']:.1f} "
+            f"| {median['peak'] / 2**30:.2f} | {overhead:.2f} |"
         )
     print(f"Decode against the best of transformers: {rates.pop('lapstrake') / max(rates.values()):.2f}x")
 

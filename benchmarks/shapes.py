@@ -1,10 +1,11 @@
 """Published models' shapes with generated weights, made on the device: no download, and no disk."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import family_of
@@ -15,38 +16,97 @@ from shards.protocol.messages import Span
 
 class Shapes(NamedTuple):
     model_type: str
-    fields: dict[str, Any]
+    fields: Mapping[str, object]  # of its config
     packing: tuple[str, int] | None = None  # the experts' format, and the columns that share a scale
 
 
 QWEN3 = dict(
-    hidden_size=2048, num_hidden_layers=48, num_attention_heads=32, num_key_value_heads=4, head_dim=128,
-    num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True, vocab_size=151936,
-)  # fmt: skip
+    hidden_size=2048,
+    num_hidden_layers=48,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    norm_topk_prob=True,
+    vocab_size=151936,
+)
 MODELS = {
-    "granite-3.1-1b-a400m": Shapes("granitemoe", dict(
-        hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, num_key_value_heads=8, num_local_experts=32,
-        num_experts_per_tok=8, intermediate_size=512, vocab_size=49155, tie_word_embeddings=True,
-        attention_multiplier=0.125,
-    )),
+    "granite-3.1-1b-a400m": Shapes(
+        "granitemoe",
+        dict(
+            hidden_size=1024,
+            num_hidden_layers=24,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            num_local_experts=32,
+            num_experts_per_tok=8,
+            intermediate_size=512,
+            vocab_size=49155,
+            tie_word_embeddings=True,
+            attention_multiplier=0.125,
+        ),
+    ),
     "Qwen3-30B-A3B": Shapes("qwen3_moe", QWEN3),
-    "Qwen3-30B-A3B-FP8": Shapes("qwen3_moe", QWEN3, ("fp8", 128)),
-    "Qwen3.5-35B-A3B": Shapes("qwen3_5_moe_text", dict(
-        hidden_size=2048, num_hidden_layers=40, num_attention_heads=16, num_key_value_heads=2, head_dim=256,
-        num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512,
-        linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128,
-        vocab_size=248320,
-    )),
-    "gpt-oss-20b": Shapes("gpt_oss", dict(
-        hidden_size=2880, num_hidden_layers=24, num_attention_heads=64, num_key_value_heads=8, head_dim=64,
-        num_local_experts=32, num_experts_per_tok=4, intermediate_size=2880, sliding_window=128, vocab_size=201088,
-    ), ("mxfp4", 32)),
-    "DeepSeek-V3/5": Shapes("deepseek_v3", dict(  # its first five layers, of which three are dense
-        hidden_size=7168, num_hidden_layers=5, num_attention_heads=128, q_lora_rank=1536, kv_lora_rank=512,
-        qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128, n_routed_experts=256, num_experts_per_tok=8,
-        moe_intermediate_size=2048, n_group=8, topk_group=4, vocab_size=129280,
-    ), ("fp8", 128)),
-}  # fmt: skip
+    "Qwen3-30B-A3B-FP8": Shapes("qwen3_moe", QWEN3, packing=("fp8", 128)),
+    "Qwen3.5-35B-A3B": Shapes(
+        "qwen3_5_moe_text",
+        dict(
+            hidden_size=2048,
+            num_hidden_layers=40,
+            num_attention_heads=16,
+            num_key_value_heads=2,
+            head_dim=256,
+            num_experts=256,
+            num_experts_per_tok=8,
+            moe_intermediate_size=512,
+            shared_expert_intermediate_size=512,
+            linear_num_key_heads=16,
+            linear_num_value_heads=32,
+            linear_key_head_dim=128,
+            linear_value_head_dim=128,
+            vocab_size=248320,
+        ),
+    ),
+    "gpt-oss-20b": Shapes(
+        "gpt_oss",
+        dict(
+            hidden_size=2880,
+            num_hidden_layers=24,
+            num_attention_heads=64,
+            num_key_value_heads=8,
+            head_dim=64,
+            num_local_experts=32,
+            num_experts_per_tok=4,
+            intermediate_size=2880,
+            sliding_window=128,
+            vocab_size=201088,
+        ),
+        packing=("mxfp4", 32),
+    ),
+    # The first five layers, of which three are dense.
+    "DeepSeek-V3/5": Shapes(
+        "deepseek_v3",
+        dict(
+            hidden_size=7168,
+            num_hidden_layers=5,
+            num_attention_heads=128,
+            q_lora_rank=1536,
+            kv_lora_rank=512,
+            qk_nope_head_dim=128,
+            qk_rope_head_dim=64,
+            v_head_dim=128,
+            n_routed_experts=256,
+            num_experts_per_tok=8,
+            moe_intermediate_size=2048,
+            n_group=8,
+            topk_group=4,
+            vocab_size=129280,
+        ),
+        packing=("fp8", 128),
+    ),
+}
 
 
 def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
@@ -70,7 +130,7 @@ def generated_range(name: str, dtype: str, device: torch.device) -> LayerRange:
     return model
 
 
-def generated_peer(name: str, dtype: str, device: torch.device) -> Any:
+def generated_peer(name: str, dtype: str, device: torch.device) -> PreTrainedModel:
     """transformers' model of the same shapes. Its experts are not compressed."""
     model_type, fields, _ = MODELS[name]
     with device:
