@@ -128,11 +128,11 @@ def test_the_splits_give_each_row_each_of_its_keys_once(requests, group, window)
     np.testing.assert_array_equal(seen, ends - firsts)
 
 
-def random_stack(format, shape, dtype):
+def random_matrices(format, shape, dtype):
     """Every code of the format, and the values that torch or transformers takes them for."""
     if format == "plain":
         values = (torch.randn(shape) / shape[2] ** 0.5).to(dtype)
-        return moe_gemm.Stack(format, shape, values.to(DEVICE), None, 0, None), values.float()
+        return moe_gemm.ExpertMatrices(format, shape, values.to(DEVICE), None, 0, None), values.float()
     if format == "fp8":
         codes, scales, group = torch.randint(256, shape).byte(), torch.rand(*shape[:2], cdiv(shape[2], 128)) / 800, 128
         codes[codes % 128 == 127] = 0  # NaN
@@ -141,7 +141,7 @@ def random_stack(format, shape, dtype):
         blocks, group = torch.randint(256, (*shape[:2], shape[2] // 32, 16)).byte(), 32
         codes, scales = blocks.flatten(2), torch.randint(119, 123, blocks.shape[:3]).byte()
         values = convert_moe_packed_tensors(blocks, scales).float().mT
-    return moe_gemm.Stack(format, shape, codes.to(DEVICE), scales.to(DEVICE), group, None), values
+    return moe_gemm.ExpertMatrices(format, shape, codes.to(DEVICE), scales.to(DEVICE), group, None), values
 
 
 @pytest.mark.parametrize("dtype", sample(TOLERANCE, [torch.bfloat16]))
@@ -150,7 +150,7 @@ def random_stack(format, shape, dtype):
 def test_experts_in_each_format(format, dtype, tokens):
     count, hidden, inner = 5, 160, 96
     (gate_up, first), (down, second) = (
-        random_stack(format, shape, dtype) for shape in ((count, 2 * inner, hidden), (count, hidden, inner))
+        random_matrices(format, shape, dtype) for shape in ((count, 2 * inner, hidden), (count, hidden, inner))
     )
     module = MixtralExperts(MixtralConfig(hidden_size=hidden, intermediate_size=inner, num_local_experts=count))
     module.gate_up_proj.data, module.down_proj.data = first, second
@@ -171,17 +171,19 @@ def test_experts_in_each_format(format, dtype, tokens):
 def test_every_fp8_code_is_decoded_exactly(dtype):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127]).byte()
     matrix = torch.nn.functional.pad(codes.view(1, -1, 1), (0, 15)).to(DEVICE)
-    stack = moe_gemm.Stack("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
+    matrices = moe_gemm.ExpertMatrices("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = moe_gemm.grouped_gemm(torch.ones(1, 16, dtype=dtype, device=DEVICE), stack, chosen)
+    found = moe_gemm.grouped_gemm(torch.ones(1, 16, dtype=dtype, device=DEVICE), matrices, chosen)
     assert torch.equal(found[0].cpu(), codes.view(torch.float8_e4m3fn).to(dtype))
 
 
 def test_gpt_oss_clamps_its_gate_from_above_and_its_up_on_both_sides():
     rows = torch.tensor([9.0, 9.0, -9.0, -9.0, 2.0, 3.0])  # gate and up alternate
-    stack = moe_gemm.Stack("plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None)
+    matrices = moe_gemm.ExpertMatrices(
+        "plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None
+    )
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = moe_gemm.grouped_gemm(torch.ones(1, 16, device=DEVICE), stack, chosen, moe_gemm.Gating(0.1, 7.0))
+    found = moe_gemm.grouped_gemm(torch.ones(1, 16, device=DEVICE), matrices, chosen, moe_gemm.Gating(0.1, 7.0))
     gate, up = torch.tensor([[7.0, -9.0, 2.0], [7.0, -7.0, 3.0]])
     assert_near(found[0], gate * torch.sigmoid(0.1 * gate) * (up + 1))
 
@@ -229,8 +231,8 @@ def test_an_expert_past_two_to_the_31():
     weights, x = huge((64, 1 << 15), torch.float16), torch.randn(1, 1 << 15).half()
     weights[-1, :, -64:] = torch.eye(64)
     ids = torch.full((1, 1), len(weights) - 1, dtype=torch.int32, device=DEVICE)
-    stack = moe_gemm.Stack("plain", tuple(weights.shape), weights, None, 0, None)
-    found = moe_gemm.grouped_gemm(x.to(DEVICE), stack, routing.ExpertChoices(ids))
+    matrices = moe_gemm.ExpertMatrices("plain", tuple(weights.shape), weights, None, 0, None)
+    found = moe_gemm.grouped_gemm(x.to(DEVICE), matrices, routing.ExpertChoices(ids))
     assert torch.equal(found.cpu(), x[:, -64:])
 
 

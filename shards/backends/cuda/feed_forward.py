@@ -6,7 +6,7 @@ from torch import Tensor
 from shards.backends.cuda import moe_gemm, routing
 from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.norms import BlockOutput
-from shards.backends.cuda.weights import Linear, stack_of
+from shards.backends.cuda.weights import Linear, matrices_of
 from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec
 
 
@@ -22,8 +22,8 @@ class Dense:
 
 class ExpertsKernel:
     def __init__(self, spec: ExpertsSpec) -> None:
-        self.gate_up = stack_of(spec.gate_up)
-        self.down = stack_of(spec.down)
+        self.gate_up = matrices_of(spec.gate_up)
+        self.down = matrices_of(spec.down)
         self.gating = moe_gemm.Gating(*spec.gating)
 
     def outputs(self, x: Tensor, ids: Tensor) -> Tensor:

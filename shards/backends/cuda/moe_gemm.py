@@ -15,7 +15,7 @@ from triton.language.target_info import cuda_capability_geq
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.routing import UNSORTED_TOKENS, ExpertChoices
 
-MIN_DEPTH = 16  # the least K that tl.dot takes
+MIN_BLOCK_K = 16  # the least K that tl.dot takes
 
 
 class TileConfig(NamedTuple):
@@ -35,7 +35,7 @@ TILES = {  # for unsorted tokens, and for sorted ones: among the fastest on an H
 FLOAT32_TILE = TileConfig(UNSORTED_TOKENS, 64, 32, num_stages=3)
 
 
-class Stack(NamedTuple):
+class ExpertMatrices(NamedTuple):
     """One matrix [N, K] for each expert."""
 
     format: str  # "plain", or that of a `QuantizedWeight`
@@ -206,7 +206,7 @@ def _grouped_gemm(
         tl.store(out + choice * N + column[None, :], acc, row_mask & (column[None, :] < N))
 
 
-def grouped_gemm(x: Tensor, weights: Stack, choices: ExpertChoices, gating: Gating | None = None) -> Tensor:
+def grouped_gemm(x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, gating: Gating | None = None) -> Tensor:
     """A row for each choice: its expert's matrix times a row of x.
 
     With `gating` this is the gate and up projection, and x has a row for each token.

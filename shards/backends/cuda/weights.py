@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shards.backends.cuda.moe_gemm import MIN_DEPTH, TILES, Stack
+from shards.backends.cuda.moe_gemm import MIN_BLOCK_K, TILES, ExpertMatrices
 from shards.backends.cuda.norms import Norm
 from shards.backends.fusion import fuse
 from shards.checkpoint.formats import QuantizedWeight
@@ -31,15 +31,15 @@ class Linear:
         return F.linear(x, self.weight, self.bias)
 
 
-def stack_of(spec: LinearSpec) -> Stack:
+def matrices_of(spec: LinearSpec) -> ExpertMatrices:
     weight = spec.matrix
     if not isinstance(weight, QuantizedWeight):
         if not weight.is_contiguous():
             raise NoKernel("its experts are not laid out as [experts, out, in]")
-        return Stack("plain", tuple(weight.shape), weight, None, 0, spec.bias)
+        return ExpertMatrices("plain", tuple(weight.shape), weight, None, 0, spec.bias)
     if weight.name not in TILES:
         raise NoKernel(f"its weights are {weight.name}")
     group = weight.group_size if weight.group_size < weight.shape[-1] else 0  # 0: one scale for the whole row
-    if group % MIN_DEPTH:
-        raise NoKernel(f"a scale covers {group} columns, which is not a multiple of {MIN_DEPTH}")
-    return Stack(weight.name, weight.shape, weight.codes.view(torch.uint8), weight.scales, group, spec.bias)
+    if group % MIN_BLOCK_K:
+        raise NoKernel(f"a scale covers {group} columns, which is not a multiple of {MIN_BLOCK_K}")
+    return ExpertMatrices(weight.name, weight.shape, weight.codes.view(torch.uint8), weight.scales, group, spec.bias)
