@@ -188,7 +188,9 @@ class World:
         self.driver.finish()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(10, 30))]
+)
 def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
     world = World(seed)
     world.live(1500)
