@@ -46,6 +46,8 @@ def test_the_experts_of_a_layer_that_fell_back_never_run_transformers_loop(check
 @pytest.mark.parametrize("family", sample(FALLBACKS, ["granitemoeshared"]))
 def test_a_part_that_fell_back_runs_on_quantised_weights(tmp_path, family):
     sizes = dict(hidden_size=128, intermediate_size=128, moe_intermediate_size=128, shared_intermediate_size=128)
+    if family == "phimoe":
+        sizes["num_attention_heads"] = 8  # keeps the head width that its rope factors are given for
     folder = write_checkpoint(tmp_path, *shortened(family, **sizes))
     prompt = oracle.prompt(37)
     logprobs, experts = oracle.forward(oracle.load(str(folder)), prompt)
