@@ -141,3 +141,21 @@ def test_shards_that_start_together_compile_each_kernel_once_wherever_they_are_i
         print(dtypes, file=child.stdin, flush=True)
     counts = [np.array(child.communicate()[0].split(), int) for child in children.values()]
     assert sum(counts).tolist() == [6, 3]
+
+
+ATTENDS = """
+import hashlib, numpy as np
+from shards.backends.cpu.attention import attend
+shapes = (200, 64), (16, 2, 16, 16), (16, 2, 16, 16)
+q, keys, values = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes)
+pages = np.arange(16)[None], np.array([0, 200]), np.arange(200)
+out = attend(q, keys, values, 16, *pages, 0, 0.25, np.empty(0, np.float32), 2, 0)
+print(attend.stats.cache_misses.total(), hashlib.sha256(out).hexdigest())
+"""
+
+
+@pytest.mark.kernels("cpu")
+def test_a_kernel_gives_the_same_bits_when_it_was_just_compiled_and_when_it_is_loaded(tmp_path):
+    options = dict(cwd=ROOT, stdout=PIPE, text=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    cold, warm = (Popen([sys.executable, "-c", ATTENDS], **options).communicate()[0].split() for _ in range(2))
+    assert (cold[0], warm[0]) == ("1", "0") and cold[1] == warm[1]

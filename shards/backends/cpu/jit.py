@@ -8,6 +8,9 @@ from numba.core.dispatcher import Dispatcher
 from numba.core.typing import Signature
 
 from shards.backends.cpu.kernel_cache import CPU_NAME, FEATURES, own_cache
+from shards.backends.cpu.linking import link_kernels_apart
+
+link_kernels_apart()
 
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
 # Whether to use VDPBF16PS, the only instruction that is asked for by name.
