@@ -4,8 +4,18 @@ import difflib
 import hashlib
 import re
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from router.json_types import Json, JsonValue
 from router.scheduling.routes import format_spans, held_by_fewer
@@ -15,6 +25,7 @@ from shards.protocol.options import ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
+STORE_SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -52,6 +63,26 @@ def parse_quantization(value: JsonValue) -> JsonValue:
 
 def _parse_device(value: JsonValue) -> JsonValue:
     return "cuda" if _lowercase(value) == "gpu" else _lowercase(value)
+
+
+def _check_store(location: str) -> str:
+    """Its messages never quote the value, which may hold a password."""
+    location = location.strip()
+    scheme, is_url, rest = location.partition("://")
+    if not is_url:
+        if not location.startswith(("/", "~")):
+            raise ValueError("give a folder by its absolute path, or a server as redis://HOST:PORT")
+        return location
+    if scheme.lower() not in STORE_SCHEMES:
+        raise ValueError("a URL must start with redis://, or rediss:// for TLS")
+    try:
+        parts = urlsplit(location)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        has_address = False
+    if not has_address:
+        raise ValueError("the URL needs a host, and a number if it has a port, as in redis://HOST:6379")
+    return f"{STORE_SCHEMES[scheme.lower()]}://{rest}"
 
 
 Positive = Annotated[int, Field(ge=1)]
@@ -167,6 +198,8 @@ class ModelSettings(Section):
     max_num_seqs: Positive = 256
     max_num_batched_tokens: Positive = 512
     hang_timeout_s: Annotated[float, Field(ge=0.5)] = 10
+    prefix_store: Annotated[Text, AfterValidator(_check_store)] | None = Field(None, repr=False)
+    prefix_store_gib: Annotated[Amount, Field(allow_inf_nan=False)] = 16
     shards: list[ShardSettings] = []
 
     @field_validator("shards", mode="before")
@@ -215,6 +248,8 @@ class ModelSettings(Section):
             threads=shard.threads or int(shard.num_cpus) or None,
             cpu_affinity=shard.cpu_affinity,
             hang_timeout_s=self.hang_timeout_s,
+            prefix_store=self.prefix_store,
+            prefix_store_gib=self.prefix_store_gib,
             cpu_fallback=shard.device == "auto",
         )
 

@@ -21,6 +21,7 @@ from ray.cluster_utils import Cluster
 from lapstrake import graph, own_cluster
 from lapstrake.settings import Settings
 from shards.actor.worker import Worker
+from shards.protocol.messages import NAMESPACE
 from tests import quick_start, workers
 from tests.checkpoints import build, write_checkpoint
 from tests.ports import free_port
@@ -160,6 +161,11 @@ def stopped_replica(app, deployment):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def workers_of(app):
+    named = ray.util.list_named_actors(all_namespaces=True)
+    return [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith(f"{app}/")]
 
 
 def kill_router(app):

@@ -22,10 +22,9 @@ from ray import serve
 
 from router.cluster.transport import MAX_SOCKET_TOKENS
 from shards.protocol.fence import epoch_after
-from shards.protocol.messages import NAMESPACE
 from tests import oracle, quick_start, toy, workers
 from tests.cases import sample
-from tests.serving import ON_HEAD, Server, kill_router, rows_of, stopped_replica, until, write_toy_model
+from tests.serving import ON_HEAD, Server, kill_router, rows_of, stopped_replica, until, workers_of, write_toy_model
 
 COMPLETIONS = "/v1/completions"
 PROMPT = oracle.prompt(30)
@@ -160,12 +159,8 @@ class TestNoSpare:
         yield service
         service.wait_until_idle()
 
-    def actors(self):
-        named = ray.util.list_named_actors(all_namespaces=True)
-        return [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith("bare/")]
-
     def test_on_one_node_a_prompt_takes_ray_and_the_answer_takes_the_sockets(self, server):
-        actors = self.actors()
+        actors = workers_of("bare")
         before = ray.get([actor.count.remote() for actor in actors])
         assert_answers(server, oracle.prompt(MAX_SOCKET_TOKENS + 1))
         # The prompt is cut in two, since each shard has a core of its own.
@@ -231,7 +226,7 @@ class TestNoSpare:
 
     def test_a_superseded_router_blames_no_request_and_is_replaced(self, server):
         before = pids(server)
-        actors = self.actors()
+        actors = workers_of("bare")
         events = server.events(COMPLETIONS, ENDLESS)
         next(events)
         epoch = epoch_after(ray.get(actors[0].ping.remote()).epoch)

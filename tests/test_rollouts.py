@@ -12,13 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 import torch
 
 from lapstrake.client import AsyncConversation, Conversation, RoutingError, ServerError
 from tests import oracle, workers
 from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
-from tests.serving import kill_router, rows_of, until
+from tests.serving import kill_router, rows_of, until, workers_of
 
 PROMPT = oracle.prompt(37)
 FAMILY = "deepseek_v3"  # its first layer is dense
@@ -45,6 +46,7 @@ def service(site, folder, exchange, tmp_path_factory):
         speculation=False,
         weight_folders=[str(exchange)],
         weights_archive=str(tmp_path_factory.mktemp("archive")),
+        prefix_store=str(tmp_path_factory.mktemp("store")),
     )
     site.stop("rl")
 
@@ -287,15 +289,19 @@ def test_an_update_reaches_all_shards_and_outdates_the_cache(server, exchange, m
     assert_from(twin, after, prompt)
 
 
-def test_restarted_shards_and_routers_keep_the_version(server, exchange):
+def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(server, exchange):
     path, twin = trained(exchange, "lasting")
     update(server, path, "7")
     shutil.rmtree(path)
     server.call("/update_weight_version", {"new_version": "8"})
+    assert server.call("/generate", body(extra={"cache_salt": "stored"}))["meta_info"]["cached_tokens"] == 0
+    server.wait_until_idle()
+    ray.get([worker.flush_store.remote() for worker in workers_of("rl")])
     os.kill(server.shards()["layers-0-4"]["pid"], signal.SIGKILL)
     kill_router("rl")
     until(lambda: len(server.shards()) == 2 and server.metric("generation_tokens_total") == 0)
-    answer = server.call("/generate", body())
+    answer = server.call("/generate", body(extra={"cache_salt": "stored"}))
+    assert answer["meta_info"]["cached_tokens"] == server.metric("prefix_store_hits_total") == 32
     assert answer["meta_info"]["weight_version"] == server.call("/model_info")["weight_version"] == "8"
     assert_from(twin, answer)
 

@@ -1,6 +1,8 @@
 """Finds the service's workers, lets in those that hold the right weights, and notices when one is lost."""
 
 import asyncio
+import hashlib
+import json
 import logging
 from dataclasses import replace
 from itertools import count
@@ -36,7 +38,13 @@ class Membership:
         self.has_experts: dict[int, bool] = {}
         self.lock = asyncio.Lock()  # held while the weights change
         self._looked = asyncio.Event()  # the first workers have said which weights they hold
+        self.scheduler.store.namespace = self._store_namespace
         steps.tasks.spawn(self._discover())
+
+    def _store_namespace(self) -> bytes:
+        """Part of every key in the prefix store, and so of its format. With a whole route, `digests` is complete."""
+        facts = [sorted(self.model_identity.items()), sorted(self.digests.items()), self.weights.version]
+        return hashlib.blake2b(json.dumps(facts).encode(), digest_size=16).digest()
 
     def expert_layers(self) -> list[int]:
         """Those that a shard has reported to have experts."""

@@ -8,6 +8,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
 from shards.protocol.messages import NAMESPACE, Heartbeat, ShardInfo, Weights
+from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -32,6 +33,15 @@ class RayWorker:
 
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo:
         return await _result(self.actor.hold_weights.remote(weights, if_changed=if_changed))
+
+    async def save_blocks(self, jobs: list[SaveJob]) -> None:
+        await _result(self.actor.save_blocks.remote(jobs))
+
+    async def load_blocks(self, scope: Scope, run: BlockRun) -> LoadedRun:
+        return await _result(self.actor.load_blocks.remote(scope, run))
+
+    async def load_snapshot(self, scope: Scope, snapshot: Snapshot) -> bool:
+        return await _result(self.actor.load_snapshot.remote(scope, snapshot))
 
     async def probe(self, receiver: WorkerHandle) -> None:
         assert isinstance(receiver, RayWorker)

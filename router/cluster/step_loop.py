@@ -6,6 +6,7 @@ from collections import deque
 from functools import partial
 
 from router.cluster.probes import Findings, examine, link_works
+from router.cluster.store_transfers import StoreTransfers
 from router.cluster.tasks import Tasks
 from router.cluster.workers import Outcome, Transport
 from router.outputs import OutputProcessor
@@ -31,6 +32,7 @@ class StepLoop:
         self.hang_timeout = hang_timeout
         self.epoch = ""  # the membership chooses it, once no other router uses the workers
         self._deadlines = Deadlines(scheduler, hang_timeout)
+        self._store = StoreTransfers(scheduler, tasks, lose=self.lose, wake=self.wake)
         self._results: deque[tuple[PendingStep, Outcome]] = deque()
         self._news = asyncio.Event()
         tasks.spawn(self._run())
@@ -43,6 +45,7 @@ class StepLoop:
             for step in self.scheduler.schedule():
                 self.transport.send(step, self.epoch, partial(self._on_outcome, step))
                 step.forget_inputs()
+            self._store.start()
             await self._news.wait()
             self._news.clear()
             while self._results:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from router.scheduling.steps import PendingStep
 from shards.protocol.messages import Heartbeat, Output, ShardInfo, Weights
+from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 Outcome = Output | BaseException
 
@@ -32,6 +33,12 @@ class WorkerHandle(Protocol):
     async def check_weights(self, weights: Weights) -> None: ...
 
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo: ...
+
+    async def save_blocks(self, jobs: list[SaveJob]) -> None: ...
+
+    async def load_blocks(self, scope: Scope, run: BlockRun) -> LoadedRun: ...
+
+    async def load_snapshot(self, scope: Scope, snapshot: Snapshot) -> bool: ...
 
     async def probe(self, receiver: "WorkerHandle") -> None:
         """Returns once an object has passed from this worker to another, by the way that large activations take."""

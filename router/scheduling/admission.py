@@ -26,7 +26,7 @@ class Admission:
         self.orders = count()
         self.running: dict[Request, Allocation] = {}
         self.running_by_route: dict[Route, dict[Allocation, None]] = {}  # the values are ordered sets
-        self.leaving: set[Allocation] = set()  # closed, with chunks in flight
+        self.leaving: set[Allocation] = set()  # closed, with chunks or transfers in flight
         self._starved: dict[Allocation, ShardState] = {}  # waits for a block there, so newcomers must not take it
         self._prefilling_blocks: dict[bytes, Allocation] = {}  # prompt blocks that are being computed, by digest
         # Who computes the prefix that a request shares, and how many positions that is.
@@ -230,7 +230,7 @@ class Admission:
             self.balancer.remember(route)
         self.running_by_route.setdefault(route, {})[allocation] = None
         self.balancer.count(chain_of(route), self._load())
-        if self.caching and not request.skip_prefix_cache:
+        if allocation.is_cacheable:
             for index in range(prefix.stored, request.prompt_len // BLOCK):
                 self._prefilling_blocks[request.digest(index)] = allocation
         return allocation
@@ -272,15 +272,15 @@ class Admission:
         del self.running_by_route[allocation.route][allocation]
         if not self.running_by_route[allocation.route]:
             del self.running_by_route[allocation.route]
-        for index in range(allocation.start // BLOCK, request.prompt_len // BLOCK):
+        for index in range(allocation.first_own_block, request.prompt_len // BLOCK):
             if self._prefilling_blocks.get(request.digest(index)) is allocation:
                 del self._prefilling_blocks[request.digest(index)]
         self.leaving.add(allocation)
         self.sweep(allocation)
 
     def sweep(self, allocation: Allocation) -> None:
-        """Frees a closed allocation's cache, unless a step could still write to it."""
-        if allocation in self.leaving and not allocation.chunks:
+        """Frees a closed allocation's cache, unless a step or the prefix store could still use it."""
+        if allocation in self.leaving and not allocation.chunks and not allocation.num_transfers:
             self.leaving.remove(allocation)
             allocation.vacate()
             self._full = False

@@ -83,9 +83,12 @@ class Allocation:
         self.caching = caching
         self.start = prefix.usable * BLOCK  # the positions before it were cached
         self.num_scheduled = self.start
+        self.first_own_block = prefix.usable  # the blocks before it are shared with the prefix cache
         self.num_computed = self.start
         self.published = prefix.usable  # blocks that are in the prefix cache
         self.chunks: list[ScheduledChunk] = []  # in flight, oldest first
+        self.loading = False  # from the prefix store, so it gets no step yet
+        self.num_transfers = 0  # to or from the prefix store; as chunks in flight do, they pin its cache
         self.backlog = 0  # the peak prefill backlog of its route, in tokens, while it was prefilling
         self.closed = False  # its results are ignored, and its cache is freed once no chunk is in flight
         self.hops = [HopAllocation(shard, span, shard.seq_slots.take()) for shard, span in route]
@@ -106,6 +109,10 @@ class Allocation:
         request.routed_experts.adopt([entry.routed_experts for entry in entries if entry.routed_experts is not None])
         if self.grow(len(request.tokens)):
             raise RuntimeError("A request was admitted where it does not fit")
+
+    @property
+    def is_cacheable(self) -> bool:
+        return self.caching and not self.request.skip_prefix_cache
 
     @property
     def recomputing(self) -> bool:
@@ -193,13 +200,9 @@ class Allocation:
         request = self.request
         self.num_computed = chunk.position + count
         self.num_scheduled -= chunk.length - count
-        if not self.caching or request.skip_prefix_cache:
+        if not self.is_cacheable:
             return
-        for index in range(self.published, self.num_computed // BLOCK):
-            rows = request.routed_experts.blocks[index] if request.routed_experts.length else None
-            for hop in self.hops:
-                hop.shard.blocks.publish(hop.blocks[index], (request.digest(index), hop.span), rows)
-        self.published = self.num_computed // BLOCK
+        self._publish_blocks()
         if chunk.saves and count == chunk.length:
             digest = request.digest(self.published - 1)
             for hop, slot in zip(self.hops, chunk.saves):
@@ -208,6 +211,42 @@ class Allocation:
                     if self.latest_snapshot:
                         hop.shard.states.withdraw((self.latest_snapshot, hop.span))
             self.latest_snapshot = None if self.num_computed in self.pinned_snapshots else digest
+
+    def _publish_blocks(self) -> None:
+        request = self.request
+        for index in range(self.published, self.num_computed // BLOCK):
+            rows = request.routed_experts.blocks[index] if request.routed_experts.length else None
+            for hop in self.hops:
+                hop.shard.blocks.publish(hop.blocks[index], (request.digest(index), hop.span), rows)
+        self.published = self.num_computed // BLOCK
+
+    def hold_restore_slots(self) -> list[int]:
+        """For each hop, a slot to load a snapshot into: a free one, or else its own. -1 where the hop has no state."""
+        slots = []
+        for hop in self.hops:
+            states = hop.shard.states
+            if not states.size:
+                slots.append(-1)
+            else:
+                slots.append(states.take() if states.available else states.hold(hop.state))
+        return slots
+
+    def resume_after(self, blocks: list[np.ndarray | None], slots: list[int]) -> None:
+        """Before its first step: its next blocks, with these routed experts, have come from the prefix store."""
+        request = self.request
+        recorded = request.routed_experts
+        recorded.adopt([*recorded.blocks[: self.published], *(rows for rows in blocks if rows is not None)])
+        self.start += len(blocks) * BLOCK
+        self.num_scheduled = self.start
+        self.num_computed = self.start
+        if self.is_cacheable:
+            self._publish_blocks()
+        self._drop_restores()
+        for hop, slot in zip(self.hops, slots):
+            if slot >= 0:
+                hop.restore = hop.shard.states.hold(slot)
+                if self.is_cacheable and slot != hop.state:
+                    hop.shard.states.publish(slot, (request.digest(self.published - 1), hop.span))
 
     def settle(self, chunk: ScheduledChunk) -> None:
         """The chunk has come back, or will never run."""

@@ -35,6 +35,7 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Generated tokens")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
+        self.store_hits = counter("prefix_store_hits", "Tokens loaded from the prefix store")
         self.preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of cache")
         self.rejections = counter("admission_rejections", "Calls answered with 429")
         self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard")

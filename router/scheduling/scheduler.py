@@ -30,6 +30,7 @@ from router.scheduling.routes import (
 )
 from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep, pack
+from router.scheduling.store_planner import StorePlanner
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.messages import NOT_FINITE, Output, Token
 
@@ -59,6 +60,7 @@ class Scheduler:
         self.version = "default"  # of the weights
         self.last_step_id = 0
         self.quarantine = Quarantine(admission)
+        self.store = StorePlanner(admission, metrics, clock)
         self._absent: dict[str, tuple[ShardState, float]] = {}  # by name: shards that may come back, and when they went
         self._ticked_at = clock()
         admission.on_preemption = metrics.preemptions.inc
@@ -150,6 +152,7 @@ class Scheduler:
         for allocation in self.admission.admit():
             request = allocation.request
             request.stranded_at = None
+            self.store.on_admission(allocation, is_first=request.cached_tokens is None)
             if request.cached_tokens is None:
                 request.cached_tokens = allocation.start
                 self.metrics.started(request, self.clock())
@@ -216,6 +219,7 @@ class Scheduler:
         if rows is not None:
             request.routed_experts.write(chunk.position, rows[:num_accepted])
         chunk.allocation.confirm(chunk, num_accepted)
+        self.store.on_confirmed(chunk.allocation, chunk)
         if chunk.position + num_accepted > request.max_computed:
             request.max_computed = chunk.position + num_accepted
             self.quarantine.clear(request)

@@ -39,7 +39,7 @@ class ShardReplica:
         self.options = options
         self.service = service or serve.get_replica_context().app_name
         self.settings_digest = settings_digest
-        self.actor_class = ray.remote(concurrency_groups={"control": 1})(worker_class)
+        self.actor_class = ray.remote(concurrency_groups={"control": 1, "store": 2})(worker_class)
         self.heartbeat: Heartbeat | None = None
         self.watching: asyncio.Task[None] | None = None
         await self._spawn()
@@ -137,6 +137,8 @@ class ShardReplica:
                 if is_count_current and not heartbeat.running:
                     break
                 await asyncio.sleep(0.1)
+            if self.options.prefix_store:
+                await wait_for_ticks(self.worker.flush_store.remote(), self.options.hang_timeout_s)
 
 
 def scale_by_demand(context: AutoscalingContext) -> tuple[int, dict]:

@@ -21,9 +21,11 @@ from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
 from shards.protocol.messages import Heartbeat, Output, ShardInfo, Step, Weights
 from shards.protocol.options import ShardOptions
+from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 from shards.runtime.hardware import claim, keep_freed_memory
 
 if TYPE_CHECKING:
+    from shards.runtime.prefixes import PrefixTransfers
     from shards.runtime.shard import Shard
 
 log = logging.getLogger("lapstrake")
@@ -136,6 +138,7 @@ class Worker:
         self.router_seen_at = time.monotonic()
         self.recent_steps.clear()
         self.shard.runner.sequences.clear()
+        self.shard.info = replace(self.shard.info, attachment=self.shard.info.attachment + 1)
         return self.shard.info
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
@@ -186,3 +189,34 @@ class Worker:
         with self.load_watch.loading():
             self.weight_swap.hold(self.shard, weights, if_changed)
         return self.shard.info
+
+    @property
+    def _prefixes(self) -> "PrefixTransfers":
+        assert self.shard.prefixes
+        return self.shard.prefixes
+
+    def save_blocks(self, jobs: list[SaveJob]) -> None:
+        def save() -> None:
+            for job in jobs:
+                self._prefixes.save(job)
+
+        self._on_cache(jobs[0].scope, save)
+
+    @ray.method(concurrency_group="store")
+    def load_blocks(self, scope: Scope, run: BlockRun) -> LoadedRun:
+        """Steps go on while it waits for the store."""
+        return self._prefixes.load_blocks(scope, run, partial(self._on_cache, scope))
+
+    @ray.method(concurrency_group="store")
+    def load_snapshot(self, scope: Scope, snapshot: Snapshot) -> bool:
+        return self._prefixes.load_snapshot(scope, snapshot, partial(self._on_cache, scope))
+
+    @ray.method(concurrency_group="store")
+    def flush_store(self) -> None:
+        self._prefixes.client.flush()
+
+    @_on_compute_thread
+    def _on_cache(self, scope: Scope, work: Callable[[], None]) -> None:
+        if scope.attachment != self.shard.info.attachment:
+            raise StaleStep("The cache has been handed out again since this transfer was sent")
+        work()

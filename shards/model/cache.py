@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,7 @@ LayerCache = PagedCache | RecurrentCache
 class Layout(ABC):
     """A kind of cache. It sizes and allocates one layer's tensors, and snapshots and restores a request's part."""
 
+    kind: ClassVar[str]  # its name in the prefix store's keys
     slotted: ClassVar[bool] = False  # a request holds one state slot, and not a block for every BLOCK tokens
     supports_rollback: ClassVar[bool] = True  # rejected draft tokens can be taken back
 
@@ -62,6 +64,18 @@ class Layout(ABC):
     def allocate(self, count: int, device: torch.device) -> LayerCache:
         """Zeroed tensors for `count` blocks or state slots."""
 
+    @abstractmethod
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        """All that it holds. Their first axis counts pages: blocks, a ring's pages, or recurrent slots."""
+
+    @property
+    def page_bytes(self) -> int:
+        return self.nbytes
+
+    def snapshot_pages(self, slot: int, num_blocks: int) -> list[int]:
+        """The pages that make up a slot's state after `num_blocks` blocks."""
+        return [slot]
+
     def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:  # noqa: B027
         """Takes or restores a snapshot. Blocks need none, since a full block never changes."""
 
@@ -73,6 +87,7 @@ class Layout(ABC):
 class FullLayout(Layout):
     """The keys and values of every position."""
 
+    kind = "full"
     state: KvState
     dtype: torch.dtype
 
@@ -84,11 +99,16 @@ class FullLayout(Layout):
         shape = (count, self.state.num_heads, BLOCK, self.state.head_dim)
         return PagedCache(zeros(shape, self.dtype, device), zeros(shape, self.dtype, device))
 
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        assert isinstance(cache, PagedCache)
+        return cache.keys, cache.values
+
 
 @dataclass(frozen=True)
 class WindowLayout(Layout):
     """The keys and values of a sliding window, in a ring buffer of pages."""
 
+    kind = "window"
     slotted = True
     page: FullLayout
     window: int
@@ -108,11 +128,24 @@ class WindowLayout(Layout):
             slots = pages.unflatten(0, (-1, self.ring))
             slots[target] = slots[source]
 
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        return self.page.tensors(cache)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page.nbytes
+
+    def snapshot_pages(self, slot: int, num_blocks: int) -> list[int]:
+        """Those of the window alone, oldest first, so that rings of any length agree."""
+        first = max(0, num_blocks - cdiv(self.window, BLOCK))
+        return [slot * self.ring + block % self.ring for block in range(first, num_blocks)]
+
 
 @dataclass(frozen=True)
 class LatentLayout(Layout):
     """MLA's compressed latent and rotary key of every position."""
 
+    kind = "latent"
     state: LatentState
     dtype: torch.dtype
 
@@ -124,11 +157,16 @@ class LatentLayout(Layout):
         latents = zeros((count, 1, BLOCK, self.state.rank + self.state.rope_dim), self.dtype, device)
         return PagedCache(keys=latents, values=latents[..., : self.state.rank])
 
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        assert isinstance(cache, PagedCache)
+        return (cache.keys,)
+
 
 @dataclass(frozen=True)
 class RecurrentLayout(Layout):
     """GatedDeltaNet's convolution inputs and state, in float32."""
 
+    kind = "recurrent"
     slotted = True
     supports_rollback = False
     state: RecurrentState
@@ -152,6 +190,10 @@ class RecurrentLayout(Layout):
         assert isinstance(cache, RecurrentCache)
         cache.conv[slot] = 0
         cache.state[slot] = 0
+
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        assert isinstance(cache, RecurrentCache)
+        return cache.conv, cache.state
 
 
 def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int) -> Layout:
@@ -208,3 +250,19 @@ class Cache:
                 self.layouts[index].reset_slot(self.layers[index], target)
             else:
                 self.layouts[index].copy_slot(self.layers[index], source, target)
+
+    @torch.inference_mode()
+    def read_pages(self, layer: int, pages: list[int]) -> np.ndarray:
+        """uint8 [pages, page_bytes]: each tensor in row-major order, however a backend strides it."""
+        tensors = self.layouts[layer].tensors(self.layers[layer])
+        return torch.cat([each[pages].flatten(1).contiguous().view(torch.uint8) for each in tensors], 1).cpu().numpy()
+
+    @torch.inference_mode()
+    def write_pages(self, layer: int, pages: list[int], data: np.ndarray) -> None:
+        """The reverse of `read_pages`."""
+        first = 0
+        for tensor in self.layouts[layer].tensors(self.layers[layer]):
+            end = first + tensor[0].nbytes
+            values = torch.from_numpy(data[:, first:end].copy()).view(tensor.dtype)
+            tensor[pages] = values.view(len(pages), *tensor.shape[1:]).to(tensor.device)
+            first = end

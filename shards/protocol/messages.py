@@ -150,6 +150,8 @@ class ShardInfo:
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
     address: str = ""  # of its local socket
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
+    has_store: bool = False  # it has a prefix store
+    attachment: int = 0  # counts the times that a router has taken over its cache
 
 
 class Heartbeat(NamedTuple):

@@ -1,6 +1,6 @@
 """The settings that one shard needs, resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shards.protocol.messages import Span
 
@@ -25,3 +25,5 @@ class ShardOptions:
     threads: int | None = None  # None: all the cores, shared with other such shards on the node
     cpu_affinity: tuple[int, ...] = ()
     hang_timeout_s: float = 10.0
+    prefix_store: str | None = field(default=None, repr=False)  # a URL may hold a password
+    prefix_store_gib: float = 16.0

@@ -22,7 +22,9 @@ from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.gpus import GpuUnfit, first_sentence, why_unusable
 from shards.runtime.memory import GIB, cache_budget, free_bytes, why_too_large
+from shards.runtime.prefixes import PrefixTransfers
 from shards.runtime.runner import Runner
+from shards.store.client import StoreClient, open_storage
 
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
@@ -128,6 +130,7 @@ class Shard:
         self.reference = ReferenceBackend(model, cache)
         self.threads = options.threads or torch.get_num_threads()
         self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
+        self.prefixes = self._open_store()
         self.info = self._info(size, max_len)
         log.info(
             "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache",
@@ -138,6 +141,15 @@ class Shard:
             self.info.dtype,
             size.nbytes / GIB,
         )
+
+    def _open_store(self) -> PrefixTransfers | None:
+        options = self.options
+        if options.prefix_store is None:
+            return None
+        timeout = options.hang_timeout_s
+        storage = open_storage(options.prefix_store, capacity=int(options.prefix_store_gib * GIB), timeout=timeout)
+        runner = self.runner
+        return PrefixTransfers(runner.cache, StoreClient(storage, timeout), runner.top_k, runner.expert_dtype)
 
     def _info(self, cache_size: CacheSize, max_len: int) -> ShardInfo:
         options = self.options
@@ -154,6 +166,7 @@ class Shard:
             dtype=dtype,
             backend=self.runner.backend.name,
             fallbacks=self.runner.backend.fallbacks,
+            has_store=self.prefixes is not None,
             weight_bytes=model.weight_bytes,
             cache_bytes=cache_size.nbytes,
             blocks=cache_size.blocks,

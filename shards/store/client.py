@@ -1,0 +1,116 @@
+"""A shard's access to the prefix store. No failure of the store reaches the caller: it reads as a miss."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Protocol, TypeVar
+
+from shards.store.entries import Entry, decode, encode
+from shards.store.folder import FolderStorage
+
+log = logging.getLogger("lapstrake")
+Result = TypeVar("Result")
+
+MAX_QUEUED_BYTES = 512 << 20  # of writes. Beyond it they are dropped, so that a slow store never holds up a step.
+REST_SECONDS = 10.0  # for which a store that has failed is left alone
+READERS = 2
+
+
+class Storage(Protocol):
+    name: str
+
+    def get(self, keys: list[str]) -> list[bytes | None]: ...
+
+    def has(self, keys: list[str]) -> list[bool]: ...
+
+    def put(self, items: dict[str, bytes]) -> None: ...
+
+
+def open_storage(location: str, capacity: int, timeout: float) -> Storage:
+    if "://" not in location:
+        return FolderStorage(location, capacity)
+    from shards.store.server import ServerStorage  # loads the Redis client
+
+    return ServerStorage(location, capacity, timeout)
+
+
+class CircuitBreaker:
+    """After a failure, calls are skipped for a while. An outage is logged at its start and at its end."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._failed_at = -math.inf
+
+    def call(self, work: Callable[[], Result]) -> Result | None:
+        if time.monotonic() < self._failed_at + REST_SECONDS:
+            return None
+        was_failing = self._failed_at > -math.inf
+        try:
+            result = work()
+        except Exception as error:
+            if not was_failing:
+                log.warning("%s failed, so prefixes are recomputed: %r", self._what, error)
+            self._failed_at = time.monotonic()
+            return None
+        if was_failing:
+            log.info("%s works again", self._what)
+            self._failed_at = -math.inf
+        return result
+
+
+class StoreClient:
+    """Reads have a deadline, and writes go on behind the caller. Threads may share it."""
+
+    def __init__(self, storage: Storage, timeout: float) -> None:
+        self._storage = storage
+        self._timeout = timeout
+        # Apart, since a full disk can still be read.
+        self._reading = CircuitBreaker(f"Reading the prefix store {storage.name}")
+        self._writing = CircuitBreaker(f"Writing to the prefix store {storage.name}")
+        self._readers = ThreadPoolExecutor(READERS, "store-read")  # a call into a hung mount never returns
+        self._writer = ThreadPoolExecutor(1, "store-write")
+        self._queued_bytes = 0
+        self._queue_changed = threading.Condition()
+
+    def read(self, body_bytes: dict[str, int]) -> dict[str, Entry]:
+        """The sound entries among these keys, each of which must have the given size."""
+        found = self._with_deadline(partial(self._storage.get, list(body_bytes))) or []
+        entries = {key: decode(key, data, size) for (key, size), data in zip(body_bytes.items(), found)}
+        return {key: entry for key, entry in entries.items() if entry is not None}
+
+    def has(self, keys: list[str]) -> list[bool]:
+        return self._with_deadline(partial(self._storage.has, keys)) or [False] * len(keys)
+
+    def _with_deadline(self, work: Callable[[], Result]) -> Result | None:
+        def wait() -> Result:
+            future = self._readers.submit(work)
+            try:
+                return future.result(self._timeout)
+            finally:
+                future.cancel()
+
+        return self._reading.call(wait)
+
+    def write(self, entries: dict[str, Entry]) -> None:
+        """Returns at once."""
+        size = sum(len(entry.body) for entry in entries.values())
+        with self._queue_changed:
+            if self._queued_bytes > MAX_QUEUED_BYTES:
+                return
+            self._queued_bytes += size
+        self._writer.submit(self._put, entries, size)
+
+    def _put(self, entries: dict[str, Entry], size: int) -> None:
+        self._writing.call(lambda: self._storage.put({key: encode(key, entry) for key, entry in entries.items()}))
+        with self._queue_changed:
+            self._queued_bytes -= size
+            self._queue_changed.notify_all()
+
+    def flush(self) -> None:
+        """Waits for the queued writes, but no longer than for a read."""
+        with self._queue_changed:
+            self._queue_changed.wait_for(lambda: not self._queued_bytes, self._timeout)
