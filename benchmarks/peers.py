@@ -37,6 +37,11 @@ def many_streams(target: Target, prompts: Prompts) -> dict[str, float]:
     }
 
 
+def batch_throughput(target: Target, prompts: Prompts) -> dict[str, float]:
+    timing = target.run(prompts.take(16, 128), 128)
+    return {"16 streams, 128 in and 128 out, output tokens/s": timing.completion_tokens / timing.seconds}
+
+
 def bare_decode(target: Target, prompts: Prompts, streams: int) -> float:
     """Tokens/s, with next to no context."""
     return decode_rate(*(target.run(prompts.take(streams, 16), count) for count in (4, 68)))
@@ -111,7 +116,14 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
     ours = servers.lapstrake
     long_prefill = partial(prefill, tokens=4096)
     everything: list[Work] = [partial(prefill, tokens=512), long_prefill, many_streams, one_stream]
+    headline: list[Work] = [partial(prefill, tokens=512), batch_throughput, one_stream]
     return {
+        "headline": [
+            (partial(ours, "Lapstrake"), headline),
+            (args.before and partial(ours, "Lapstrake before", checkout=args.before.resolve()), headline),
+            (llama("llama.cpp", "bf16", 16), headline),
+            (args.vllm and partial(servers.vllm, args.vllm), headline),
+        ],
         "bf16": [
             (partial(ours, "Lapstrake"), everything),
             (llama("llama.cpp", "bf16", 16), everything),
@@ -153,13 +165,14 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "groups", nargs="*", help="of bf16, one-stream, int8, int4, speculation, pipelining; default: all"
+        "groups", nargs="*", help="of headline, bf16, one-stream, int8, int4, speculation, pipelining; default: all"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
     parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
+    parser.add_argument("--before", type=Path, help="another checkout of Lapstrake, for the headline group")
     parser.add_argument("--transformers", action="store_true", help="adds its `generate` to the bf16 group")
     args = parser.parse_args()
     prompts = servers.token_prompts()

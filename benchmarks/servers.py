@@ -103,7 +103,13 @@ def shards_of(ranges: Sequence[str], pinned: bool) -> list[Json]:
     ]
 
 
-def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool = False, **args: JsonValue) -> Server:
+def lapstrake(
+    name: str,
+    ranges: Sequence[str] = ("0-14", "10-23"),
+    pinned: bool = False,
+    checkout: Path | None = None,
+    **args: JsonValue,
+) -> Server:
     """As users start it. Speculation is off unless asked for, since a long forced answer tends to repeat itself."""
     port = free_port()
     path = Path(tempfile.mkdtemp(prefix="lapstrake-bench-")) / "serve_config.yaml"
@@ -111,6 +117,8 @@ def lapstrake(name: str, ranges: Sequence[str] = ("0-14", "10-23"), pinned: bool
     app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args}
     path.write_text(yaml.safe_dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}))
     command = [sys.executable, "-m", "lapstrake.cli", "serve", "--no-check", "--config", path]
+    if checkout:
+        command = ["env", "--chdir", checkout, f"PYTHONPATH={checkout}", *command]
     return Server(name, port, [command], {})
 
 
