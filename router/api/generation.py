@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from router.scheduling.request import Request
 from router.text.detokenizer import Detokenizer
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
 CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
@@ -102,7 +105,9 @@ class Call:
 
 
 class Service:
-    def __init__(self, model: ModelInfo, tokenizer: Any, engine: Engine, max_answer_bytes: int) -> None:
+    def __init__(
+        self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase", engine: Engine, max_answer_bytes: int
+    ) -> None:
         self.model = model
         self.engine = engine
         self.max_answer_bytes = max_answer_bytes

@@ -1,9 +1,8 @@
 """The service's state, as the HTTP API reports it."""
 
-from typing import Any
-
 from router.cluster.member import Member
 from router.cluster.membership import Membership
+from router.json_types import Json
 from router.scheduling.routes import Route
 
 SHARD_FIELDS = ("device", "dtype", "quantization", "backend", "fallbacks", "weight_bytes", "cache_bytes")
@@ -23,14 +22,14 @@ class Status:
     def num_waiting(self) -> int:
         return len(self._admission.waiting)
 
-    def next_route(self) -> list[dict[str, Any]]:
+    def next_route(self) -> list[Json]:
         return _hops(self._admission.next_route() or ())
 
-    def shards(self) -> list[dict[str, Any]]:
+    def shards(self) -> list[Json]:
         entries = [_shard(member) for member in self._membership.members.values() if member.heartbeat]
         return sorted(entries, key=lambda entry: (entry["layers"], entry["shard"]))
 
-    def overview(self) -> dict[str, Any]:
+    def overview(self) -> Json:
         """All that the status page and `lapstrake status` show."""
         routes = self._admission.running_by_route
         layers = self._membership.expert_layers()
@@ -48,14 +47,14 @@ class Status:
         }
 
 
-def _hops(route: Route) -> list[dict[str, Any]]:
+def _hops(route: Route) -> list[Json]:
     return [
         {"shard": shard.name, "layers": shard.layers, "start_layer": span.first, "end_layer": span.last}
         for shard, span in route
     ]
 
 
-def _shard(member: Member) -> dict[str, Any]:
+def _shard(member: Member) -> Json:
     """A worker that is still loading has told only who it is."""
     heartbeat = member.heartbeat
     shard = member.shard

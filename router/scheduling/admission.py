@@ -7,7 +7,7 @@ from itertools import count
 from router.scheduling.allocation import Allocation, Prefix, cached_prefix, fits
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
 from router.scheduling.fairness import Shares
-from router.scheduling.request import Call, Request
+from router.scheduling.request import CallShare, Request
 from router.scheduling.routes import Route, chain_of, format_spans, held_by_fewer, largest_cache, positions_of
 from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import BLOCK, Span
@@ -160,7 +160,7 @@ class Admission:
         self._send_to_back(giving_way)
         return True
 
-    def _send_to_back(self, calls: set[Call]) -> None:
+    def _send_to_back(self, calls: set[CallShare]) -> None:
         for request in self.waiting:
             if request.call in calls:
                 request.order = next(self.orders)

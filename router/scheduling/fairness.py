@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
-from router.scheduling.request import Call, Request
+from router.scheduling.request import CallShare, Request
 
 # A call may keep this many sequence slots, or this part of those in use if that is fewer, however many others wait.
 # The choices of a rollout group share their prompt's cache, so they gain from running together.
@@ -22,13 +22,13 @@ class Shares:
         even = len(running) / max(1, len(self._held.keys() | self._waiting.keys()))
         self.share = max(1, math.ceil(max(even, min(KEPT_SLOTS, KEPT_PART * len(running)))))
 
-    def giving_way(self) -> set[Call]:
+    def giving_way(self) -> set[CallShare]:
         """The calls that have their share, while another waits for its own."""
         if all(self._held[call] >= self.share for call in self._waiting):
             return set()
         return {call for call, held in self._held.items() if held >= self.share}
 
-    def displaced_by(self, call: Call) -> list[Request]:
+    def displaced_by(self, call: CallShare) -> list[Request]:
         """The requests that must yield their slots to a waiting call: the latest ones of the call that has most."""
         if not self._held:
             return []

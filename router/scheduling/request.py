@@ -21,7 +21,7 @@ class Finish(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class CallShare:
     """What the requests of one HTTP request have in common. Calls share slots and prefill steps fairly."""
 
     size: int = 1
@@ -50,7 +50,7 @@ class Request:
     restarts: int = 0  # times it lost its place, to preemption or to a lost shard
 
     # The scheduler's notes.
-    call: Call = field(default_factory=Call)
+    call: CallShare = field(default_factory=CallShare)
     order: int = 0  # its place in the queue; the latest is preempted first
     wanted_positions: int = 0  # once it has outgrown a route, the cache to look for on the next
     max_computed: int = 0  # the most positions that were ever computed

@@ -16,7 +16,7 @@ from router.scheduling.admission import Admission
 from router.scheduling.allocation import ScheduledChunk
 from router.scheduling.metrics import Metrics
 from router.scheduling.quarantine import GUILTY, SUSPECT, Quarantine
-from router.scheduling.request import Call, Finish, Request
+from router.scheduling.request import CallShare, Finish, Request
 from router.scheduling.routes import (
     Chain,
     Route,
@@ -81,7 +81,7 @@ class Scheduler:
     def add(self, requests: list[Request]) -> None:
         """Takes all the requests of one call, or none."""
         self.require_room(len(requests))
-        call = Call(size=len(requests), turn=next(self.admission.orders))
+        call = CallShare(size=len(requests), turn=next(self.admission.orders))
         for request in requests:
             request.call = call
             request.order = next(self.admission.orders)
