@@ -102,7 +102,7 @@ def test_the_policy_refuses_markup_even_from_a_script(page, service):
 def test_chat_keeps_its_history_but_not_a_refused_turn(page):
     say(page, "one")
     say(page, "long " * 1000)
-    expect(page.locator("#log .bad").last).to_contain_text("too many")
+    expect(page.locator("#log .bad").last).to_contain_text("maximum context length")
     assert [each["content"] for each in say(page, "two")["messages"]] == ["one", PHRASE * ANSWER_TOKENS, "two"]
     page.click("#clear")
     assert len(say(page, "three")["messages"]) == 1
