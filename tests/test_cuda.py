@@ -66,6 +66,7 @@ def test_every_family_equals_transformers(short, family):
         ),
     ],
 )
+@CHANGED
 def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
     folder = short(family, **changes)
     route = [(gpu.load(folder, (0, 0)), (0, 0)), (gpu.load(folder), (1, 1))]
@@ -76,6 +77,7 @@ def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
 @pytest.mark.parametrize(
     "name", sample(quantised.NAMES, ["deepseek_v3-fp8", "gpt_oss-mxfp4"], ["glm4_moe-fp8-channel"])
 )
+@CHANGED
 def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
     head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
     assert not tail.runner.backend.fallbacks
@@ -85,6 +87,7 @@ def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint
 
 
 @pytest.mark.parametrize("family", sample(KINDS, ["qwen3_5_moe"], with_cuda=KINDS))
+@CHANGED
 def test_padding_touches_no_request_and_steps_of_one_shape_replay_one_graph(short, monkeypatch, family):
     shard = gpu.load(short(family))
     gpu.enable_graphs(shard, monkeypatch)
@@ -123,6 +126,7 @@ def test_graphs_outlast_other_spans_larger_buffers_and_eviction(checkpoint, monk
         assert next(reversed(shard.runner.backend.graphs.entries.values())).graph
 
 
+@CHANGED
 def test_a_window_wraps_around_its_ring(short):
     shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
     assert shard.runner.cache.layers[0].ring * 16 < 55
@@ -137,6 +141,7 @@ def test_a_window_wraps_around_its_ring(short):
         with_cuda=[*product(KINDS, ["bfloat16"])],
     ),
 )
+@CHANGED
 def test_half_precision_stays_near_transformers(short, family, dtype):
     truth = oracle.greedy(short(family), PROMPTS[0], 1)
     (run,) = hops.generate([(gpu.load(short(family), dtype=dtype), (0, 1))], PROMPTS[:1], 1, 18, forced=truth.experts)
@@ -169,6 +174,7 @@ def test_some_rows_are_forced_and_the_rest_routed(short, family):
     assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
+@CHANGED
 def test_new_weights_reach_the_kernels(short, tmp_path):
     config, tensors = checkpoints.build("glm4_moe", num_hidden_layers=2)
     other = checkpoints.write_checkpoint(tmp_path, config, {key: value.flip(0) for key, value in tensors.items()})
@@ -206,6 +212,7 @@ def test_a_model_on_a_gpu_is_served_by_the_triton_kernels(short, monkeypatch):
     assert attend.call_count == 2  # once for each layer
 
 
+@CHANGED
 def test_the_start_up_check_fits_itself_to_a_small_cache(short):
     shard = gpu.load(short("gpt_oss"), max_step_tokens=16)
     selfcheck.check(shard.runner.backend, shard.reference, selfcheck.GPU_TOKENS, selfcheck.GPU_STEPS)
@@ -213,6 +220,7 @@ def test_the_start_up_check_fits_itself_to_a_small_cache(short):
     assert max(entry.runs for entry in shard.runner.backend.graphs.entries.values()) > graphs.CAPTURE_AT_RUN
 
 
+@CHANGED
 def test_the_start_up_check_notices_wrong_experts_with_right_weights(short, monkeypatch):
     def misroute(logits, ids, rule, route=routing.route):
         ids.copy_((-logits).topk(ids.shape[1]).indices)

@@ -287,6 +287,7 @@ def test_shards_join_and_leave_a_running_service(site, folder, tmp_path):
     site.stop("joins", wait=False)
 
 
+@pytest.mark.exhaustive  # tests/test_engine.py has refused shards that recover, without Ray
 def test_no_state_is_a_dead_end(site, tmp_path):
     """A shard never starts, a copy hangs in the first update while the checkpoint is gone, and hangs again."""
     folder = write_toy_model(tmp_path / "first")
@@ -319,6 +320,7 @@ def test_no_state_is_a_dead_end(site, tmp_path):
     site.stop("spare", "ends", wait=False)
 
 
+@pytest.mark.exhaustive  # the next test scales a shard too
 def test_num_replicas_in_a_config_applies_in_place(site, folder, tmp_path):
     server = Server(f"http://127.0.0.1:{site.port}/copies")
     args = {"model": str(folder), "shards": [{"name": "whole", "layers": "0-7", "device": "cpu"}]}
