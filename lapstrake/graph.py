@@ -1,11 +1,11 @@
 """Builds the Serve applications. It runs as a Ray task on any node, so it imports no torch and reads no weights."""
 
 import logging
-from typing import TypeVar
 
 from ray import serve
 
 from lapstrake.ingress import Router
+from lapstrake.model.pin import pin_model
 from lapstrake.placement.cluster import Cluster, Demand, read_cluster
 from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
 from lapstrake.placement.packing import why_unplaceable, why_unsure
@@ -13,11 +13,7 @@ from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Setting
 from router.json_types import Json
 from shards.actor.deployment import DRAIN_SECONDS, ShardReplica
 from shards.actor.worker import Worker
-from shards.checkpoint.config import count_layers
-from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
-
-AppSettings = TypeVar("AppSettings", bound=ModelSettings)
 
 log = logging.getLogger("ray.serve")
 # By default Serve runs user code on a second event loop, which costs each token two more hand-offs between threads.
@@ -31,14 +27,14 @@ def build(args: Json) -> serve.Application:
 
 def build_shard(args: Json) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
-    settings, shards = _pin_model(JoinSettings.read(args))
+    settings, shards = pin_model(JoinSettings.read(args))
     placed = _place(settings, shards, args)
     return _bind_shards(settings, placed, service=settings.service, worker_class=Worker)[0]
 
 
 def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json | None = None) -> serve.Application:
     """`args` are the settings as the Serve config has them. They identify this application among Serve's others."""
-    settings, shards = _pin_model(settings)
+    settings, shards = pin_model(settings)
     router = serve.deployment(serve.ingress()(Router)).options(
         name="router",
         max_ongoing_requests=1_000_000,  # the router keeps its own queue
@@ -49,15 +45,6 @@ def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json
     )
     placed = _place(settings, shards, args)
     return router.bind(settings, _bind_shards(settings, placed, service=None, worker_class=worker_class))
-
-
-def _pin_model(settings: AppSettings) -> tuple[AppSettings, list[ShardSettings]]:
-    """Pins what could change under a shard that restarts later: the hub's commit, and a relative path."""
-    source = Source(settings.model, settings.revision)
-    pinned = {"revision": source.revision} if source.on_hub else {"model": str(source.folder.absolute())}
-    if isinstance(settings, Settings):
-        pinned["served_model_name"] = settings.served_model_name or settings.model
-    return settings.model_copy(update=pinned), settings.named_shards(count_layers(source))
 
 
 def _place(

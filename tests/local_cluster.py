@@ -11,7 +11,7 @@ from router.engine import Engine, EngineOptions
 from router.model_info import ModelInfo
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
-from shards.protocol.messages import Heartbeat
+from shards.protocol.heartbeat import Heartbeat
 
 HANG_TIMEOUT, LEASE_SECONDS = 10, 3
 MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 5, 4096, frozenset(), {})

@@ -6,7 +6,8 @@ from torch import nn
 from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 from shards.backends.cpu.backend import CpuBackend
-from shards.model.describe import describe_layer, experts_of, feed_forward_of
+from shards.model.describe import describe_layer
+from shards.model.parts import experts_of, feed_forward_of
 from shards.model.routing import Routing
 from shards.model.spec import Undescribed
 from tests import hops, oracle

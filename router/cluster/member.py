@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from router.cluster.workers import WorkerHandle
 from router.scheduling.shard_state import ShardState
-from shards.protocol.messages import Heartbeat, ShardInfo
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import ShardInfo
 
 # A refused shard is tried again with exponential back-off.
 FIRST_RETRY_SECONDS = 2.0

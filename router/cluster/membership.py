@@ -13,7 +13,8 @@ from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHan
 from router.scheduling.routes import format_spans, held_by_fewer
 from router.scheduling.shard_state import ShardState
 from shards.protocol.fence import epoch_after
-from shards.protocol.messages import Heartbeat, ShardInfo, Span, Weights
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.timeouts import wait_for_ticks
 
 log = logging.getLogger("lapstrake")

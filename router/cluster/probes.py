@@ -7,7 +7,7 @@ from typing import NamedTuple
 from router.cluster.workers import WorkerError
 from router.scheduling.routes import Chain
 from router.scheduling.shard_state import ShardState
-from shards.protocol.messages import Heartbeat
+from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.timeouts import wait_for_ticks
 
 

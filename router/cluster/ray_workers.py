@@ -7,7 +7,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
-from shards.protocol.messages import NAMESPACE, Heartbeat, ShardInfo, Weights
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import NAMESPACE, ShardInfo, Weights
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from router.scheduling.steps import PendingStep
-from shards.protocol.messages import Heartbeat, Output, ShardInfo, Weights
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import Output, ShardInfo, Weights
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 Outcome = Output | BaseException

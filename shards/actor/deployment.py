@@ -19,7 +19,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shards.actor.worker import LOAD_TIMEOUTS, Worker
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import NAMESPACE, Heartbeat
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import NAMESPACE
 from shards.protocol.options import ShardOptions
 from shards.protocol.timeouts import wait_for_ticks
 from shards.runtime.gpus import GpuUnfit

@@ -19,7 +19,8 @@ from shards.actor.load_watch import LoadWatch
 from shards.actor.weight_swap import WeightSwap
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
-from shards.protocol.messages import Heartbeat, Output, ShardInfo, Step, Weights
+from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import Output, ShardInfo, Step, Weights
 from shards.protocol.options import ShardOptions
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 from shards.runtime.hardware import claim, keep_freed_memory

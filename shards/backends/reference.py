@@ -13,7 +13,9 @@ from shards.backends.batch import Batch
 from shards.checkpoint.formats import QuantizedWeight
 from shards.model import hf
 from shards.model.cache import Cache, LatentLayout, PagedCache, RecurrentCache
-from shards.model.describe import (
+from shards.model.hf import Module
+from shards.model.layer_range import LayerRange
+from shards.model.parts import (
     expert_matrices_of,
     experts_of,
     feed_forward_of,
@@ -22,8 +24,6 @@ from shards.model.describe import (
     routing_of,
     softmax_of,
 )
-from shards.model.hf import Module
-from shards.model.layer_range import LayerRange
 from shards.model.spec import LinearSpec
 from shards.protocol.messages import BLOCK, cdiv
 

@@ -10,8 +10,8 @@ from shards.backends.base import Backend
 from shards.backends.batch import Batch
 from shards.backends.reference import ReferenceBackend
 from shards.model.cache import Cache, PagedCache
-from shards.model.describe import feed_forward_of, router_of, routing_of
 from shards.model.layer_range import LayerRange
+from shards.model.parts import feed_forward_of, router_of, routing_of
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shards.model.describe import state_of
 from shards.model.layer_range import LayerRange, zeros
-from shards.model.spec import KvState, LatentState, RecurrentState
+from shards.model.parts import state_of
+from shards.model.state import KvState, LatentState, RecurrentState
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK, cdiv
 

@@ -1,4 +1,4 @@
-"""Turns transformers' layers into specs. This is the only code that knows the attribute names inside a layer.
+"""Turns transformers' layers into specs for the tuned backends.
 
 A spec must claim every parameter and buffer of its module, as the loader must fill each. A module that holds anything
 else computes something unknown, so it is `Undescribed`. What leaves no trace in a module comes from the `Family`.
@@ -15,7 +15,19 @@ from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import Family
 from shards.model import hf
 from shards.model.hf import Module
-from shards.model.routing import Routing
+from shards.model.parts import (
+    MLP_MATRICES,
+    SHARED_EXPERTS,
+    child_of,
+    expert_matrices_of,
+    experts_of,
+    feed_forward_of,
+    mixer_of,
+    router_of,
+    routing_of,
+    softmax_of,
+    state_of,
+)
 from shards.model.spec import (
     AttentionSpec,
     ClampedSwiGlu,
@@ -23,8 +35,6 @@ from shards.model.spec import (
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
-    KvState,
-    LatentState,
     LayerSpec,
     LinearSpec,
     MixerSpec,
@@ -32,103 +42,13 @@ from shards.model.spec import (
     MlpSpec,
     MoeSpec,
     NormSpec,
-    RecurrentState,
     ResidualSpec,
-    RopeSpec,
     Undescribed,
 )
+from shards.model.state import KvState, LatentState, RecurrentState
 from shards.protocol.errors import NoKernel
 
 Spec = TypeVar("Spec")
-
-EXPERT_MATRICES = ("gate_up_proj", "down_proj")
-MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
-SHARED_EXPERTS = ("shared_expert", "shared_experts", "shared_mlp")
-# Routers and gates are tiny and decisive, and the MLA kernels read `kv_b_proj` as it is.
-NEVER_QUANTIZED = ("gate", "router", "wg", "shared_expert_gate", "kv_b_proj")
-
-
-# The parts that every layer has, described or not.
-
-
-def mixer_of(layer: Module) -> Module:
-    """The block that mixes positions: attention or GatedDeltaNet."""
-    return _child(layer, "linear_attn", "self_attn")
-
-
-def feed_forward_of(layer: Module) -> Module:
-    return _child(layer, "block_sparse_moe", "mlp")
-
-
-def router_of(block: Module) -> Module | None:
-    """None where the feed-forward block is dense."""
-    return _child(block, "router", "gate")
-
-
-def experts_of(block: Module) -> Module | None:
-    return _child(block, "experts")
-
-
-def correction_bias_of(block: Module) -> Tensor | None:
-    """The bias that a router adds to its scores for choosing only. Some families keep it in the block."""
-    owners = [router_of(block), block]
-    biases = (_child(owner, "e_score_correction_bias") for owner in owners)
-    return next((bias for bias in biases if bias is not None), None)
-
-
-def empty_shared_experts_of(block: Module) -> list[str]:
-    """The names of the shared MLPs of width 0, which some families build where the config has no shared experts."""
-    shared = {name: getattr(block, name, None) for name in SHARED_EXPERTS}
-    return [name for name, mlp in shared.items() if mlp is not None and not mlp.down_proj.in_features]
-
-
-def softmax_of(attention: Module) -> tuple[float, Tensor | None]:
-    """The scale of the attention scores, and the sinks if there are any."""
-    return float(attention.scaling), getattr(attention, "sinks", None)
-
-
-def expert_matrices_of(experts: Module) -> tuple[LinearSpec, LinearSpec]:
-    gate_up, down = (
-        LinearSpec(getattr(experts, name), getattr(experts, f"{name}_bias", None), experts.is_transposed)
-        for name in EXPERT_MATRICES
-    )
-    return gate_up, down
-
-
-def state_of(layer: Module, config: ModelConfig) -> KvState | LatentState | RecurrentState:
-    mixer = mixer_of(layer)
-    if hasattr(mixer, "conv1d"):
-        return RecurrentState(
-            conv_shape=(mixer.conv_kernel_size - 1, mixer.conv_dim),
-            state_shape=(mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim),
-        )
-    if hasattr(mixer, "kv_lora_rank"):
-        return LatentState(mixer.kv_lora_rank, mixer.qk_rope_head_dim)
-    return KvState(config.text.num_key_value_heads, mixer.head_dim)
-
-
-def routing_of(block: Module, family: Family) -> Routing:
-    router: Module = router_of(block)
-    sigmoid = family.scoring == "sigmoid"
-    grouped = getattr(router, "topk_method", None) != "greedy"
-    scale = getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))
-    return Routing(
-        sigmoid=sigmoid,
-        renormalise=bool(getattr(router, "norm_topk_prob", family.renormalise)),
-        scale=float(scale),
-        groups=getattr(router, "num_group", 1) if grouped else 1,
-        kept_groups=getattr(router, "topk_group", 1) if grouped else 1,
-        correction=correction_bias_of(block) if sigmoid else None,
-        sparsemixer_eps=router.router_jitter_noise if family.scoring == "sparsemixer" else None,
-    )
-
-
-def rope_of(model: Module) -> RopeSpec:
-    rotary = model.model.rotary_emb
-    return RopeSpec(rotary.inv_freq, float(rotary.attention_scaling))
-
-
-# Specs for the tuned backends.
 
 
 def describe_layer(layer: Module, index: int, config: ModelConfig) -> LayerSpec:
@@ -177,14 +97,8 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
         yield from _tensors_in(tuple(vars(value).values()))
 
 
-def _child(module: Module, *names: str) -> Module | None:
-    """The attribute under the first of these names that is set."""
-    children = (getattr(module, name, None) for name in names)
-    return next((child for child in children if child is not None), None)
-
-
 def _require(module: Module, *names: str) -> Module:
-    child = _child(module, *names)
+    child = child_of(module, *names)
     if child is None:
         raise NoKernel(f"it has no {names[0]}")
     return child
@@ -236,7 +150,7 @@ def _attention(module: Module, index: int, config: ModelConfig) -> AttentionSpec
     q = _linear(_require(module, "q_proj", "q_gate_proj"))
     k, v, out = _linears(module, "k_proj", "v_proj", "o_proj")
     qk_norms = None
-    if _child(module, "q_norm") is not None:
+    if child_of(module, "q_norm") is not None:
         q_norm = _norm(module.q_norm, family.centred_norm)
         k_norm = _norm(_require(module, "k_norm"), family.centred_norm)
         qk_norms = (q_norm, k_norm)
@@ -264,7 +178,7 @@ def _attention(module: Module, index: int, config: ModelConfig) -> AttentionSpec
 def _mla(module: Module, config: ModelConfig) -> MlaSpec:
     centred = config.family.centred_norm
     q_up = None
-    if _child(module, "q_proj") is None:
+    if child_of(module, "q_proj") is None:
         q_norm = _norm(_require(module, "q_a_layernorm"), centred)
         q_up = (q_norm, _linear(_require(module, "q_b_proj")))
     kv_down, out = _linears(module, "kv_a_proj_with_mqa", "o_proj")
@@ -326,8 +240,8 @@ def _feed_forward(block: Module, family: Family) -> FeedForwardSpec:
         raise NoKernel("it routes by sparsemixer")
     if not routing.sigmoid and routing.kept_groups < routing.groups:
         raise NoKernel("it ranks groups by their best expert")  # the kernels rank them by their best two
-    shared = _child(block, *SHARED_EXPERTS)
-    shared_gate = _child(block, "shared_expert_gate")
+    shared = child_of(block, *SHARED_EXPERTS)
+    shared_gate = child_of(block, "shared_expert_gate")
     return MoeSpec(
         name=type(block).__name__,
         router=_linear(getattr(router, "wg", router)),

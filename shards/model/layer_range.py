@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from shards.checkpoint.config import ModelConfig
 from shards.model import hf
-from shards.model.describe import (
+from shards.model.hf import Module
+from shards.model.parts import (
     EXPERT_MATRICES,
     correction_bias_of,
     empty_shared_experts_of,
@@ -20,7 +21,6 @@ from shards.model.describe import (
     feed_forward_of,
     router_of,
 )
-from shards.model.hf import Module
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shards.checkpoint.formats import ONLINE_QUANTIZED, Int8Weight, OnlineQuantizedWeight
-from shards.model.describe import MLP_MATRICES, NEVER_QUANTIZED
 from shards.model.layer_range import LayerRange
+from shards.model.parts import MLP_MATRICES, NEVER_QUANTIZED
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")

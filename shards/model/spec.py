@@ -176,24 +176,3 @@ class LayerSpec:
     mixer: MixerSpec | Undescribed
     feed_forward: FeedForwardSpec | Undescribed
     experts: ExpertsSpec | None  # given even where the block or layer around them is undescribed
-
-
-# What a mixer keeps between steps. Every layer has one of these, whether or not its blocks are described.
-
-
-@dataclass(frozen=True)
-class KvState:
-    num_heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
-class LatentState:
-    rank: int
-    rope_dim: int
-
-
-@dataclass(frozen=True)
-class RecurrentState:
-    conv_shape: tuple[int, int]  # kernel - 1, channels
-    state_shape: tuple[int, int, int]  # heads, key width, value width

@@ -152,21 +152,3 @@ class ShardInfo:
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
-
-
-class Heartbeat(NamedTuple):
-    """A worker's answer to a ping. It comes at once, whatever the worker is doing."""
-
-    name: str
-    layers: Span
-    node_id: str
-    pid: int
-    settings_digest: str  # digest of the model settings under which it was built, or last accepted by a router
-    loaded: bool = False
-    stalled: bool = False  # a step or a load has stopped making progress
-    draining: bool = False
-    epoch: str = ""  # of the router that it obeys
-    router_alive: bool = False  # it has just heard from that router
-    oldest_recent_step: int | None = None  # the lowest id that it is running, or ran within the hang timeout
-    running: int = 0  # as the router last said
-    demand: float = 0.0  # running requests and its share of the waiting ones: what autoscaling follows

@@ -24,7 +24,7 @@ from shards.runtime.gpus import GpuUnfit, first_sentence, why_unusable
 from shards.runtime.memory import GIB, cache_budget, free_bytes, why_too_large
 from shards.runtime.prefixes import PrefixTransfers
 from shards.runtime.runner import Runner
-from shards.store.client import StoreClient, open_storage
+from shards.store.client import open_client
 
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
@@ -143,13 +143,9 @@ class Shard:
         )
 
     def _open_store(self) -> PrefixTransfers | None:
-        options = self.options
-        if options.prefix_store is None:
-            return None
-        timeout = options.hang_timeout_s
-        storage = open_storage(options.prefix_store, capacity=int(options.prefix_store_gib * GIB), timeout=timeout)
+        client = open_client(self.options)
         runner = self.runner
-        return PrefixTransfers(runner.cache, StoreClient(storage, timeout), runner.top_k, runner.expert_dtype)
+        return PrefixTransfers(runner.cache, client, runner.top_k, runner.expert_dtype) if client else None
 
     def _info(self, cache_size: CacheSize, max_len: int) -> ShardInfo:
         options = self.options

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol, TypeVar
 
+from shards.protocol.options import ShardOptions
 from shards.store.entries import Entry, decode, encode
 from shards.store.folder import FolderStorage
 
@@ -114,3 +115,12 @@ class StoreClient:
         """Waits for the queued writes, but no longer than for a read."""
         with self._queue_changed:
             self._queue_changed.wait_for(lambda: not self._queued_bytes, self._timeout)
+
+
+def open_client(options: ShardOptions) -> StoreClient | None:
+    """None for a shard without a store."""
+    if options.prefix_store is None:
+        return None
+    timeout = options.hang_timeout_s
+    storage = open_storage(options.prefix_store, capacity=int(options.prefix_store_gib * 2**30), timeout=timeout)
+    return StoreClient(storage, timeout)

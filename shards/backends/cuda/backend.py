@@ -22,7 +22,7 @@ from shards.backends.cuda.weights import Linear, norm_of
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.backends.tuned import Block, Head, TorchCode, TunedBackend
 from shards.model.cache import LayerCache, PagedCache, RecurrentCache
-from shards.model.describe import rope_of
+from shards.model.parts import rope_of
 from shards.model.spec import (
     DeltaNetSpec,
     ExpertsSpec,
