@@ -23,7 +23,8 @@ from shards.backends.reference import ReferenceBackend
 from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
-from shards.model.cache import Cache, CacheSize, RecurrentCache, layout_of
+from shards.model.cache import PagedCache, RecurrentCache
+from shards.model.range_cache import Cache, CacheSize, layout_of
 from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.runner import Runner
@@ -70,7 +71,7 @@ def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length:
     for cache in runner.cache.layers.values():
         if isinstance(cache, RecurrentCache):
             total += streams * (cache.state[0].nbytes + cache.conv[0].nbytes)
-        else:
+        elif isinstance(cache, PagedCache):
             tensors = 1 if cache.keys.data_ptr() == cache.values.data_ptr() else 2  # MLA has only the latents
             total += streams * min(length, cache.window or length) * tensors * cache.keys[0].nbytes / BLOCK
     return total

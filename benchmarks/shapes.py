@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from shards.checkpoint.config import ModelConfig
-from shards.checkpoint.families import family_of
+from shards.checkpoint.families import FAMILIES, family_name
 from shards.checkpoint.formats import PREQUANTIZED
 from shards.model.layer_range import LayerRange
 from shards.protocol.messages import Span
@@ -112,7 +112,8 @@ MODELS = {
 def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
     """On the meta device."""
     model_type, fields, packing = MODELS[name]
-    config = ModelConfig(None, family_of(model_type), AutoConfig.for_model(model_type, **fields), dtype, None)  # type: ignore[arg-type]
+    family = family_name(model_type)
+    config = ModelConfig(None, family, FAMILIES[family], AutoConfig.for_model(model_type, **fields), dtype, None)  # type: ignore[arg-type]
     model = LayerRange(config, span or Span(0, config.num_layers - 1), dtype)
     model.tied = span is None and bool(fields.get("tie_word_embeddings"))
     if packing is None:
@@ -136,7 +137,7 @@ def generated_peer(name: str, dtype: str, device: torch.device) -> PreTrainedMod
     with device:
         config = AutoConfig.for_model(model_type, **fields)
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    _fill(model.state_dict(), family_of(model_type).centred_norm)
+    _fill(model.state_dict(), FAMILIES[family_name(model_type)].centred_norm)
     return model
 
 

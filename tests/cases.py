@@ -5,6 +5,16 @@ import pytest
 from tests import checkpoints
 
 KINDS = ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "deepseek_v3"]  # full, recurrent, window and latent caches
+# Between them, every other kind of cache, and all that a hop passes on besides one hidden state.
+DESIGNS = [
+    "qwen4_moe",  # four streams, n-grams, and an indexer of pooled keys
+    "gemma4",  # layers of two sizes, each with its rope
+    "nemotron_h_latent",  # Mamba2, and layers with no cache
+    "glm5_next",  # KDA, and indices that cross a hand-over
+    "deepseek_v4",  # a window beside compressed caches, and experts by token id
+    "minimax_m3_vl",  # blocks chosen for each head
+    "mistral_large4",  # keys shared between layers, which forbids cuts
+]
 # The models in which transformers' own code runs a part, and what a shard then reports.
 FALLBACKS = {
     "deepseek_v2_grouped": ["DeepseekV2Moe: it ranks groups by their best expert (the experts stay"],
@@ -18,6 +28,8 @@ MODELS = [*checkpoints.FAMILIES, *checkpoints.VARIANTS]
 
 
 def assert_fallbacks(backend, name):
+    if not backend.model.config.family.plain:
+        return
     expected = [] if backend.name == "transformers" else FALLBACKS.get(name, [])
     assert len(backend.fallbacks) == len(expected), backend.fallbacks
     for found, part in zip(backend.fallbacks, expected):

@@ -1,11 +1,13 @@
 """Drives shards by hand, with no router, so that a shard's fault shows as a shard's."""
 
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Span, Step
 from shards.protocol.options import ShardOptions
+from shards.runtime.runner import Runner
 from shards.runtime.shard import Shard
 from tests import oracle
 
@@ -20,6 +22,16 @@ def load(folder, layers=None, **options):
     if options.get("backend") != "transformers":
         assert shard.info.backend != "transformers", "the tuned kernels failed their check"
     return shard
+
+
+def at_every_cut(shard):
+    """A route with a hand-over at each legal cut. Its hops share the weights and the cache, but remember apart."""
+    route = []
+    for group in shard.model.config.cuts.groups:
+        hop = copy(shard)
+        hop.runner = Runner(shard.model, shard.runner.cache, shard.runner.backend)
+        route.append((hop, tuple(group)))
+    return route
 
 
 @dataclass
@@ -82,6 +94,14 @@ def _chunk(shard, seq_slot, run, size, sampling, forced):
         targets=None,
         experts=None if forced is None else forced[run.computed : end],
     )
+
+
+def distributions(shard, prompt):
+    """Logprobs [T, vocabulary] after each token of a prompt, from a shard with the whole model."""
+    sampling = Sampling(temperature=0, logprobs=shard.model.config.text.vocab_size)
+    chunk = _chunk(shard, 0, Run(prompt, len(prompt)), len(prompt), sampling, None)._replace(targets=(0, prompt))
+    (tokens,) = shard.runner.step(Step(0, "", shard.info.layers, [chunk])).prompt_logprobs
+    return np.array([[logprob for _, logprob in sorted(token.top)] for token in tokens])
 
 
 def assert_like_transformers(folder, hops, prompts, count=6, chunk=128):

@@ -1,11 +1,18 @@
 """What transformers says, which is what the tests expect."""
 
+import re
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, PretrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DeepseekV3Config,
+    PretrainedConfig,
+)
 
 
 class Truth(NamedTuple):
@@ -18,6 +25,12 @@ class Truth(NamedTuple):
         return rows[np.arange(len(rows)), self.tokens]
 
 
+# Missing from a fixture: all of a vision tower, and what follows from the config.
+NOT_NEEDED = re.compile(r"vis(ion|ual)|projector|\.ngram_heads_")
+# The wrappers whose tensors transformers cannot load into the text model alone.
+WHOLE = ("gemma4", "glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "qwen3_vl_moe")
+
+
 @cache
 def load(folder, dtype=torch.float32):
     fields = PretrainedConfig.get_config_dict(folder)[0]
@@ -25,10 +38,15 @@ def load(folder, dtype=torch.float32):
         config = DeepseekV3Config(**{key: value for key, value in fields.items() if key != "model_type"})
     else:
         config = AutoConfig.from_pretrained(folder)
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, config=config.get_text_config(), dtype=dtype, output_loading_info=True, use_kernels=False
+    auto_model = AutoModelForImageTextToText
+    if config.model_type not in WHOLE:
+        auto_model = AutoModelForCausalLM
+        config = config.get_text_config()
+    model, report = auto_model.from_pretrained(
+        folder, config=config, dtype=dtype, output_loading_info=True, use_kernels=False
     )
-    assert not report["missing_keys"]
+    missing = [key for key in report["missing_keys"] if not NOT_NEEDED.search(key)]
+    assert not missing, missing
     return model.eval()
 
 
@@ -39,14 +57,15 @@ def forward(model, tokens):
     hooks = []
     for name, module in model.named_modules():
         if name.endswith(".experts"):
-            layer = int(name.split(".")[2])
+            layer = int(re.search(r"layers\.(\d+)", name)[1])
             hooks.append(module.register_forward_pre_hook(lambda _, args, at=layer: seen.update({at: args[1]})))
     logprobs = model(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1).numpy()
     for hook in hooks:
         hook.remove()
     if not seen:
         return logprobs, None
-    experts = np.zeros((len(tokens), model.config.num_hidden_layers, next(iter(seen.values())).shape[-1]), int)
+    num_layers = model.config.get_text_config().num_hidden_layers
+    experts = np.zeros((len(tokens), num_layers, next(iter(seen.values())).shape[-1]), int)
     for layer, ids in seen.items():
         experts[:, layer] = ids.sort(-1).values
     return logprobs, experts

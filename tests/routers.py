@@ -7,17 +7,19 @@ embeddings are 1 or -1, norms keep them so, and the blocks add nothing to them.
 import numpy as np
 import torch
 
+from shards.checkpoint.families import FAMILIES
 from tests import checkpoints, hops, oracle
 
 COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-# PhiMoE's LayerNorm subtracts the mean, so its router's input is not exact.
-ROUTED = [family for family, fields in checkpoints.FAMILIES.items() if set(COUNTS) & set(fields) and family != "phimoe"]
+DENSE = ["gemma4_small", *(name for name, fields in checkpoints.FAMILIES.items() if not set(COUNTS) & set(fields))]
+# In the others, a router's input is not exact: PhiMoE's LayerNorm subtracts the mean, and new designs mix streams.
+ROUTED = [name for name, family in FAMILIES.items() if family.plain and name not in (*DENSE, "phimoe")]
 
 
 def write_probe(folder, family, seed=0, **changes):
     experts = {name: 16 for name in COUNTS if name in checkpoints.FAMILIES[family]}
     config, tensors = checkpoints.shortened(family, **experts, **changes)
-    centred = "linear_key_head_dim" in checkpoints.FAMILIES[family]
+    centred = checkpoints.has_centred_norms(family)
     tensors = checkpoints.with_float32_routers(tensors, seed)
     for key, tensor in tensors.items():
         if key.endswith("embed_tokens.weight"):

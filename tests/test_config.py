@@ -12,12 +12,14 @@ from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
-from tests import checkpoints, hops, oracle, quantised
-from tests.cases import assert_fallbacks, sample
+from tests import checkpoints, hops, oracle, quantised, tiny_configs
+from tests.cases import KINDS, assert_fallbacks, sample
 from tests.checkpoints import build, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
-MIXTRAL = dict(checkpoints.BASE, **checkpoints.FAMILIES["mixtral"], model_type="mixtral", torch_dtype=None)
+FP8 = ["deepseek_v3-fp8", "glm4_moe-fp8-channel"]
+ODDLY_SAVED = ["gemma4", "nemotron_h", "deepseek_v4", "phimoe"]  # options by layer, infinity, and several ropes
+MIXTRAL = dict(tiny_configs.BASE, **checkpoints.FAMILIES["mixtral"], model_type="mixtral", torch_dtype=None)
 
 
 def read(folder, fields, encoding="utf-8"):
@@ -53,7 +55,9 @@ def test_windows_encodings_are_read(tmp_path, encoding):
     assert read(tmp_path, MIXTRAL, encoding).num_layers == count_layers(Source(str(tmp_path))) == 8
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "kimi_k2"])
+@pytest.mark.parametrize(
+    "family", sample([family for family in FAMILIES if family != "kimi_k2"], [*KINDS, *ODDLY_SAVED])
+)
 def test_old_and_new_styles_describe_the_same_model(checkpoint, tmp_path, family):
     AutoConfig.from_pretrained(checkpoint(family)).save_pretrained(tmp_path)
     assert "torch_dtype" not in (tmp_path / "config.json").read_text()
@@ -69,7 +73,7 @@ def test_a_new_style_config_gives_the_same_output(checkpoint, tmp_path, family):
 
 
 @pytest.mark.parametrize("number", [float, int])
-@pytest.mark.parametrize("name", [*FAMILIES, "deepseek_v3-fp8", "glm4_moe-fp8-channel"])
+@pytest.mark.parametrize("name", sample([*FAMILIES, *FP8], [*KINDS, *ODDLY_SAVED, *FP8]))
 def test_a_whole_number_may_be_written_with_or_without_a_point(checkpoint, tmp_path, name, number):
     def respell(text):
         return number(float(text)) if float(text).is_integer() else float(text)
@@ -127,12 +131,12 @@ def test_the_digest_follows_only_what_changes_the_output(tmp_path):
     ("family", "change"),
     [
         ("phimoe", dict(router_jitter_noise=0.2)),
-        ("phimoe", dict(rope_scaling=dict(checkpoints.PHI["rope_scaling"], short_factor=[1.0] * 8))),
-        ("hunyuan_v1_moe", dict(rope_scaling=dict(checkpoints.NTK_ALPHA, alpha=50.0))),
+        ("phimoe", dict(rope_scaling=dict(tiny_configs.PHI["rope_scaling"], short_factor=[1.0] * 8))),
+        ("hunyuan_v1_moe", dict(rope_scaling=dict(tiny_configs.NTK_ALPHA, alpha=50.0))),
     ],
 )
 def test_the_digest_follows_what_only_one_family_reads(tmp_path, family, change):
-    fields = checkpoints.BASE | checkpoints.FAMILIES[family] | dict(model_type=family)
+    fields = tiny_configs.BASE | checkpoints.FAMILIES[family] | dict(model_type=family)
     assert read(tmp_path, fields).digest != read(tmp_path, fields | change).digest
 
 
@@ -157,7 +161,7 @@ def compressed(**weights):
         (dict(model_type="phimoe", num_experts_per_tok=3), "`num_experts_per_tok` 3 is not served"),
         (dict(model_type="hunyuan_v1_moe", num_experts_per_tok=[2, 1] * 4), "different numbers of experts"),
         (dict(model_type="hunyuan_v1_moe", num_local_experts=[8] * 8), "`num_experts` in config.json is a list"),
-        (dict(rope_scaling=checkpoints.NTK_ALPHA), "rope type 'dynamic'"),
+        (dict(rope_scaling=tiny_configs.NTK_ALPHA), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(type="dynamic", factor=2.0)), "rope type 'dynamic'"),
         (dict(rope_scaling=dict(factor=2.0)), "add `rope_type`"),
         (dict(rope_theta=float("inf")), "`rope_theta` in config.json is inf"),
@@ -192,7 +196,7 @@ OPTIONS = [
     ("qwen3_moe", dict(WINDOW, mlp_only_layers=[1], attention_bias=True, norm_topk_prob=False)),
     ("qwen3_moe", dict(WINDOW, use_sliding_window=False, decoder_sparse_step=2, num_experts_per_tok=1)),
     ("qwen2_moe", dict(WINDOW, norm_topk_prob=True, qkv_bias=False, mlp_only_layers=[3])),
-    ("qwen2", dict(WINDOW, rope_scaling=checkpoints.YARN)),
+    ("qwen2", dict(WINDOW, rope_scaling=tiny_configs.YARN)),
     ("qwen3", dict(WINDOW, attention_bias=True)),
     ("qwen3_next", dict(norm_topk_prob=False, mlp_only_layers=[0], attention_bias=True, linear_conv_kernel_dim=2)),
     ("qwen3_5_moe", dict(attention_bias=True, full_attention_interval=2, linear_value_head_dim=32, per_expert=True)),

@@ -20,7 +20,7 @@ from shards.backends.batch import Batch
 from shards.backends.cuda import pdl
 from shards.backends.cuda.backend import CudaBackend
 from shards.backends.reference import ReferenceBackend
-from shards.model.cache import Cache, CacheSize, layout_of
+from shards.model.range_cache import Cache, CacheSize, layout_of
 from shards.protocol.messages import BLOCK, Span
 
 pytestmark = [

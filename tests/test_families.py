@@ -1,13 +1,16 @@
 """Every family, on both backends, against transformers in float32."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 from shards.checkpoint.families import FAMILIES
 from tests import checkpoints, hops, oracle, routers
-from tests.cases import FALLBACKS, KINDS, MODELS, assert_fallbacks, sample
+from tests.cases import DESIGNS, FALLBACKS, KINDS, MODELS, assert_fallbacks, sample
 
 PROMPTS = [oracle.prompt(length) for length in (37, 1, 18)]
+LONG = oracle.prompt(70)
 BACKENDS = ["auto", "transformers"]
 
 
@@ -15,14 +18,15 @@ def test_every_family_has_a_fixture():
     assert set(FAMILIES) == set(checkpoints.FAMILIES)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", [family for family in MODELS if family not in KINDS])
-def test_one_cut_equals_transformers(checkpoint, family, backend):
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    sample(product(MODELS, BACKENDS), [*product(MODELS, ["auto"]), *product(DESIGNS, ["transformers"])]),
+)
+def test_a_hand_over_at_every_cut_equals_transformers(checkpoint, family, backend):
+    """The long prompt passes every window and every indexer's budget."""
     shard = hops.load(checkpoint(family), backend=backend)
     assert_fallbacks(shard.runner.backend, family)
-    head = hops.load(checkpoint(family), (0, 2), backend=backend)
-    route = [(head, (0, 2)), (shard, (3, 7))]
-    hops.assert_like_transformers(checkpoint(family), route, PROMPTS[:2], count=3, chunk=20)
+    hops.assert_like_transformers(checkpoint(family), hops.at_every_cut(shard), [LONG, PROMPTS[1]], count=3, chunk=27)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -32,7 +36,7 @@ def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
     assert_fallbacks(whole.runner.backend, family)
     hops.assert_like_transformers(folder, [(whole, (0, 7))], PROMPTS[:1])
-    for start in range(1, 8):
+    for start, _ in whole.model.config.cuts.groups[1:]:
         route = [(head, (0, start - 1)), (tail, (start, 7))]
         hops.assert_like_transformers(folder, route, PROMPTS, chunk=(128, 7)[start % 2])
 
@@ -65,12 +69,25 @@ def test_a_window_keeps_only_its_own_length(checkpoint, backend):
     hops.assert_like_transformers(folder, [(shard, (0, 7))], [oracle.prompt(200), oracle.prompt(77)], chunk=13)
 
 
-ROUTED = [*routers.ROUTED, "phimoe", *checkpoints.VARIANTS]
+ROUTED = [name for name in MODELS if name not in routers.DENSE]
 
 
 @pytest.mark.parametrize(
     "family",
-    sample(ROUTED, ["deepseek_v3", "gpt_oss", "qwen2_moe", "granitemoe", "minimax_m2", "hy_v3", *FALLBACKS]),
+    sample(
+        ROUTED,
+        [
+            "deepseek_v3",
+            "gpt_oss",
+            "qwen2_moe",
+            "granitemoe",
+            "minimax_m2",
+            "hy_v3",
+            "gemma4",
+            "deepseek_v4",
+            *FALLBACKS,
+        ],
+    ),
 )
 def test_forced_experts_are_used_and_reported(checkpoint, family):
     folder = checkpoint(family)
@@ -96,6 +113,6 @@ def test_a_shard_clamps_its_start_and_reports_the_span_it_ran(checkpoint):
 
 
 def test_the_reference_attends_in_pieces_where_the_scores_would_be_large(checkpoint, monkeypatch):
-    monkeypatch.setattr("shards.backends.reference.MAX_SCORES", 500)
+    monkeypatch.setattr("shards.backends.eager.attention.MAX_SCORES", 500)
     folder = checkpoint("gpt_oss")
     hops.assert_like_transformers(folder, [(hops.load(folder, backend="transformers"), (0, 7))], PROMPTS)

@@ -7,7 +7,7 @@ from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
 from shards.protocol.messages import Sampling
 from tests import hops, oracle, quantised
-from tests.cases import FALLBACKS, KINDS, MODELS, sample
+from tests.cases import KINDS, MODELS, sample
 from tests.driver import Driver
 
 
@@ -67,7 +67,7 @@ def test_preemption_changes_nothing(checkpoint, driver, family):
     assert_true(checkpoint(family), *requests)
 
 
-@pytest.mark.parametrize("family", sample([*KINDS, *FALLBACKS, "exaone_moe", "minicpm5_moe"], [*KINDS, "phimoe"]))
+@pytest.mark.parametrize("family", sample(MODELS, [*KINDS, "phimoe", "qwen4_moe"]))
 def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     """With penalties, a seed and prompt logprobs, and onto a route with another hand-over."""
     folder = checkpoint(family)
@@ -85,7 +85,8 @@ def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     logprobs, experts = oracle.forward(oracle.load(str(folder)), moved.tokens[:-1])
     found = [token.logprob for token in moved.prompt_logprobs + moved.output_tokens]
     np.testing.assert_allclose(found, logprobs[np.arange(len(logprobs)), moved.tokens[1:]], atol=1e-4)
-    np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
+    if experts is not None:
+        np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
 
 
 class Hinted(NgramDrafter):

@@ -53,7 +53,7 @@ def test_a_conversion_other_than_stacking_is_refused(monkeypatch):
     rule = WeightConverter("experts.down_proj", "experts.down_proj", operations=[Transpose(1, 2)])
     monkeypatch.setattr(hf, "get_model_conversion_mapping", lambda model: [rule])
     with pytest.raises(SetupError, match=r"experts\.down_proj needs a conversion"):
-        hf.key_mapper(None)(f"{LAYER}.mlp.experts.down_proj")
+        hf.key_mapper(torch.nn.Module())(f"{LAYER}.mlp.experts.down_proj")
 
 
 @pytest.mark.parametrize(("family", "transposed"), [("mixtral", False), ("gpt_oss", True)])

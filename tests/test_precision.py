@@ -1,5 +1,6 @@
 """Half precision: what stays in float32, and every family in bfloat16 against transformers."""
 
+import re
 from functools import cache
 from itertools import product
 
@@ -10,11 +11,12 @@ import torch
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import FAMILIES
 from shards.checkpoint.source import Source
+from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
-from tests.cases import FALLBACKS, MODELS, sample
+from tests.cases import DESIGNS, FALLBACKS, MODELS, sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
 from tests.test_families import BACKENDS
 
@@ -44,13 +46,17 @@ def planned(folder, **options):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     sample(
-        product(FAMILIES, ["bfloat16", "float16"]),
+        [case for case in product(FAMILIES, ["bfloat16", "float16"]) if case != ("deepseek_v4", "float16")],
         always=[*product([*ROUTERS, "qwen3_5_moe"], ["bfloat16"]), ("gpt_oss", "float16")],
     ),
 )
 def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published, family, dtype):
     theirs = oracle.load(str(published(family)), getattr(torch, dtype)).state_dict()
-    expected = {key: tensor.dtype for key, tensor in theirs.items()}
+    expected = {
+        key.replace("language_model.", ""): tensor.dtype
+        for key, tensor in theirs.items()
+        if not re.search("vis(ion|ual)|projector|ngram_embedding", key)
+    }
     expected |= dict.fromkeys(filter(checkpoints.is_router, expected), torch.float32)
     shard = hops.load(published(family), dtype=dtype, backend="transformers")
     assert {key: tensor.dtype for key, tensor in shard.model.module.state_dict().items()} == expected
@@ -70,6 +76,39 @@ def test_bfloat16_stays_near_transformers(published, family, backend):
     if experts is not None:
         (free,) = hops.generate(route, [prompt], 1)
         assert (np.sort(free.experts) == experts).all(-1).mean() > 0.9
+
+
+def divergence(true, found):
+    """The mean KL divergence of rows of logprobs."""
+    return float((np.exp(true) * (true - found)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("family", sample(MODELS, ["gemma4"]))
+def test_bfloat16_diverges_no_more_than_in_transformers(published, family):
+    folder = published(family)
+    prompts = [oracle.prompt(128, seed) for seed in range(32)]
+    true, theirs = (
+        np.concatenate([oracle.forward(oracle.load(str(folder), dtype), prompt)[0] for prompt in prompts])
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    for backend in BACKENDS:
+        shard = hops.load(folder, dtype="bfloat16", backend=backend)
+        ours = np.concatenate([hops.distributions(shard, prompt) for prompt in prompts])
+        assert divergence(true, ours) < 1.25 * divergence(true, theirs)
+
+
+@pytest.mark.parametrize("family", sample([name for name in DESIGNS if name != "deepseek_v4"], []))
+def test_float16_runs_every_design(published, family):
+    prompt = oracle.prompt(64)
+    true, _ = oracle.forward(oracle.load(str(published(family))), prompt)
+    for backend in BACKENDS:
+        shard = hops.load(published(family), dtype="float16", backend=backend)
+        assert divergence(true, hops.distributions(shard, prompt)) < 0.01
+
+
+def test_a_dtype_that_a_family_cannot_run_is_refused(published):
+    with pytest.raises(SetupError, match="float16 is not served for deepseek_v4: set `dtype` to bfloat16 or float32"):
+        planned(published("deepseek_v4"), dtype="float16")
 
 
 @pytest.mark.parametrize("family", sample(routers.ROUTED, ROUTERS))

@@ -33,8 +33,9 @@ class StoringWorker(LocalWorker):
         self.info = replace(shard.info, name=name, hardware=name, has_store=True)
         runner = shard.runner
         for layer, layout in runner.cache.layouts.items():
-            for tensor in layout.tensors(runner.cache.layers[layer]):
-                tensor.fill_(3)
+            for part_name, part in layout.parts.items():
+                for tensor in part.tensors(runner.cache.parts[layer][part_name]):
+                    tensor.fill_(3)
         client = StoreClient(FolderStorage(str(store), 1 << 30), timeout=600)
         self.prefixes = PrefixTransfers(runner.cache, client, runner.top_k, runner.expert_dtype)
         self.seconds, self.loads, self.computed = seconds, 0, 0
@@ -105,7 +106,7 @@ def entries(store):
     return sorted(path for path in store.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("family", sample(MODELS, [*KINDS, "llama"]))
+@pytest.mark.parametrize("family", sample(MODELS, [*KINDS, "llama", "deepseek_v4", "nemotron_h"]))
 @simulated
 async def test_another_service_with_other_cuts_and_kernels_reuses_a_prefix(checkpoint, tmp_path, family):
     folder = checkpoint(family)

@@ -3,10 +3,11 @@
 import argparse
 
 from lapstrake.config_file import applications, read_config
+from lapstrake.model.pin import fitted_shards
 from lapstrake.settings import Settings, ShardSettings
 from router.json_types import Json
 from router.scheduling.routes import format_spans, held_by_fewer
-from shards.checkpoint.config import ModelConfig, count_layers
+from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 
 GIB = 2**30
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 def check(config: Json, local: bool) -> list[str]:
     """Raises `SetupError` at the first fault, or returns lines that describe the service."""
     apps = [(settings, Source(settings.model, settings.revision)) for _, settings in applications(config)]
-    shards = [settings.named_shards(count_layers(source)) for settings, source in apps]
+    shards = [fitted_shards(settings, source) for settings, source in apps]
 
     import torch  # late, so that the faults above are reported without waiting for its import
 
@@ -57,6 +58,8 @@ def check(config: Json, local: bool) -> list[str]:
                 plan.validate()
             needs.append(least_bytes(plan.model, options))
             lines.append(f"  {shard.name}: layers {shard.layers}, {plan.model.weight_bytes / GIB:.2f} GiB of weights")
+            if mapped := sum(plan.mapped_bytes.values()):
+                lines[-1] += f", and a table of {mapped / GIB:.2f} GiB that stays on disk"
         if machine:
             shares = machine.admit(settings, app_shards, needs)
             lines += _describe_cpu(app_shards, [share.why_cpu for share in shares])

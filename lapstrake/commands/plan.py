@@ -110,6 +110,9 @@ def _describe(plan: "Plan") -> list[str]:
         sizes = footprint.weights(span), footprint.cache(span), plan.devices[index].usable, plan.devices[index].size
         rows.append([plan.name(index), str(span), bar(span, num_layers), *map(amount, sizes)])
     lines = [*table(rows), ""]
+    for layer, nbytes in footprint.mapped.items():
+        holders = ", ".join(plan.name(index) for index, span in plan.ranges.items() if layer in span.layers)
+        lines.append(f"Layer {layer} maps a table of {amount(nbytes)}, which needs a fast local disk on {holders}.")
     idle = [plan.name(index) for index in range(len(plan.devices)) if index not in plan.ranges]
     if idle:
         lines.append(f"Too small for any layer, and left out: {', '.join(idle)}.")

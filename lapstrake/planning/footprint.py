@@ -1,12 +1,12 @@
 """The memory that any range of a model needs, from its config and the names of its tensors."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
 from shards.checkpoint.config import ModelConfig
-from shards.model.cache import STATES_PER_SEQUENCE, Layout, layout_of, size_cache
+from shards.model.range_cache import STATES_PER_SEQUENCE, LayerLayout, layout_of, size_cache
 from shards.protocol.messages import BLOCK, Span, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.memory import GIB
@@ -19,26 +19,32 @@ class Footprint:
     embedding: int
     head: int
     whole: int  # less than the sum where the head is tied to the embeddings
-    layouts: Sequence[Layout]
+    layouts: Sequence[LayerLayout]
     context: int
     concurrency: int
+    joined: tuple[int, ...] = ()  # the layers at which no range may start
+    mapped: Mapping[int, int] = field(default_factory=dict)  # bytes that stay on disk, by layer
 
     @classmethod
     def measure(cls, config: ModelConfig, options: ShardOptions) -> "Footprint":
         context = config.max_model_len(options.max_model_len)
         last = config.num_layers - 1
-        model = plan_range(config, replace(options, layers=Span(0, last))).model
-        with_embedding = plan_range(config, replace(options, layers=Span(0, 0))).model
-        with_head = plan_range(config, replace(options, layers=Span(last, last))).model
+        groups = config.cuts.groups
+        plan = plan_range(config, replace(options, layers=Span(0, last)))
+        model = plan.model
+        with_embedding = plan_range(config, replace(options, layers=groups[0])).model
+        with_head = plan_range(config, replace(options, layers=groups[-1])).model
         layers = [sum(tensor.nbytes for tensor in layer.state_dict().values()) for layer in model.layers.values()]
         return cls(
             layers=layers,
-            embedding=with_embedding.weight_bytes - layers[0],
-            head=with_head.weight_bytes - layers[-1],
+            embedding=with_embedding.weight_bytes - sum(layers[: groups[0].last + 1]),
+            head=with_head.weight_bytes - sum(layers[groups[-1].first :]),
             whole=model.weight_bytes,
             layouts=[layout_of(model, index, context, options.max_step_tokens) for index in model.layers],
             context=context,
             concurrency=options.max_num_seqs,
+            joined=config.cuts.joined,
+            mapped=plan.mapped_bytes,
         )
 
     @cached_property
@@ -50,7 +56,7 @@ class Footprint:
     def _cache_before(self) -> list[int]:
         """Prefix sums over the layers, in bytes, with every request at the full context."""
         blocks = cdiv(self.context, BLOCK)
-        per_request = [layout.nbytes * (STATES_PER_SEQUENCE if layout.slotted else blocks) for layout in self.layouts]
+        per_request = [each.slot_bytes * STATES_PER_SEQUENCE + each.block_bytes * blocks for each in self.layouts]
         return [0, *accumulate(nbytes * self.concurrency for nbytes in per_request)]
 
     def weights(self, span: Span) -> int:

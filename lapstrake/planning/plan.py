@@ -7,6 +7,7 @@ from lapstrake.planning.devices import Device, amount, by_machine
 from lapstrake.planning.footprint import Footprint
 from lapstrake.planning.ranges import Problem, Ranges, choose, shortfall
 from router.json_types import Json
+from shards.checkpoint.cuts import Cuts
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 from shards.runtime.memory import GPU_USABLE
@@ -29,9 +30,15 @@ class Plan:
                 f"--survive {survive} needs at least {survive + 1} {unit}s, not {len(groups)}: add some, or lower it."
             )
         num_layers = len(footprint.layers)
+        # The search takes each run of layers that allows no cut for one layer.
+        uncut = Cuts(num_layers, footprint.joined).groups
+
+        def layers_of(runs: Span) -> Span:
+            return Span(uncut[runs.first].first, uncut[runs.last].last)
+
         problem = Problem(
-            num_layers=num_layers,
-            need=footprint.need,
+            num_layers=len(uncut),
+            need=lambda runs: footprint.need(layers_of(runs)),
             rooms=[device.usable for device in devices],
             groups=groups,
             copies=survive + 1,
@@ -47,7 +54,7 @@ class Plan:
                 f"{amount(footprint.whole)} of weights and {amount(footprint.cache(whole))} of cache{times}): "
                 "add a device, lower --context or --concurrency, or use quantised weights."
             )
-        return cls(footprint, devices, ranges, survive)
+        return cls(footprint, devices, {device: layers_of(runs) for device, runs in ranges.items()}, survive)
 
     @property
     def machines(self) -> dict[str, list[Device]]:

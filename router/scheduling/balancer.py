@@ -163,7 +163,8 @@ class Balancer:
         for _ in range(min(len(chain) - 1, 3)):
             for at in range(len(chain) - 1):
                 lowest = max(chain[at + 1].layers.first - 1, ends[at - 1] + 1 if at else 0)
-                choices = Span(lowest, min(chain[at].layers.last, ends[at + 1] - 1)).layers
+                reach = Span(lowest, min(chain[at].layers.last, ends[at + 1] - 1))
+                choices = [end for end in reach.layers if end + 1 not in chain[at].info.joined]
                 ends = min(([*ends[:at], end, *ends[at + 1 :]] for end in reversed(choices)), key=cost)
         return cut(chain, ends) if cost(ends) * STICKY < first_cost else start
 

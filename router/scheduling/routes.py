@@ -56,7 +56,10 @@ def prompt_step(route: Route, tokens: int) -> int:
 
 
 def cut(chain: Chain, ends: Sequence[int] | None = None) -> Route:
-    """Each hop stops at its entry of `ends`, by default the end of its range, and the next starts one later."""
+    """Each hop stops at its entry of `ends`, by default the end of its range, and the next starts one later.
+
+    A shard's range starts and ends at legal cuts, so the default is always legal.
+    """
     ends = ends or [shard.layers.last for shard in chain]
     return tuple(Hop(shard, Span(before + 1, end)) for shard, before, end in zip(chain, [-1, *ends], ends))
 

@@ -14,19 +14,19 @@ class Backend(Protocol):
     fallbacks: tuple[str, ...]  # a sentence for each kind of block that runs transformers' code instead of a kernel
 
     def embed(self, tokens: np.ndarray) -> Tensor:
-        """[T] -> [T, hidden]"""
+        """[T] -> [T, streams * hidden]: the residual streams, side by side"""
 
     def run(
         self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
     ) -> Tensor:
-        """Runs `layers` on [T, hidden] of any float type, and calls `progress` after each.
+        """Runs `layers` on [T, streams * hidden] of any float type, and calls `progress` after each.
 
         `experts` is int64 [layers, T, top_k]. A row of -1 is routed and then filled in; any other row is forced.
         Dense layers leave theirs alone.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[n, hidden] -> float32 [n, vocabulary], which the caller may overwrite."""
+        """[n, streams * hidden] -> float32 [n, vocabulary], which the caller may overwrite."""
 
     def refresh(self) -> None:
         """Called after the weights were overwritten in place: renews whatever was derived from them."""

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from shards.protocol.messages import BLOCK
 
@@ -16,6 +17,11 @@ class Batch:
     starts: np.ndarray  # [S + 1]
     blocks: np.ndarray  # [S, pages]: each request's block table
     states: np.ndarray  # [S]: each request's state slot
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # [T]: their ids
+    # What layers hand to later ones beside the residual stream, each [T, ...]. "indices" is int32 [T, k]: the positions
+    # that the latest indexer chose, with -1 for none. "layer_inputs" is Gemma's [T, layers, width].
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    ropes: dict[str | None, dict[str, object]] = field(default_factory=dict)  # the reference backend's memo, by rope
     _pages: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # memo of `pages`, by ring
 
     def pages(self, ring: int) -> tuple[np.ndarray, np.ndarray]:
@@ -27,9 +33,12 @@ class Batch:
             table = self.blocks
             if ring:
                 table = self.states[:, None] * ring + np.arange(table.shape[1]) % ring
-            owners = np.repeat(np.arange(len(self.states)), np.diff(self.starts))
-            self._pages[ring] = table, table[owners, self.positions // BLOCK]
+            self._pages[ring] = table, table[self.owners(), self.positions // BLOCK]
         return self._pages[ring]
+
+    def owners(self) -> np.ndarray:
+        """[T]: each token's request."""
+        return np.repeat(np.arange(len(self.states)), np.diff(self.starts))
 
     def segments(self) -> list[tuple[slice, int]]:
         """Each request's rows, and its length once they are computed."""

@@ -9,9 +9,10 @@ from torch import Tensor
 from shards.backends.base import Backend
 from shards.backends.batch import Batch
 from shards.backends.reference import ReferenceBackend
-from shards.model.cache import Cache, PagedCache
+from shards.model.cache import PagedCache, PooledCache
 from shards.model.layer_range import LayerRange
-from shards.model.parts import feed_forward_of, router_of, routing_of
+from shards.model.parts import feed_forward_of, mixer_of, router_of, routing_of
+from shards.model.range_cache import Cache
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK
 
@@ -70,15 +71,12 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
     cache = reference.cache
     tokens = min(tokens, _capacity(cache) - steps)
     hidden = _inputs(model, tokens + steps)
-    layer_by_kind = {
-        (type(cache.layers[index]), model.config.window(index), type(feed_forward_of(layer))): index
-        for index, layer in model.layers.items()
-    }
+    layer_by_kind = {_kind(reference, index): index for index in model.layers}
     for index in layer_by_kind.values():
         # The reference is given the tuned backend's experts, since rounding may flip a near-tie.
         experts = np.full((1, tokens + steps, model.config.top_k), -1)
-        found = _layer_update(tuned, cache, index, hidden, experts, tokens)
-        expected = _layer_update(reference, cache, index, hidden, experts, tokens)
+        found = _layer_update(tuned, reference, index, hidden, experts, tokens)
+        expected = _layer_update(reference, reference, index, hidden, experts, tokens)
         _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
         _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
     if model.module.lm_head is not None:
@@ -106,7 +104,7 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
     routing = routing_of(feed_forward_of(model.layers[index]), model.config.family)
     agreed = []
     for hidden in _inputs(model, ROUTED_TOKENS).split(_capacity(cache)):  # a small cache takes several prompts
-        batch = _batch(np.arange(len(hidden)))
+        batch = _batch(model, np.arange(len(hidden)))
         found = np.full((1, len(hidden), model.config.top_k), -1)
         cache.copy_state(layers, -1, 0)
         tuned.run(layers, hidden.clone(), batch, found, lambda: None)
@@ -122,34 +120,57 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
     return float(torch.cat(agreed).sum()) / (ROUTED_TOKENS * model.config.top_k)
 
 
+def _kind(reference: ReferenceBackend, index: int) -> tuple[object, ...]:
+    layer = reference.model.layers[index]
+    block = feed_forward_of(layer)
+    modules = (mixer_of(layer), block, router_of(block))
+    return reference.cache.layouts[index].kind, reference.model.config.window(index), *map(type, modules)
+
+
 def _capacity(cache: Cache) -> int:
     """The most tokens of one request that every layer holds without wrapping around."""
-    paged = [layer for layer in cache.layers.values() if isinstance(layer, PagedCache)]
-    return min(((layer.ring or len(layer.keys)) * BLOCK for layer in paged), default=1 << 30)
+    parts = [part for layer in cache.parts.values() for part in layer.values()]
+    pages = [part.ring or len(part.keys) for part in parts if isinstance(part, PagedCache)]
+    pages += [len(part.entries) for part in parts if isinstance(part, PooledCache)]
+    return min(pages, default=1 << 26) * BLOCK
 
 
 def _inputs(model: LayerRange, count: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return (0.1 * torch.randn(count, model.config.text.hidden_size, generator=generator)).to(model.dtype)
+    width = model.streams * model.config.text.hidden_size
+    return (0.1 * torch.randn(count, width, generator=generator)).to(model.dtype)
 
 
-def _batch(positions: np.ndarray) -> Batch:
-    """One request, in the first blocks and state slot 0."""
-    blocks = np.arange(positions[-1] // BLOCK + 1)[None]
-    return Batch(positions=positions, starts=np.array([0, len(positions)]), blocks=blocks, states=np.zeros(1, int))
+def _batch(model: LayerRange, positions: np.ndarray) -> Batch:
+    """One request, in the first blocks and state slot 0, with stand-ins for what earlier layers would hand on."""
+    config = model.config
+    earlier = np.arange(positions[-1] + 1, dtype=np.int32)
+    carried = {"indices": torch.from_numpy(np.where(earlier <= positions[:, None], earlier, -1)).to(model.device)}
+    if width := config.option("hidden_size_per_layer_input"):
+        shape = (len(positions), config.num_layers, width)
+        carried["layer_inputs"] = torch.ones(shape, dtype=model.dtype, device=model.device)
+    return Batch(
+        positions=positions,
+        starts=np.array([0, len(positions)]),
+        blocks=np.arange(positions[-1] // BLOCK + 1)[None],
+        states=np.zeros(1, int),
+        tokens=positions % config.text.vocab_size,
+        carried=carried,
+    )
 
 
 def _layer_update(
-    backend: Backend, cache: Cache, index: int, hidden: Tensor, experts: np.ndarray, prompt: int
+    backend: Backend, reference: ReferenceBackend, index: int, hidden: Tensor, experts: np.ndarray, prompt: int
 ) -> Tensor:
     """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
     layers = range(index, index + 1)
     positions = np.arange(len(hidden))
     parts = []
-    cache.copy_state(layers, -1, 0)
+    reference.cache.copy_state(layers, -1, 0)
     decode_steps = [slice(row, row + 1) for row in range(prompt, len(hidden))]
     for rows in (slice(0, prompt), *decode_steps):
-        output = backend.run(layers, hidden[rows].clone(), _batch(positions[rows]), experts[:, rows], lambda: None)
+        batch = _batch(reference.model, positions[rows])
+        output = backend.run(layers, hidden[rows].clone(), batch, experts[:, rows], lambda: None)
         parts.append(output.float().cpu())
     return torch.cat(parts) - hidden
 

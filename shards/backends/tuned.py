@@ -112,6 +112,7 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
         mixer_residual, feed_forward_residual = spec.residuals
 
         cache = reference.cache.layers[index]
+        assert cache is not None
         mixer = _build_or_explain(partial(self.mixer_block, residual=mixer_residual, cache=cache), spec.mixer)
         if isinstance(mixer, Undescribed):
             self._fall_back(index, mixer, None)

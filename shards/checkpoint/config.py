@@ -1,22 +1,25 @@
 """Reads config.json into the text-only model's configuration, and refuses what cannot be served."""
 
-import copy
 import dataclasses
 import hashlib
 import json
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, get_args
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from shards.checkpoint.families import Family, family_of
+from shards.checkpoint.cuts import Cuts
+from shards.checkpoint.families import FAMILIES, Family, family_name
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.quant_config import (
     MODELOPT_FILE,
     Quantization,
     modelopt_quantization_of,
     quantization_of,
+    unserved,
 )
 from shards.checkpoint.source import Source
+from shards.checkpoint.text_config import EXPERT_COUNTS, declared, text_config
 from shards.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -39,9 +42,7 @@ ROPE_NUMBERS = (
     "rope_theta",
 )
 RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale")  # of the types in `Family.rope_types`
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-# Lapstrake acts on these in any config, so they are removed where the family's own code would ignore them.
-FAMILY_SPECIFIC = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
+KV_SHARING = ("kv_source_layers", "num_kv_shared_layers")  # the options with which a model forbids cuts
 POSITIVE_SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -57,6 +58,8 @@ IRRELEVANT = (
     "eos_token_id",
     "initializer_range",
     "max_window_layers",
+    "mtp_layer_types",
+    "mtp_layers_block_type",
     "num_mtp_layers",
     "output_router_logits",
     "pad_token_id",
@@ -70,6 +73,7 @@ IRRELEVANT = (
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     source: Source
+    name: str  # of the family
     family: Family
     text: "PreTrainedConfig"  # of the text model
     stored_dtype: str
@@ -80,12 +84,15 @@ class ModelConfig:
         fields = source.json("config.json")
         if fields.get("model_type") == "mistral" and "layer_types" in fields:
             fields["model_type"] = "ministral"  # as transformers reads it
-        family = family_of(fields.get("model_type"))
+        name = family_name(fields.get("model_type"))
+        family = FAMILIES[name]
         levels = [level for level in (fields.get("text_config"), fields) if isinstance(level, dict)]  # innermost first
         stored_dtype = _pop_dtype(levels)
         quantization = _quantization(source, family, _pop_quantization_config(levels))
         _refuse_factor_without_rope_type(levels[0])
-        config = cls(source, family, _text_config(source, family, fields), stored_dtype, quantization)
+        if quantization and levels[0].get("expert_dtype") == "fp4":
+            raise unserved("FP4 experts")
+        config = cls(source, name, family, text_config(source.model, family, fields), stored_dtype, quantization)
         config._require_served_options()
         config._require_valid_numbers()
         config._require_consistent_sizes()
@@ -95,16 +102,18 @@ class ModelConfig:
         """Also gives each of these options one spelling."""
         text = self.text
         rope_types = (*ROPE_TYPES, *self.family.rope_types)
-        if self.rope_type not in rope_types:
-            raise SetupError(
-                f"The rope type {self.rope_type!r} is not served: use a model with {', '.join(rope_types)}."
-            )
+        for rope_type in map(self._rope_type, self.ropes.values()):
+            if rope_type not in rope_types:
+                served = ", ".join(rope_types)
+                raise SetupError(f"The rope type {rope_type!r} is not served: use a model with {served}.")
         for name, values in self.family.served_values:
             found = getattr(text, name, values[0])
             if found not in values:
                 served = " or ".join(map(repr, values))
                 raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {served}.")
             setattr(text, name, values[values.index(found)])
+        if "indices" in self.carried_into(0):
+            raise SetupError("The first indexed layer in config.json shares an indexer: correct `indexer_types`.")
         if isinstance(self.num_experts, list):
             raise SetupError("`num_experts` in config.json is a list: give one number for all layers.")
         top_k = getattr(text, "num_experts_per_tok", None)
@@ -115,11 +124,12 @@ class ModelConfig:
 
     def _require_valid_numbers(self) -> None:
         for name in POSITIVE_SIZES:
-            size = getattr(self.text, name)
+            size = getattr(self.layer_config(0), name)
             if not size or size < 1:
                 raise SetupError(f"`{name}` in config.json is {size}: make it positive.")
         for name, value in self.options.items():
-            is_rope_number = name == "rope_theta" or (name in ROPE_NUMBERS and value is not None)
+            leaf = name.rpartition(".")[2]
+            is_rope_number = leaf == "rope_theta" or (leaf in ROPE_NUMBERS and value is not None)
             is_finite = isinstance(value, int | float) and math.isfinite(value)
             if (is_rope_number or isinstance(value, float)) and not is_finite:
                 raise SetupError(f"`{name}` in config.json is {value!r}: make it a finite number.")
@@ -127,20 +137,38 @@ class ModelConfig:
     def _require_consistent_sizes(self) -> None:
         """Kernels index by these without checking bounds."""
         text = self.text
-        if text.num_attention_heads % text.num_key_value_heads:
+        layers = map(self.layer_config, range(self.num_layers))
+        if any(layer.num_attention_heads % layer.num_key_value_heads for layer in layers):
             raise SetupError("`num_key_value_heads` in config.json must divide `num_attention_heads`: correct it.")
-        if self.num_experts and not 1 <= (text.num_experts_per_tok or 0) <= self.num_experts:
-            raise SetupError(f"`num_experts_per_tok` in config.json must be from 1 to {self.num_experts}: correct it.")
+        if self.num_experts and not 1 <= self.top_k <= self.num_experts:
+            raise SetupError(f"`{self._top_k_name}` in config.json must be from 1 to {self.num_experts}: correct it.")
         if getattr(text, "topk_method", None) == "group_limited_greedy":
             groups = text.n_group or 0
             kept_groups = text.topk_group or 0
             if not 1 <= kept_groups <= groups or self.num_experts % groups:
                 raise SetupError("`n_group` in config.json must divide the experts, and `topk_group` not exceed it.")
 
+    def option(self, name: str) -> Any:
+        """None where the family has no such option, whatever config.json holds."""
+        return getattr(self.text, name) if name in self._declared else None
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        return declared(self.text)
+
+    def layer_config(self, layer: int) -> "PreTrainedConfig":
+        """Differs from `text` where layers differ in their sizes."""
+        return self.text.per_layer_config[layer] if self.text.is_heterogeneous else self.text
+
     @property
-    def rope_type(self) -> str:
+    def ropes(self) -> dict[str | None, dict[str, Any]]:
+        """The parameters of each rotary embedding: by name where layers differ, and else under None."""
+        rope = self.option("rope_parameters")
+        named = {name: each for name, each in (rope or {}).items() if isinstance(each, dict)}
+        return named or ({None: rope} if rope else {})
+
+    def _rope_type(self, rope: dict[str, Any]) -> str:
         """Hunyuan's "dynamic" with an `alpha` is static NTK scaling, which transformers calls "ntk_alpha"."""
-        rope = self.text.rope_parameters
         name = rope.get("rope_type", "default")
         if name == "dynamic" and rope.get("alpha") and "ntk_alpha" in self.family.rope_types:
             return "ntk_alpha"
@@ -153,23 +181,42 @@ class ModelConfig:
     @property
     def num_experts(self) -> int:
         """0 for a dense model."""
+        block_types = self.option("layers_block_type")
+        if self.option("enable_moe_block") is False or (block_types and "moe" not in block_types):
+            return 0
         counts = [getattr(self.text, name, None) for name in EXPERT_COUNTS]
         return next(filter(None, counts), 0)
 
     @property
+    def _top_k_name(self) -> str:
+        return "top_k_experts" if "top_k_experts" in self._declared else "num_experts_per_tok"
+
+    @property
     def top_k(self) -> int:
-        return int(self.text.num_experts_per_tok) if self.num_experts else 0
+        return int(getattr(self.text, self._top_k_name) or 0) if self.num_experts else 0
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams run side by side (hyper-connections)."""
+        return self.option("hc_count") or self.option("hc_mult") or 1
 
     @property
     def options(self) -> dict[str, Any]:
         """What decides the model's output besides its weights, spelled alike whichever transformers saved it."""
-        text = self.text
-        found = {name: getattr(text, name, None) for name in _declared(text) - {*IRRELEVANT, "rope_parameters"}}
+        text = self.layer_config(0)
+        found = {name: getattr(text, name, None) for name in self._declared - {*IRRELEVANT, "rope_parameters"}}
         found["model_type"] = text.model_type
         found["head_dim"] = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | text.rope_parameters
-        found |= {name: rope.get(name) for name in ("rope_type", "truncate", *ROPE_NUMBERS)}
-        found |= {name: rope[name] for name in RARE_ROPE_OPTIONS if self.family.rope_types and name in rope}
+        for name in self.text.per_layer_attributes or ():
+            found[name] = [getattr(self.layer_config(layer), name) for layer in range(self.num_layers)]
+        for rope_name, given in self.ropes.items():
+            rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | given
+            rare = [name for name in RARE_ROPE_OPTIONS if self.family.rope_types and name in rope]
+            prefix = f"{rope_name}." if rope_name else ""
+            found |= {prefix + name: rope.get(name) for name in ("rope_type", "truncate", *ROPE_NUMBERS, *rare)}
+        if self.option("ple_layer_ids"):  # n-grams do not reach across this token
+            eos = text.eos_token_id
+            found["eos_token_id"] = eos[0] if isinstance(eos, list) else eos
         if self.family.scoring == "sparsemixer":  # the only router that uses it outside training
             found["router_jitter_noise"] = text.router_jitter_noise
         return {name: _int_if_whole(value) for name, value in found.items()}
@@ -193,16 +240,20 @@ class ModelConfig:
                 )
 
     def dtype(self, setting: str) -> str:
-        return self.stored_dtype if setting == "auto" else setting
+        dtype = self.stored_dtype if setting == "auto" else setting
+        if dtype == "float16" and not self.family.runs_in_float16:
+            raise SetupError(f"float16 is not served for {self.name}: set `dtype` to bfloat16 or float32.")
+        return dtype
 
     def max_model_len(self, setting: int | None) -> int:
         limit = int(self.text.max_position_embeddings)
-        rope = self.text.rope_parameters
-        if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):
-            limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
-        if "short_mscale" in rope and self.rope_type != "default":
-            # Past this length, PhiMoE rescales every position by the longest sequence in the batch.
-            limit = min(limit, int(rope["original_max_position_embeddings"]))
+        for rope in self.ropes.values():
+            original = rope.get("original_max_position_embeddings")
+            if rope.get("rope_type") == "yarn" and rope.get("factor") and original:
+                limit = max(limit, int(rope["factor"] * original))
+            if "short_mscale" in rope and self._rope_type(rope) != "default":
+                # Past this length, PhiMoE rescales every position by the longest sequence in the batch.
+                limit = min(limit, int(rope["original_max_position_embeddings"]))
         if setting is not None and setting > limit:
             raise SetupError(f"`max_model_len` is {setting}, but the model's context is {limit} tokens: lower it.")
         return setting or limit
@@ -215,14 +266,72 @@ class ModelConfig:
             return 0
         return getattr(self.text, "sliding_window", None) or 0
 
+    def rope_name(self, layer: int) -> str | None:
+        """Which of several rotary embeddings the layer uses. None where the model has at most one."""
+        ropes = self.ropes
+        if None in ropes or not ropes:
+            return None
+        layer_type = self.text.layer_types[layer]
+        if "compress" in ropes:  # DeepSeek V4
+            return "main" if layer_type == "sliding_attention" else "compress"
+        return layer_type
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose keys and values this one attends to: mostly itself."""
+        return self._kv_sources[layer]
+
+    @cached_property
+    def _kv_sources(self) -> list[int]:
+        sources = list(range(self.num_layers))
+        if not any(map(self.option, KV_SHARING)):
+            return sources
+        kinds = self.option("no_rope_layers") or self.text.layer_types
+        latest = {}
+        for layer, mode in enumerate(self.text.kv_sharing_modes):
+            if mode == "store":
+                latest[kinds[layer]] = layer
+            elif mode and kinds[layer] in latest:
+                sources[layer] = latest[kinds[layer]]
+            elif mode:
+                raise SetupError(f"Layer {layer} in config.json reuses keys that no earlier layer makes: correct it.")
+        return sources
+
+    @property
+    def cuts(self) -> Cuts:
+        joined = {layer for user, source in enumerate(self._kv_sources) for layer in range(source + 1, user + 1)}
+        return Cuts(self.num_layers, tuple(sorted(joined)))
+
+    def reuses_indices(self, layer: int) -> bool:
+        """Whether it attends to the positions that an earlier layer's indexer chose."""
+        types = self.option("indexer_types")
+        return bool(types) and types[layer] == "shared" and self.text.layer_types[layer] == "indexed_attention"
+
+    def carried_into(self, layer: int) -> list[str]:
+        """The tensors beside the residual stream that a hop needs in order to start at this layer."""
+        names = ["layer_inputs"] if self.option("hidden_size_per_layer_input") and layer else []
+        if self.option("indexer_types"):
+            types = self.text.layer_types
+            indexed = next((at for at in range(layer, self.num_layers) if types[at] == "indexed_attention"), None)
+            if indexed is not None and self.reuses_indices(indexed):
+                names.append("indices")
+        return names
+
 
 def count_layers(source: Source) -> int:
-    """Without importing transformers, wherever config.json states the number."""
+    return read_cuts(source).num_layers
+
+
+def read_cuts(source: Source) -> Cuts:
+    """Without importing transformers, wherever config.json states the number of layers and lets none share keys."""
     raw = source.json("config.json")
-    family_of(raw.get("model_type"))
+    family_name(raw.get("model_type"))
     text = raw.get("text_config") or raw
-    count = text.get("num_hidden_layers") if isinstance(text, dict) else None
-    return count if type(count) is int and count > 0 else ModelConfig.read(source).num_layers
+    if isinstance(text, dict) and not any(map(text.get, KV_SHARING)):
+        pattern = text.get("hybrid_override_pattern")  # a letter for each layer, which overrules the number
+        count = len(pattern) if isinstance(pattern, str) else text.get("num_hidden_layers")
+        if type(count) is int and count > 0:
+            return Cuts(count)
+    return ModelConfig.read(source).cuts
 
 
 def _pop_dtype(levels: list[dict[str, Any]]) -> str:
@@ -250,45 +359,9 @@ def _refuse_factor_without_rope_type(fields: dict[str, Any]) -> None:
 
 
 def _int_if_whole(value: object) -> object:
+    if isinstance(value, tuple):  # a default, where a file has a list
+        return list(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _text_config(source: Source, family: Family, fields: dict[str, Any]) -> "PreTrainedConfig":
-    from transformers import CONFIG_MAPPING, AutoConfig  # takes seconds, and `count_layers` does without
-
-    fields = copy.deepcopy(fields) | {"model_type": family.config_type or fields["model_type"]}
-    fields.pop("auto_map", None)  # the family's own code runs, never the checkpoint's
-    fields.pop("vision_config", None)
-    try:
-        _restore_floats(CONFIG_MAPPING[fields["model_type"]], fields)
-        whole = AutoConfig.for_model(**fields)
-        text = whole.get_text_config()
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise SetupError(f"config.json of {source.model!r} is not valid ({cause}): repair it.") from None
-    if text is not whole and fields.get("tie_word_embeddings"):
-        text.tie_word_embeddings = True
-    for name in set(FAMILY_SPECIFIC) - _declared(text) - set(text.attribute_map.values()):
-        vars(text).pop(name, None)
-    return text
-
-
-def _restore_floats(config_class: type["PreTrainedConfig"], fields: dict[str, Any]) -> None:
-    """JSON has one kind of number, but transformers takes no int for an option that is a float."""
-    for field in dataclasses.fields(config_class):
-        if type(fields.get(field.name)) is int and float in (field.type, *get_args(field.type)):
-            fields[field.name] = float(fields[field.name])
-    if "text_config" in config_class.sub_configs and isinstance(fields.get("text_config"), dict):
-        _restore_floats(config_class.sub_configs["text_config"], fields["text_config"])
-
-
-def _declared(text: "PreTrainedConfig") -> set[str]:
-    """The options that the family has, without those that every transformers config has."""
-    from transformers import PreTrainedConfig
-
-    own = {field.name for field in dataclasses.fields(text)}
-    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    return own - common
 
 
 def _quantization(source: Source, family: Family, scheme: object) -> Quantization | None:
@@ -305,9 +378,10 @@ def _quantization(source: Source, family: Family, scheme: object) -> Quantizatio
 
 def _lacks_scales(source: Source, family: Family) -> bool:
     # These import torch, which `count_layers` does without.
-    from shards.checkpoint.formats import SCALE_SUFFIXES
+    from shards.checkpoint.formats import PREQUANTIZED
     from shards.checkpoint.tensors import Checkpoint
 
     with suppress(SetupError):  # loading tells what is wrong with the files
-        return not any(key.endswith(SCALE_SUFFIXES) for key in Checkpoint(source, "read", family.skip_files).files)
+        keys = Checkpoint(source, "read", family.skip_files).files
+        return not any(format.find_scales(key, keys) for key in keys for format in PREQUANTIZED.values())
     return False

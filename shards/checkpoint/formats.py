@@ -105,6 +105,11 @@ class Fp8Weight(PrequantizedWeight):
         self.group_size = block[1] if block else shape[-1]
         super().__init__(shape, block)
 
+    @classmethod
+    def find_scales(cls, key: str, keys: Container[str]) -> str | None:
+        beside = key.removesuffix("weight") + "scale"  # DeepSeek V4's name
+        return beside if key.endswith(".weight") and beside in keys else super().find_scales(key, keys)
+
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         return self._apply_scales(codes.float(), scales)
 
@@ -212,7 +217,6 @@ class Int4Weight(OnlineQuantizedWeight):
 
 PREQUANTIZED: dict[str, type[PrequantizedWeight]] = {Fp8Weight.name: Fp8Weight, Mxfp4Weight.name: Mxfp4Weight}
 ONLINE_QUANTIZED: dict[str, type[OnlineQuantizedWeight]] = {Int8Weight.name: Int8Weight, Int4Weight.name: Int4Weight}
-SCALE_SUFFIXES = tuple(suffix for format in PREQUANTIZED.values() for suffix in format.scale_suffixes)
 
 
 def weight_name(key: str) -> str:

@@ -33,7 +33,7 @@ def quantization_of(scheme: Any) -> Quantization | None:
         raise
     except (AttributeError, TypeError, ValueError) as error:
         raise SetupError(f"`quantization_config` in config.json is not valid ({error}): repair it.") from None
-    raise _unserved(method)
+    raise unserved(method)
 
 
 def modelopt_quantization_of(fields: dict[str, Any]) -> Quantization | None:
@@ -54,17 +54,17 @@ def _compressed_tensors(scheme: dict[str, Any]) -> Quantization:
         kinds.add("with transforms")
     served = {"float8 per channel", "float8 per tensor", "float8 per block"}
     if len(blocks) != 1 or not kinds <= served:
-        raise _unserved(" ".join(["compressed-tensors", *sorted(kinds)]))
+        raise unserved(" ".join(["compressed-tensors", *sorted(kinds)]))
     return Quantization("fp8", blocks.pop())
 
 
 def _modelopt(algorithm: str) -> Quantization:
     if algorithm.strip().upper() != "FP8":  # with one `weight_scale` for each tensor
-        raise _unserved(algorithm)
+        raise unserved(algorithm)
     return Quantization("fp8")
 
 
-def _unserved(name: str) -> SetupError:
+def unserved(name: str) -> SetupError:
     return SetupError(f"The quantisation {name!r} is not served: use an unquantised, FP8 or MXFP4 checkpoint.")
 
 

@@ -68,7 +68,8 @@ class Source:
         if path is None:
             return {}
         try:
-            content = json.loads(path.read_bytes(), parse_float=_number)  # from bytes, json detects a BOM and UTF-16
+            # From bytes, json detects a BOM and UTF-16.
+            content = json.loads(path.read_bytes(), parse_float=_number, object_hook=_special_float)
         except OSError as error:
             raise SetupError(f"The file {name!r} cannot be read ({error.strerror}): check its permissions.") from None
         except (ValueError, RecursionError) as error:
@@ -84,6 +85,12 @@ class Source:
         if path is None:
             self._absent.add(name)
         return path
+
+
+def _special_float(fields: dict[str, Any]) -> object:
+    """transformers saves infinity and NaN as objects."""
+    is_float = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_float else fields
 
 
 def _number(text: str) -> int | float:

@@ -94,6 +94,7 @@ class Checkpoint:
         self.source = source
         self.strategy = strategy
         self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self.transposed: set[str] = set()  # the tensors to give with their last two axes swapped
         self._open = lru_cache(maxsize=2)(_open)  # a weight's file, and perhaps another with its scales
         indexed = read_index(source, skip_files)
         self._indexed = indexed is not None
@@ -149,7 +150,8 @@ class Checkpoint:
             raise SetupError(
                 f"The index puts {key} in {name!r}, which does not hold it: restore the file, or replace a stale index."
             )
-        return self._header(name)[key]
+        stored = self._header(name)[key]
+        return stored._replace(shape=_swapped(stored.shape)) if key in self.transposed else stored
 
     def require_shape(self, key: str, expected: Shape) -> None:
         found = self.locate(key).shape
@@ -160,7 +162,7 @@ class Checkpoint:
 
     def read(self, key: str) -> torch.Tensor:
         stored = self.locate(key)
-        return self._read_bytes(key, 0, stored.nbytes).view(stored.dtype).view(stored.shape)
+        return self._shaped(key, self._read_bytes(key, 0, stored.nbytes).view(stored.dtype), stored.shape)
 
     def slices(self, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
         """The tensor in slices of its first axis."""
@@ -171,7 +173,10 @@ class Checkpoint:
         for first in range(0, num_rows, stride):
             count = min(stride, num_rows - first)
             data = self._read_bytes(key, first * row_bytes, count * row_bytes)
-            yield slice(first, first + count), data.view(stored.dtype).view(count, *row_shape)
+            yield slice(first, first + count), self._shaped(key, data.view(stored.dtype), (count, *row_shape))
+
+    def _shaped(self, key: str, values: torch.Tensor, shape: Shape) -> torch.Tensor:
+        return values.view(_swapped(shape)).mT if key in self.transposed else values.view(shape)
 
     def _read_bytes(self, key: str, start: int, size: int) -> torch.Tensor:
         """uint8 [size], from `start` bytes into the tensor."""
@@ -189,6 +194,10 @@ class Checkpoint:
         log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
         self.strategy = "read"
         return self._read_bytes(key, start, size)
+
+
+def _swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 def _open(path: Path) -> safe_open:

@@ -56,6 +56,9 @@ def describe_layer(layer: Module, index: int, config: ModelConfig) -> LayerSpec:
     block = feed_forward_of(layer)
     routed = experts_of(block)
     experts = None if routed is None else _describe(routed, lambda: _experts(routed))
+    if not config.family.plain:
+        unknown = Undescribed(type(layer).__name__, "no kernel knows its design")
+        return LayerSpec(unknown, unknown, unknown, experts if isinstance(experts, ExpertsSpec) else None)
     return LayerSpec(
         residuals=_describe(layer, lambda: _residuals(layer, config.family), except_in=(mixer, block)),
         mixer=_describe(mixer, lambda: _mixer(layer, index, config)),
@@ -66,6 +69,8 @@ def describe_layer(layer: Module, index: int, config: ModelConfig) -> LayerSpec:
 
 def describe_head(model: Module, family: Family) -> HeadSpec | Undescribed:
     """The final norm and the output projection."""
+    if not family.plain:
+        return Undescribed("head", "no kernel knows its design")
     head = nn.ModuleDict({"norm": model.model.norm, "lm_head": model.lm_head})
     spec = _describe(head, lambda: HeadSpec("head", _norm(head.norm, family.centred_norm), _linear(head.lm_head)))
     return dataclasses.replace(spec, name="head")
@@ -143,6 +148,7 @@ def _mixer(layer: Module, index: int, config: ModelConfig) -> MixerSpec:
             return _mla(module, config)
         case KvState():
             return _attention(module, index, config)
+    raise NoKernel("it keeps no keys")
 
 
 def _attention(module: Module, index: int, config: ModelConfig) -> AttentionSpec:
@@ -261,7 +267,7 @@ def _mlp(module: Module) -> MlpSpec:
 def _experts(module: Module) -> ExpertsSpec:
     clamped = None
     if hf.has_plain_gate(module):
-        _require_silu(module.config.hidden_act)
+        _require_silu(child_of(module.config, "mlp_hidden_act", "hidden_activation", "hidden_act") or "silu")
     elif type(module).__name__ == "GptOssExperts" and module.limit > 0:
         clamped = ClampedSwiGlu(float(module.alpha), float(module.limit))
     else:

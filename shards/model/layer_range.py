@@ -12,20 +12,26 @@ from torch import Tensor, nn
 from shards.checkpoint.config import ModelConfig
 from shards.model import hf
 from shards.model.hf import Module
+from shards.model.mapped_table import MappedTable
 from shards.model.parts import (
-    EXPERT_MATRICES,
+    EMBEDDINGS,
+    FINAL_NORMS,
+    LAYER_INPUTS,
+    STREAM_MERGERS,
+    child_of,
     correction_bias_of,
     empty_shared_experts_of,
     expert_matrices_of,
+    expert_matrix_names,
     experts_of,
     feed_forward_of,
+    ngram_of,
     router_of,
 )
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 CACHE_LINE = 64  # bytes
 
@@ -58,10 +64,9 @@ class LayerRange:
     """Starts on the meta device; `allocate` gives it memory, and a load plan fills it."""
 
     def __init__(self, config: ModelConfig, span: Span, dtype: str) -> None:
-        if span.last >= config.num_layers:
-            raise SetupError(f"The range {span} ends past the last layer: end it at {config.num_layers - 1}.")
         self.config = config
-        self.span = span
+        self.span = span = config.cuts.usable(span)
+        self.streams = config.streams
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.device = torch.device("meta")
         try:
@@ -77,16 +82,33 @@ class LayerRange:
         for block in map(feed_forward_of, self.layers.values()):
             for name in empty_shared_experts_of(block):
                 setattr(block, name, NoSharedExperts(dict(getattr(block, name).named_children())))
+        self.embedding_key = next(f"model.{name}.weight" for name in EMBEDDINGS if hasattr(body, name))
         if span.first > 0:
-            body.embed_tokens = None
+            _drop(body, *EMBEDDINGS, *LAYER_INPUTS)
         if span.last < config.num_layers - 1:
-            body.norm = None
+            _drop(body, *STREAM_MERGERS, *FINAL_NORMS)
             self.module.lm_head = None
+        self.embedding: Module = child_of(body, *EMBEDDINGS)
+        self.stream_merger: Module = child_of(body, *STREAM_MERGERS)
+        self.final_norm: Module = child_of(body, *FINAL_NORMS)
+        self._map_tables()
+        # These follow from the config, so a checkpoint need not hold them.
+        self.computed = {key for key, tensor in self.module.state_dict().items() if not tensor.is_meta}
         self._keep_float32()
         self.scanned_files: set[FileVersion] = set()  # of the latest update, whose values were found finite
         self.tied = False  # whether the head and the embeddings are one tensor
         self.embedding_scale: float = getattr(config.text, "embedding_multiplier", 1.0)
         self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0)
+        self.logit_cap: float | None = config.option("final_logit_softcapping")
+
+    def _map_tables(self) -> None:
+        for ngram in filter(None, map(ngram_of, self.layers.values())):
+            hashing = ngram.ple_embedding
+            hf.compute_buffers(self.module, hashing, [name for name, _ in hashing.named_buffers()])
+            hashing.ngram_embedding = MappedTable(hashing.ngram_embedding)
+        self.tables = {  # by the key that each would have in the `state_dict`
+            f"{name}.weight": module for name, module in self.module.named_modules() if isinstance(module, MappedTable)
+        }
 
     def _keep_float32(self) -> None:
         """Routers are float32 in every family: experts' scores differ by less than half precision's rounding.
@@ -124,7 +146,7 @@ class LayerRange:
     def expert_matrices(self) -> Iterator[tuple[str, LinearSpec]]:
         """The matrices of those experts, with their key in the `state_dict`."""
         for name, experts in self.experts():
-            for leaf, linear in zip(EXPERT_MATRICES, expert_matrices_of(experts)):
+            for leaf, linear in zip(expert_matrix_names(experts), expert_matrices_of(experts)):
                 yield f"{name}.{leaf}", linear
 
     def replace(self, name: str, module: nn.Module) -> None:
@@ -140,14 +162,24 @@ class LayerRange:
         transposed = {name for name, linear in self.expert_matrices() if linear.transposed}
         tensors = {}
         for key, meta in self.tensors().items():
-            if key in transposed:  # kernels read [experts, out, in], so the family gets a transposed view of that
+            if key in self.computed:
+                tensors[key] = meta.to(device)
+            elif key in transposed:  # kernels read [experts, out, in], so the family gets a transposed view of that
                 tensors[key] = zeros(tuple(meta.mT.shape), meta.dtype, device).mT
             else:
                 tensors[key] = zeros(tuple(meta.shape), meta.dtype, device)
         if self.tied:
-            tensors[HEAD] = tensors[EMBEDDING]
+            tensors[HEAD] = tensors[self.embedding_key]
         self.module.load_state_dict(tensors, assign=True)
-        self.module.model.rotary_emb.to(device)
+        for module in self.module.modules():  # the buffers that no checkpoint holds, such as the rope's
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+
+
+def _drop(body: Module, *names: str) -> None:
+    for name in names:
+        if hasattr(body, name):
+            setattr(body, name, None)
 
 
 def _input_to_float32(router: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

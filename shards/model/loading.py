@@ -12,10 +12,11 @@ from torch import Tensor
 
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.finite import require_finite
-from shards.checkpoint.formats import PREQUANTIZED, SCALE_SUFFIXES, PrequantizedWeight, QuantizedWeight, weight_name
+from shards.checkpoint.formats import PREQUANTIZED, PrequantizedWeight, QuantizedWeight, weight_name
 from shards.checkpoint.tensors import Checkpoint, Shape
 from shards.model import hf
-from shards.model.layer_range import EMBEDDING, HEAD, FileVersion, LayerRange
+from shards.model.layer_range import HEAD, FileVersion, LayerRange
+from shards.model.mapped_table import TableSource
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("lapstrake")
@@ -54,9 +55,15 @@ class LoadPlan:
             self._keep_experts_quantized(sources)
         self.sources = {name: sources.get(name, []) for name in self._destinations()}  # by `state_dict` key
         self._require_complete()
+        self.tables = [self._table_source(name, sources) for name in model.tables]
         self._refuse_leftovers(sources)
-        has_own_head = sources[HEAD] is not sources[EMBEDDING]
+        has_own_head = sources[HEAD] is not sources[model.embedding_key]
         self._redundant_head = sources[HEAD] if model.tied and has_own_head else []
+
+    @property
+    def mapped_bytes(self) -> dict[int, int]:
+        """By layer: the size of the tables that stay on disk."""
+        return {int(name.split(".")[2]): table.nbytes for name, table in zip(self.model.tables, self.tables)}
 
     def validate(self) -> None:
         """Fetches the range's files, and checks every shape and dtype against their headers.
@@ -66,10 +73,12 @@ class LoadPlan:
         for name, destination in self._destinations().items():
             for source in self.sources[name]:
                 self._check_header(source, destination)
+        for table in self.tables:
+            table.validate()
         if self.model.device.type != "meta":
             self._check_values()
         for head in self._redundant_head:
-            self._require_equal(head.key, self.sources[EMBEDDING][0].key)
+            self._require_equal(head.key, self.sources[self.model.embedding_key][0].key)
 
     def fill(self) -> None:
         copies = self._in_file_order()
@@ -79,24 +88,42 @@ class LoadPlan:
             if time.monotonic() - logged_at > PROGRESS_SECONDS:
                 logged_at = time.monotonic()
                 log.info("Loading layers %s: %d%%", self.model.span, 100 * done // len(copies))
+        for table in self.tables:
+            table.attach()
 
     # Planning, from key names.
 
     def _map_keys(self) -> dict[str, list[SourceTensor]]:
-        target_of = hf.key_mapper(self.model.module)
+        model = self.model
+        target_of = hf.key_mapper(model.module, model.config.family.key_rules)
+        scales = {key: self._find_scales(key) for key in self.checkpoint.files if self._may_be_in_range(key)}
+        scale_keys = {found.key for found in scales.values() if found}
         sources = defaultdict(list)
-        for key in self.checkpoint.files:
-            layer = re.search(r"\blayers\.(\d+)\.", key)
-            outside_range = layer is not None and int(layer[1]) not in self.model.layers
-            if outside_range or key.endswith(SCALE_SUFFIXES):
+        for key, found in scales.items():
+            if key in scale_keys:
                 continue
             target = target_of(weight_name(key))
-            sources[target.key].append(SourceTensor(key, self._find_scales(key), target))
-        if self.model.config.text.tie_word_embeddings and not (HEAD in sources and EMBEDDING in sources):
-            tied = sources[EMBEDDING] or sources[HEAD]  # savers keep either name
+            if self._may_be_in_range(target.key):
+                sources[target.key].append(SourceTensor(key, found, target))
+        embedding = model.embedding_key
+        if model.config.text.tie_word_embeddings and not (HEAD in sources and embedding in sources):
+            tied = sources[embedding] or sources[HEAD]  # savers keep either name
             sources[HEAD] = tied
-            sources[EMBEDDING] = tied
+            sources[embedding] = tied
         return sources
+
+    def _may_be_in_range(self, key: str) -> bool:
+        layer = re.search(r"\blayers\.(\d+)\.", key)
+        return layer is None or int(layer[1]) in self.model.layers
+
+    def _table_source(self, name: str, sources: dict[str, list[SourceTensor]]) -> TableSource:
+        shards = sorted(sources.pop(name, []), key=lambda source: source.target.part)
+        missing = next((number for number, source in enumerate(shards) if source.target.part != number), None)
+        if not shards or missing is not None:
+            raise SetupError(f"The checkpoint has no tensor for shard {missing or 0} of {name}: restore it.")
+        scale = shards[0].scales or next(iter(sources[f"{name}_scale"]), None)
+        keys = [source.key for source in shards]
+        return TableSource(self.model.tables[name], self.checkpoint, keys, scale.key if scale else None)
 
     def _find_scales(self, key: str) -> Scales | None:
         """The format that config.json names is tried first, since two formats may name their scales alike."""
@@ -110,7 +137,7 @@ class LoadPlan:
     def _tie_head(self, sources: dict[str, list[SourceTensor]]) -> None:
         model = self.model
         holds_both_ends = len(model.layers) == model.config.num_layers
-        stored_once = sources[HEAD] is sources[EMBEDDING]
+        stored_once = sources[HEAD] is sources[model.embedding_key]
         model.tied = holds_both_ends and stored_once and isinstance(model.module.lm_head.weight, Tensor)
 
     def _keep_experts_quantized(self, sources: dict[str, list[SourceTensor]]) -> None:
@@ -142,7 +169,8 @@ class LoadPlan:
     def _require_complete(self) -> None:
         try:
             for name, destination in self._destinations().items():
-                if 0 not in destination.shape:  # empty tensors, as of zero shared experts, may be left out
+                optional = 0 in destination.shape or name in self.model.computed  # empty, as of zero shared experts
+                if self.sources[name] or not optional:
                     _require_filled_once(name, destination.shape[0], self.sources[name])
         except SetupError as error:
             unlisted = self.checkpoint.unlisted_key()
@@ -159,7 +187,15 @@ class LoadPlan:
     # Validation, which changes no weight.
 
     def _check_header(self, source: SourceTensor, destination: Destination) -> None:
-        dtype = self.checkpoint.locate(source.key).dtype
+        stored = self.checkpoint.locate(source.key)
+        dtype = stored.dtype
+        if source.target.transposable and len(stored.shape) == 3 and stored.shape != tuple(destination.shape):
+            self._read_transposed(source)
+        if _holds_integers(destination):
+            if dtype not in (torch.int32, torch.int64):
+                raise SetupError(f"The tensor {source.key} is {dtype}, but must hold integers: restore it.")
+            self.checkpoint.require_shape(source.key, tuple(destination.shape))
+            return
         if dtype.itemsize == 1:  # codes
             fits = source.scales is not None and self.quantization is not None
         else:
@@ -175,6 +211,11 @@ class LoadPlan:
             self.checkpoint.require_shape(source.key, _part_shape(destination, source.target))
         else:
             raise SetupError(f"The tensor {source.key} is {dtype}, which is not served: convert it.")
+
+    def _read_transposed(self, source: SourceTensor) -> None:
+        self.checkpoint.transposed.add(source.key)
+        if source.scales and len(self.checkpoint.locate(source.scales.key).shape) == 3:
+            self.checkpoint.transposed.add(source.scales.key)
 
     def _check_values(self) -> None:
         """Reads every value. An update is validated several times, so the model remembers which files passed."""
@@ -239,8 +280,17 @@ class LoadPlan:
         else:
             slices = self.checkpoint.slices(source.key)
         for rows, values in slices:
-            require_finite(source.key, values, held_as)
+            if held_as.is_floating_point:
+                require_finite(source.key, values, held_as)
+            elif source.target.key.endswith(".tid2eid"):
+                self._require_experts(source.key, values)
             yield rows, values
+
+    def _require_experts(self, key: str, ids: Tensor) -> None:
+        """Kernels index by a table of experts without checking bounds."""
+        count = self.model.config.num_experts
+        if ids.min() < 0 or ids.max() >= count:
+            raise SetupError(f"The tensor {key} names an expert beyond the model's {count}: restore it.")
 
     def _read_codes(self, source: SourceTensor, destination: Destination) -> Iterator[tuple[slice, Tensor, Tensor]]:
         assert source.scales is not None
@@ -253,33 +303,38 @@ class LoadPlan:
         return format(_part_shape(destination, source.target), self.quantization.block)
 
 
+def _holds_integers(destination: Destination) -> bool:
+    return isinstance(destination, Tensor) and not destination.is_floating_point()
+
+
 def _part(tensor: Tensor, target: hf.Target) -> Tensor:
-    if target.expert is None:
-        return tensor
-    return tensor[target.expert].chunk(target.parts)[target.part]
+    matrix = tensor if target.expert is None else tensor[target.expert]
+    return matrix if target.parts == 1 else matrix.chunk(target.parts)[target.part]
 
 
 def _part_shape(destination: Destination, target: hf.Target) -> Shape:
-    if target.expert is None:
-        return tuple(destination.shape)
-    _, rows, *rest = destination.shape
+    rows, *rest = destination.shape if target.expert is None else destination.shape[1:]
     return (rows // target.parts, *rest)
 
 
 def _require_filled_once(name: str, num_experts: int, sources: list[SourceTensor]) -> None:
-    """Requires one tensor for the whole destination, or else one for each part of each expert."""
+    """Requires one tensor for the whole destination, or else one for each part, of each expert if it has any."""
     if not sources:
         raise SetupError(f"The checkpoint has no tensor for {name}: restore it, or correct config.json.")
-    whole = any(source.target.expert is None for source in sources)
+    whole = any(source.target.expert is None and source.target.parts == 1 for source in sources)
     filled_by: dict[tuple[int | None, int] | None, str] = {}
     for key, _, target in sources:
         slot = None if whole else (target.expert, target.part)
         if slot in filled_by:
             raise SetupError(f"Both {filled_by[slot]} and {key} would fill {name}: remove one from the checkpoint.")
-        if (target.expert or 0) >= num_experts:
+        if target.expert is not None and target.expert >= num_experts:
             raise SetupError(f"The tensor {key} is beyond the model's {num_experts} experts: correct config.json.")
         filled_by[slot] = key
     if whole:
+        return
+    if sources[0].target.expert is None:
+        if len(sources) < sources[0].target.parts:
+            raise SetupError(f"The checkpoint lacks a tensor that joins {sources[0].key} in {name}: restore it.")
         return
     for expert in range(num_experts):
         if any((expert, part) not in filled_by for part in range(sources[0].target.parts)):

@@ -14,12 +14,17 @@ class Routing:
     scale: float  # ...times this
     groups: int  # experts are chosen from the best `kept_groups` of `groups`
     kept_groups: int
-    correction: Tensor | None  # [experts], added to sigmoid scores for choosing only
+    correction: Tensor | None  # [experts], added to the scores for choosing only
     sparsemixer_eps: float | None = None  # set for PhiMoE's router, to which none of the above applies
+    sqrt_softplus: bool = False  # a score is sqrt(softplus(logit)), and not a softmax
+    expert_scales: Tensor | None = None  # [experts], which multiply the final weights
+    table: Tensor | None = None  # int64 [vocabulary, top_k]: the token's id chooses the experts, and not the scores
 
     def choice_scores(self, logits: Tensor) -> Tensor:
         """What experts are ranked by, within the groups that are kept."""
         scores = logits.sigmoid() if self.sigmoid else logits
+        if self.sqrt_softplus:
+            scores = F.softplus(logits).sqrt()
         return scores if self.correction is None else scores + self.correction
 
     def weights(self, logits: Tensor, ids: Tensor) -> Tensor:
@@ -27,9 +32,14 @@ class Routing:
         logits = logits.float()
         if self.sparsemixer_eps is not None:
             return _sparsemixer_weights(logits, ids, self.sparsemixer_eps)
-        log_scores = F.logsigmoid(logits) if self.sigmoid else logits.log_softmax(-1)
+        if self.sqrt_softplus:
+            log_scores = F.softplus(logits).clamp(min=torch.finfo(logits.dtype).tiny).log() / 2
+        else:
+            log_scores = F.logsigmoid(logits) if self.sigmoid else logits.log_softmax(-1)
         chosen = log_scores.gather(-1, ids)
         weights = chosen.softmax(-1) if self.renormalise else chosen.exp()
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[ids]
         return weights * self.scale
 
 

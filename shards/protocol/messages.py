@@ -106,11 +106,12 @@ class HopReport(NamedTuple):
 class Output(NamedTuple):
     """A hop's result, and the next hop's input. Only the last hop fills `sampled` and `prompt_logprobs`, per chunk."""
 
-    hidden: np.ndarray | None  # [tokens, hidden]; uint16 holds bfloat16
+    hidden: np.ndarray | None  # [tokens, streams * hidden]; uint16 holds bfloat16
     hops: list[HopReport]
     sampled: list[list[Token]]
     prompt_logprobs: list[list[Token]]
     ready_at: float = 0.0  # wall clock
+    carried: dict[str, np.ndarray] | None = None  # what later layers need besides `hidden`, each [tokens, ...]
 
 
 class Weights(NamedTuple):
@@ -152,3 +153,4 @@ class ShardInfo:
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
+    joined: tuple[int, ...] = ()  # the model's layers at which no hop may start, since they read an earlier one's cache

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shards.model.cache import Cache
+from shards.model.range_cache import Cache, Pages, read_pages, write_pages
 from shards.protocol.messages import BLOCK
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 from shards.store.client import StoreClient
@@ -20,7 +20,7 @@ OnCache = Callable[[Callable[[], None]], None]
 
 
 class PrefixTransfers:
-    """The body of a block's entry is its experts [BLOCK, top_k], and then its cache if the layer is paged."""
+    """The body of a block's entry is its experts [BLOCK, top_k], and then the layer's paged parts."""
 
     def __init__(self, cache: Cache, client: StoreClient, top_k: int, expert_type: type[np.integer]) -> None:
         self.client = client
@@ -37,13 +37,13 @@ class PrefixTransfers:
             if job.experts is not None:
                 experts = job.experts[:, :, offset].astype(STORED_EXPERT, order="C")
                 columns.append(experts.reshape(len(job.tags), -1).view(np.uint8))
-            if not self._cache.layouts[layer].slotted:
-                columns.append(self._cache.read_pages(layer, job.run.blocks))
+            if pages := self._cache.block_pages(layer, job.run.blocks):
+                columns.append(read_pages(pages))
             for digest, tag, body in zip(job.run.digests, job.tags, np.concatenate(columns, axis=1)):
                 entries[self._key(job.scope, digest, layer, "block")] = Entry(tag, body.data)
         if snapshot := job.snapshot:
-            for layer, pages in self._snapshot_pages(job.scope, snapshot).items():
-                body = self._cache.read_pages(layer, pages).reshape(-1)
+            for layer, parts in self._snapshot_pages(job.scope, snapshot).items():
+                body = np.concatenate([read_pages(part).reshape(-1) for part in parts])
                 entries[self._key(job.scope, snapshot.digest, layer, "snapshot")] = Entry(snapshot.tag, body.data)
         self.client.write(entries)
 
@@ -88,8 +88,7 @@ class PrefixTransfers:
 
     def _write_blocks(self, blocks: list[int], bodies: dict[int, np.ndarray]) -> None:
         for layer, body in bodies.items():
-            if not self._cache.layouts[layer].slotted:
-                self._cache.write_pages(layer, blocks, body[:, self._experts_bytes :])
+            write_pages(self._cache.block_pages(layer, blocks), body[:, self._experts_bytes :])
 
     def _experts_in(self, bodies: np.ndarray) -> np.ndarray:
         """[blocks, body bytes] -> [blocks, BLOCK, top_k]"""
@@ -107,7 +106,7 @@ class PrefixTransfers:
         """Fills the snapshot's slot in all layers, or else returns False and changes nothing."""
         pages = self._snapshot_pages(scope, snapshot)
         keys = {layer: self._key(scope, snapshot.digest, layer, "snapshot") for layer in pages}
-        sizes = {key: len(pages[layer]) * self._cache.layouts[layer].page_bytes for layer, key in keys.items()}
+        sizes = {key: sum(map(_nbytes, pages[layer])) for layer, key in keys.items()}
         entries = self.client.read(sizes)
         if len(entries) < len(keys) or any(entry.tag != snapshot.tag for entry in entries.values()):
             return False
@@ -115,23 +114,28 @@ class PrefixTransfers:
         def write() -> None:
             for layer, key in keys.items():
                 body = np.frombuffer(entries[key].body, np.uint8)
-                self._cache.write_pages(layer, pages[layer], body.reshape(len(pages[layer]), -1))
+                for part in pages[layer]:
+                    data, body = np.split(body, [_nbytes(part)])
+                    write_pages(part, data.reshape(len(part[0].ids), -1))
 
         on_cache(write)
         return True
 
-    def _snapshot_pages(self, scope: Scope, snapshot: Snapshot) -> dict[int, list[int]]:
+    def _snapshot_pages(self, scope: Scope, snapshot: Snapshot) -> dict[int, list[list[Pages]]]:
         return {
-            layer: self._cache.layouts[layer].snapshot_pages(snapshot.slot, snapshot.num_blocks)
+            layer: self._cache.snapshot_pages(layer, snapshot.slot, snapshot.num_blocks)
             for layer in self._slotted_layers(scope)
         }
 
     def _slotted_layers(self, scope: Scope) -> list[int]:
-        return [layer for layer in scope.span.layers if self._cache.layouts[layer].slotted]
+        return [layer for layer in scope.span.layers if self._cache.layouts[layer].slot_bytes]
 
     def _body_bytes(self, layer: int) -> int:
-        layout = self._cache.layouts[layer]
-        return self._experts_bytes + (0 if layout.slotted else layout.page_bytes)
+        return self._experts_bytes + self._cache.layouts[layer].block_bytes
 
     def _key(self, scope: Scope, digest: bytes, layer: int, part: str) -> str:
         return key_of(scope.namespace, digest, layer, self._cache.layouts[layer].kind, part)
+
+
+def _nbytes(part: list[Pages]) -> int:
+    return sum(len(pages.ids) * pages.page_bytes for pages in part)

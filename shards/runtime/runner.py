@@ -9,8 +9,9 @@ from torch import Tensor
 
 from shards.backends.base import Backend
 from shards.backends.batch import Batch
-from shards.model.cache import Cache
-from shards.model.layer_range import LayerRange, feed_forward_of, router_of
+from shards.model.layer_range import LayerRange
+from shards.model.parts import feed_forward_of, router_of
+from shards.model.range_cache import Cache
 from shards.protocol.errors import StaleStep
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output, SequenceInit, Span, Step, Token
 from shards.runtime.history import History
@@ -41,6 +42,7 @@ class Runner:
         self.top_k = model.config.top_k
         self.last_layer = model.config.num_layers - 1
         self.expert_dtype = np.uint8 if model.config.num_experts <= 256 else np.uint16
+        self.joined = model.config.cuts.joined
         self.dense = [index for index, layer in model.layers.items() if not router_of(feed_forward_of(layer))]
 
     @torch.inference_mode()
@@ -60,16 +62,19 @@ class Runner:
         chunks = step.chunks
         holds_span = span.first <= span.last <= self.model.span.last
         has_its_input = (previous is None) == (span.first == 0)
-        if not (holds_span and has_its_input):
+        is_legal = span.first not in self.joined and span.last + 1 not in self.joined
+        if not (holds_span and has_its_input and is_legal):
             raise ValueError(f"A shard with layers {self.model.span} cannot run {step.span} at this point of a route")
 
         batch = self._pack(span, chunks)
         experts = self._forced_experts(span, chunks, batch)
         if previous is None:
-            hidden = self.backend.embed(np.array([token for chunk in chunks for token in chunk.tokens]))
+            hidden = self.backend.embed(batch.tokens)
         else:
             assert previous.hidden is not None
             hidden = _from_wire(previous.hidden)
+            for name, wire in (previous.carried or {}).items():
+                batch.carried[name] = _from_wire(wire).to(self.model.device)
         hidden = self.backend.run(span.layers, hidden, batch, experts, self._progress)
         for chunk in chunks:
             if chunk.save >= 0:
@@ -79,9 +84,11 @@ class Runner:
 
         if span.last < self.last_layer:
             wire = _to_wire(hidden)
+            carried = {name: _to_wire(batch.carried[name]) for name in self.model.config.carried_into(span.last + 1)}
+            sent = wire.nbytes + sum(each.nbytes for each in carried.values())
             seconds = time.perf_counter() - began
-            report = HopReport(span, routed, layer_seconds=seconds, head_seconds=0.0, sent_bytes=wire.nbytes)
-            return Output(wire, [*hops, report], sampled=[], prompt_logprobs=[])
+            report = HopReport(span, routed, layer_seconds=seconds, head_seconds=0.0, sent_bytes=sent)
+            return Output(wire, [*hops, report], sampled=[], prompt_logprobs=[], carried=carried)
 
         layers_done = time.perf_counter()
         starts = batch.starts.tolist()
@@ -106,7 +113,9 @@ class Runner:
         for table, sequence in zip(blocks, sequences):
             assert len(sequence.blocks) * BLOCK >= sequence.length  # kernels do not check bounds
             table[: len(sequence.blocks)] = sequence.blocks
-        return Batch(positions, starts, blocks, np.array([sequence.init.state for sequence in sequences]))
+        states = np.array([sequence.init.state for sequence in sequences])
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
+        return Batch(positions, starts, blocks, states, tokens)
 
     def _continues(self, span: Span, chunk: Chunk) -> bool:
         sequence = self.sequences.get(chunk.seq_slot)

@@ -13,10 +13,11 @@ from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
-from shards.model.cache import Cache, CacheSize, Layout, layout_of, size_cache
 from shards.model.layer_range import LayerRange
 from shards.model.loading import LoadPlan
+from shards.model.mapped_table import MappedTable
 from shards.model.quantization import swap_in_quantized_weights
+from shards.model.range_cache import Cache, CacheSize, LayerLayout, layout_of, size_cache
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
@@ -56,18 +57,22 @@ def least_bytes(model: LayerRange, options: ShardOptions) -> int:
     if options.cache_gib:
         return model.weight_bytes + int(options.cache_gib * GIB)
     max_len = model.config.max_model_len(options.max_model_len)
-    one_request = sum(layout.nbytes for layout in _layouts(model, options, max_len).values())
+    one_request = sum(layout.block_bytes + layout.slot_bytes for layout in _layouts(model, options, max_len).values())
     return model.weight_bytes + 2 * one_request  # state slots may take only half of the cache
 
 
-def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, Layout]:
+def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, LayerLayout]:
     return {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
 
 
 def _sampled_digest(module: nn.Module) -> str:
     """From evenly spread samples: enough to tell two fine-tunes apart, without a second pass over memory."""
     digest = hashlib.sha256()
-    for _, tensor in sorted(module.state_dict().items()):
+    tensors = [tensor for _, tensor in sorted(module.state_dict().items())]
+    for table in module.modules():
+        if isinstance(table, MappedTable):
+            tensors.append(table(torch.arange(DIGEST_SAMPLES) * len(table.weight) // DIGEST_SAMPLES))
+    for tensor in tensors:
         in_memory_order = tensor if tensor.is_contiguous() else tensor.mT
         flat = in_memory_order.flatten()
         stride = max(1, len(flat) // DIGEST_SAMPLES) | 1  # odd, so that the samples do not all fall in one column
@@ -179,13 +184,13 @@ class Shard:
             digests=self._digests(),
             quantization=quantization,
             dense=tuple(self.runner.dense),
+            joined=self.runner.joined,
             step_overhead=TOKENS_PER_READ[model.device.type] * sparsity,
         )
 
     def _digests(self) -> dict[int, str]:
         """By layer. The embeddings count as layer -1 and the head as -2."""
-        whole = self.model.module
-        modules = self.model.layers | {-1: whole.model.embed_tokens, -2: whole.lm_head}
+        modules = self.model.layers | {-1: self.model.embedding, -2: self.model.module.lm_head}
         return {index: _sampled_digest(module) for index, module in modules.items() if module is not None}
 
     def check_weights(self, weights: Weights) -> LoadPlan:

@@ -29,6 +29,7 @@ from shards.model.spec import (
     MlaSpec,
     MoeSpec,
     ResidualSpec,
+    RopeSpec,
 )
 
 Array = np.ndarray
@@ -47,8 +48,8 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
     def __init__(self, reference: ReferenceBackend, threads: int) -> None:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
-        self.embed_tokens = reference.body.embed_tokens
-        rope = rope_of(reference.model.module)
+        self.embed_tokens = reference.model.embedding
+        rope = rope_of(reference.model.module) or RopeSpec(torch.zeros(1), 1.0)
         self.inv_freq = floats(rope.inv_freq)
         self.rope_scale = np.float32(rope.scale)
         super().__init__(reference)
@@ -58,7 +59,8 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
         self.build()
 
     def embed(self, tokens: Array) -> Tensor:
-        return self.embed_tokens(torch.from_numpy(tokens)).float() * self.model.embedding_scale
+        embedded = self.embed_tokens(torch.from_numpy(tokens)).float() * self.model.embedding_scale
+        return embedded if self.model.streams == 1 else embedded.repeat(1, self.model.streams)
 
     def run(self, layers: range, hidden: Tensor, batch: Batch, experts: Array, progress: Callable[[], None]) -> Tensor:
         x = floats(hidden)

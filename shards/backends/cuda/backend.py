@@ -32,6 +32,7 @@ from shards.model.spec import (
     MlaSpec,
     MoeSpec,
     ResidualSpec,
+    RopeSpec,
 )
 
 
@@ -75,8 +76,9 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         self.capturable = True  # transformers' code synchronises with the host, and knows nothing of padding
         super().__init__(reference)
         torch.cuda.empty_cache()  # fusing matrices freed their parts, and cuBLAS and Triton allocate outside torch
-        self.rope = rope_of(self.model.module)
-        like = self.rope.inv_freq.new_empty((0, self.model.config.text.hidden_size), dtype=self.model.dtype)
+        self.rope = rope_of(self.model.module) or RopeSpec(torch.zeros(1, device=self.model.device), 1.0)
+        width = self.model.streams * self.model.config.text.hidden_size
+        like = self.rope.inv_freq.new_empty((0, width), dtype=self.model.dtype)
         self.inputs = InputBuffers(self.geometries, like, padded=self.capturable)
         self.graphs = GraphCache(enabled=like.is_cuda and self.capturable)
 

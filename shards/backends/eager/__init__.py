@@ -1,0 +1,1 @@
+"""Plain torch that lets transformers' mixers run on a packed batch, over the paged cache."""
