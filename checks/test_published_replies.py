@@ -10,19 +10,17 @@ import pytest
 from router.text.replies.formats import ReplyFormat
 from tests.conversations import prompt_of, vocabulary_for
 from tests.dialects import byte_tokenizer, parse
-from tests.turns import ASK, FORCED_TURNS, TOOLS, TURNS, model_of, write
+from tests.turns import ASK, FORCED_TURNS, RICH, TOOLS, TURNS, containers_as_json, model_of, write
 
 TEMPLATES = Path(__file__).parents[2] / "shared/data/published/templates"
 pytestmark = pytest.mark.skipif(not TEMPLATES.is_dir(), reason=f"{TEMPLATES} is missing")
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 each_vocabulary = pytest.mark.parametrize("has_tokens", [True, False], ids=["tokens", "text"])
 
-GEMMA = "google-gemma-4-31B-it"  # its family is not served, and its format not known
 HY3 = "tencent-Hy3-abridged"  # writes no answers
-GRANITE_3 = "ibm-granite-granite-3.3-2B-Instruct"  # writes no calls
-NOT_SERVED = {GEMMA, "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "deepseek-ai-DeepSeek-V3.2"}
-READ = [name for name in NAMES if name not in (GEMMA, HY3)]
-FORCED = [name for name in READ if name not in (*NOT_SERVED, GRANITE_3)]
+WRITE_NO_CALLS = ("ibm-granite-granite-3.3-2B-Instruct", "trl-lfm2")
+READ = [name for name in NAMES if name not in (HY3, "trl-lfm2")]  # only its vocabulary shows LFM2's first format
+FORCED = [name for name in READ if name not in WRITE_NO_CALLS]
 
 
 def _harmony(reply):
@@ -30,15 +28,24 @@ def _harmony(reply):
     return re.sub(header, r"<|channel|>commentary \1 <|constrain|>json", reply)
 
 
-def _containers_as_json(reply):
+def _python_as_json(reply):
     return re.sub(r"(?m)^[\[{].*", lambda line: json.dumps(ast.literal_eval(line.group())), reply)
+
+
+def _keywords_as_json(reply):
+    for key in ("crew", "extras"):
+        reply = reply.replace(f"{key}={RICH[1][key]}", f"{key}={json.dumps(RICH[1][key])}")
+    return reply
 
 
 # These show a past call in one way, and a grammar forces another that the model knows too.
 RESPELL = {
     "openai-gpt-oss-120b": _harmony,
     "trl-gptoss": _harmony,
-    "minja-Qwen3-Coder-30B": _containers_as_json,
+    "google-gemma-4-31B-it": lambda reply: reply.replace(":None", ":null"),
+    "LFM2.5-8B-A1B": _keywords_as_json,
+    "MiniMax-M3": containers_as_json,
+    "minja-Qwen3-Coder-30B": _python_as_json,
     "meta-llama-Llama-3.1-8B-Instruct": lambda reply: "<|python_tag|>" + reply,
     "mistralai-Mistral-Nemo-Instruct-2407": lambda reply: re.sub(r', "id": "\w+"', "", reply),
 }
@@ -55,7 +62,7 @@ def test_a_turn_is_read_back(name, has_tokens):
     assert model.format.calls_tools
     assert write(model.source, "answer").turn == TURNS["answer"]
     for case, turn in TURNS.items():
-        assert write(model.source, case).turn.calls[:1] == (() if name == GRANITE_3 else turn.calls[:1])
+        assert bool(write(model.source, case).turn.calls) == (bool(turn.calls) and name not in WRITE_NO_CALLS)
         model.check_reading(case)
 
 
@@ -66,7 +73,7 @@ def test_a_grammar_admits_the_templates_calls(name, has_tokens):
         model_of(source_of(name), has_tokens).check_forcing(case, RESPELL.get(name, str))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != GEMMA])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_routers_prompt_leaves_the_parser_in_the_right_state(name):
     vocabulary = vocabulary_for(source_of(name))
     prompt = prompt_of(vocabulary, [ASK | {"content": "What is <think>"}], tools=TOOLS)

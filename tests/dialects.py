@@ -135,9 +135,42 @@ def granite():
 
 def parse(parser, pieces, cut_off=False):
     """(reasoning, content, calls)"""
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(cut_off)
+    deltas = deltas_of(parser, pieces, cut_off)
+    if any(delta.call_name for delta in deltas):
+        streamed_calls(deltas)
+    return summary(deltas)
+
+
+def summary(deltas):
     calls = [(delta.call.name, json.loads(delta.call.arguments)) for delta in deltas if delta.call]
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
+
+
+def streamed_calls(deltas):
+    """(name, arguments, whether it ended well) as a client would collect them. Checks the order of the deltas."""
+    calls = []
+    name = None
+    for delta in deltas:
+        assert sum(map(bool, delta)) == 1
+        assert (name is not None) == bool(delta.arguments or delta.call or delta.call_broke)
+        if delta.call_name:
+            name, arguments = delta.call_name, ""
+        elif delta.arguments:
+            arguments += delta.arguments
+        elif name:
+            if delta.call:
+                assert delta.call == (name, arguments)
+            else:
+                with pytest.raises(ValueError):
+                    json.loads(arguments)
+            calls.append((name, arguments, bool(delta.call)))
+            name = None
+    assert name is None
+    return calls
+
+
+def deltas_of(parser, pieces, cut_off=False):
+    return [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(cut_off)
 
 
 def detokenise(tokenizer, format, tokens):

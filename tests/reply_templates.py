@@ -55,6 +55,31 @@ def hy3(suffix):
     return source.replace("#", suffix)
 
 
+def dsml(section):
+    argument = '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">' + VALUE
+    call = '<｜DSML｜invoke name="{{ f.name }}">\n' + each_argument(argument + "</｜DSML｜parameter>\n")
+    return template(DEEPSEEK, call + "</｜DSML｜invoke>\n", (f"\n\n<｜DSML｜{section}>\n", f"</｜DSML｜{section}>"))
+
+
+GEMMA_VALUE = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    "{% for k, w in v | dictsort %}{{ k }}:{{ value(w) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is iterable %}[{% for w in v %}{{ value(w) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+ELEMENTS = (
+    "{% macro value(v) %}{% if v is mapping %}{% for k, w in v.items() %}{{ element(k, w) }}{% endfor %}"
+    "{% elif v is iterable and v is not string %}{% for w in v %}{{ element('item', w) }}{% endfor %}"
+    "{% else %}" + VALUE + "{% endif %}{% endmacro %}"
+    "{% macro element(k, v) %}#<{{ k }}>{{ value(v) }}#</{{ k }}>{% endmacro %}"
+)
+MINIMAX_M3 = ELEMENTS + template(
+    ("]~b]ai\n", "[e~["),
+    '#<invoke name="{{ f.name }}">{{ value(f.arguments) }}#</invoke>\n',
+    section=("#<tool_call>\n", "#</tool_call>"),
+    thought="<mm:think>{{ m.reasoning }}</mm:think>",
+)
+
 # By the format's name, and what sets a variant apart.
 TEMPLATES = {
     "qwen": template(CHATML, f"<tool_call>\n{OBJECT}\n</tool_call>", between="\n"),
@@ -102,17 +127,23 @@ TEMPLATES = {
     "deepseek-v3.1": template(
         DEEPSEEK, "<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>" + JSON + "<｜tool▁call▁end｜>", DEEPSEEK_SECTION
     ),
-    "deepseek-v3.2": template(
-        DEEPSEEK,
-        '<｜DSML｜invoke name="{{ f.name }}">\n'
-        + each_argument(
-            '<｜DSML｜parameter name="{{ k }}" string="{{ (v is string) | tojson }}">'
-            + VALUE
-            + "</｜DSML｜parameter>\n"
-        )
-        + "</｜DSML｜invoke>\n",
-        section=("\n\n<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
+    "deepseek-v3.2": dsml("function_calls"),
+    "deepseek-v4": dsml("tool_calls"),
+    "gemma-4": GEMMA_VALUE
+    + template(
+        ("<|turn>model\n", "{{ '<|tool_response>' if m.tool_calls else '<turn|>' }}"),
+        "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>",
+        thought="<|channel>thought\n{{ m.reasoning }}\n<channel|>",
     ),
+    "lfm-2": template(
+        CHATML,
+        "{{ f.name }}("
+        + each_argument("{{ k }}={{ v | tojson if v is iterable else v }}{{ ', ' if not loop.last }}")
+        + ")",
+        section=("<|tool_call_start|>[", "]<|tool_call_end|>"),
+        between=", ",
+    ),
+    "minimax-m3": MINIMAX_M3.replace("#", "]<]minimax[>["),
     "kimi-k2": template(
         ("assistant<|im_middle|>", "<|im_end|>"),
         "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>" + JSON + "<|tool_call_end|>",

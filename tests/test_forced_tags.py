@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from router.text.replies.grammar import Grammars
+from tests.cases import sample
 from tests.conversations import tool
 from tests.dialects import detokenise, granite, parse
 from tests.reply_templates import TEMPLATES
@@ -13,6 +14,7 @@ from tests.test_grammar import accepts, walk
 from tests.turns import model_of, write
 
 each_format = pytest.mark.parametrize("name", ["qwen-xml", "glm 4.5", "glm 4.7", "minimax", "hy3"])
+NEWER = ["deepseek-v4", "minimax-m3", "gemma-4", "lfm-2"]
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}
 DEFINITIONS = {"short": SHORT, "pair": {"type": "array", "items": {"$ref": "#/$defs/short"}, "maxItems": 2}}
 IN_TAGS = {
@@ -72,6 +74,17 @@ def test_arguments_in_tags_fit_their_schema(name, has_tokens):
 def test_what_tags_cannot_enforce_is_forced_as_json(name, schema):
     for text, _ in walks(name, schema, 3):
         assert model_of(TEMPLATES[name], True).format.spelling.tags.before_key not in text
+
+
+@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("has_tokens", sample([True, False], [True]))
+def test_other_notations_fit_their_schema(name, has_tokens):
+    row = {"type": "object", "properties": {"b": SHORT, "a": {"type": "null"}}, "additionalProperties": False}
+    nested = {"rows": {"type": "array", "items": row, "minItems": 1, "maxItems": 2}}
+    for text, _ in walks(name, schema_of(IN_TAGS | nested, required=["rows", "short"]), 6, has_tokens):
+        assert '"short":' not in text
+    for schema in ({"x": {"type": "string", "pattern": "^[a-c]{2}$"}}, {"x": SHORT, "a b": SHORT}):
+        assert list(walks(name, schema_of(schema, required=["x"]), 2, has_tokens))
 
 
 def test_a_forced_value_may_hold_markup_but_not_its_own_end():

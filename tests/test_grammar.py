@@ -246,13 +246,13 @@ def required(**function):
 @pytest.mark.parametrize(
     "request_, param",
     [
-        (dict(schema={"type": "array", "uniqueItems": True}), "response_format"),
+        (dict(schema={"type": "array", "contains": {"const": 1}}), "response_format"),
         (dict(schema={"not": {"type": "null"}, "x-guidance": {"lenient": True}}), "response_format"),
         (dict(schema={"oneOf": [{"type": "number"}, {"type": "integer"}]}), "response_format"),
         (dict(schema={"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
         (dict(schema={"$ref": "#/$defs/missing"}), "response_format"),
         (dict(schema={"const": float("nan")}), "response_format"),
-        (required(parameters={"properties": {"a": {"type": "string", "format": "knot"}}}), "tools"),
+        (required(parameters={"properties": {"a": {"type": "string", "pattern": "(?=a)"}}}), "tools"),
         (required(parameters={"type": "string"}), "tools"),
         (required(name='a"b'), "tools"),
         (dict(tools=[{"type": "web_search"}], tool_choice="required"), "tools"),

@@ -8,7 +8,7 @@ import pytest
 
 from tests.dialects import parse
 from tests.reply_templates import TEMPLATES
-from tests.turns import FORCED_TURNS, TOOLS, TURNS, model_of, write
+from tests.turns import FORCED_TURNS, TOOLS, TURNS, containers_as_json, model_of, write
 
 each_template = pytest.mark.parametrize("name", TEMPLATES)
 each_vocabulary = pytest.mark.parametrize("has_tokens", [True, False], ids=["tokens", "text"])
@@ -26,11 +26,11 @@ def test_a_turn_is_read_back(name, has_tokens):
         model.check_reading(case)
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "deepseek-v3.2"])  # forced as JSON
+@each_template
 @each_vocabulary
 def test_a_grammar_admits_the_formats_own_calls(name, has_tokens):
     for case in FORCED_TURNS:
-        model_of(TEMPLATES[name], has_tokens).check_forcing(case)
+        model_of(TEMPLATES[name], has_tokens).check_forcing(case, containers_as_json)
 
 
 @each_template
@@ -61,7 +61,7 @@ def test_the_cuts_do_not_matter(name, rounds=30):
         cuts = [0, *sorted(draw.randrange(len(text) + 1) for _ in range(8)), len(text)]
         forced = draw.random() < 0.2
         blocking, *streamed = (
-            parse(format.parser(turns[0].prompt, TOOLS, forced), pieces, cut_off)
+            parse(format.parser(turns[0].prompt, TOOLS, forced, stream_calls=pieces != [text]), pieces, cut_off)
             for pieces in ([text], text, [text[start:end] for start, end in pairwise(cuts)])
         )
         assert streamed == [blocking, blocking], text
@@ -75,7 +75,7 @@ def test_a_limit_never_leaves_a_call_short_of_arguments(name, forced):
     for case in ("two calls", "markup in a string"):
         prompt, reply, _, turn = write(source, case)
         for end in range(len(reply)):
-            _, _, calls = parse(format.parser(prompt, TOOLS, forced), [reply[:end]], cut_off=True)
+            _, _, calls = parse(format.parser(prompt, TOOLS, forced, stream_calls=True), [reply[:end]], cut_off=True)
             assert calls == list(turn.calls[: len(calls)]), reply[:end]
 
 
@@ -84,7 +84,7 @@ def test_one_tag_lost_or_doubled_gives_the_call_that_was_meant_or_none(name):
     source = TEMPLATES[name]
     format = model_of(source, True).format
     prompt, reply, _, turn = write(source, "reasoning, text and two calls")
-    for tag in re.finditer(r"<[^<>\s][^<>\n]*>\n?|\[(?:TOOL_CALLS|ARGS)\]", reply):
+    for tag in re.finditer(r"(?:\]<\]minimax\[>\[)?<[^<>\s][^<>\n]*>\n?|\[(?:TOOL_CALLS|ARGS)\]", reply):
         for slip in ("", tag.group() * 2):
             text = reply[: tag.start()] + slip + reply[tag.end() :]
             _, _, calls = parse(format.parser(prompt, TOOLS), [text])

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+from router.text.replies.markup import MINIMAX_PREFIX
 from router.text.replies.parameters import Parameters
 from router.text.replies.scanner import REACH, Scanner
 from router.text.replies.values import dumps
 from tests.conversations import tool
-from tests.dialects import parse
+from tests.dialects import deltas_of, parse, streamed_calls, summary
 from tests.reply_templates import TEMPLATES
 from tests.turns import model_of
 
@@ -26,13 +27,15 @@ def xml(body):
     return f"<tool_call>\n<function=note>\n{body}</function>\n</tool_call>"
 
 
-def parser(name, prompt=""):
-    return model_of(TEMPLATES[name], True).format.parser(prompt, TOOLS)
+def parser(name, prompt="", stream_calls=False):
+    return model_of(TEMPLATES[name], True).format.parser(prompt, TOOLS, stream_calls=stream_calls)
 
 
 def read(name, text, prompt="", cut_off=False):
-    blocking, streamed = (parse(parser(name, prompt), pieces, cut_off) for pieces in ([text], text))
-    assert streamed == blocking
+    blocking = parse(parser(name, prompt), [text], cut_off)
+    streamed = deltas_of(parser(name, prompt, stream_calls=True), text, cut_off)
+    assert summary(streamed) == blocking
+    assert not blocking[2] or all(is_whole for _, _, is_whole in streamed_calls(streamed))
     return blocking
 
 
@@ -68,13 +71,19 @@ class TestACallInAThought:
         ("mistral-v13", 'note[ARGS]{"path": "a"}'),
         ("llama", '{"name": "note", "parameters": {"path": "a"}}'),
         ("llama", '{"type": "function", "name": "note", "parameters": {"path": "a"}}'),
+        ("lfm-2", "[note(path='a')]"),
         # No closing marker, or too much of one.
         ("qwen", f"<tool_call>{JSON}"),
         ("qwen", f"<tool_call>{JSON}}}</tool_call></tool_call>"),
         ("qwen-xml", xml("<parameter=path>\na\n")),
         ("qwen-xml", f"<tool_call>\n<function=note>\n{PATH}</tool_call>"),
         ("glm 4.7", "<tool_call>note<arg_key>path</arg_key><arg_value>a</tool_call>"),
+        ("gemma-4", '<|tool_call>call:note{path:<|"|>a<|"|>}'),
+        ("lfm-2", "<|tool_call_start|>note(path='a')<|tool_call_end|>"),
         # Another form than the template's.
+        ("gemma-4", '<|turn>model\n<|tool_call>call:note{ "path": "a", }<tool_call|>'),
+        ("lfm-2", f"<|tool_call_start|>[{JSON}]<|tool_call_end|>"),
+        ("deepseek-v4", '<｜DSML｜function_calls><｜DSML｜invoke name="note">{"path": "a"}</｜DSML｜invoke>'),
         ("qwen", '<tool_call>{"name": "functions.note", "arguments": "{\\"path\\": \\"a\\"}"}</tool_call>'),
         ("qwen-xml", QWEN),
         (
@@ -128,7 +137,16 @@ def test_markup_in_a_string_is_the_strings_own(value):
         ("llama", '{"name": "note", "colour": "red"}'),
         ("llama", '{"name": "wipe", "parameters": {}} would wipe it.'),
         ("glm 4.7", "note that the tide is low"),
+        ("lfm-2", "[wipe()] would wipe it."),
         # More than one reading.
+        ("lfm-2", "<|tool_call_start|>[note('a')]<|tool_call_end|>"),
+        ("lfm-2", "<|tool_call_start|>[note(path=open('a').read())]<|tool_call_end|>"),
+        ("lfm-2", "<|tool_call_start|>[note(path='a'), text='b')]<|tool_call_end|>"),
+        ("lfm-2", "<|tool_call_start|>[note(path='\\ud800')]<|tool_call_end|>"),
+        ("gemma-4", '<|tool_call>call:note{path:<|"|>a,text:<|"|>b<|"|>}<tool_call|>'),
+        ("gemma-4", "<|tool_call>call:note{id:1,id:2}<tool_call|>"),
+        ("gemma-4", "<|tool_call>call:note{id:" + "[" * 2000),
+        ("minimax-m3", '#<tool_call>#<invoke name="note">#<path>a#</text>#</invoke>'.replace("#", MINIMAX_PREFIX)),
         ("qwen", '<tool_call>{"name": "note", "arguments": {"path": "a"}, "text": "b"}</tool_call>'),
         ("qwen", '<tool_call>{"name": "note", "arguments": {"path": "a", "path": "b"}}</tool_call>'),
         ("qwen", '<tool_call>{"name": "note", "arguments": {"text": "<tool_call>{"name": "wipe"}</tool_call>"}}'),
@@ -145,11 +163,27 @@ def test_what_is_in_doubt_is_text(name, text):
     assert read(name, text) == ("", text, [])
 
 
+@pytest.mark.parametrize("value", ["a'b\"c\\d\n\t", "\x00\x85\u2028\U000e0001", [{"a": None}, True, -1e-07, []]])
+def test_pythons_values_are_read_as_python_prints_them(value):
+    text = f"<|tool_call_start|>[note(more={value!r})]<|tool_call_end|>"
+    assert read("lfm-2", text) == ("", "", [("note", {"more": value})])
+
+
+def test_the_schema_gives_nested_elements_their_types():
+    row = {"type": "object", "properties": {"item": {"type": "string"}, "tags": {"type": "array"}}}
+    schema = {"properties": {"rows": {"type": "array", "items": {"$ref": "#/$defs/row"}}}, "$defs": {"row": row}}
+    body = "#<rows>#<item>#<item>12#</item>#<tags>#</tags>#</item>\n#<item>#</item>#</rows>"
+    text = f'#<tool_call>\n#<invoke name="note">{body}#</invoke>\n#</tool_call>'.replace("#", MINIMAX_PREFIX)
+    reply = model_of(TEMPLATES["minimax-m3"], True).format.parser("", [tool("note", parameters=schema)])
+    assert parse(reply, text) == ("", "", [("note", {"rows": [{"item": "12", "tags": []}, {}]})])
+
+
 @pytest.mark.parametrize("number", ["9007199254740993", "0.10000000000000001", "1e400", "9" * 5000], ids=len)
 def test_numbers_keep_their_digits(number):
     for name, text in [
         ("qwen", f'<tool_call>{{"name": "note", "arguments": {{"id": {number}}}}}</tool_call>'),
         ("qwen-xml", xml(f"<parameter=id>\n{number}\n</parameter>\n")),
+        ("gemma-4", f"<|tool_call>call:note{{id:{number}}}<tool_call|>"),
     ]:
         reply = parser(name)
         (delta,) = reply.feed(text) + reply.finish()
@@ -207,7 +241,7 @@ def test_no_text_is_kept_to_be_searched_again(name, monkeypatch):
     value = head + (tags.before_key + "text" + tags.after_key if tags else '{"text": "')
     for opening in ("", format.thought.open, head, value):
         for filler in (" ", "a", "<", "{", head):
-            reply = parser(name)
+            reply = parser(name, stream_calls=True)
             for piece in [opening] + [(filler * 256)[:256]] * 8:
                 reply.feed(piece)
     assert max(held) <= REACH + 256

@@ -12,7 +12,7 @@ from jinja2.exceptions import SecurityError, TemplateError
 from router.text.replies.formats import ReplyFormat
 from router.text.replies.grammar import Grammars
 from tests.conversations import prompt_of, tool, vocabulary_for
-from tests.dialects import byte_tokenizer, detokenise, parse
+from tests.dialects import byte_tokenizer, deltas_of, detokenise, streamed_calls, summary
 
 BERTH = {
     "type": "object",
@@ -80,10 +80,11 @@ ASK = {"role": "user", "content": "Moor us."}
 TOKEN = re.compile(
     r"<\|(?:role|message)_sep\|>\n+|<[|｜][^<>\s]+[|｜]>|\[/?[A-Z_]{4,}\]|\[e~\[|</s>"
     r"|</?(?:think|(?:minimax:)?tool_calls?|tool_sep|arg_key|arg_value|TOOLCALL)(?::\w+)?>"
+    r"|<\|(?:turn|channel|tool_call)>|<(?:channel|tool_call)\|>|\]<\]minimax\[>\[|</?mm:think>|｜DSML｜"
 )
 END_OF_TURN = re.compile(
     r"<\|(?:im_end|end_of_text|eot_id|call|calls|return)\|>|<｜end▁of▁sentence｜>|<｜hy_eos[:\w]*｜>|\[e~\[|</s>"
-    r"|<\|message_sep\|>\n\n\Z"
+    r"|<turn\|>|<\|tool_response>|</assistant>|<\|role_end\|>|<\|message_sep\|>\n\n\Z"
 )
 
 
@@ -140,7 +141,7 @@ def write(source, case):
         assert "single" in str(error)
         whole = _render(source, [ASK, _message(source, turn._replace(calls=turn.calls[:1]))], False)
     if not whole.startswith(prompt):  # only the prompt has a thought, or has an empty one
-        prompt = prompt[: prompt.rindex("<think")]
+        prompt = prompt[: max(prompt.rfind(opening) for opening in ("<think", "<|channel>"))]
     if whole.startswith(prompt + "</think>") and not prompt.endswith("<think>"):  # as with thinking turned off
         prompt += "</think>"
     assert whole.startswith(prompt)
@@ -150,9 +151,22 @@ def write(source, case):
     shown = Turn(
         reasoning=turn.reasoning if turn.reasoning in reply else "",
         text=turn.text if turn.text in reply else "",
-        calls=tuple(call for call in turn.calls if call[0] in reply),
+        calls=tuple((name, _as_shown(arguments, reply)) for name, arguments in turn.calls if name in reply),
     )
     return Written(prompt, reply, end.group() if end else "", shown)
+
+
+def _as_shown(arguments, reply):
+    """MiniMax M3's template leaves out an argument that is null."""
+    return {key: value for key, value in arguments.items() if value is not None or key in reply}
+
+
+def containers_as_json(reply):
+    """MiniMax M3 writes lists and objects as elements, and its grammar forces JSON for them."""
+    for key in ("crew", "extras"):
+        inside = rf"(?<=\[<{key}>).*(?=\]<\]minimax\[>\[</{key}>)"
+        reply = re.sub(inside, json.dumps(RICH[1][key]), reply)
+    return reply
 
 
 class Model:
@@ -191,12 +205,14 @@ class Model:
     def _check(self, prompt, reply, turn, forced):
         draw = random.Random(0)
         cuts = [0, *sorted(draw.randrange(len(reply) + 1) for _ in range(len(reply) // 4)), len(reply)]
-        cuttings = [[reply], reply, [reply[start:end] for start, end in pairwise(cuts)]]
-        blocking, *streamed = (parse(self.format.parser(prompt[-200:], TOOLS, forced), each) for each in cuttings)
-        reasoning, text, calls = blocking
+        blocking = deltas_of(self.format.parser(prompt[-200:], TOOLS, forced), [reply])
+        reasoning, text, calls = summary(blocking)
         assert (reasoning, text.strip()) == (turn.reasoning, turn.text)
-        assert json.dumps(calls) == json.dumps(turn.calls)  # in Python, True equals 1
-        assert streamed == [blocking, blocking]
+        assert json.dumps(calls, sort_keys=True) == json.dumps(turn.calls, sort_keys=True)  # in Python, True equals 1
+        for pieces in (reply, [reply[start:end] for start, end in pairwise(cuts)]):
+            streamed = deltas_of(self.format.parser(prompt[-200:], TOOLS, forced, stream_calls=True), pieces)
+            assert summary(streamed) == (reasoning, text, calls)
+            assert streamed_calls(streamed) == [(*delta.call, True) for delta in blocking if delta.call]
 
 
 model_of = cache(Model)

@@ -10,6 +10,7 @@ from router.text.prompts.control import ControlTokens
 from router.text.prompts.effort import ReasoningEfforts, read_effort
 from router.text.prompts.rendering import render
 from router.text.prompts.template import Template
+from router.text.tools import as_function
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,6 +36,7 @@ class ChatFormat:
     def prompt(self, messages: list[Json], tools: list[Json] | None, options: ChatOptions) -> str:
         """The rendered prompt. It holds `control.MARK` inside each spelling of a control token that must stay text."""
         variables = options.variables
+        tools = [as_function(tool) for tool in tools] if tools else tools
         effort = read_effort(options.reasoning_effort)
         if self._control:
             try:

@@ -4,6 +4,7 @@ import json
 
 from router.errors import RequestError
 from router.json_types import Json, JsonValue
+from router.text.tools import INPUT
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # The types of content part that hold text, and the key that holds it.
@@ -59,6 +60,9 @@ def _text(content: str | list[Json], param: str) -> str:
 
 def _call(call: JsonValue, param: str) -> Json:
     """A past tool call. Its arguments come out twice: as `arguments_text`, and as `arguments` if a JSON object."""
+    if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):
+        arguments = {INPUT: custom.get("input") or ""}
+        call = {"id": call.get("id"), "function": {"name": custom.get("name"), "arguments": arguments}}
     if isinstance(call, dict) and "function" not in call:  # the name and the arguments stand in the call itself
         call = {"id": call.get("id"), "function": {key: call.get(key) for key in ("name", "arguments")}}
     function = call["function"] if isinstance(call, dict) else None
@@ -69,8 +73,8 @@ def _call(call: JsonValue, param: str) -> Json:
     if text.strip() in ("", "null"):
         text = "{}"
     try:
-        arguments = json.loads(text)
+        parsed = json.loads(text)
     except (ValueError, RecursionError):  # such as a call that `max_tokens` cut off
-        arguments = None
-    function = function | {"arguments": arguments if isinstance(arguments, dict) else None}
+        parsed = None
+    function = function | {"arguments": parsed if isinstance(parsed, dict) else None}
     return call | {"type": "function", "function": function, "arguments_text": text}

@@ -1,12 +1,15 @@
 """Makes tool calls of the finished text of a call. An empty list means that the text is malformed."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 import regex
 
 from router.json_types import Json, JsonValue
 from router.text.replies.parameters import Parameters
+from router.text.replies.schemas import restate
 from router.text.replies.values import dumps, loads
+from router.text.tools import as_function, is_custom, name_of
 
 _PLAIN_NAME = regex.compile(r"[\w.:/-]{1,128}")
 _ENVELOPE_KEYS = {"name", "arguments", "parameters", "id", "type"}
@@ -14,7 +17,7 @@ _ENVELOPE_KEYS = {"name", "arguments", "parameters", "id", "type"}
 
 class ToolCall(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object; from a reply parser, the text itself for a custom tool
 
 
 class Part(NamedTuple):
@@ -27,14 +30,33 @@ class Part(NamedTuple):
     otherwise: Literal["content", "reasoning"] | None = None  # what doubtful calls are, if more text follows them
 
 
+class Begun(NamedTuple):
+    """The start of a call that is still being read. The next Part says what it came to."""
+
+    name: str
+
+
+class Piece(NamedTuple):
+    """More of that call's JSON, between its outer braces."""
+
+    text: str
+
+
+Event = Part | Begun | Piece
+
+
 class Tools:
     """The tools that a request offers."""
 
-    def __init__(self, tools: list[Json]) -> None:
-        functions = [tool.get("function", tool) for tool in tools]
+    def __init__(self, tools: list[Json], allowed: Collection[str] | None = None) -> None:
+        """A call of a tool that is not `allowed` is no call."""
+        functions = [tool.get("function", tool) for tool in map(as_function, tools)]
         self._schemas = {function.get("name"): function.get("parameters") for function in functions}
+        self._allowed = allowed
         self._parameters: dict[str, Parameters] = {}
+        self._enforced: dict[str, Parameters] = {}
         self.names = [name for name in self._schemas if isinstance(name, str) and name]
+        self.custom = {name_of(tool) for tool in tools if is_custom(tool)}
 
     def resolve(self, name: str) -> str:
         """Several templates show tools in a namespace, which models then write before the name."""
@@ -50,10 +72,21 @@ class Tools:
             self._parameters[name] = Parameters(self._schemas.get(name))
         return self._parameters[name]
 
+    def enforced_parameters(self, name: str) -> Parameters:
+        """As a grammar has them."""
+        if name not in self._enforced:
+            self._enforced[name] = Parameters(restate(self._schemas.get(name) or {}))
+        return self._enforced[name]
+
+    def accepts(self, name: str, sure: bool = True) -> bool:
+        """A `sure` call (see `CallSyntax`) may name an unknown tool, for the client to refuse."""
+        if self._allowed is not None:
+            return self.resolve(name) in self._allowed
+        return self.offers(name) or (sure and bool(_PLAIN_NAME.fullmatch(name)))
+
     def call(self, name: JsonValue, arguments: JsonValue, sure: bool = True) -> ToolCall:
-        """Raises ValueError. A `sure` call (see `CallSyntax`) may name an unknown tool, for the client to refuse."""
-        is_name = isinstance(name, str) and (self.offers(name) or (sure and _PLAIN_NAME.fullmatch(name)))
-        if not is_name:
+        """Raises ValueError."""
+        if not isinstance(name, str) or not self.accepts(name, sure):
             raise ValueError("not a tool's name")
         if isinstance(arguments, str):
             arguments = loads(arguments)

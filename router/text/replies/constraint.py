@@ -81,11 +81,11 @@ class Constraint:
         allowance = max(LEAST_ALLOWANCE, ALLOWANCE_PER_ID * self._vocab_size)
         self._debt = max(0.0, self._debt + seconds - allowance / 2)  # half for the mask, half for the token
         if self._debt > MAX_DEBT:
-            message = f"The grammar of {self._param} takes too long for each token: simplify the schema."
+            message = f"The grammar of {self._param} takes too long for each token: simplify it."
             raise RequestError(message, self._param)
 
     def _failure(self) -> RequestError:
         # llguidance's own message quotes the text so far.
         reason = self._matcher.stop_reason()
-        message = f"The grammar of {self._param} could not be followed further ({reason}): simplify the schema."
+        message = f"The grammar of {self._param} could not be followed further ({reason}): simplify it."
         return RequestError(message, self._param)

@@ -9,6 +9,8 @@ from collections.abc import Collection
 from router.text.replies.markup import (
     GAP,
     ID,
+    KEY,
+    MINIMAX_PREFIX,
     NAME,
     NAMED,
     REPLY_END,
@@ -43,6 +45,9 @@ TURN_STARTS = [
     "<｜hy_Assistant｜>",
     "<｜hy_Assistant:opensource｜>",
     "<|response|>",
+    "<|turn>model\n",
+    "<tool_response|>",
+    "<turn|>\n",  # Gemma 4's template opens no new turn after a result whose call had text beside it
 ]
 
 
@@ -319,30 +324,41 @@ MINIMAX = _family(
     ),
 )
 
-_DSML_SECTION = "｜DSML｜(?:function_calls|tool_calls)>"
-DEEPSEEK_V32 = _family(
-    "deepseek-v3.2",
-    [
-        _tagged(
-            opening=f"(?P<sure><{_DSML_SECTION}{GAP})?",
-            named=f'<｜DSML｜invoke name="{NAMED}">',
-            foot=_either_or_both("</｜DSML｜invoke>", f"</{_DSML_SECTION}"),
-            tags=Tags(
-                open=f'<｜DSML｜parameter name="{_KEY}"(?: string="(?P<string>true|false)")?>',
-                close="</｜DSML｜parameter>",
-                next_call=f"<{_DSML_SECTION}|<｜DSML｜invoke",
-            ),
-        )
-    ],
-    Spelling(
-        begin="<｜DSML｜function_calls>\n",
+
+def _dsml(name: str, section: str) -> Markup:
+    """DeepSeek V3.2 and V4 differ in the name of the section, and each is read in both forms."""
+    any_section = "｜DSML｜(?:function_calls|tool_calls)>"
+    call = _tagged(
+        opening=f"(?P<sure><{any_section}{GAP})?",
+        named=f'<｜DSML｜invoke name="{NAMED}">',
+        foot=_either_or_both("</｜DSML｜invoke>", f"</{any_section}"),
+        tags=Tags(
+            open=f'<｜DSML｜parameter name="{_KEY}"(?: string="(?P<string>true|false)")?>',
+            close="</｜DSML｜parameter>",
+            next_call=f"<{any_section}|<｜DSML｜invoke",
+        ),
+    )
+    argument = TagSpelling(
+        before_key='<｜DSML｜parameter name="',
+        after_key='" string="true">',
+        after_json_key='" string="false">',
+        close="</｜DSML｜parameter>",
+        after="\n",
+    )
+    spelling = Spelling(
+        begin=f"<｜DSML｜{section}>\n",
         before_name='<｜DSML｜invoke name="',
         after_name='">\n',
-        after_arguments="\n</｜DSML｜invoke>\n",
+        after_arguments="</｜DSML｜invoke>\n",
         between="",
-        end="</｜DSML｜function_calls>",
-    ),
-)
+        end=f"</｜DSML｜{section}>",
+        tags=argument,
+    )
+    return _family(name, [call], spelling)
+
+
+DEEPSEEK_V32 = _dsml("deepseek-v3.2", "function_calls")
+DEEPSEEK_V4 = _dsml("deepseek-v4", "tool_calls")
 
 
 def _hy3(suffix: str) -> Markup:
@@ -379,6 +395,78 @@ def _hy3(suffix: str) -> Markup:
     )
     return _family("hy3", [call], spelling, Thought(f"<think{suffix}>", f"</think{suffix}>"))
 
+
+# Calls whose arguments have a notation of their own.
+
+_GEMMA_TURN = r"<\|turn>model\n"
+GEMMA_4 = Markup(
+    name="gemma-4",
+    calls=(
+        CallSyntax(
+            head=rf"(?P<sure><\|tool_call>){GAP}(?:call:)?{NAMED}(?={GAP}\{{)",
+            foot=rf"<tool_call\|>|(?=<\|tool_call>)|{REPLY_END}",
+            notation="object",
+        ),
+    ),
+    spelling=Spelling(
+        begin="",
+        before_name="<|tool_call>call:",
+        after_name="",
+        after_arguments="<tool_call|>",
+        between="",
+        end="",
+        notation="object",
+    ),
+    thought=Thought(open="<|channel>thought\n", close="<channel|>"),
+    reasoning=Delimiters(open=rf"(?:{_GEMMA_TURN})?<\|channel>thought\n?|(?=<channel\|>)", close=r"\n?<channel\|>"),
+    noise=_GEMMA_TURN,
+)
+
+_LFM_START = r"(?P<sure><\|tool_call_start\|>)"
+_LFM_END = r"<\|tool_call_end\|>"
+_LFM_NAME = r"[\w.:/-]{1,128}"
+_LFM_NAMED = rf"(?P<name>{_LFM_NAME})(?=\()"
+_LFM_FOOT = rf"(?:\]{GAP})?{_LFM_END}|\](?={GAP}{REPLY_END})|(?=,{GAP}{_LFM_NAME}\()"
+LFM_2 = _family(
+    "lfm-2",
+    [
+        CallSyntax(rf"{_LFM_START}{GAP}(?:\[{GAP})?{_LFM_NAMED}", _LFM_FOOT, notation="keywords"),
+        CallSyntax(rf"[\[,]{GAP}{_LFM_NAMED}", _LFM_FOOT, anywhere=False, notation="keywords"),
+        CallSyntax(rf"{_LFM_START}(?={GAP}(?:\[{GAP})?\{{)", _LFM_END),  # a system prompt may ask for JSON
+    ],
+    Spelling(
+        begin="<|tool_call_start|>[",
+        before_name="",
+        after_name="",
+        after_arguments="",
+        between=", ",
+        end="]<|tool_call_end|>",
+        notation="keywords",
+    ),
+)
+
+_M3 = re.escape(MINIMAX_PREFIX)
+MINIMAX_M3 = _family(
+    "minimax-m3",
+    [
+        CallSyntax(
+            head=f'(?P<sure>{_M3}<tool_call>{GAP})?{_M3}<invoke name="{NAMED}">',
+            foot=_either_or_both(f"{_M3}</invoke>", f"{_M3}</tool_call>"),
+            notation="elements",
+        )
+    ],
+    Spelling(
+        begin=f"{MINIMAX_PREFIX}<tool_call>\n",
+        before_name=f'{MINIMAX_PREFIX}<invoke name="',
+        after_name='">',
+        after_arguments=f"{MINIMAX_PREFIX}</invoke>\n",
+        between="",
+        end=f"{MINIMAX_PREFIX}</tool_call>",
+        tags=TagSpelling(before_key=f"{MINIMAX_PREFIX}<", after_key=">", close=MINIMAX_PREFIX, after=f"</{KEY}>"),
+        notation="elements",
+    ),
+    Thought("<mm:think>", "</mm:think>", skipped_by_close=True),
+)
 
 # Replies that are a series of messages, each with a header.
 
@@ -457,8 +545,12 @@ SIGNATURES = [
     ("｜DSML｜", DEEPSEEK_V32),
     ("<｜tool▁calls▁begin｜>", DEEPSEEK_V31),
     ("<|tool_calls_section_begin|>", KIMI),
+    ("<|tool_call>", GEMMA_4),
+    ("<|tool_call_start|>", LFM_2),
+    (MINIMAX_PREFIX, MINIMAX_M3),
     ("<minimax:tool_call>", MINIMAX),
     ("</arg_key><arg_value>", GLM_47),
+    ('"</arg_key>"', GLM_47),  # Laguna
     ("<arg_key>", GLM_45),
     ("<function=", QWEN_XML),
     ("<|tool_call|>", GRANITE),
@@ -478,8 +570,12 @@ def recognise(chat_template: str, added_tokens: Collection[str], model_type: str
     if family:
         return family
     family = _by_signature(" ".join(added_tokens))
+    if family is QWEN and model_type.startswith(("qwen3_5", "qwen4")):
+        return QWEN_XML
+    if family is DEEPSEEK_V32 and model_type in ("deepseek_v4", "deepseek_ref"):
+        return DEEPSEEK_V4
     if family:
-        return QWEN_XML if family is QWEN and model_type.startswith("qwen3_5") else family
+        return family
     return THINKER if "</think>" in chat_template or "</think>" in added_tokens else PLAIN
 
 
@@ -494,6 +590,8 @@ def _by_signature(text: str) -> Markup | None:
             continue
         if family is DEEPSEEK_V31 and "```json" in text:
             return DEEPSEEK_V3
+        if family is DEEPSEEK_V32 and "tool_calls>" in text and "function_calls>" not in text:
+            return DEEPSEEK_V4
         return _mistral(text) if family is MISTRAL else family
     return None
 

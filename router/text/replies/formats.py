@@ -2,14 +2,15 @@
 
 import secrets
 import string
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import regex
 
 from router.json_types import Json
-from router.text.replies.calls import Part, ToolCall, Tools
+from router.text.replies.calls import Begun, Event, Part, Piece, ToolCall, Tools
+from router.text.replies.deltas import CallStream, Delta, join_pieces
 from router.text.replies.families import KIMI, SOLAR, TURN_STARTS, recognise
 from router.text.replies.markup import ID, Markup
 from router.text.replies.reader import Markers, MarkupReader
@@ -23,34 +24,43 @@ __all__ = ["Delta", "ReplyFormat", "ReplyParser", "ToolCall"]
 Stage = Literal["fresh", "thinking", "answering"]
 
 
-class Delta(NamedTuple):
-    content: str = ""
-    reasoning: str = ""
-    call: ToolCall | None = None
-
-
 class ReplyParser:
     """One reply. Whitespace that only sets markup apart is dropped; all other text comes out exactly once."""
 
-    def __init__(self, reader: MarkupReader | TemplateReader, prefill: str) -> None:
+    def __init__(self, reader: MarkupReader | TemplateReader, calls: CallStream, prefill: str) -> None:
         """`prefill` is the start of the reply that the prompt already holds. It is parsed, but not sent."""
         self._reader = reader
+        self._calls = calls
         self._prefill_left = len(prefill)  # characters still to come that belong to the prompt
         self._doubtful: list[Part] = []  # calls that count only if no text follows, and the markup since
         self._blank: list[str] = []  # whitespace, held until it is known whether content follows
         self._after: Literal["start", "text", "thought", "call"] = "start"
         self.feed(prefill)
+        calls.forget()  # its start was not sent
 
     def feed(self, text: str) -> list[Delta]:
-        return [delta for part in self._reader.feed(text) for delta in self._hold_or_send(part)]
+        return join_pieces([delta for event in self._reader.feed(text) for delta in self._take(event)])
 
     def finish(self, cut_off: bool = False) -> list[Delta]:
         """cut_off: a limit ended the reply, so its end says nothing about what the model meant."""
-        deltas = [delta for part in self._reader.finish(cut_off) for delta in self._hold_or_send(part)]
+        deltas = join_pieces([delta for event in self._reader.finish(cut_off) for delta in self._take(event)])
         deltas += self._resolve_doubtful(meant=not cut_off)
         blank = "".join(self._blank)
         self._blank = []
         return [*deltas, Delta(blank)] if blank and self._after == "start" else deltas
+
+    def _take(self, event: Event) -> Iterator[Delta]:
+        if isinstance(event, Begun):
+            # Whether calls without a marker were meant depends on how this one ends, so it then comes whole.
+            if not self._doubtful or self._doubtful[0].otherwise == "reasoning":
+                yield from self._resolve_doubtful(meant=False)
+                yield from self._calls.begin(event.name)
+        elif isinstance(event, Piece):
+            yield from self._calls.add(event.text)
+        else:
+            if event.kind != "calls":
+                yield from self._calls.break_off()
+            yield from self._hold_or_send(event)
 
     def _hold_or_send(self, part: Part) -> Iterator[Delta]:
         """Holds a call in a thought, or one without its marker, until what follows shows whether it was meant."""
@@ -82,8 +92,8 @@ class ReplyParser:
             self._blank = []
             if part.kind == "calls":
                 self._after = "call"
-                if new:
-                    yield from (Delta(call=call) for call in part.calls)
+                for call in part.calls if new else ():
+                    yield from self._calls.end(call)
             else:
                 self._after = "thought" if part.kind == "thought" else "text"
 
@@ -136,11 +146,21 @@ class ReplyFormat:
         special = {token.content: index for index, token in added.items() if token.special}
         return cls(family, ResponseTemplate.of(tokenizer, family), chat, special)
 
-    def parser(self, prompt_tail: str, tools: list[Json] | None, forced: bool = False) -> ReplyParser:
+    def parser(
+        self,
+        prompt_tail: str,
+        tools: list[Json] | None,
+        forced: bool = False,
+        *,
+        allowed: Collection[str] | None = None,
+        stream_calls: bool = False,
+    ) -> ReplyParser:
+        """`forced` and `allowed` are those of the request's `ToolChoice`. For `stream_calls`, see `Delta`."""
         prefill = self._prefill(prompt_tail)
         if forced and self.stage(prompt_tail) != "thinking":
             prefill = ""
-        return ReplyParser(self._reader(tools or [], forced), prefill)
+        offered = Tools(tools or [], allowed)
+        return ReplyParser(self._reader(offered, forced, stream_calls), CallStream(offered, stream_calls), prefill)
 
     def call_id(self, name: str, index: int) -> str:
         """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
@@ -155,7 +175,7 @@ class ReplyFormat:
         prefill = self._prefill(prompt_tail)
         if not prefill.strip():
             return "fresh"
-        reader = self._reader([])
+        reader = self._reader(Tools([]))
         last = (reader.feed(prefill) + reader.finish())[-1]
         return "thinking" if last == Part("thought", "") else "answering"
 
@@ -165,13 +185,15 @@ class ReplyFormat:
         spelling = self.spelling
         parser = self.parser("", [{"name": "f"}])
         head = (spelling.begin + spelling.before_name + "f" + spelling.after_name).replace(ID, "0")
-        deltas = parser.feed(head + "{}" + spelling.after_arguments + spelling.end) + parser.finish()
+        arguments = "()" if spelling.notation == "keywords" else "{}"
+        deltas = parser.feed(head + arguments + spelling.after_arguments + spelling.end) + parser.finish()
         return deltas == [Delta(call=ToolCall("f", "{}"))]
 
-    def _reader(self, tools: list[Json], forced: bool = False) -> MarkupReader | TemplateReader:
+    def _reader(self, tools: Tools, forced: bool = False, previews: bool = False) -> MarkupReader | TemplateReader:
         if self._template:
-            return self._template.reader(Tools(tools), forced)
-        return MarkupReader(self._family, self._with_tools if tools else self._without_tools, Tools(tools), forced)
+            return self._template.reader(tools, forced)
+        markers = self._with_tools if tools.names else self._without_tools
+        return MarkupReader(self._family, markers, tools, forced, previews=previews)
 
     def _prefill(self, prompt_tail: str) -> str:
         """The part of the reply that the prompt already holds."""

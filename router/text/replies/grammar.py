@@ -1,4 +1,4 @@
-"""Enforces `response_format` and `tool_choice` while decoding, with llguidance."""
+"""Enforces `response_format`, text formats and `tool_choice` while decoding, with llguidance."""
 
 import re
 from collections.abc import Mapping
@@ -13,19 +13,21 @@ from router.json_types import Json, JsonValue
 from router.text.replies.constraint import Constraint, Effort
 from router.text.replies.families import NAME
 from router.text.replies.formats import ReplyFormat
-from router.text.replies.lark import LarkWriter, json_rule
+from router.text.replies.lark import Arguments, LarkWriter
+from router.text.replies.lark_terms import json_rule
+from router.text.replies.schemas import restate
+from router.text.replies.text_formats import MAX_PATTERN_LENGTH, TextFormat
+from router.text.tools import INPUT, ToolChoice, as_function, input_grammar, read_tool_choice
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 ANY_OBJECT = {"type": "object"}
-# A pattern is unfolded only when the reply reaches it, which is on the router's loop.
-MAX_PATTERN_LENGTH = 4096
 
 
 class Schema(NamedTuple):
-    """A JSON schema that a client wrote."""
+    """A JSON schema or a grammar that a client wrote."""
 
     rule: str  # in Lark
     subject: str  # as a refusal names it
@@ -59,24 +61,23 @@ class Grammars:
         tool_choice: str | Json,
         parallel: bool,
         prompt_tail: str,
+        text_format: TextFormat | None = None,
     ) -> Grammar | None:
-        """None where nothing has to be enforced. A required or named call outranks the schema."""
-        forced = tool_choice not in ("auto", "none")
-        if not forced and schema is None:
+        """None where nothing has to be enforced. A required or named call outranks `schema` and `text_format`."""
+        choice = read_tool_choice(tool_choice, tools)
+        answer = _answer(schema, text_format) if not choice.forced else None
+        if not choice.forced and answer is None:
             return None
-        functions = _functions(tools or [], tool_choice)
-        if functions and not forced and not self._format.reads_own_spelling:
-            message = "This model cannot choose between a tool call and response_format. Use another tool_choice."
+        param = answer.param if answer else "tools"
+        functions = _functions(tools or [], choice)
+        if functions and answer and not self._format.reads_own_spelling:
+            message = f"This model cannot choose between a tool call and {param}. Use another tool_choice."
             raise RequestError(message, "tool_choice")
-        param = "tools" if forced else "response_format"
-        if forced:
-            schema = None
-        schemas = [_schema(each, f"The parameters of tool {name}", "tools") for name, each in functions.items()]
-        if schema is not None and schema != ANY_OBJECT:
-            schemas.insert(0, _schema(schema, "The schema of response_format", "response_format"))
+        schemas = [_of_tool(name, arguments) for name, arguments in functions.items()]
+        if answer and schema != ANY_OBJECT:
+            schemas.insert(0, answer)
         _, writer = self._require_loaded(param)
-        parallel = parallel and isinstance(tool_choice, str)  # a named choice asks for exactly one call
-        lark = self._write(writer, schema, functions, parallel, prompt_tail)
+        lark = self._write(writer, answer, functions, parallel and not choice.single, prompt_tail)
         return Grammar(lark, param, tuple(schemas))
 
     def check(self, grammar: Grammar) -> None:
@@ -110,15 +111,15 @@ class Grammars:
         return self.build({grammar: 1})[grammar][0]
 
     def _write(
-        self, writer: LarkWriter, schema: Json | None, functions: dict[str, Json], parallel: bool, tail: str
+        self, writer: LarkWriter, answer: Schema | None, functions: dict[str, Arguments], parallel: bool, tail: str
     ) -> str:
         thought = self._format.thought
         stage = self._format.stage(tail)
         rules = []
         bodies = []
         lead = ""
-        if schema is not None:
-            rules += writer.answer("" if stage == "answering" else thought.answer, schema)
+        if answer:
+            rules += writer.answer("" if stage == "answering" else thought.answer, answer.rule)
             bodies.append("answer")
         if functions:
             if stage == "answering" and thought.answer:
@@ -129,7 +130,8 @@ class Grammars:
             rules += writer.thought(thought)
             # GLM starts a new line before it thinks.
             gap = "" if thought.answer else r'"\n"?'
-            lead = "thought" if stage == "thinking" else f"({gap} {writer.literal(thought.open)} thought)?"
+            skip = f" | {writer.literal(thought.close)}" if thought.skipped_by_close else ""
+            lead = "thought" if stage == "thinking" else f"({gap} {writer.literal(thought.open)} thought{skip})?"
         return "\n".join([f"start: {lead} ({' | '.join(bodies)})", *rules])
 
     def load(self) -> None:
@@ -159,31 +161,46 @@ class Grammars:
         return vocabulary, LarkWriter(special)
 
 
-def _functions(tools: list[Json], choice: str | Json) -> dict[str, Json]:
-    """The schema of the arguments of each tool that may be called."""
-    if choice == "none" or (choice == "auto" and not tools):
-        return {}
-    offered = [tool.get("function") for tool in tools]
+def _answer(schema: Json | None, text_format: TextFormat | None) -> Schema | None:
+    if text_format and schema is not None:
+        raise RequestError(f"{text_format.param} cannot go with a JSON schema: give only one.", text_format.param)
+    if text_format:
+        return Schema(text_format.rule, text_format.param, text_format.param)
+    return None if schema is None else _schema(restate(schema), "The schema of response_format", "response_format")
+
+
+def _functions(tools: list[Json], choice: ToolChoice) -> dict[str, Arguments]:
+    """What the arguments must be, for each tool that may be called."""
     functions = {}
-    for function in offered:
+    for tool in tools:
+        function = as_function(tool).get("function")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("Every tool needs a function with a name.", "tools")
-        functions[function["name"]] = function.get("parameters") or NO_PARAMETERS
-    if choice not in ("auto", "required"):
-        named = choice.get("function") if isinstance(choice, dict) else None
-        if not isinstance(named, dict) or not isinstance(named.get("name"), str):
-            raise RequestError("tool_choice must be auto, none, required or a named function.", "tool_choice")
-        if named["name"] not in functions:
-            raise RequestError("tool_choice names a function that is not in tools.", "tool_choice")
-        functions = {named["name"]: functions[named["name"]]}
-    if not functions:
-        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
-    for name, parameters in functions.items():
-        if not re.fullmatch(NAME, name) or not name.isprintable():
-            raise RequestError("A tool's name has 1 to 128 characters, and no spaces, quotes or brackets.", "tools")
-        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-            raise RequestError(f"The parameters of tool {name} must describe an object.", "tools")
-    return {name: parameters | {"type": "object"} for name, parameters in functions.items()}
+        if choice.allowed is None or function["name"] in choice.allowed:
+            functions[function["name"]] = _arguments(tool, function, choice.forced)
+    return functions
+
+
+def _arguments(tool: Json, function: Json, forced: bool) -> Arguments:
+    name = function["name"]
+    parameters = function.get("parameters") or NO_PARAMETERS
+    if not re.fullmatch(NAME, name) or not name.isprintable():
+        raise RequestError("A tool's name has 1 to 128 characters, and no spaces, quotes or brackets.", "tools")
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise RequestError(f"The parameters of tool {name} must describe an object.", "tools")
+    grammar = input_grammar(tool)
+    if grammar is None:
+        return restate(parameters) | {"type": "object"}
+    if grammar.syntax == "lark" and forced:  # only the parser of forced calls reads an input outside JSON
+        return TextFormat.of_grammar(grammar.definition, "tools")
+    pattern = {"pattern": f"^(?:{grammar.definition})$"} if grammar.syntax == "regex" else {}
+    return parameters | {"properties": {INPUT: {"type": "string", **pattern}}, "additionalProperties": False}
+
+
+def _of_tool(name: str, arguments: Arguments) -> Schema:
+    if isinstance(arguments, TextFormat):
+        return Schema(arguments.rule, f"The grammar of tool {name}", "tools")
+    return _schema(arguments, f"The parameters of tool {name}", "tools")
 
 
 def _schema(schema: Json, subject: str, param: str) -> Schema:
@@ -207,6 +224,9 @@ def _patterns(schema: Json) -> list[str]:
 
 
 def _reason(complaint: str) -> str:
-    """Without the grammar's source, its line numbers, and advice on options that clients cannot set."""
+    """Without the grammar's source, our own line numbers, and advice on options that clients cannot set."""
     line = complaint.partition("\n")[0].partition(" Enable '")[0]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]
+    line = re.sub(r"^(?:at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", line)
+    line = re.sub(r"^(?:at )?(\d+)\(\d+\): ", r"in line \1: ", line)  # of a client's grammar
+    cause = re.search(r"^error: (.*)", complaint, re.MULTILINE)  # of a regex, below a drawing of its place
+    return f"{line[:120].removesuffix(' regex parse error:')} {cause[1][:120]}" if cause else line[:200]

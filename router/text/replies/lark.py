@@ -1,112 +1,115 @@
 """Writes the grammar of one reply in llguidance's dialect of Lark."""
 
 import json
-import re
 from contextlib import suppress
 
 from router.json_types import Json
-from router.text.replies.markup import ID, Spelling, TagSpelling, Thought
+from router.text.replies.lark_notations import GemmaRules, KeywordRules
+from router.text.replies.lark_terms import MAX_GROWTH, Terms, json_rule, without
+from router.text.replies.markup import GEMMA_QUOTE, ID, KEY, RAW_INPUT, Spelling, TagSpelling, Thought
 from router.text.replies.parameters import Parameters
 from router.text.replies.tag_schema import Inexact, Value, arguments_of, standalone
+from router.text.replies.text_formats import TextFormat
+from router.text.tools import INPUT
 
-# Between two JSON tokens: one space, or one indented new line. With more, small models pad without end.
-WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
-MAX_GROWTH = 16  # of a schema that is restated for tags, where each value needs its own copy of the definitions
+Arguments = Json | TextFormat  # a function's schema, or the grammar of a custom tool's input
 
-
-def json_rule(schema: Json) -> str:
-    # Replaces the client's own options, which could ask llguidance to approximate.
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}})
+_GEMMA_INPUT = TagSpelling(before_key="{", after_key=f":{GEMMA_QUOTE}", close=GEMMA_QUOTE, after="}")
 
 
 class LarkWriter:
     def __init__(self, special: dict[str, int]) -> None:
         """special: the tokens that llguidance matches by id only, never by their text."""
-        self._special = special
-        longest_first = sorted(special, key=len, reverse=True)
-        self._cut = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+        self._terms = Terms(special)
+        self.literal = self._terms.literal
 
-    def literal(self, text: str) -> str:
-        parts = filter(None, self._cut.split(text))
-        return " ".join(f"<[{self._special[part]}]>" if part in self._special else json.dumps(part) for part in parts)
+    def answer(self, header: str, rule: str) -> list[str]:
+        return [f"answer: {self.literal(header)} value", f"value: {rule}"]
 
-    def answer(self, header: str, schema: Json) -> list[str]:
-        return [f"answer: {self.literal(header)} value", f"value: {json_rule(schema)}"]
-
-    def calls(self, spelling: Spelling, functions: dict[str, Json], parallel: bool) -> list[str]:
-        more = ""
-        if parallel and spelling.between is not None:
-            more = f"({self.literal(spelling.between)} call)*"
+    def calls(self, spelling: Spelling, functions: dict[str, Arguments], parallel: bool) -> list[str]:
+        between = self.literal(spelling.between or "")
+        end = self.literal(spelling.end)
+        if spelling.between == "\n":
+            # Step writes none, and Nemotron 3 writes one after its last call too, which must not force another call.
+            between += "?"
+            end = end or between
+        more = f"({between} call)*" if parallel and spelling.between is not None else ""
         heads = [self._head(spelling, name) for name in functions]
         choices = " | ".join(f"{head} arguments_{i}" for i, head in enumerate(heads))
         gap = r"/\n{1,2}/?" if spelling.tags else ""  # their templates start a new line first
         rules = [
-            f"calls: {gap} {self.literal(spelling.begin)} call {more} {self.literal(spelling.end)}",
+            f"calls: {gap} {self.literal(spelling.begin)} call {more} {end}",
             f"call: ({choices}) {self.literal(spelling.after_arguments)}",
         ]
-        for index, schema in enumerate(functions.values()):
-            rules += self._arguments(index, schema, spelling.tags)
+        for index, arguments in enumerate(functions.values()):
+            rules += self._arguments(index, arguments, spelling)
         return list(dict.fromkeys(rules))  # tools share the rules for free text
 
-    def _arguments(self, index: int, schema: Json, tags: TagSpelling | None) -> list[str]:
-        as_json = json_rule(schema)
+    def _arguments(self, index: int, arguments: Arguments, spelling: Spelling) -> list[str]:
+        name = f"arguments_{index}"
+        tags = spelling.tags
+        if isinstance(arguments, TextFormat):
+            tags = tags or (_GEMMA_INPUT if spelling.notation == "object" else RAW_INPUT)
+            opening = self.literal(tags.before_key + INPUT + tags.after_key)
+            closing = self.literal(tags.close + tags.after.replace(KEY, INPUT))
+            return [f"{name}: {opening} input_{index} {closing}", f"input_{index}: {arguments.rule}"]
+        if spelling.notation == "object":
+            return GemmaRules(self._terms, name, arguments).write()
+        if spelling.notation == "keywords":
+            return KeywordRules(self._terms, name, arguments).write()
+        as_json = json_rule(arguments)
         if tags is None:
-            return [f"arguments_{index}: {as_json}"]
+            return [f"{name}: {as_json}"]
         with suppress(Inexact):
-            rules = self._tagged(index, Parameters(schema), tags)
+            rules = self._tagged(index, Parameters(arguments), tags)
             if sum(map(len, rules)) <= MAX_GROWTH * len(as_json):
                 return rules
-        return [f"arguments_{index}: object_{index} {self.literal(tags.after)}", f"object_{index}: {as_json}"]
+        gap = self.literal(tags.after) if tags.after.isspace() else ""
+        return [f"{name}: object_{index} {gap}", f"object_{index}: {as_json}"]
 
     def _tagged(self, index: int, parameters: Parameters, tags: TagSpelling) -> list[str]:
         """The arguments in the schema's order. Raises Inexact."""
         rules = []
         sequence = []
         for position, (key, value) in enumerate(arguments_of(parameters).items()):
-            if value.lengths:
-                body, definitions = self._free_text(value, tags)
-            else:
-                body, definitions = self._fixed(f"value_{index}_{position}", value, parameters, tags)
+            if value.lengths and not value.others and parameters.admits(key, "null") and tags.after_json_key:
+                value = value._replace(others=[{}])  # it has no type, and free text would be marked as a string
+            choices, definitions = self._value(f"value_{index}_{position}", value, parameters, tags)
             optional = "" if key in parameters.schema.get("required", ()) else "?"
-            opening = self.literal(tags.before_key + key + tags.after_key)
-            sequence.append(f"({opening} {body} {self.literal(tags.after)}){optional}")
+            bodies = [f"{self.literal(tags.before_key + key + after_key)} {body}" for after_key, body in choices]
+            sequence.append(f"(({' | '.join(bodies)}) {self.literal(tags.after.replace(KEY, key))}){optional}")
             rules += definitions
         return [f"arguments_{index}: {' '.join(sequence)}", *rules]
 
-    def _free_text(self, value: Value, tags: TagSpelling) -> tuple[str, list[str]]:
-        """Text up to its closing tag, and the rule for it."""
-        assert value.lengths
-        least, most = value.lengths
-        name = f"text_{least}_{'any' if most is None else most}"
-        upper_bound = "" if most is None else most
-        text = f"/(?s:.{{{least},{upper_bound}}})/"
-        if value.admits("null") and value.lengths != (0, None):
-            name += "_or_null"
-            text = f'({text} | "null"' + (' | "None")' if tags.python else ")")
-        ordinary = self._cut.split(tags.close)[0]
-        if ordinary != tags.close:  # a special token ends it
-            rule = f"{name.upper()}: ({text} & {_without(tags.close.strip())}) {self.literal(ordinary)}"
-            return f"{name.upper()} {self.literal(tags.close.removeprefix(ordinary))}", [rule]
-        # A lazy match, since llguidance gives up on a bounded text that is intersected and then followed by a literal.
-        close = json.dumps(tags.close)
-        too_soon = f" & ~(/(?s:.{{0,{least - 1}}})/ {close} /(?s:.*)/)" if least else ""
-        return name, [f"{name}[lazy]: ({text} {close}){too_soon}"]
-
-    def _fixed(self, name: str, value: Value, parameters: Parameters, tags: TagSpelling) -> tuple[str, list[str]]:
-        """One of an enum's strings or a JSON value, with its closing tag, and the rule for the JSON."""
+    def _value(
+        self, name: str, value: Value, parameters: Parameters, tags: TagSpelling
+    ) -> tuple[list[tuple[str, str]], list[str]]:
+        """Each way to write it (how its opening tag ends, and the rest up to its closing tag), and the rules needed."""
         if any(not word or not word.isprintable() or tags.close.strip() in word for word in value.words):
             raise Inexact
+        close = self.literal(tags.close)
+        choices = []
+        rules = []
+        if value.lengths:
+            nulls = ("null", "None") if tags.python else ("null",)
+            has_null = value.admits("null") and not tags.after_json_key
+            text, rule = self._terms.text_until(tags.close, value.lengths, nulls if has_null else ())
+            choices.append((tags.after_key, text))
+            rules.append(rule)
+            if not tags.after_json_key:  # free text covers every other value
+                return choices, rules
         words = list(value.words)
         if tags.python and value.admits("boolean"):
             words += ["True", "False"]
         if tags.python and value.admits("null"):
             words.append("None")
-        choices = [json.dumps(word, ensure_ascii=False) for word in words]
-        rules = []
+        if words:
+            listed = " | ".join(json.dumps(word, ensure_ascii=False) for word in words)
+            choices.append((tags.after_key, f"({listed}) {close}"))
         if value.others:
-            choices.append(name)
+            choices.append((tags.after_json_key or tags.after_key, f"{name} {close}"))
             rules.append(f"{name}: {json_rule(standalone(parameters, value.others))}")
-        return f"({' | '.join(choices)}) {self.literal(tags.close)}", rules
+        return choices, rules
 
     def _head(self, spelling: Spelling, name: str) -> str:
         around_id = (spelling.before_name + name + spelling.after_name).split(ID)
@@ -116,14 +119,10 @@ class LarkWriter:
         """The rest of an open thought, up to where the answer starts."""
         closing = thought.close.strip()
         after = self.literal(thought.resume) if thought.resume else r"/\n{1,2}/?"
-        if not any(part in self._special for part in self._cut.split(closing)):
+        if not self._terms.has_special(closing):
             return [f"thought: musing {after}", f"musing[lazy]: /(?s:.*)/ {json.dumps(closing)}"]
         # Spelled out in ordinary tokens, the marker would end the thought for the parser but not for the grammar.
         return [
             f"thought: MUSING {self.literal(closing)} {after}",
-            f"MUSING: /(?s:.*)/ & {_without(closing)}",
+            f"MUSING: /(?s:.*)/ & {without(closing)}",
         ]
-
-
-def _without(text: str) -> str:
-    return f"~(/(?s:.*)/ {json.dumps(text)} /(?s:.*)/)"

@@ -1,6 +1,6 @@
 """The terms in which a reply format is described. Every pattern looks at no more than `scanner.REACH` characters."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 NAME = r"""[^\s<>{}\[\]"\\]{1,128}"""
 NAMED = f"(?P<name>{NAME})"
@@ -8,6 +8,11 @@ NAMED = f"(?P<name>{NAME})"
 GAP = r"\s{0,32}"
 REPLY_END = r"(?![\s\S])"  # unlike \Z, a partial match knows that more text could change it
 ID = "\0"  # in a Spelling, the place of the id that the model gives its call
+KEY = "\1"  # in a TagSpelling's `after`, the place of the argument's key
+GEMMA_QUOTE = '<|"|>'
+MINIMAX_PREFIX = "]<]minimax[>["  # M3 writes this token before every tag of a call
+
+Notation = Literal["object", "keywords", "elements"]  # arguments that are neither JSON nor tags: see notations.py
 
 
 class TagSpelling(NamedTuple):
@@ -18,6 +23,11 @@ class TagSpelling(NamedTuple):
     close: str
     after: str
     python: bool = False  # a value may be spelled as Python prints it
+    after_json_key: str = ""  # in place of `after_key`, where the tag says that the value is no string
+
+
+# A grammar for a custom tool's input cannot be enforced inside a JSON string. The input then stands in these tags.
+RAW_INPUT = TagSpelling(before_key="<raw ", after_key=">\n", close="\n</raw>", after="")
 
 
 class Spelling(NamedTuple):
@@ -30,10 +40,13 @@ class Spelling(NamedTuple):
     between: str | None  # None: one call per reply
     end: str
     id_pattern: str = ""  # of what stands at ID
-    tags: TagSpelling | None = None  # otherwise the arguments are JSON
+    # With neither of these two, the arguments are JSON.
+    tags: TagSpelling | None = None
+    notation: Notation | None = None
 
     def literals(self) -> list[str]:
-        return [each for each in (*self, *(self.tags or ())) if isinstance(each, str)]
+        quotes = [GEMMA_QUOTE] if self.notation == "object" else []
+        return [each for each in (*self, *(self.tags or ()), *quotes) if isinstance(each, str)]
 
 
 class Thought(NamedTuple):
@@ -43,6 +56,7 @@ class Thought(NamedTuple):
     close: str = "</think>"
     resume: str = ""  # starts the message after it
     answer: str = ""  # stands before an answer
+    skipped_by_close: bool = False  # a model that chooses not to think starts with `close`
 
 
 class Delimiters(NamedTuple):
@@ -64,7 +78,7 @@ class Tags(NamedTuple):
 
 
 class CallSyntax(NamedTuple):
-    """One way to write a call: a head, then JSON or tags, then a foot.
+    """One way to write a call: a head, then JSON, tags or a notation, then a foot.
 
     The head's group `name` is the tool; without it, the JSON holds both name and arguments.
     The head's group `sure` is the marker that makes it a call beyond doubt. Where that is missing, it is a call only
@@ -76,6 +90,7 @@ class CallSyntax(NamedTuple):
     tags: Tags | None = None
     anywhere: bool = True  # otherwise only before any text, or straight after a call
     needs_foot: bool = False  # nothing else tells it from JSON in an answer
+    notation: Notation | None = None
 
 
 class Markup(NamedTuple):

@@ -12,6 +12,8 @@ Kinds = frozenset[str]
 
 MAX_DEPTH = 64  # of references and unions, below which a schema admits anything
 MAX_PARTS = 256  # of one schema, in which properties and listed strings are looked for
+TELLING_LENGTH = len("false") + 1  # text of this length is no constant, so its first character tells its type
+ITEM = "item"  # the key under which `Parameters.inside` has the entries of a list
 # An integer is a "number" but no "fraction". An enum's strings are "listed", and `type: string` admits both kinds.
 _KINDS_OF_TYPE = {
     "string": {"string", "listed"},
@@ -30,6 +32,7 @@ _IMPLIED = {
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "object": ("properties", "additionalProperties", "required"),
 }
+_KIND_BY_START = {"[": "array", "{": "object"} | dict.fromkeys("-0123456789", "number")
 _LOOSE_NUMBER = re.compile(r"(?:\+|(-))?([0-9]*)(?:\.([0-9]*))?([eE][-+]?[0-9]+)?")
 _LOOSE_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -37,12 +40,15 @@ _LOOSE_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 class Parameters:
     """One tool's schema. A client wrote it, so any part may have any shape and size: each is read only once."""
 
-    def __init__(self, schema: JsonValue) -> None:
+    def __init__(self, schema: JsonValue, outer: "Parameters | None" = None) -> None:
+        """With `outer`, `schema` describes a value inside that one."""
         self.schema = schema
-        # By the id of a part of `schema`.
-        self._kinds: dict[int, Kinds] = {}
-        self._strings: dict[int, set[str]] = {}
-        self._targets: dict[int, JsonValue] = {}
+        self._root: JsonValue = outer._root if outer else schema
+        # By the id of a part of the root.
+        self._kinds: dict[int, Kinds] = outer._kinds if outer else {}
+        self._strings: dict[int, set[str]] = outer._strings if outer else {}
+        self._targets: dict[int, JsonValue] = outer._targets if outer else {}
+        self._inner: dict[tuple[str, bool], Parameters] = {}  # kept, so that no id is used again
 
     @cached_property
     def declared(self) -> frozenset[str]:
@@ -69,10 +75,40 @@ class Parameters:
                 return Number(re.sub(r"\.0+\Z", "", value.text))  # 3.0, where an integer is wanted
         return text  # the client's validation can tell the model what is wrong with it
 
+    def admits(self, key: str, kind: str) -> bool:
+        return kind in self._kinds_of_any(self._schemas_of(key), depth=0)
+
+    def stays_text(self, key: str, first: str, is_string: bool | None) -> bool:
+        """Whether `cast` makes a string of every text that has TELLING_LENGTH and starts with this character."""
+        if is_string is False or not self.admits(key, "string"):
+            return False
+        return bool(is_string) or first not in _KIND_BY_START or not self.admits(key, _KIND_BY_START[first])
+
+    def is_container(self, key: str, bracket: str, is_string: bool | None) -> bool:
+        """Whether text that starts with this bracket can only be meant as a list or an object."""
+        return self.admits(key, _KIND_BY_START[bracket]) and (is_string is False or not self.admits(key, "listed"))
+
+    def empty_value(self, key: str) -> JsonValue:
+        """What an element with nothing in it stands for."""
+        empty: Json = {"listed": "", "array": [], "object": {}, "null": None}
+        return next((value for kind, value in empty.items() if self.admits(key, kind)), "")
+
+    def inside(self, key: str, is_list: bool) -> "Parameters":
+        """The members of the object at `key`, or the entries of the list there."""
+        if (key, is_list) not in self._inner:
+            schemas = self._schemas_of(key)
+            schema: Json = {"anyOf": schemas}
+            if is_list:
+                parts = self._parts(schemas)
+                items = [each for part in parts for each in (part.get("items"), *_list(part, "prefixItems")) if each]
+                schema = {"properties": {ITEM: {"anyOf": items}}}
+            self._inner[key, is_list] = Parameters(schema, outer=self)
+        return self._inner[key, is_list]
+
     def target(self, schema: Json) -> JsonValue:
         """What the `$ref` of this part points at. None where it has none, or points outside the schema."""
         if id(schema) not in self._targets:
-            self._targets[id(schema)] = _follow(self.schema, schema.get("$ref"))
+            self._targets[id(schema)] = _follow(self._root, schema.get("$ref"))
         return self._targets[id(schema)]
 
     @cached_property

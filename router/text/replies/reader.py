@@ -4,13 +4,17 @@ from contextlib import suppress
 
 import regex
 
-from router.text.replies.calls import Part, ToolCall, Tools, read_json
-from router.text.replies.markup import GAP, NAMED, CallSyntax, Delimiters, Markup, Tags
-from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, marker
-from router.text.replies.spelled import read_spelled
+from router.text.replies.calls import Begun, Event, Part, Piece, ToolCall, Tools, read_json
+from router.text.replies.markup import GAP, NAMED, CallSyntax, Delimiters, Markup, Notation, Tags
+from router.text.replies.notations import READERS
+from router.text.replies.previews import Preview, preview_json, preview_tags
+from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, discard, marker
+from router.text.replies.spelled import SpelledReader
 from router.text.replies.tagged import call_markers, read_arguments, scan_extent
 
 _MORE_JSON = ',}]"'  # after a value, these show that a bracket closed it too early
+_LIST_OF_CALLS = marker(rf"\[{GAP}(?=\{{)")
+_NEXT_IN_LIST = marker(rf'{GAP},{GAP}(?=\{{{GAP}"(?:name|arguments|parameters|id|type|function)")')
 
 
 class Markers:
@@ -49,31 +53,42 @@ class MarkupReader:
     """
 
     def __init__(
-        self, family: Markup, markers: Markers, tools: Tools, forced: bool = False, in_thought: bool = False
+        self,
+        family: Markup,
+        markers: Markers,
+        tools: Tools,
+        forced: bool = False,
+        in_thought: bool = False,
+        previews: bool = False,
     ) -> None:
+        """With `previews`, calls in JSON and in tags are told of before they end, as all others are."""
+        self._previews = previews
         self._family = family
         self._markers = markers
         self._tools = tools
         self._is_forced = forced
         self._in_thought = in_thought
         self._scanner = Scanner()
-        self._parts: list[Part] = []
+        self._parts: list[Event] = []
         self._after_sure_call = False  # with only whitespace since
         self._parser = self._read_forced() if forced else self._read_free()
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[Event]:
         self._scanner.add(text)
         return self._advance()
 
-    def finish(self, cut_off: bool = False) -> list[Part]:
+    def finish(self, cut_off: bool = False) -> list[Event]:
         self._scanner.end(cut_off)
         return self._advance()
 
-    def _advance(self) -> list[Part]:
+    def _advance(self) -> list[Event]:
         next(self._parser, None)
         parts = self._parts
         self._parts = []
         return parts
+
+    def _tell(self, event: Event) -> None:
+        self._parts.append(event)
 
     def _text(self, text: str) -> None:
         if text:
@@ -110,11 +125,8 @@ class MarkupReader:
     def _read_forced(self) -> Wait[None]:
         """Under a tool grammar, everything after the reasoning is calls."""
         yield from self._opening_spans()
-        pieces: list[str] = []
-        yield from self._scanner.until(NOTHING, pieces.append)
-        text = "".join(pieces)
-        calls = read_spelled(self._family.spelling, text.removeprefix(self._family.thought.resume), self._tools)
-        self._emit(text, calls, sure=True)
+        family = self._family
+        yield from SpelledReader(self._scanner, family.spelling, family.thought.resume, self._tools, self._tell).read()
 
     def _opening_spans(self) -> Wait[None]:
         for span in filter(None, (self._family.reasoning, self._family.answer)):
@@ -168,16 +180,70 @@ class MarkupReader:
         head_text = self._scanner.take(len(head.group()))
         whitespace: list[str] = []
         first = yield from self._scanner.until(NOT_BLANK, whitespace.append)
+        if syntax.notation:
+            return (yield from self._noted_call(syntax, syntax.notation, name, [head_text, *whitespace], sure))
         if syntax.tags and first and first.group() != "{":
             return (yield from self._tagged_call(syntax, syntax.tags, name, head_text, "".join(whitespace), sure))
         return (yield from self._json_call(syntax, name, [head_text, *whitespace], sure))
 
-    def _json_call(self, syntax: CallSyntax, name: str | None, pieces: list[str], sure: bool) -> Wait[bool]:
+    def _begin(self, name: str, sure: bool) -> bool:
+        """Tells of a call's start, unless it may yet turn out to be talk about a call."""
+        if not sure or self._in_thought or not self._tools.accepts(name):
+            return False
+        self._tell(Begun(self._tools.resolve(name)))
+        return True
+
+    def _noted_call(
+        self, syntax: CallSyntax, notation: Notation, name: str, pieces: list[str], sure: bool
+    ) -> Wait[bool]:
+        has_begun = self._begin(name, sure)
+        written: list[str] = []
+
+        def write(text: str) -> None:
+            written.append(text)
+            if has_begun:
+                self._tell(Piece(text))
+
+        calls = []
+        self._scanner.tap = pieces.append
+        with suppress(ValueError):
+            yield from READERS[notation](self._scanner, self._tools.parameters(name), write)
+            if (yield from self._scanner.accept(marker(f"{GAP}(?:{syntax.foot})"))) is not None:
+                calls = [self._tools.call(name, "{" + "".join(written) + "}", sure)]
+        self._scanner.tap = discard
+        return self._emit("".join(pieces), calls, sure)
+
+    def _json(self, name: str | None, sure: bool) -> Wait[str]:
+        if self._previews and sure:
+            self._scanner.tap = Preview(lambda scanner: preview_json(scanner, name, self._tools, self._tell)).feed
         value = yield from self._scanner.json()
+        self._scanner.tap = discard
+        return value
+
+    def _list_of_calls(self, pieces: list[str]) -> Wait[str]:
+        """Emits each call that another follows. Returns the rest of the list, and leaves its markup in `pieces`."""
+        while True:
+            item = yield from self._json(name=None, sure=True)
+            comma = yield from self._scanner.accept(_NEXT_IN_LIST)
+            calls = read_json(None, item, self._tools, sure=True) if comma else []
+            if not (comma and calls):
+                return item + (comma or "") + (yield from self._scanner.json(depth=1))
+            self._emit("".join([*pieces, item, comma]), calls, sure=True)
+            pieces.clear()
+
+    def _json_call(self, syntax: CallSyntax, name: str | None, pieces: list[str], sure: bool) -> Wait[bool]:
+        may_be_list = sure and name is None and not self._in_thought
+        if may_be_list and (bracket := (yield from self._scanner.accept(_LIST_OF_CALLS))):
+            pieces.append(bracket)
+            written = yield from self._list_of_calls(pieces)
+            value = "[" + written
+        else:
+            written = yield from self._json(name, sure)
+            value = written
         blank: list[str] = []
         following = yield from self._scanner.until(NOT_BLANK, blank.append)
         foot = yield from self._scanner.accept(_foot(syntax))
-        text = "".join([*pieces, value])
+        text = "".join([*pieces, written])
         if foot is not None:
             calls = read_json(name, value or "{}", self._tools, sure)
             return self._emit("".join([text, *blank, foot]), calls, sure)
@@ -197,12 +263,18 @@ class MarkupReader:
     def _tagged_call(
         self, syntax: CallSyntax, tags: Tags, name: str, head: str, whitespace: str, sure: bool
     ) -> Wait[bool]:
+        parameters = self._tools.parameters(name)
+        if self._previews and self._begin(name, sure):
+            self._scanner.tap = Preview(
+                lambda scanner: preview_tags(scanner, syntax, tags, parameters, lambda text: self._tell(Piece(text)))
+            ).feed
         extent = yield from scan_extent(self._scanner, syntax, tags, eager=self._in_thought)
+        self._scanner.tap = discard
         body = whitespace + extent.body
         calls = []
         if extent.foot:
             with suppress(ValueError, RecursionError):
-                arguments = read_arguments(body, syntax, tags, self._tools.parameters(name))
+                arguments = read_arguments(body, syntax, tags, parameters)
                 calls = [self._tools.call(name, arguments, sure)]
         self._emit(head + body + extent.foot, calls, sure)
         self._text(extent.after)

@@ -7,10 +7,11 @@ import regex
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from router.json_types import Json, JsonValue
-from router.text.replies.calls import Part, ToolCall, Tools, unpack
+from router.text.replies.calls import Event, Part, ToolCall, Tools, unpack
 from router.text.replies.markup import Markup, Thought
 from router.text.replies.regions import Field, Segment, Splitter, template_of
-from router.text.replies.spelled import read_spelled
+from router.text.replies.scanner import Scanner
+from router.text.replies.spelled import SpelledReader
 from router.text.replies.values import Number
 
 if TYPE_CHECKING:
@@ -90,37 +91,49 @@ class TemplateReader:
         self._tools = tools
         self._forced = forced
         self._region: list[Segment] = []  # of the open call
+        self._events: list[Event] = []
+        self._scanner = Scanner()  # over the calls that a grammar forced
+        family = template.family
+        self._spelled = SpelledReader(self._scanner, family.spelling, family.thought.resume, tools, self._tell).read()
 
-    def feed(self, text: str) -> list[Part]:
-        return self._parts(self._splitter.split(text))
+    def feed(self, text: str) -> list[Event]:
+        self._read(self._splitter.split(text))
+        return self._advance()
 
-    def finish(self, cut_off: bool = False) -> list[Part]:
-        return self._parts(self._splitter.split("", last=True))
+    def finish(self, cut_off: bool = False) -> list[Event]:
+        self._read(self._splitter.split("", last=True))
+        self._scanner.end(cut_off)
+        return self._advance()
 
-    def _parts(self, segments: list[Segment]) -> list[Part]:
-        parts = []
+    def _tell(self, event: Event) -> None:
+        self._events.append(event)
+
+    def _advance(self) -> list[Event]:
+        next(self._spelled, None)
+        events = self._events
+        self._events = []
+        return events
+
+    def _read(self, segments: list[Segment]) -> None:
         for segment in segments:
-            if _holds_calls(segment.field):
+            if _holds_calls(segment.field) and self._forced:
+                self._scanner.add(segment.text)
+            elif _holds_calls(segment.field):
                 self._region.append(segment)
                 if segment.kind == "close":
-                    parts.append(self._end_call())
+                    self._tell(self._end_call())
             elif segment.field in REASONING:
-                parts.append(Part("reasoning" if segment.kind == "text" else "thought", segment.text))
+                self._tell(Part("reasoning" if segment.kind == "text" else "thought", segment.text))
             elif segment.kind == "text":
-                parts.append(Part("content", segment.text))
+                self._tell(Part("content", segment.text))
             else:
-                parts.append(Part("answer" if segment.kind == "open" else "markup", segment.text))
-        return parts
+                self._tell(Part("answer" if segment.kind == "open" else "markup", segment.text))
 
     def _end_call(self) -> Part:
         region = self._region
         self._region = []
         text = "".join(segment.text for segment in region)
-        family = self._template.family
-        if self._forced:
-            calls = read_spelled(family.spelling, text.removeprefix(family.thought.resume), self._tools)
-        else:
-            calls = _read_region(self._template.fields[region[0].field or ""], region, self._tools)
+        calls = _read_region(self._template.fields[region[0].field or ""], region, self._tools)
         return Part("calls", text, tuple(calls)) if calls else Part("content", text)
 
 

@@ -37,8 +37,13 @@ _JSON_STRUCTURE = marker(r'[{}\[\]"<`]', reach=1)
 _QUOTE_OR_ESCAPE = marker(r'"|\\.', reach=2)
 
 
+def discard(text: str) -> None:
+    """A sink for text that is not needed."""
+
+
 class Scanner:
     def __init__(self) -> None:
+        self.tap: Sink = discard  # sees all text that is taken
         self.ended = False
         self.cut_off = False  # a limit ended the text, and not the model
         self._text = ""
@@ -55,6 +60,7 @@ class Scanner:
     def take(self, length: int) -> str:
         taken = self._text[self._at : self._at + length]
         self._at += len(taken)
+        self.tap(taken)
         return taken
 
     def peek(self, wanted: Marker) -> Wait[regex.Match | None]:
@@ -95,24 +101,27 @@ class Scanner:
                 return found
             yield
 
-    def json(self) -> Wait[str]:
+    def json(self, depth: int = 0, sink: Sink = discard) -> Wait[str]:
         """Takes an object, an array or a string by its brackets and quotes. It need not be valid or complete.
 
-        Markup ends it, except inside a string.
+        Markup ends it, except inside a string. `depth` brackets are open already. `sink` gets all but the last bracket.
         """
-        if not (yield from self.peek(_JSON_START)):
+        if not depth and not (yield from self.peek(_JSON_START)):
             return ""
         pieces: list[str] = []
-        depth = 0
-        while True:
-            found = yield from self.until(_JSON_STRUCTURE, pieces.append)
-            if not found or found.group() in "<`":
-                break
-            pieces.append(self.take(1))
-            if found.group() == '"':
-                yield from self._rest_of_string(pieces.append)
+
+        def keep(text: str) -> None:
+            pieces.append(text)
+            sink(text)
+
+        while (found := (yield from self.until(_JSON_STRUCTURE, keep))) and found.group() not in "<`":
+            mark = self.take(1)
+            if mark == '"':
+                keep(mark)
+                yield from self._rest_of_string(keep)
             else:
-                depth += 1 if found.group() in "{[" else -1
+                depth += 1 if mark in "{[" else -1
+                (keep if depth else pieces.append)(mark)
             if depth == 0:
                 break
         return "".join(pieces)

@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from router.json_types import Json, JsonValue
+from router.text.replies.lark_terms import Lengths
 from router.text.replies.markup import NAME
 from router.text.replies.parameters import Parameters
 
@@ -18,6 +19,7 @@ MAX_WORDS = 1024  # of one enum
 MAX_MIN_LENGTH = 64
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
+_ANNOTATIONS |= {"readOnly", "writeOnly", "contentMediaType", "contentEncoding"}
 _DEFINITIONS = ("$defs", "definitions")
 # These mean something else, or nothing, once a value's schema stands alone.
 _TIED_TO_ROOT = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)|"\$id":')
@@ -30,7 +32,7 @@ class Inexact(Exception):
 class Value(NamedTuple):
     """What one argument may be."""
 
-    lengths: tuple[int, int | None] | None  # the least and most length of a free string; None if it cannot be one
+    lengths: Lengths | None  # the least and most length of a free string; None if it cannot be one
     words: list[str]  # the strings of an enum
     others: list[Json]  # the schemas of what is no string
 
@@ -41,21 +43,30 @@ class Value(NamedTuple):
 
 def arguments_of(parameters: Parameters) -> dict[str, Value]:
     """What each of a tool's arguments may be. Raises Inexact."""
-    schema = parameters.schema
+    require_standalone_values(parameters)
+    return {key: value_of(parameters, key) for key in properties_of(parameters.schema)}
+
+
+def require_standalone_values(parameters: Parameters) -> None:
+    if _TIED_TO_ROOT.search(json.dumps(parameters.schema)):
+        raise Inexact
+
+
+def properties_of(schema: Json) -> Json:
+    """The properties of an object that is nothing but a list of them. Raises Inexact."""
     properties = schema.get("properties", {})
     required = schema.get("required", [])
     if (
-        _keywords(schema) - {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+        keywords_of(schema) - {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
         or schema.get("additionalProperties", "properties" not in schema) is not False
         or not isinstance(properties, dict)
         or len(properties) > MAX_PROPERTIES
         or not all(re.fullmatch(NAME, key) and key.isprintable() for key in properties)
         or not isinstance(required, list)
         or not all(isinstance(key, str) and key in properties for key in required)
-        or _TIED_TO_ROOT.search(json.dumps(schema))
     ):
         raise Inexact
-    return {key: value_of(parameters, key) for key in properties}
+    return properties
 
 
 def value_of(parameters: Parameters, key: str) -> Value:
@@ -63,8 +74,8 @@ def value_of(parameters: Parameters, key: str) -> Value:
     lengths = []
     words: list[str] = []
     others: list[Json] = []
-    for branch in _branches(parameters, parameters.schema["properties"][key]):
-        keywords = _keywords(branch)
+    for branch in branches_of(parameters, parameters.schema["properties"][key]):
+        keywords = keywords_of(branch)
         type = branch.get("type")
         if keywords - {"type"} in ({"enum"}, {"const"}):
             options = branch.get("enum", [branch.get("const")])
@@ -78,7 +89,7 @@ def value_of(parameters: Parameters, key: str) -> Value:
         elif type not in (None, "string"):
             others.append(branch)
         elif not keywords or (type and keywords <= {"type", "minLength", "maxLength"}):
-            lengths.append(_lengths(branch))
+            lengths.append(lengths_of(branch))
         else:
             raise Inexact
     if not lengths:
@@ -88,7 +99,7 @@ def value_of(parameters: Parameters, key: str) -> Value:
     # Free text may look like any other value, and is then read as one. So that value must need no check.
     is_bounded = lengths != [(0, None)]
     for other in others:
-        needs_check = other.get("type") != "null" and (is_bounded or _keywords(other) != {"type"})
+        needs_check = other.get("type") != "null" and (is_bounded or keywords_of(other) != {"type"})
         if needs_check or "enum" in other:
             raise Inexact
     if len(lengths) > 1 or words:
@@ -104,14 +115,14 @@ def standalone(parameters: Parameters, others: list[Json]) -> Json:
     return schema
 
 
-def _branches(parameters: Parameters, schema: JsonValue) -> list[Json]:
+def branches_of(parameters: Parameters, schema: JsonValue) -> list[Json]:
     """Schemas of at most one type each, of which a value must fit one. A `oneOf` that may overlap is refused anyway."""
     branches = []
     queue = [schema]
     for schema in queue:
         if not isinstance(schema, dict) or len(queue) > MAX_BRANCHES:
             raise Inexact
-        keywords = _keywords(schema)
+        keywords = keywords_of(schema)
         if keywords == {"$ref"}:
             queue.append(parameters.target(schema))
         elif keywords in ({"anyOf"}, {"oneOf"}, {"allOf"}):
@@ -126,7 +137,7 @@ def _branches(parameters: Parameters, schema: JsonValue) -> list[Json]:
     return branches
 
 
-def _lengths(schema: Json) -> tuple[int, int | None]:
+def lengths_of(schema: Json) -> Lengths:
     least = schema.get("minLength", 0)
     most = schema.get("maxLength")
     if type(least) is not int or not 0 <= least <= MAX_MIN_LENGTH:
@@ -136,6 +147,6 @@ def _lengths(schema: Json) -> tuple[int, int | None]:
     return least, most
 
 
-def _keywords(schema: Json) -> set[str]:
+def keywords_of(schema: Json) -> set[str]:
     """The schema's keywords that may constrain a value."""
     return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}

@@ -108,9 +108,13 @@ def read_arguments(body: str, syntax: CallSyntax, tags: Tags, parameters: Parame
             raise ValueError("the opening tag is doubled")
         if tags.padded:
             text = text.removeprefix("\n").removesuffix("\n")  # further whitespace is the value's own
-        is_string = {"true": True, "false": False}.get(tag.groupdict().get("string"))
-        pairs.append((_key(tag), parameters.cast(_key(tag), text, tags.python, is_string)))
+        pairs.append((_key(tag), parameters.cast(_key(tag), text, tags.python, said_string(tag))))
     return unique(pairs)
+
+
+def said_string(tag: regex.Match) -> bool | None:
+    """Whether the value is a string, where its opening tag says so."""
+    return {"true": True, "false": False}.get(tag.groupdict().get("string"))
 
 
 def _key(tag: regex.Match) -> str:
