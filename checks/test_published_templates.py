@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from lapstrake.model import deepseek_templates
 from lapstrake.model.tokenizer import load_tokenizer
 from router.errors import RequestError
 from router.text.replies.formats import ReplyFormat
@@ -25,13 +26,14 @@ pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason=f"{PUBLISHED} is 
 NAMES = sorted(path.stem for path in PUBLISHED.glob("templates/*.jinja"))
 ABRIDGED = "tencent-Hy3-abridged"  # prints only the user's messages
 MARKUP = re.compile(r"<[|｜][^<>\s'\"{}]+[|｜]>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]|\]~b\]|\[e~\[")
+NEWER_MARKUP = re.compile(r"<\|\w+>|<\w+\|>|<\|\"\|>|\]<\]minimax\[>\[|</?mm:think>|｜DSML｜")
 
 
 @cache
 def published(name):
     """The template, with a vocabulary that has its markup as added tokens that are not special."""
     source = (PUBLISHED / f"templates/{name}.jinja").read_text()
-    return vocabulary_for(source, ordinary=sorted(set(MARKUP.findall(source))))
+    return vocabulary_for(source, ordinary=sorted({*MARKUP.findall(source), *NEWER_MARKUP.findall(source)}))
 
 
 @pytest.fixture(scope="module")
@@ -96,16 +98,62 @@ def test_users_and_tools_add_no_control_token(name):
         ("trl-qwen3_6", "none", "</think>\n\n$"),
         ("trl-qwen3_instruct_2507", "high", None),
         ("upstage-Solar-Open-100B", "none", r"<\|think\|><\|end\|>"),
+        ("google-gemma-4-31B-it", "high", r"(?s)<\|think\|>.*<\|turn>model\n$"),
+        ("google-gemma-4-31B-it", "none", r"<\|channel>thought\n<channel\|>$"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "none", "<think></think>$"),
+        ("trl-nemotron_3_super", "low", "{reasoning effort: low}"),
+        ("trl-nemotron_3_ultra", "medium", "{reasoning effort: efficient}"),
+        ("MiniMax-M3", "high", "<mm:think>$"),
+        ("MiniMax-M3", "none", "</mm:think>$"),
+        ("Kimi-K2.5", "none", "<think></think>$"),
+        ("trl-glm5_3", "low", "Reasoning Effort: Low"),
+        ("trl-glm5_3", "none", None),
+        ("trl-qwen3_8", "low", "effort is set to low"),
+        ("trl-qwen3_8", "none", "</think>\n\n$"),
         (ABRIDGED, "none", "</think:opensource>$"),
         (ABRIDGED, "medium", "<think:opensource>$"),
     ],
 )
 def test_reasoning_effort_is_honoured_or_refused(name, effort, sign):
+    if name not in NAMES:
+        pytest.skip(f"{name} is not among the published templates")
     if sign is None:
         with pytest.raises(RequestError, match="reasoning_effort"):
             prompt_of(published(name), [ASK], reasoning_effort=effort)
     else:
         assert re.search(sign, prompt_of(published(name), [ASK], reasoning_effort=effort))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_image_is_refused(name):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(RequestError, match="images, audio and files are not offered"):
+        prompt_of(published(name), [{"role": "user", "content": [image]}])
+
+
+# DeepSeek's own library refuses these, except that it joins parts with blank lines.
+UNLIKE_DEEPSEEKS = re.compile(
+    "developer|tools and system|refusal|parts|no ids|unanswered|null answer|null result|empty calls"
+)
+
+
+@pytest.mark.parametrize("effort", ["none", "low", "high", "max"])
+@pytest.mark.parametrize("case", [case for case in CASES if not UNLIKE_DEEPSEEKS.search(case)])
+def test_deepseek_v4s_prompt_is_that_of_deepseeks_library(case, effort):
+    recipe = pytest.importorskip("deepseek_recipe")
+    body = json.loads(json.dumps(CASES[case])) | {"reasoning_effort": effort}
+    for message in body["messages"]:
+        for call in message.get("tool_calls") or ():
+            arguments = call["function"]["arguments"] or "{}"
+            call["function"]["arguments"] = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    request = recipe.ChatCompletionRequest(body | {"model": "DeepSeek-V4-Pro"}).convert(recipe.ConversionOptions())
+    expected = recipe.DeepseekV4Encoding().render_conversation(request.conversation).prompt
+    assert prompt_of(deepseek_v4(), **CASES[case], reasoning_effort=effort) == expected
+
+
+@cache
+def deepseek_v4():
+    return vocabulary_for(deepseek_templates.V4)
 
 
 def test_deepseek_v3_opens_and_closes_every_round_of_calls():

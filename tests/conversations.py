@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from router.api.conversation import encode_conversation
 from router.api.schemas import ConversationFields
+from router.text.prompts import kimi
 from router.text.vocabulary import Vocabulary
 
 SAID = re.compile(r"said\d\d")
@@ -228,13 +229,16 @@ def transformers_prompt(tokenizer, case, developer="developer"):
 
     It takes neither parts nor nulls, and `arguments` as an object or as text, depending on the template.
     """
+    variables = {}
+    if kimi.VARIABLE in tokenizer.chat_template and "tools" in case:  # which the checkpoint's own code would set
+        variables[kimi.VARIABLE] = kimi.declare_tools(kimi.with_sorted_keys(case["tools"]))
     for read in (json.loads, str):
         messages = json.loads(json.dumps(case["messages"]))
         try:
             for message in messages:
                 _simplify(message, read, developer)
             prompt = tokenizer.apply_chat_template(
-                messages, tools=case.get("tools"), add_generation_prompt=True, tokenize=False
+                messages, tools=case.get("tools"), add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception:
             continue

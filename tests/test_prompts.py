@@ -203,7 +203,7 @@ def test_reasoning_effort_is_honoured(template, effort, sign):
         (templates.ALTERNATING, "high", {}, "does not reason"),
         (None, "high", {}, "no chat template"),
         (templates.LENIENT, "hard", {}, "must be one of"),
-        (TWO_LEVELS, "off", {}, "must be one of"),
+        (TWO_LEVELS, "never", {}, "must be one of"),
         (DEFAULT_SYSTEM_ONLY, "high", {"messages": [say("system", 1), ASK]}, "beside a system message"),
     ],
     ids=lambda value: str(value)[:12],

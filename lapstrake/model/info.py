@@ -17,6 +17,9 @@ from shards.protocol.errors import SetupError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# Kimi and Gemma 4 end their turns with tokens that only generation_config.json names.
+TURN_ENDS = ("<|im_end|>", "<turn|>", "<|tool_response>")
+
 
 def read_model(settings: Settings) -> tuple[ModelInfo, "PreTrainedTokenizerBase"]:
     source = Source(settings.model, settings.revision)
@@ -24,9 +27,7 @@ def read_model(settings: Settings) -> tuple[ModelInfo, "PreTrainedTokenizerBase"
     tokenizer = load_tokenizer(source, config.text, settings.trust_remote_code, settings.chat_template)
     generation = source.json("generation_config.json")
     vocab_size = int(config.text.vocab_size)
-    eos_ids = _as_list(generation.get("eos_token_id"))
-    if not eos_ids:
-        eos_ids = _as_list(getattr(config.text, "eos_token_id", None)) + _as_list(tokenizer.eos_token_id)
+    eos_ids = _as_list(generation.get("eos_token_id")) or _other_eos_ids(source, config, tokenizer)
     if not all(type(id) is int and 0 <= id < vocab_size for id in eos_ids):
         raise SetupError(f"`eos_token_id` of {source.model!r} is not made of token ids: repair generation_config.json.")
     model = ModelInfo(
@@ -44,6 +45,14 @@ def read_model(settings: Settings) -> tuple[ModelInfo, "PreTrainedTokenizerBase"
         allow_control_tokens=settings.allow_control_tokens,
     )
     return model, tokenizer
+
+
+def _other_eos_ids(source: Source, config: ModelConfig, tokenizer: "PreTrainedTokenizerBase") -> list[JsonValue]:
+    """Without generation_config.json: those of the wrapper, the text model, the tokenizer and the chat template."""
+    declared = [source.json("config.json").get("eos_token_id"), getattr(config.text, "eos_token_id", None)]
+    added = tokenizer.get_added_vocab()
+    turn_ends = [added[text] for text in TURN_ENDS if text in added and text in str(tokenizer.chat_template)]
+    return [id for ids in (*declared, tokenizer.eos_token_id, turn_ends) for id in _as_list(ids)]
 
 
 def _as_list(token_ids: JsonValue) -> list[JsonValue]:

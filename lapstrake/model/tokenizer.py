@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer, with the chat template that is in force."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
+from lapstrake.model import deepseek_templates
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
 
@@ -15,16 +17,23 @@ if TYPE_CHECKING:
 
 JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.json")
 OLDER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model")
+# Qwen4's own tokenizer is remote code with no template. This folder has one that is plain data.
+PLAIN_FOLDER = "tokenizer-compat/"
 
 
 def load_tokenizer(
     source: Source, config: "PreTrainedConfig", trust_remote_code: bool, chat_template: str | None
 ) -> "PreTrainedTokenizerBase":
     """`config` is transformers' config of the text model. `chat_template` is a template, or the path of one."""
+    model_type = source.json("config.json").get("model_type", "")
+    has_plain = model_type.startswith("qwen4") and source.find(PLAIN_FOLDER + "chat_template.jinja")
+    folder = PLAIN_FOLDER if has_plain else ""
+    own_template = None if chat_template else _template_of_checkpoint(source, folder)
+    if folder and not source.find(folder + "tokenizer.json"):
+        folder = ""
     for name in JSON_FILES:
-        source.json(name)  # downloads the file, and raises with its name if it is not valid JSON
-    own_template = None if chat_template else _template_of_checkpoint(source)
-    tokenizer = _load(source, config, trust_remote_code)
+        source.json(folder + name)  # downloads the file, and raises with its name if it is not valid JSON
+    tokenizer = _load(source, folder, _with_type(config, model_type), trust_remote_code)
     tokenizer.model_max_length = sys.maxsize  # the context is the model's, whatever the tokenizer's files say
     if chat_template:
         tokenizer.chat_template = _template_of_setting(chat_template)
@@ -33,27 +42,39 @@ def load_tokenizer(
         if own_template:
             tokenizer.chat_template["default"] = own_template
     else:
-        legacy = source.json("chat_template.json").get("chat_template")
-        tokenizer.chat_template = own_template or tokenizer.chat_template or legacy
+        legacy = source.json(folder + "chat_template.json").get("chat_template")
+        published = own_template or tokenizer.chat_template or legacy
+        tokenizer.chat_template = published or deepseek_templates.template_for(source, model_type, tokenizer)
     return tokenizer
 
 
-def _load(source: Source, config: "PreTrainedConfig", trust_remote_code: bool) -> "PreTrainedTokenizerBase":
+def _with_type(config: "PreTrainedConfig", model_type: str) -> "PreTrainedConfig":
+    """transformers corrects a wrong `tokenizer_class` by the checkpoint's type, which its text model does not have."""
+    if config is None or config.model_type == model_type:
+        return config
+    config = copy.copy(config)
+    vars(config)["model_type"] = model_type
+    return config
+
+
+def _load(
+    source: Source, folder: str, config: "PreTrainedConfig", trust_remote_code: bool
+) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     from lapstrake.model import kimi_tokenizer
 
-    if not source.find("tokenizer.json") and not [name for name in OLDER_FILES if source.find(name)]:
+    if not source.find(folder + "tokenizer.json") and not [name for name in OLDER_FILES if source.find(name)]:
         raise SetupError(f"{source.model!r} has no tokenizer.json: copy the model's tokenizer files into it.")
-    fields = source.json("tokenizer_config.json")
+    fields = source.json(folder + "tokenizer_config.json")
     has_code = "auto_map" in fields
     try:
         ranks = source.find("tiktoken.model") if kimi_tokenizer.is_kimi(fields) else None
         if ranks:
             return kimi_tokenizer.build(ranks, fields)
-        if has_code and trust_remote_code:  # its code may need any file of the repository
+        if has_code and trust_remote_code and not folder:  # its code may need any file of the repository
             return AutoTokenizer.from_pretrained(source.model, revision=source.revision, trust_remote_code=True)
-        return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(source.folder / folder, config=config, trust_remote_code=False)
     except SetupError:
         raise
     except Exception as error:
@@ -72,8 +93,8 @@ def _load(source: Source, config: "PreTrainedConfig", trust_remote_code: bool) -
         ) from error
 
 
-def _template_of_checkpoint(source: Source) -> str | None:
-    path = source.find("chat_template.jinja")
+def _template_of_checkpoint(source: Source, folder: str) -> str | None:
+    path = source.find(folder + "chat_template.jinja")
     return _read_template(path) if path else None
 
 

@@ -96,12 +96,22 @@ def _format_calls(calls: list[Json], template: Template | None) -> str:
             for call in calls
         ]
         return f"<|tool_calls_section_begin|>{''.join(formatted)}<|tool_calls_section_end|>"
+    if template and template.is_lfm:
+        formatted = [f"{name}({_keywords(call)})" for call, (name, _) in zip(calls, named)]
+        return f"<|tool_call_start|>[{', '.join(formatted)}]<|tool_call_end|>"
     objects = [f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": {text}}}' for name, text in named]
     source = template.source if template else ""
     if "<tool_call>" in source:
         return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
     marker = "<|tool_call|>" if "<|tool_call|>" in source else ""  # Granite 3
     return f"{marker}[{', '.join(objects)}]"
+
+
+def _keywords(call: Json) -> str:
+    arguments = call["function"]["arguments"]
+    if not isinstance(arguments, dict):
+        return _arguments_text(call)
+    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
 
 
 def _arguments_text(call: Json) -> str:

@@ -8,9 +8,12 @@ from router.json_types import Json
 from router.text.prompts.template import Template, probe_tool, say
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
-OFF = ("none", "no_think")
+OFF = ("none", "no_think", "off")
 MODELS_CHOICE = ("", "auto", "default")
-SWITCHES = ("enable_thinking", "thinking")
+SWITCHED_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "enabled"}
+SWITCHED_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "disabled"}
+# Nemotron 3 has a variable for each level below its default.
+FLAGS = {"minimal": "low_effort", "low": "low_effort", "medium": "medium_effort"}
 QUESTION = [say("user", 1)]
 THOUGHT = re.compile(r"[<\[◁][^<\[\s]*think", re.I)
 EMPTY_THOUGHT = re.compile(r"think[^<>]*>\s*<[^<>]*(?:think|end)")
@@ -50,11 +53,11 @@ class ReasoningEfforts:
         return f"'{value}'" in self._template.source or f'"{value}"' in self._template.source
 
     def _prompt_at(self, value: str) -> str:
-        return self._template.probe(QUESTION, None, reasoning_effort=value, **dict.fromkeys(SWITCHES, True))
+        return self._template.probe(QUESTION, None, reasoning_effort=value, **SWITCHED_ON)
 
     def _off(self, switches: list[str]) -> Json:
         if switches:
-            return dict.fromkeys(switches, False)
+            return {name: SWITCHED_OFF[name] for name in switches}
         for value, prompt in self._values.items():
             if value in OFF or EMPTY_THOUGHT.search(prompt.partition("probe1")[2]):
                 return {"reasoning_effort": value}
@@ -63,7 +66,9 @@ class ReasoningEfforts:
         return {}
 
     def _on(self, level: str, switches: list[str]) -> Json:
-        wanted: Json = dict.fromkeys(switches, True)
+        wanted: Json = {name: SWITCHED_ON[name] for name in switches}
+        if level in FLAGS and FLAGS[level] in self._template.source:
+            wanted[FLAGS[level]] = True
         offered = [value for value in reversed(LEVELS) if value in self._values]  # highest first, to win a tie
         if offered:
             nearest = min(offered, key=lambda value: abs(LEVELS.index(value) - LEVELS.index(level)))
@@ -87,9 +92,9 @@ class ReasoningEfforts:
             tools = [probe_tool()] if has_tools else None
             self._switches[key] = [
                 name
-                for name in SWITCHES
-                if self._template.probe(messages, tools, **{name: True})
-                != self._template.probe(messages, tools, **{name: False})
+                for name in SWITCHED_ON
+                if self._template.probe(messages, tools, **{name: SWITCHED_ON[name]})
+                != self._template.probe(messages, tools, **{name: SWITCHED_OFF[name]})
             ]
         return self._switches[key]
 

@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from router.errors import RequestError
 from router.json_types import Json, JsonValue
+from router.text.prompts import kimi
 from router.text.prompts.control import MARK
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ class Template:
     def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
         """`variables` are the template's own, with `add_generation_prompt` and `continue_final_message`."""
         try:
+            if tools and kimi.VARIABLE in self.source:
+                tools = kimi.with_sorted_keys(tools)
+                variables = variables | {kimi.VARIABLE: kimi.declare_tools(tools)}
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=self.source, tokenize=False, **variables
             )
@@ -182,6 +186,10 @@ class Template:
     @cached_property
     def is_harmony(self) -> bool:
         return "<|channel|>commentary" in self._call_prompt()
+
+    @cached_property
+    def is_lfm(self) -> bool:
+        return "<|tool_call_start|>" in self._tokenizer.get_added_vocab()
 
     @cached_property
     def is_kimi(self) -> bool:
