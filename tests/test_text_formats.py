@@ -210,6 +210,15 @@ def test_what_pydantic_writes_is_admitted(annotation, value):
     assert accepts(build(grammars(None), adapter.json_schema()), model(None)[0], adapter.dump_json(value).decode())
 
 
+def test_maps_inside_maps_do_not_multiply():
+    schema = {"type": "null"}
+    for _ in range(12):
+        schema = {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": schema}
+    grammar = grammars(None).write(schema=schema, tools=None, tool_choice="auto", parallel=True, prompt_tail="")
+    assert len(grammar.lark) < 4 * len(json.dumps(schema))
+    assert accepts(build(grammars(None), schema), model(None)[0], '{"b": {"a": {}}}')
+
+
 def test_an_older_pydantics_decimal_is_a_number():
     assert accepts(build(grammars(None), OLD_DECIMAL), model(None)[0], "1.5")
 

@@ -15,13 +15,13 @@ _DECIMAL_LOOKAHEAD = "^(?!^[-+.]*$)"
 _NOT_ENFORCED = ("uniqueItems", "contentSchema")
 _HOLDS_SCHEMAS = ("items", "additionalItems", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-MAX_LISTED_KEYS = 1024  # of a map whose keys are an enum
+MAX_LISTED_KEYS = 4096  # of all maps of one schema whose keys are an enum
 
 
 def restate(schema: Json) -> Json:
     """A copy. It admits more than the schema only where a keyword of `_NOT_ENFORCED` or a format is dropped."""
     root = dict(schema)
-    references = Parameters(schema)
+    maps = _Maps(root, Parameters(schema))
     pending = [root]
 
     def copy(child: JsonValue) -> JsonValue:
@@ -41,7 +41,7 @@ def restate(schema: Json) -> Json:
         for key in _NOT_ENFORCED:
             node.pop(key, None)
         _restate_format(node)
-        _restate_keys(node, references)
+        maps.restate(node)
         _restate_tagged_union(node)
         _restate_decimal(node)
     return root
@@ -55,26 +55,42 @@ def _restate_format(node: Json) -> None:
             node.setdefault("pattern", _PATTERN_OF_FORMAT[format])
 
 
-def _restate_keys(node: Json, references: Parameters) -> None:
-    """`propertyNames` of a map becomes properties or a pattern. Any other use stays, for llguidance to refuse."""
-    names = node.get("propertyNames")
-    if isinstance(names, dict) and "$ref" in names:
-        names = references.target(names)
-    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
-        return
-    keywords = names.keys() - {"type", "title", "description"}
-    values = node.get("additionalProperties", True)
-    listed = names.get("enum", [names.get("const")])
-    if keywords in ({"enum"}, {"const"}) and isinstance(listed, list) and len(listed) <= MAX_LISTED_KEYS:
-        # pydantic lists the keys of `dict[IntEnum, ...]` as numbers.
-        node["properties"] = dict.fromkeys(map(str, listed), values)
-        node["additionalProperties"] = False
-    elif pattern := _key_pattern(names, keywords):
-        node["patternProperties"] = {pattern: values}
-        node["additionalProperties"] = False
-    elif keywords - {"format"}:
-        return
-    del node["propertyNames"]
+class _Maps:
+    """Turns `propertyNames` of a map into properties or a pattern. Any other use stays, for llguidance to refuse."""
+
+    def __init__(self, root: Json, references: Parameters) -> None:
+        self._root = root
+        self._references = references
+        self._keys_left = MAX_LISTED_KEYS
+
+    def restate(self, node: Json) -> None:
+        names = node.get("propertyNames")
+        if isinstance(names, dict) and "$ref" in names:
+            names = self._references.target(names)
+        if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+            return
+        keywords = names.keys() - {"type", "title", "description"}
+        values = node.get("additionalProperties", True)
+        listed = names.get("enum", [names.get("const")])
+        if keywords in ({"enum"}, {"const"}) and isinstance(listed, list) and 0 < len(listed) <= self._keys_left:
+            self._keys_left -= len(listed)
+            # pydantic lists the keys of `dict[IntEnum, ...]` as numbers.
+            node["properties"] = dict.fromkeys(map(str, listed), self._shared(values))
+            node["additionalProperties"] = False
+        elif pattern := _key_pattern(names, keywords):
+            node["patternProperties"] = {pattern: values}
+            node["additionalProperties"] = False
+        elif keywords - {"format"}:
+            return
+        del node["propertyNames"]
+
+    def _shared(self, schema: JsonValue) -> Json:
+        """A reference to it, since a copy for each key would multiply with every map inside a map."""
+        if not isinstance(self._root.get("$defs"), dict):
+            self._root["$defs"] = {}
+        name = f"lapstrake.values.{self._keys_left}"
+        self._root["$defs"][name] = schema
+        return {"$ref": f"#/$defs/{name}"}
 
 
 def _key_pattern(names: Json, keywords: set[str]) -> str | None:
