@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shards.checkpoint.config import ModelConfig, count_layers
-from shards.checkpoint.families import FAMILIES
+from shards.checkpoint.families import ALIASES, FAMILIES
 from shards.checkpoint.index import INDEX
 from shards.checkpoint.source import Source
 from shards.model.layer_range import LayerRange
@@ -30,15 +30,24 @@ def read(config, folder):
     return ModelConfig.read(Source(str(folder)))
 
 
+def states_a_format(config):
+    """Some of NVIDIA's repositories state theirs only in a file that the data lacks."""
+    return '"quantization_config"' in config.read_text() or config.with_suffix(".hf_quant").exists()
+
+
 def true_cause(config):
     """Why the model cannot be served, from its repository's name and its own fields. None where it can."""
     fields = json.loads(config.read_text())
-    if fields["model_type"] not in FAMILIES:
-        return f"family '{fields['model_type']}' is not served"
-    if "NVFP4" in config.stem:
+    if fields["model_type"] not in (*FAMILIES, *ALIASES):
+        return f"family '{fields['model_type']}' is not served, since it would need"
+    if "NVFP4" in config.stem and states_a_format(config):
         return "quantisation '(NVFP4|MIXED_PRECISION)' is not served"
     if "GPTQ" in config.stem:
         return "quantisation 'gptq' is not served"
+    if fields.get("expert_dtype") == "fp4":
+        return "quantisation 'FP4 experts' is not served"
+    if config.stem == "moonshotai--Kimi-K2.5":
+        return "quantisation 'compressed-tensors int4 per group' is not served"
     return None
 
 
@@ -49,9 +58,10 @@ def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
             read(config, tmp_path)
         return
     fields, found = json.loads(config.read_text()), read(config, tmp_path)
-    layers = fields.get("text_config", fields)["num_hidden_layers"]
+    text = fields.get("text_config", fields)
+    layers = text.get("num_hidden_layers") or len(text["layers_block_type"])
     assert found.num_layers == count_layers(found.source) == layers
-    assert (found.quantization is not None) == ("quantization_config" in fields or "FP8" in config.stem)
+    assert (found.quantization is not None) == states_a_format(config)
     assert LayerRange(found, Span(layers - 1, layers - 1), found.dtype("auto")).weight_bytes > 0
 
 

@@ -14,8 +14,42 @@ SPARSE_BLOCK = {r"\.mlp\.(experts|gate|shared_experts)\.": r".block_sparse_moe.\
 IN_MODEL = {r"^model\.": "model.language_model."}
 AROUND_MODEL = {r"^(model|lm_head)\.": r"language_model.\1."}
 HYPER_CONNECTIONS = {r"(attn|ffn)_hc\.": r"hc_\1_"}
+HY_V4 = {
+    "sinks": "learnable_sink_param",
+    r"self_attn\.gate_proj": "self_attn.linear_gate",
+    r"attn_hc\.": "hc_attn_layer.hc_pre.hc_",
+    r"ffn_hc\.": "hc_mlp_layer.hc_pre.hc_",
+    r"hc_head\.hc_": "hc_head.hc_head_",
+}
 # Regular expressions, applied in order to transformers' own names.
 RENAMES = {
+    "aria": AROUND_MODEL
+    | {"experts.gate_up_proj": "experts.fc1.weight", r"\.experts.down_proj": ".experts.fc2.weight"},
+    "axk1": {r"mlp\.post_mlp": "post_mlp"},
+    "axk2": {r"mlp\.fc1": "W_down", r"mlp\.fc2": "W_up", "q_gate_proj": "q_b_proj"},
+    "bailing_hybrid": {
+        "embed_tokens": "word_embeddings",
+        r"forget_gate\.": "",
+        r"(layers\.\d*[13579]\.self_attn)\.o_proj": r"\1.dense",
+        "self_attn": "attention",
+        "e_score_correction_bias": "expert_bias",
+    },
+    "flint": {"sinks": "softmax_offset"},
+    "kolibri1": {
+        "mlp.gate.e_score_correction_bias": "moe.router.expert_bias",
+        "post_self_attn_layernorm": "post_attn_norm",
+        "post_mlp_layernorm": "post_ffn_norm",
+    },
+    "laguna": {r"gate\.e_score": "experts.e_score", "shared_experts": "shared_expert"},
+    "mimo_v2_flash": {"sinks": "attention_sink_bias"},
+    "mistral4": AROUND_MODEL,
+    "qwen3_omni_moe": {"^": "thinker."},
+    "step3p7": {
+        r"mlp\.experts\.(\w+)": r"moe.\1.weight",
+        r"mlp\.gate\.weight": "moe.gate.weight",
+        r"mlp\.gate\.e_score_correction_bias": "moe.router_bias",
+        r"mlp\.shared_experts": "share_expert",
+    },
     "deepseek_v4": HYPER_CONNECTIONS
     | {
         r"^model\.": "",
@@ -51,13 +85,8 @@ RENAMES = {
         "e_score_correction_bias": "expert_bias",
         "shared_experts": "shared_mlp",
     },
-    "hy_v4": {
-        "sinks": "learnable_sink_param",
-        r"self_attn\.gate_proj": "self_attn.linear_gate",
-        r"attn_hc\.": "hc_attn_layer.hc_pre.hc_",
-        r"ffn_hc\.": "hc_mlp_layer.hc_pre.hc_",
-        r"hc_head\.hc_": "hc_head.hc_head_",
-    },
+    "hy_v4": HY_V4,
+    "hy_v4_vl": HY_V4,
     "kimi_k25": AROUND_MODEL,
     "kimi_linear": SPARSE_BLOCK | {r"forget_gate\.": ""},
     "lfm2_moe": EXPERT_W123,
@@ -91,12 +120,16 @@ RENAMES = {
     "qwen4_moe": IN_MODEL,
 }
 FUSED_EXPERTS = {
+    "aria",
     "gemma4",
     "gpt_oss",
     "granitemoe",
     "granitemoehybrid",
     "granitemoeshared",
     "hy_v4",
+    "hy_v4_vl",
+    "mistral4",
+    "step3p7",
     "qwen3_5_moe",
     "qwen3_vl_moe",
     "qwen4_moe",
@@ -106,6 +139,11 @@ WRAPPERS = {
     "gemma4": "model.vision_tower.encoder.layers.1.input_layernorm.weight",
     "glm4v_moe": "model.visual.blocks.1.norm1.weight",
     "glm5_next": "model.visual.blocks.1.norm1.weight",
+    "aria": "vision_tower.encoder.layers.1.layer_norm1.weight",
+    "hy_v4_vl": "vit.layers.1.input_layernorm.weight",
+    "mistral4": "vision_tower.transformer.layers.1.ffn_norm.weight",
+    "qwen3_omni_moe": "thinker.visual.blocks.1.norm1.weight",
+    "step3p7": "vision_model.transformer.resblocks.1.ln_1.weight",
     "kimi_k25": "vision_tower.encoder.blocks.1.norm0.weight",
     "minimax_m3_vl": "vision_tower.vision_model.encoder.layers.1.layer_norm1.weight",
     "mistral_large4": "vision_encoder.transformer.layers.1.ffn_norm.weight",
@@ -131,6 +169,8 @@ def on_disk(family, name, tensor, config, per_expert=False):
 
 def _split(family, name, tensor, config, fused):
     stem, _, leaf = name.rpartition(".")
+    if name.endswith(".experts.gate_up_proj") and family == "step3p7":
+        return {f"{stem}.{part}_proj": rows for part, rows in zip(["gate", "up"], tensor.chunk(2, 1))}
     if stem.endswith(".experts") and fused:
         return {name: tensor.mT if family == "qwen3_vl_moe" else tensor}
     if stem.endswith(".experts"):

@@ -12,6 +12,7 @@ from transformers import (
     AutoModelForImageTextToText,
     DeepseekV3Config,
     PretrainedConfig,
+    Qwen3OmniMoeThinkerForConditionalGeneration,
 )
 
 
@@ -26,9 +27,10 @@ class Truth(NamedTuple):
 
 
 # Missing from a fixture: all of a vision tower, and what follows from the config.
-NOT_NEEDED = re.compile(r"vis(ion|ual)|projector|\.ngram_heads_")
+NOT_NEEDED = re.compile(r"vis(ion|ual)|audio|projector|\.ngram_heads_")
 # The wrappers whose tensors transformers cannot load into the text model alone.
 WHOLE = ("gemma4", "glm4v_moe", "glm5_next", "kimi_k25", "minimax_m3_vl", "mistral_large4", "qwen3_vl_moe")
+WHOLE += ("aria", "hy_v4_vl", "mistral3", "step3p7")
 
 
 @cache
@@ -39,7 +41,10 @@ def load(folder, dtype=torch.float32):
     else:
         config = AutoConfig.from_pretrained(folder)
     auto_model = AutoModelForImageTextToText
-    if config.model_type not in WHOLE:
+    if config.model_type == "qwen3_omni_moe":
+        auto_model = Qwen3OmniMoeThinkerForConditionalGeneration
+        config = config.thinker_config
+    elif config.model_type not in WHOLE:
         auto_model = AutoModelForCausalLM
         config = config.get_text_config()
     model, report = auto_model.from_pretrained(
@@ -48,6 +53,20 @@ def load(folder, dtype=torch.float32):
     missing = [key for key in report["missing_keys"] if not NOT_NEEDED.search(key)]
     assert not missing, missing
     return model.eval()
+
+
+def text_tensors(folder, dtype=torch.float32):
+    """What a shard with the whole model holds in memory, under the keys of the text model."""
+    return {
+        key.replace("language_model.", ""): tensor
+        for key, tensor in load(folder, dtype).state_dict().items()
+        if not re.search("vis(ion|ual)|audio|projector|ngram_embedding", key)
+    }
+
+
+def divergence(true, found):
+    """The mean KL divergence of rows of logprobs."""
+    return float((np.exp(true) * (true - found)).sum(-1).mean())
 
 
 @torch.inference_mode()

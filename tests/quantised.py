@@ -14,6 +14,7 @@ PLAIN = "-plain"
 BLOCK = (40, 32)  # leaves ragged last blocks on both axes of the tiny matrices, and is not square
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 UNQUANTISED = ("embed_tokens", "lm_head", "gate.weight", "in_proj_a", "in_proj_b", "visual")
+UNQUANTISED += ("embed.", "embeddings", "head.weight", "ngram", "hc_", "tid2eid", ".ape", "indexer.", "compressor.")
 
 
 def fp8_tiles(weight, height, width, round_scale):
@@ -39,6 +40,19 @@ def block_fp8(key, weight):
 def block_fp8_exponents(key, weight):
     codes, scales, values = fp8_tiles(weight, *BLOCK, lambda scale: scale.log2().ceil().exp2())
     return {key: codes, f"{key}_scale_inv": scales.to(torch.float8_e8m0fnu)}, values
+
+
+def block_fp8_beside(key, weight):
+    """As DeepSeek V4 names its scales."""
+    stored, values = block_fp8_exponents(key, weight)
+    return {name.replace(".weight_scale_inv", ".scale"): tensor for name, tensor in stored.items()}, values
+
+
+def stacked_fp8(key, weight):
+    """All experts in one tensor. Blocks are square, so that the tensor may be stored either way round."""
+    experts = [fp8_tiles(matrix, 32, 32, lambda scale: scale) for matrix in weight]
+    codes, scales, values = map(torch.stack, zip(*experts))
+    return {key: codes, f"{key}_scale_inv": scales}, values
 
 
 def tensor_fp8(key, weight):
@@ -77,6 +91,12 @@ VARIANTS = {
     "qwen3_moe-fp8-ue8m0": (block_fp8_exponents, dict(BY_BLOCK, scale_fmt="ue8m0")),
     "glm4_moe-fp8-channel": (channel_fp8, BY_CHANNEL),
     "mixtral-fp8-tensor": (tensor_fp8, dict(quant_method="fp8", activation_scheme="static")),
+    "deepseek_v4-fp8": (block_fp8_beside, dict(BY_BLOCK, scale_fmt="ue8m0")),
+    "glm_moe_dsa-fp8": (block_fp8, BY_BLOCK),
+    "minimax_m3_vl-fp8": (block_fp8, BY_BLOCK),
+    "nemotron_h_latent-fp8-tensor": (tensor_fp8, dict(quant_method="fp8", activation_scheme="static")),
+    "qwen3_vl_moe-fp8": (stacked_fp8, dict(BY_BLOCK, weight_block_size=[32, 32])),
+    "step3p7-fp8": (stacked_fp8, dict(BY_BLOCK, weight_block_size=[32, 32])),
     "gpt_oss-mxfp4": (mxfp4, dict(quant_method="mxfp4", modules_to_not_convert=["model.layers.*.self_attn"])),
 }
 NAMES = list(VARIANTS)
@@ -85,12 +105,13 @@ NAMES = list(VARIANTS)
 def build(name, change=lambda tensors: tensors):
     """config.json and the tensors of a name in NAMES, or of its twin. `change` alters the weights beforehand."""
     quantise, scheme = VARIANTS[name.removesuffix(PLAIN)]
-    config, tensors = checkpoints.build(name.split("-")[0], per_expert=quantise is not mxfp4)
+    stacked = quantise in (mxfp4, stacked_fp8)
+    config, tensors = checkpoints.build(name.split("-")[0], per_expert=not stacked)
     stored = {}
     plain = {}
     for key, tensor in change(tensors).items():
         linear = tensor.ndim == 2 and not any(part in key for part in UNQUANTISED)
-        chosen = tensor.ndim == 3 if quantise is mxfp4 else linear
+        chosen = tensor.ndim == 3 if stacked else linear
         parts, plain[key] = quantise(key, tensor.float()) if chosen else ({key: tensor}, tensor)
         stored |= parts
     return (config, plain) if name.endswith(PLAIN) else (dict(config, quantization_config=scheme), stored)

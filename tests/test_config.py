@@ -155,6 +155,11 @@ def compressed(**weights):
     ("change", "message"),
     [
         (dict(model_type="gpt2"), "'gpt2' is not served: choose a model of .*mixtral"),
+        (dict(model_type="llama4"), "'llama4' is not served, since it would need chunked attention"),
+        (dict(model_type="mistral3", text_config=dict(model_type="gpt2")), "'gpt2' is not served"),
+        (dict(model_type="deepseek_v4", expert_dtype="fp4", quantization_config=quantised.BY_BLOCK), "'FP4 experts'"),
+        (dict(model_type="glm_moe_dsa", indexer_types=["shared"] * 8), "first indexed layer .* shares an indexer"),
+        (dict(model_type="gemma4", use_bidirectional_attention="all"), "`use_bidirectional_attention` 'all'"),
         (dict(model_type=None), "no `model_type`"),
         (dict(model_type="deepseek_v2", topk_method="noaux_tc"), "`topk_method` 'noaux_tc'"),
         (dict(model_type="deepseek_v2", topk_method="group_limited_greedy", n_group=3, topk_group=1), "`n_group`"),

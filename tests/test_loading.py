@@ -11,8 +11,9 @@ import torch
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights, cdiv
 from shards.runtime import shard as shard_module
-from tests import hops, quantised
-from tests.checkpoints import build, write_checkpoint
+from tests import hops, oracle, quantised
+from tests.cases import MODELS, sample
+from tests.checkpoints import build, shortened, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -68,6 +69,49 @@ def test_tied_weights_may_be_saved_under_either_name_or_both(checkpoint, tmp_pat
     assert_whole(checkpoint("qwen3"), hops.load(tmp_path))
 
 
+@pytest.mark.parametrize("family", sample(MODELS, ["deepseek_v4", "kimi_k25", "qwen4_moe"]))
+def test_what_save_pretrained_writes_gives_the_same_weights(checkpoint, tmp_path, family):
+    """As it restores the published names, and under transformers' own."""
+    expected = hops.load(checkpoint(family), backend="transformers")
+    for original in (True, False):
+        folder = tmp_path / str(original)
+        oracle.load(str(checkpoint(family))).save_pretrained(folder, save_original_format=original)
+        found = hops.load(folder, backend="transformers")
+        assert found.info.digests == expected.info.digests
+        torch.testing.assert_close(found.model.tensors(), expected.model.tensors(), rtol=0, atol=0)
+    assert_whole(checkpoint(family), found)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "tensor", "message"),
+    [
+        ("kimi_linear", "model.layers.0.self_attn.k_conv1d.weight", None, "lacks a tensor that joins .*q_conv1d"),
+        ("deepseek_v4", "layers.0.ffn.gate.tid2eid", torch.full((264, 2), 8), "tid2eid names an expert beyond"),
+        ("deepseek_v4", "layers.0.ffn.gate.tid2eid", torch.ones(264, 2), "tid2eid is torch.float32, but must hold"),
+    ],
+)
+def test_a_wrong_part_or_table_of_experts_is_named(tmp_path, family, key, tensor, message):
+    config, tensors = shortened(family)
+    assert key in tensors
+    tensors = {name: value for name, value in (tensors | {key: tensor}).items() if value is not None}
+    with pytest.raises(SetupError, match=message):
+        hops.load(write_checkpoint(tmp_path, config, tensors))
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("gemma4_small", "model.language_model.layers.{}.self_attn.k_proj.weight"),
+        ("glm_moe_dsa", "model.layers.{}.self_attn.indexer.wk.weight"),
+    ],
+)
+def test_a_layer_that_shares_a_module_may_come_with_an_unused_one_of_its_own(checkpoint, tmp_path, family, key):
+    config, tensors = build(family)
+    assert key.format(6) not in tensors
+    write_checkpoint(tmp_path, config, tensors | {key.format(6): tensors[key.format(4)].clone()})
+    assert_whole(checkpoint(family), hops.load(tmp_path, backend="transformers"))
+
+
 def test_a_range_past_the_last_layer_is_refused(checkpoint):
     with pytest.raises(SetupError, match="end it at 7"):
         hops.load(checkpoint("llama"), (4, 8))
@@ -120,11 +164,16 @@ def trained(tensors):
     generator = torch.Generator().manual_seed(1)
     return {
         key: (tensor * (1 + 0.2 * torch.randn(tensor.shape, generator=generator))).to(tensor.dtype)
+        if tensor.is_floating_point()
+        else tensor.roll(1, 0)
         for key, tensor in tensors.items()
     }
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5_moe", "deepseek_v3-fp8", "gpt_oss-mxfp4"])
+UPDATED = ["granitemoe", "qwen3_5_moe", "qwen4_moe", "deepseek_v3-fp8", "gpt_oss-mxfp4"]
+
+
+@pytest.mark.parametrize("name", sample([*MODELS, *quantised.NAMES], UPDATED))
 def test_updated_weights_equal_transformers_and_outlive_their_folder(checkpoint, tmp_path, name):
     if name in quantised.NAMES:
         plain = name + quantised.PLAIN

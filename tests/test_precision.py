@@ -1,6 +1,5 @@
 """Half precision: what stays in float32, and every family in bfloat16 against transformers."""
 
-import re
 from functools import cache
 from itertools import product
 
@@ -16,8 +15,9 @@ from shards.protocol.messages import Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
-from tests.cases import DESIGNS, FALLBACKS, MODELS, sample
+from tests.cases import FALLBACKS, MODELS, sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
+from tests.oracle import divergence
 from tests.test_families import BACKENDS
 
 # One for each way in which transformers names or stores a router.
@@ -51,12 +51,8 @@ def planned(folder, **options):
     ),
 )
 def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published, family, dtype):
-    theirs = oracle.load(str(published(family)), getattr(torch, dtype)).state_dict()
-    expected = {
-        key.replace("language_model.", ""): tensor.dtype
-        for key, tensor in theirs.items()
-        if not re.search("vis(ion|ual)|projector|ngram_embedding", key)
-    }
+    theirs = oracle.text_tensors(str(published(family)), getattr(torch, dtype))
+    expected = {key: tensor.dtype for key, tensor in theirs.items()}
     expected |= dict.fromkeys(filter(checkpoints.is_router, expected), torch.float32)
     shard = hops.load(published(family), dtype=dtype, backend="transformers")
     assert {key: tensor.dtype for key, tensor in shard.model.module.state_dict().items()} == expected
@@ -78,11 +74,6 @@ def test_bfloat16_stays_near_transformers(published, family, backend):
         assert (np.sort(free.experts) == experts).all(-1).mean() > 0.9
 
 
-def divergence(true, found):
-    """The mean KL divergence of rows of logprobs."""
-    return float((np.exp(true) * (true - found)).sum(-1).mean())
-
-
 @pytest.mark.parametrize("family", sample(MODELS, ["gemma4"]))
 def test_bfloat16_diverges_no_more_than_in_transformers(published, family):
     folder = published(family)
@@ -97,8 +88,8 @@ def test_bfloat16_diverges_no_more_than_in_transformers(published, family):
         assert divergence(true, ours) < 1.25 * divergence(true, theirs)
 
 
-@pytest.mark.parametrize("family", sample([name for name in DESIGNS if name != "deepseek_v4"], []))
-def test_float16_runs_every_design(published, family):
+@pytest.mark.parametrize("family", sample([name for name in MODELS if name != "deepseek_v4"], []))
+def test_float16_stays_near_transformers(published, family):
     prompt = oracle.prompt(64)
     true, _ = oracle.forward(oracle.load(str(published(family))), prompt)
     for backend in BACKENDS:

@@ -8,10 +8,12 @@ import torch
 from shards.checkpoint.formats import Fp8Weight, QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle, quantised
-from tests.cases import sample
-from tests.checkpoints import build, write_checkpoint
+from tests.cases import DESIGNS, assert_fallbacks, sample
+from tests.checkpoints import build, shortened, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 
+FURTHER = ("glm_moe_dsa", "minimax_m3_vl", "nemotron_h", "step3p7")  # families that repeat a format
+LEAN = [name for name in quantised.NAMES if not name.startswith(FURTHER)]
 EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
 
 
@@ -19,14 +21,14 @@ EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
     ("name", "backend"),
     sample(
         product(quantised.NAMES, BACKENDS),
-        always=[*product(quantised.NAMES, ["auto"]), *product(["deepseek_v3-fp8", "gpt_oss-mxfp4"], ["transformers"])],
+        always=[*product(LEAN, ["auto"]), *product(["deepseek_v3-fp8", "gpt_oss-mxfp4"], ["transformers"])],
     ),
 )
 def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     folder = checkpoint(name)
     plain = checkpoint(name + quantised.PLAIN)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
-    assert not whole.runner.backend.fallbacks
+    assert_fallbacks(whole.runner.backend, name)
     hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1])
     hops.assert_like_transformers(plain, [(head, (0, 3)), (tail, (4, 7))], PROMPTS[:2], chunk=16)
 
@@ -34,10 +36,21 @@ def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     assert (whole.info.dtype, whole.info.quantization) == ("float32", "mxfp4" if mxfp4 else "fp8")
     matrices = [linear.weight for _, linear in whole.model.expert_matrices()]
     assert matrices and all(isinstance(matrix, QuantizedWeight) for matrix in matrices)
-    sizes = {key: tensor.numel() for key, tensor in oracle.load(str(plain)).state_dict().items()}
+    sizes = {key: tensor.nbytes for key, tensor in oracle.text_tensors(str(plain)).items()}
     in_experts = sum(size for key, size in sizes.items() if key.endswith("_proj"))
-    bytes_each = (whole.info.weight_bytes - 4 * (sum(sizes.values()) - in_experts)) / in_experts
+    bytes_each = 4 * (whole.info.weight_bytes - (sum(sizes.values()) - in_experts)) / in_experts
     assert 0.5 < bytes_each < 0.55 if mxfp4 else 1 < bytes_each < 1.15
+
+
+@pytest.mark.parametrize("family", sample(DESIGNS, []))
+def test_every_design_runs_in_int8(tmp_path, family):
+    folder = write_checkpoint(tmp_path, *shortened(family, hidden_size=128))
+    prompt = oracle.prompt(64)
+    true, _ = oracle.forward(oracle.load(str(folder)), prompt)
+    for backend in BACKENDS:
+        shard = hops.load(folder, backend=backend, quantization="int8")
+        assert any(isinstance(module, QuantizedWeight) for module in shard.model.module.modules())
+        assert oracle.divergence(true, hops.distributions(shard, prompt)) < 0.02
 
 
 def test_a_format_without_a_kernel_is_served_through_its_class(checkpoint, monkeypatch):

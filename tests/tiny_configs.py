@@ -77,6 +77,7 @@ DENSE_HYBRID: Config = {key: value for key, value in HYBRID.items() if "expert" 
 # With 16 heads, an indexer's scores are hardly ever exactly 0. Such ties fall at random, also in transformers.
 INDEXER: Config = dict(index_n_heads=16, index_head_dim=32, index_topk=12)
 SHARED_INDICES = ["full", "shared", "shared", "full"] * 2
+WINDOWS: Config = dict(sliding_window=12, layer_types=["sliding_attention", "full_attention"] * 4)
 KDA: Config = dict(head_dim=16, num_heads=4, short_conv_kernel_size=4)
 QWEN4: Config = dict(
     HYBRID,
@@ -253,10 +254,66 @@ FAMILIES: dict[str, Config] = {
         kv_source_layers=[0, 1, 1, 3, 4, 4, 4, 7],
         final_logit_softcapping=4.0,
     ),
+    "hy_v4_vl": dict(SIGMOID, **MLA, **INDEXER, model_type="hy_v4_vl_text", indexer_types=SHARED_INDICES)
+    | dict(rope_parameters=dict(rope_type="default", mrope_section=[2, 3, 3])),
+    "qwen3_omni_moe": dict(QWEN, model_type="qwen3_moe", head_dim=32, norm_topk_prob=True, rope_parameters=MROPE),
+    "mimo_v2_flash": dict(TOP2, **WINDOWS, n_routed_experts=8, moe_intermediate_size=48, head_dim=48, v_head_dim=32),
+    "step3p7": dict(
+        WINDOWS,
+        model_type="step3p5",
+        moe_num_experts=8,
+        moe_top_k=2,
+        moe_intermediate_size=48,
+        share_expert_dim=48,
+        head_dim=16,
+        moe_layers_enum="1,2,3,4,5,6,7",
+        moe_router_scaling_factor=3.0,
+        attention_other_setting=dict(num_attention_heads=6),
+        partial_rotary_factors=[1.0, 0.5] * 4,
+        swiglu_limits=[0.0, 1.5] * 4,
+    ),
+    "laguna": dict(
+        QWEN,
+        **WINDOWS,
+        shared_expert_intermediate_size=48,
+        head_dim=32,
+        num_attention_heads_per_layer=[6, 4] * 4,
+        moe_routed_scaling_factor=2.5,
+        moe_router_logit_softcapping=3.0,
+    ),
+    "bailing_hybrid": dict(
+        QWEN, **MLA, head_dim=16, layer_group_size=2, first_k_dense_replace=1, n_group=2, topk_group=1
+    ),
+    "mistral4": dict(
+        TOP2,
+        **MLA,
+        n_routed_experts=8,
+        moe_intermediate_size=48,
+        rope_parameters=dict(YARN, rope_theta=1e4, original_max_position_embeddings=32, factor=128.0)
+        | dict(llama_4_scaling_beta=0.1),
+    ),
+    "afmoe": dict(QWEN, **WINDOWS, head_dim=32, route_scale=2.5, mup_enabled=True),
+    "cohere2_moe": dict(
+        TOP2,
+        **WINDOWS,
+        num_experts=8,
+        head_dim=32,
+        num_shared_experts=1,
+        logit_scale=0.5,
+        expert_selection_fn="sigmoid",
+    ),
+    "flint": dict(QWEN, **WINDOWS, head_dim=32, shared_expert_intermediate_size=48, mlp_only_layers=[0]),
+    "kolibri1": dict(QWEN, **WINDOWS, head_dim=32, shared_expert_intermediate_size=48),
+    "mellum": dict(QWEN, **WINDOWS, head_dim=32),
+    "aria": dict(model_type="aria_text", moe_num_experts=8, moe_topk=2),
+    "axk1": dict(SIGMOID, **MLA, n_group=2, topk_group=1),
+    "axk2": dict(SIGMOID, **MLA, **INDEXER),
+    "sarvam_mla": dict(QWEN, **MLA, n_group=2, topk_group=1),
 }
 # Settings that change which code runs, under a name of their own.
 VARIANTS: dict[str, tuple[str, Config]] = {
     "deepseek_v2_grouped": ("deepseek_v2", dict(topk_method="group_limited_greedy", n_group=4, topk_group=2)),
+    "cohere2_moe_softmax": ("cohere2_moe", dict(expert_selection_fn="softmax", norm_topk_prob=False)),
     "nemotron_h_latent": ("nemotron_h", dict(moe_latent_size=32)),
     "gemma4_small": (
         "gemma4",
@@ -274,6 +331,9 @@ TWO_LAYERS: dict[str, Config] = {
     "gemma4": dict(layer_types=["sliding_attention", "full_attention"], num_kv_shared_layers=0),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"]),
     "hy_v4": dict(indexer_types=["full", "shared"]),
+    "hy_v4_vl": dict(indexer_types=["full", "shared"]),
+    "laguna": dict(num_attention_heads_per_layer=[4, 6]),
+    "step3p7": dict(partial_rotary_factors=[0.5, 1.0], swiglu_limits=[0.0, 1.5]),
     "kimi_linear": dict(linear_attn_config=dict(KDA, full_attn_layers=[2], kda_layers=[1])),
     "minimax_m3_vl": dict(
         moe_layer_freq=[0, 1],

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shards.checkpoint.cuts import Cuts
-from shards.checkpoint.families import FAMILIES, Family, family_name
+from shards.checkpoint.families import FAMILIES, Family, family_name, model_type_of
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.quant_config import (
     MODELOPT_FILE,
@@ -41,7 +41,8 @@ ROPE_NUMBERS = (
     "partial_rotary_factor",
     "rope_theta",
 )
-RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale")  # of the types in `Family.rope_types`
+ROPE_OPTIONS = ("rope_parameters", "rope_scaling")  # a family with a rotary embedding has one of them
+RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale", "llama_4_scaling_beta")  # most families ignore them
 KV_SHARING = ("kv_source_layers", "num_kv_shared_layers")  # the options with which a model forbids cuts
 POSITIVE_SIZES = (
     "num_hidden_layers",
@@ -60,6 +61,7 @@ IRRELEVANT = (
     "max_window_layers",
     "mtp_layer_types",
     "mtp_layers_block_type",
+    "mtp_mlp_layer_types",
     "num_mtp_layers",
     "output_router_logits",
     "pad_token_id",
@@ -82,9 +84,12 @@ class ModelConfig:
     @classmethod
     def read(cls, source: Source) -> "ModelConfig":
         fields = source.json("config.json")
-        if fields.get("model_type") == "mistral" and "layer_types" in fields:
+        fields["model_type"] = model_type_of(fields)
+        if isinstance(fields.get("thinker_config"), dict):  # the part of Qwen3-Omni that writes text
+            fields["text_config"] = fields["thinker_config"].get("text_config")
+        if fields["model_type"] == "mistral" and "layer_types" in fields:
             fields["model_type"] = "ministral"  # as transformers reads it
-        name = family_name(fields.get("model_type"))
+        name = family_name(fields["model_type"])
         family = FAMILIES[name]
         levels = [level for level in (fields.get("text_config"), fields) if isinstance(level, dict)]  # innermost first
         stored_dtype = _pop_dtype(levels)
@@ -163,7 +168,7 @@ class ModelConfig:
     @property
     def ropes(self) -> dict[str | None, dict[str, Any]]:
         """The parameters of each rotary embedding: by name where layers differ, and else under None."""
-        rope = self.option("rope_parameters")
+        rope = self.text.rope_parameters if self._declared.intersection(ROPE_OPTIONS) else None
         named = {name: each for name, each in (rope or {}).items() if isinstance(each, dict)}
         return named or ({None: rope} if rope else {})
 
@@ -189,7 +194,9 @@ class ModelConfig:
 
     @property
     def _top_k_name(self) -> str:
-        return "top_k_experts" if "top_k_experts" in self._declared else "num_experts_per_tok"
+        usual = "num_experts_per_tok"
+        others = self._declared & {"top_k_experts", "moe_topk"}
+        return usual if usual in self.text.attribute_map or not others else others.pop()
 
     @property
     def top_k(self) -> int:
@@ -204,14 +211,15 @@ class ModelConfig:
     def options(self) -> dict[str, Any]:
         """What decides the model's output besides its weights, spelled alike whichever transformers saved it."""
         text = self.layer_config(0)
-        found = {name: getattr(text, name, None) for name in self._declared - {*IRRELEVANT, "rope_parameters"}}
+        found = {name: getattr(text, name, None) for name in self._declared - {*IRRELEVANT, *ROPE_OPTIONS}}
         found["model_type"] = text.model_type
         found["head_dim"] = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         for name in self.text.per_layer_attributes or ():
             found[name] = [getattr(self.layer_config(layer), name) for layer in range(self.num_layers)]
         for rope_name, given in self.ropes.items():
             rope = {"rope_type": "default", "partial_rotary_factor": 1, "truncate": True} | given
-            rare = [name for name in RARE_ROPE_OPTIONS if self.family.rope_types and name in rope]
+            reads_rare = self.family.rope_types or not self.family.plain
+            rare = [name for name in RARE_ROPE_OPTIONS if reads_rare and name in rope]
             prefix = f"{rope_name}." if rope_name else ""
             found |= {prefix + name: rope.get(name) for name in ("rope_type", "truncate", *ROPE_NUMBERS, *rare)}
         if self.option("ple_layer_ids"):  # n-grams do not reach across this token
@@ -324,7 +332,7 @@ def count_layers(source: Source) -> int:
 def read_cuts(source: Source) -> Cuts:
     """Without importing transformers, wherever config.json states the number of layers and lets none share keys."""
     raw = source.json("config.json")
-    family_name(raw.get("model_type"))
+    family_name(model_type_of(raw))
     text = raw.get("text_config") or raw
     if isinstance(text, dict) and not any(map(text.get, KV_SHARING)):
         pattern = text.get("hybrid_override_pattern")  # a letter for each layer, which overrules the number

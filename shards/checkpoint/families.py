@@ -1,6 +1,6 @@
 """The model families that are served, and what their transformers modules do not say about themselves."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shards.protocol.errors import SetupError
 
@@ -22,6 +22,12 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "afmoe": Family(scoring="sigmoid", plain=False),
+    "aria": Family(config_type="aria_text"),
+    "axk1": Family(scoring="sigmoid", plain=False),
+    "axk2": Family(scoring="sigmoid", plain=False),
+    "bailing_hybrid": Family(scoring="sigmoid", plain=False),
+    "cohere2_moe": Family(plain=False, served_values=(("expert_selection_fn", ("softmax", "sigmoid")),)),
     "deepseek_v2": Family(
         renormalise=False,
         served_values=(("rope_interleave", (True,)), ("topk_method", ("greedy", "group_limited_greedy"))),
@@ -40,6 +46,7 @@ FAMILIES = {
     "ernie4_5_moe": Family(rope="interleaved"),
     "exaone_moe": Family(scoring="sigmoid", global_nope=True),
     "flex_olmo": Family(),
+    "flint": Family(scoring="sigmoid", plain=False),
     "gemma4": Family(
         config_type="gemma4_text",
         plain=False,
@@ -64,11 +71,16 @@ FAMILIES = {
     "hunyuan_v1_moe": Family(rope_types=("ntk_alpha",)),
     "hy_v3": Family(scoring="sigmoid"),
     "hy_v4": Family(scoring="sigmoid", plain=False),
+    "hy_v4_vl": Family(scoring="sigmoid", config_type="hy_v4_vl_text", plain=False),
     "kimi_k2": Family(scoring="sigmoid", config_type="deepseek_v3"),
     "kimi_k25": Family(scoring="sigmoid", config_type="deepseek_v3", key_rules="kimi_k25"),
     "kimi_linear": Family(scoring="sigmoid", plain=False),
+    "kolibri1": Family(scoring="sigmoid", plain=False),
+    "laguna": Family(scoring="sigmoid", plain=False),
     "lfm2_moe": Family(scoring="sigmoid", plain=False),
     "llama": Family(skip_files=("original/*",)),
+    "mellum": Family(plain=False),
+    "mimo_v2_flash": Family(scoring="sigmoid", plain=False),
     "minicpm5_moe": Family(scoring="sigmoid"),
     "minimax_m2": Family(scoring="sigmoid"),
     "minimax_m3_vl": Family(
@@ -76,6 +88,7 @@ FAMILIES = {
     ),
     "ministral": Family(skip_files=("consolidated*",)),
     "mistral": Family(window="all", skip_files=("consolidated*",)),
+    "mistral4": Family(plain=False, skip_files=("consolidated*",)),
     "mistral_large4": Family(config_type="mistral_large4_text", key_rules="mistral_large4", plain=False),
     "mixtral": Family(window="all", skip_files=("consolidated*",)),
     "nemotron_h": Family(scoring="sigmoid", plain=False),
@@ -90,14 +103,59 @@ FAMILIES = {
     "qwen3_5_moe": Family(centred_norm=True),
     "qwen3_moe": Family(window="all"),
     "qwen3_next": Family(centred_norm=True),
+    "qwen3_omni_moe": Family(config_type="qwen3_moe"),
     "qwen3_vl_moe": Family(config_type="qwen3_vl_moe_text", key_rules="qwen3_vl_moe"),
     "qwen4": Family(centred_norm=True, config_type="qwen4_text", plain=False),
     "qwen4_exp": Family(centred_norm=True, config_type="qwen4_exp_text", plain=False),
     "qwen4_moe": Family(centred_norm=True, config_type="qwen4_moe_text", plain=False),
+    "sarvam_mla": Family(scoring="sigmoid"),
     "solar_open": Family(scoring="sigmoid"),
+    "step3p7": Family(scoring="sigmoid", config_type="step3p5", key_rules="step3p7", plain=False),
 }
 # Other names under which a family's checkpoints are published.
-ALIASES = {"deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl"}
+ALIASES = {
+    "deepseek_ref": "deepseek_v4",
+    "minimax_m3": "minimax_m3_vl",
+    "qwen3_omni_moe_thinker": "qwen3_omni_moe",
+    "step3p5": "step3p7",
+}
+
+NO_CODE = "its code in transformers"
+FUSED_PROJECTIONS = "its fused projections split as they load"
+OWN_EXPERTS = "a way to run and record experts that are not in transformers' common form"
+# The mixtures of experts that are not served, and what each would need.
+UNSERVED = {
+    "beam": "the query scale that its model computes outside the layers",
+    "dbrx": OWN_EXPERTS,
+    "deepseek_v41": NO_CODE,
+    "doge": OWN_EXPERTS,
+    "dots3_note": "a sliding window over MLA's latents",
+    "ergo": "a float32 residual stream, and a norm after each expert",
+    "ernie4_5_vl_moe": "a choice between two sets of experts, for text and for images",
+    "granitemoe_swa": "a rotary embedding for each layer",
+    "inkling": "a relative position bias, and convolutions beside attention",
+    "inkling2": "hops that pass on the outputs of all earlier blocks",
+    "inkling2_loop": "routes that run some layers several times",
+    "jamba": "a cache for the first Mamba's state",
+    "jetmoe": "experts inside attention",
+    "kimi_k3": NO_CODE,
+    "kolibri1_1": "an indexer over attention's own keys, whose candidates layers hand on",
+    "lara_mini": FUSED_PROJECTIONS,
+    "llama4": f"chunked attention, and {OWN_EXPERTS}",
+    "longcat_flash": "two attention blocks in a layer, and experts that compute nothing",
+    "minimax": "a cache for lightning attention",
+    "muse_spark": "a norm after each expert, and layers with no rotary embedding",
+    "param2moe": FUSED_PROJECTIONS,
+    "sarvam_moe": FUSED_PROJECTIONS,
+    "zaya": "hops that pass on its router's state",
+}
+
+
+def model_type_of(fields: dict[str, Any]) -> object:
+    """From config.json. Mistral's wrapper holds text models of several families."""
+    if fields.get("model_type") == "mistral3" and isinstance(fields.get("text_config"), dict):
+        return fields["text_config"].get("model_type")
+    return fields.get("model_type")
 
 
 def family_name(model_type: object) -> str:
@@ -106,6 +164,11 @@ def family_name(model_type: object) -> str:
         raise SetupError("config.json has no `model_type`: restore it, or choose a transformers checkpoint.")
     name = str(model_type).removesuffix("_text")
     name = ALIASES.get(name, name)
+    if name in UNSERVED:
+        raise SetupError(
+            f"The model family {model_type!r} is not served, since it would need {UNSERVED[name]}: "
+            "choose another model."
+        )
     if name not in FAMILIES:
         raise SetupError(f"The model family {model_type!r} is not served: choose a model of {', '.join(FAMILIES)}.")
     return name

@@ -10,7 +10,7 @@ from shards.protocol.errors import SetupError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # Lapstrake acts on these in any config, so they are removed where the family's own code would ignore them.
 FAMILY_SPECIFIC = (*EXPERT_COUNTS, "clip_qkv", "embedding_multiplier", "layer_types", "logits_scaling")
 
@@ -21,8 +21,9 @@ def text_config(model: str, family: Family, fields: dict[str, Any]) -> "PreTrain
     wrapped = isinstance(fields.get("text_config"), dict)
     tied_by_wrapper = wrapped and fields.get("tie_word_embeddings")
     fields = copy.deepcopy(fields)
-    if family.config_type:
-        fields = (fields["text_config"] if wrapped else fields) | {"model_type": family.config_type}
+    if family.config_type or (wrapped and fields["text_config"].get("model_type") == fields["model_type"]):
+        model_type = family.config_type or fields["model_type"]
+        fields = (fields["text_config"] if wrapped else fields) | {"model_type": model_type}
     fields.pop("auto_map", None)  # the family's own code runs, never the checkpoint's
     fields.pop("vision_config", None)
     try:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AttentionInterface,
-    AutoModel,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -25,7 +25,7 @@ Attend = Callable[[Module, Tensor, Tensor, Tensor], Tensor]  # takes the attenti
 
 
 def _attend(
-    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Attend, **_: object
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: None = None, *, attend: Attend, **_: object
 ) -> tuple[Tensor, None]:
     """The step's own attention arrives as a layer's keyword argument, so that no state is global."""
     return attend(module, q, k, v), None
@@ -54,7 +54,8 @@ def empty_model(text_config: PreTrainedConfig, dtype: torch.dtype) -> Module:
         if type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             model = AutoModelForCausalLM.from_config(text_config, **options)
         else:
-            model = _TextOnly(AutoModel.from_config(text_config, **options))
+            body = getattr(transformers, type(text_config).__name__.replace("Config", "Model"))
+            model = _TextOnly(body._from_config(text_config, **options))
     for module in model.modules():
         compute_buffers(model, module, list(module._non_persistent_buffers_set))
     return model.eval().requires_grad_(False)
@@ -81,6 +82,7 @@ class Target(NamedTuple):
     expert: int | None = None
     part: int = 0  # gate rows come before up rows
     parts: int = 1  # of equal size; 0 for the shards of a table, whose sizes and number only the files tell
+    axis: int = 0  # along which the parts lie: 1 where each holds all experts
     transposable: bool = False  # some checkpoints hold it with its last two axes swapped
 
 
@@ -88,8 +90,9 @@ class Target(NamedTuple):
 STACK = [("MergeModulelist", 0)]
 STACK_AND_CONCATENATE = [*STACK, ("Concatenate", 1)]
 CONCATENATE = [("Concatenate", 0)]
+CONCATENATE_STACKS = [("Concatenate", 1)]
 TRANSPOSE = [("Transpose", None)]
-WRAPPER_PREFIX = re.compile(r"^(model\.language_model|language_model\.model)\.|^language_model\.(?=lm_head)")
+WRAPPER_PREFIX = re.compile(r"(?<=^model\.)language_model\.|^(language_model|thinker)\.(?=model\.|lm_head\.)")
 
 
 def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Target]:
@@ -101,7 +104,7 @@ def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Tar
     known = set(model.state_dict())
 
     def in_text_model(key: str) -> str:
-        name = WRAPPER_PREFIX.sub(lambda match: "model." if match[1] else "", key)
+        name = WRAPPER_PREFIX.sub("", key)
         return f"model.{name}" if f"model.{name}" in known or name.startswith("layers.") else name
 
     def target(key: str) -> Target:
@@ -121,6 +124,8 @@ def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Tar
         if operations == CONCATENATE:
             shard = re.search(r"\.shard_(\d+)\.", key)
             return Target(name, part=int(shard[1]), parts=0) if shard else Target(name, part=part, parts=parts)
+        if operations == CONCATENATE_STACKS:
+            return Target(name, part=part, parts=parts, axis=1)
         if operations == TRANSPOSE and converter.operations[0].check_dims:
             return Target(name, transposable=True)
         raise SetupError(f"The tensor {key} needs a conversion that is not served: use another checkpoint.")

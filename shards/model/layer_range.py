@@ -98,7 +98,9 @@ class LayerRange:
         self.scanned_files: set[FileVersion] = set()  # of the latest update, whose values were found finite
         self.tied = False  # whether the head and the embeddings are one tensor
         self.embedding_scale: float = getattr(config.text, "embedding_multiplier", 1.0)
-        self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0)
+        if config.option("mup_enabled"):
+            self.embedding_scale = config.text.hidden_size**0.5
+        self.logit_divisor: float = getattr(config.text, "logits_scaling", 1.0) / (config.option("logit_scale") or 1)
         self.logit_cap: float | None = config.option("final_logit_softcapping")
 
     def _map_tables(self) -> None:

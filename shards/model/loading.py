@@ -181,8 +181,16 @@ class LoadPlan:
     def _refuse_leftovers(self, sources: dict[str, list[SourceTensor]]) -> None:
         """A weight or bias that a layer has no place for means that the config describes another model."""
         for name, found in sources.items():
-            if found and name not in self.sources and re.fullmatch(r"model\.layers\.\d+\..*\.(weight|bias)", name):
+            in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)\.(weight|bias)", name)
+            if found and in_layer and name not in self.sources and not self._is_shared(int(in_layer[1]), in_layer[2]):
                 raise SetupError(f"The tensor {found[0].key} has no place in the model: correct config.json.")
+
+    def _is_shared(self, layer: int, module: str) -> bool:
+        """Whether the layer uses an earlier one's module instead. Checkpoints may hold its unused own."""
+        config = self.model.config
+        if ".indexer." in f"{module}.":
+            return config.reuses_indices(layer)
+        return config.kv_source(layer) != layer and module.startswith(("self_attn.k", "self_attn.v"))
 
     # Validation, which changes no weight.
 
@@ -309,12 +317,13 @@ def _holds_integers(destination: Destination) -> bool:
 
 def _part(tensor: Tensor, target: hf.Target) -> Tensor:
     matrix = tensor if target.expert is None else tensor[target.expert]
-    return matrix if target.parts == 1 else matrix.chunk(target.parts)[target.part]
+    return matrix if target.parts == 1 else matrix.chunk(target.parts, target.axis)[target.part]
 
 
 def _part_shape(destination: Destination, target: hf.Target) -> Shape:
-    rows, *rest = destination.shape if target.expert is None else destination.shape[1:]
-    return (rows // target.parts, *rest)
+    shape = list(destination.shape if target.expert is None else destination.shape[1:])
+    shape[target.axis] //= target.parts
+    return tuple(shape)
 
 
 def _require_filled_once(name: str, num_experts: int, sources: list[SourceTensor]) -> None:

@@ -163,11 +163,12 @@ def _pooling_of(module: Module, config: ModelConfig) -> tuple[PooledState, SlotS
 def routing_of(block: Module, family: Family) -> Routing:
     router: Module = router_of(block)
     grouped = getattr(router, "topk_method", None) != "greedy"
-    scale = getattr(router, "routed_scaling_factor", getattr(router, "router_scaling_factor", 1.0))
+    scale = child_of(router, "routed_scaling_factor", "router_scaling_factor", "route_scale")
+    selection = child_of(router, "expert_selection_fn")  # Cohere's, whose softmax is over the chosen experts alone
     return Routing(
-        sigmoid=family.scoring == "sigmoid",
-        renormalise=bool(getattr(router, "norm_topk_prob", family.renormalise)),
-        scale=float(scale),
+        sigmoid=(selection or family.scoring) == "sigmoid",
+        renormalise=selection == "softmax" or bool(getattr(router, "norm_topk_prob", family.renormalise)),
+        scale=1.0 if scale is None else float(scale),
         groups=getattr(router, "num_group", 1) if grouped else 1,
         kept_groups=getattr(router, "topk_group", 1) if grouped else 1,
         correction=correction_bias_of(block) if family.scoring in ("sigmoid", "sqrt_softplus") else None,
