@@ -26,8 +26,8 @@ class Router:
         from router.api.info import Info
         from router.cluster.ray_workers import RayDirectory
         from router.cluster.transport import RayTransport
-        from router.cluster.watchdog import watch
         from router.engine import Engine, EngineOptions
+        from router.frontend.watchdog import watch
 
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")

@@ -8,17 +8,17 @@ from router.cluster.gauges import Gauges
 from router.cluster.membership import Membership
 from router.cluster.status import Status
 from router.cluster.step_loop import StepLoop
-from router.cluster.tasks import Tasks
 from router.cluster.weight_updates import Updater
 from router.cluster.workers import Directory, Transport
 from router.errors import RequestError
+from router.frontend.outputs import RequestStream
 from router.model_info import ModelInfo
-from router.outputs import RequestStream
 from router.scheduling.admission import Admission
 from router.scheduling.metrics import Metrics
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
 from router.scheduling.scheduler import Scheduler
+from router.tasks import Tasks
 from shards.protocol.messages import Weights
 
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from router.outputs import OutputProcessor, RequestStream
+from router.frontend.outputs import OutputProcessor, RequestStream
 from router.scheduling.admission import Admission
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.metrics import Metrics

@@ -9,7 +9,7 @@ import pytest
 
 from router.cluster.workers import CallFailed
 from router.errors import RequestError
-from router.outputs import RequestStream
+from router.frontend.outputs import RequestStream
 from shards.protocol.fence import epoch_after
 from shards.protocol.messages import Span
 from tests.local_cluster import HANG_TIMEOUT, LocalCluster, LocalWorker, SkippingLoop, until, write_weights

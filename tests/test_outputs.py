@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from router.errors import RequestError
-from router.outputs import RequestStream
+from router.frontend.outputs import RequestStream
 from router.scheduling.request import Finish
 from tests import toy
 from tests.driver import Driver

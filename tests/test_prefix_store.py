@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from router.outputs import RequestStream
+from router.frontend.outputs import RequestStream
 from router.scheduling import store_planner
 from router.scheduling.request import Request
 from shards.runtime.prefixes import PrefixTransfers

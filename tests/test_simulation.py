@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from router.outputs import RequestStream
+from router.frontend.outputs import RequestStream
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish
 from shards.protocol.fence import epoch_after

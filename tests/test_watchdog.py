@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROUTER = """
 import asyncio, time
-from router.cluster.watchdog import watch
+from router.frontend.watchdog import watch
 
 async def main():
     watch(asyncio.get_running_loop(), stuck_seconds=1)

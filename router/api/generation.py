@@ -16,8 +16,8 @@ from router.api.response_size import ResponseSize
 from router.api.uploads import Uploads
 from router.engine import Engine
 from router.errors import context_exceeded
+from router.frontend.outputs import RequestStream
 from router.model_info import ModelInfo
-from router.outputs import RequestStream
 from router.scheduling.request import Request
 from router.text.detokenizer import Detokenizer
 from router.text.replies.constraint import Constraint

@@ -7,15 +7,15 @@ from functools import partial
 
 from router.cluster.probes import Findings, examine, link_works
 from router.cluster.store_transfers import StoreTransfers
-from router.cluster.tasks import Tasks
 from router.cluster.workers import Outcome, Transport
-from router.outputs import OutputProcessor
+from router.frontend.outputs import OutputProcessor
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.request import Finish, Request
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep
+from router.tasks import Tasks
 from shards.protocol.errors import StaleStep, StepError
 
 log = logging.getLogger("lapstrake")

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from router.cluster.tasks import Tasks
 from router.cluster.workers import CallFailed, WorkerLost
 from router.scheduling.allocation import Allocation
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
 from router.scheduling.store_planner import Save, snapshot_of
+from router.tasks import Tasks
 from shards.protocol.messages import BLOCK
 from shards.protocol.transfers import LoadedRun
 

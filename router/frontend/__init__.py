@@ -1,0 +1,1 @@
+"""A front end's side of generation: its requests, their text, and its link to the router."""
