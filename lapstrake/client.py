@@ -1,6 +1,7 @@
 """A client for multi-turn rollouts. It loads neither torch nor Ray.
 
 A conversation keeps its tokens, asks each turn only for the routed experts that it lacks, and merges them.
+A turn is a resumable stream, so it outlives its connection and its front end.
 
 The errors of the HTTP libraries are part of the interface: callers catch urllib's from `Conversation`, and aiohttp's
 from `AsyncConversation`. That is why the two classes do not share one library.
@@ -8,7 +9,9 @@ from `AsyncConversation`. That is why the two classes do not share one library.
 
 import asyncio
 import base64
+import http.client
 import json
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
@@ -20,9 +23,14 @@ from urllib.parse import urlsplit
 import aiohttp
 import numpy as np
 
+from lapstrake.resuming import DONE, MAX_RESENDS, RETRY_SECONDS, ResumingReader, is_from_a_proxy
+
 __all__ = ["AsyncConversation", "Conversation", "RoutingError", "ServerError", "Turn"]
 
 _Json = dict[str, Any]
+_FIRST_AND_LAST = 1 << 31  # a `stream_interval` that leaves only those two events
+_READ_BYTES = 1 << 20
+_CANNOT_RESUME = (409, 410)
 
 
 class ServerError(Exception):
@@ -46,6 +54,35 @@ class Turn:
     finish_reason: str  # "stop", "length" or "abort"
     cached_tokens: int
     weight_versions: list[dict[str, Any]]  # {"version", "start", "end"} over `tokens`
+
+
+class _Exchange(ResumingReader):
+    """One turn's request, through all its connections."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.answer: _Json | None = None  # once it is whole
+        self._num_restarts = 0
+
+    def on_chunk(self, chunk: bytes) -> None:
+        for data in self.feed(chunk):
+            if data == DONE:
+                continue
+            event = json.loads(data)
+            if "error" in event:
+                raise ServerError(event["error"]["code"], event["error"]["message"])
+            if event["meta_info"]["finish_reason"]:
+                self.answer = event
+
+    def on_plain_response(self, status: int, data: bytes) -> None:
+        """For a response that is no stream. It returns without an answer if the request is to be sent again."""
+        if status == 200:
+            self.answer = json.loads(data)
+        elif status in _CANNOT_RESUME and self.last_id and self._num_restarts < MAX_RESENDS:
+            self._num_restarts += 1
+            self.last_id = ""  # the caller has seen nothing yet, so the turn can start over
+        elif not (is_from_a_proxy(status, data) and self.may_retry(was_connected=True)):
+            raise ServerError(status, _error_message(data))
 
 
 class _History:
@@ -77,18 +114,17 @@ class _History:
             raise ValueError("A conversation follows one answer: use one conversation for each, in place of `n`.")
         body = {
             "input_ids": [*self.tokens, *map(int, tokens)],
-            "sampling_params": sampling_params,
+            "sampling_params": sampling_params | {"stream_interval": _FIRST_AND_LAST},
             "return_logprob": True,
+            "stream": True,
+            "resumable": True,
         }
         if self._wants_experts:
             body |= {"return_routed_experts": True, "routed_experts_start_len": self._num_rows}
         return body
 
-    def _accept(self, body: _Json, status: int, data: bytes) -> Turn:
-        """Adds the response to a request's `body` to the history."""
-        if status != 200:
-            raise ServerError(status, _error_message(data))
-        answer = json.loads(data)
+    def _accept(self, body: _Json, answer: _Json) -> Turn:
+        """Adds the answer to a request's `body` to the history."""
         meta = answer["meta_info"]
         turn = Turn(
             text=answer["text"],
@@ -123,13 +159,33 @@ class Conversation(_History):
     def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
         """Appends `tokens`, then the model's answer. The keywords are /generate's `sampling_params`."""
         body = self._body(tokens, sampling_params)
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers)
+        exchange = _Exchange()
+        while True:
+            try:
+                self._send(body, exchange)
+            except (OSError, http.client.HTTPException) as error:
+                cause = getattr(error, "reason", error)  # urllib wraps what happens before the request is sent
+                was_connected = isinstance(cause, ConnectionResetError | BrokenPipeError | http.client.HTTPException)
+                may_retry = not isinstance(cause, TimeoutError) and exchange.may_retry(was_connected=was_connected)
+                if not (exchange.answer or may_retry):
+                    raise
+            if exchange.answer:
+                return self._accept(body, exchange.answer)
+            time.sleep(RETRY_SECONDS)
+
+    def _send(self, body: _Json, exchange: _Exchange) -> None:
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers | exchange.headers)
         try:
             response = _opener().open(request, timeout=self._timeout)
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            return self._accept(body, response.status, response.read())
+            if response.headers.get_content_type() != "text/event-stream":
+                return exchange.on_plain_response(response.status, response.read())
+            while chunk := response.read1(_READ_BYTES):
+                exchange.on_chunk(chunk)
+        if not exchange.answer:
+            raise http.client.IncompleteRead(b"")
 
 
 class AsyncConversation(_History):
@@ -138,11 +194,32 @@ class AsyncConversation(_History):
     async def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
         """As `Conversation.generate`. Turns of one conversation run one after another."""
         self._lock = self._lock or asyncio.Lock()
-        timeout = aiohttp.ClientTimeout(total=self._timeout)
-        async with self._lock, aiohttp.ClientSession(timeout=timeout) as session:
+        async with self._lock, aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
             body = self._body(tokens, sampling_params)
-            async with session.post(self._url, json=body, headers=self._headers) as response:
-                return self._accept(body, response.status, await response.read())
+            async with asyncio.timeout(self._timeout or None):
+                return self._accept(body, await self._answer(session, body))
+
+    async def _answer(self, session: aiohttp.ClientSession, body: _Json) -> _Json:
+        exchange = _Exchange()
+        while True:
+            try:
+                await self._send(session, body, exchange)
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+                was_connected = not isinstance(error, aiohttp.ClientConnectorError)
+                if not (exchange.answer or exchange.may_retry(was_connected=was_connected)):
+                    raise
+            if exchange.answer:
+                return exchange.answer
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _send(self, session: aiohttp.ClientSession, body: _Json, exchange: _Exchange) -> None:
+        async with session.post(self._url, json=body, headers=self._headers | exchange.headers) as response:
+            if response.content_type != "text/event-stream":
+                return exchange.on_plain_response(response.status, await response.read())
+            async for chunk in response.content.iter_any():
+                exchange.on_chunk(chunk)
+        if not exchange.answer:
+            raise aiohttp.ClientPayloadError("The stream broke off")
 
 
 class _KeepKeyAtOrigin(urllib.request.HTTPRedirectHandler):

@@ -4,11 +4,13 @@ import logging
 
 from ray import serve
 
-from lapstrake.ingress import Router
+from lapstrake.ingress import FrontEnd
 from lapstrake.model.pin import pin_model
-from lapstrake.placement.cluster import Cluster, Demand, read_cluster
+from lapstrake.placement.cluster import Cluster, Demand, read_actor_overrides, read_cluster
+from lapstrake.placement.front import place_front
 from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
 from lapstrake.placement.packing import why_unplaceable, why_unsure
+from lapstrake.router_replica import RouterReplica
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
 from router.json_types import Json
 from shards.actor.deployment import DRAIN_SECONDS, ShardReplica
@@ -16,47 +18,54 @@ from shards.actor.worker import Worker
 from shards.protocol.errors import SetupError
 
 log = logging.getLogger("ray.serve")
-# By default Serve runs user code on a second event loop, which costs each token two more hand-offs between threads.
-ROUTER_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "TOKENIZERS_PARALLELISM": "false"}
+FINISH_SECONDS = 600  # for the streams of a front end that is stopping
 
 
 def build(args: Json) -> serve.Application:
-    """A whole service: the router and its shards."""
+    """A whole service: the front ends, the router and the shards."""
     return assemble(Settings.read(args), args=args)
 
 
 def build_shard(args: Json) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
     settings, shards = pin_model(JoinSettings.read(args))
-    placed = _place(settings, shards, args)
+    placed = _place(settings, shards, [], args)
     return _bind_shards(settings, placed, service=settings.service, worker_class=Worker)[0]
 
 
 def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json | None = None) -> serve.Application:
     """`args` are the settings as the Serve config has them. They identify this application among Serve's others."""
     settings, shards = pin_model(settings)
-    router = serve.deployment(serve.ingress()(Router)).options(
-        name="router",
-        max_ongoing_requests=1_000_000,  # the router keeps its own queue
-        ray_actor_options=settings.router.actor_options() | {"runtime_env": {"env_vars": ROUTER_ENVIRONMENT}},
-        health_check_period_s=2,
-        health_check_timeout_s=300,  # the check waits behind all requests; the watchdog ends a stuck router
+    front = place_front(settings, shards, read_actor_overrides("router", args))
+    placed = _place(settings, shards, [front.router.demand, front.api.demand], args)
+    router = serve.deployment(RouterReplica).options(
+        **front.router.options,
+        user_config={},
+        health_check_period_s=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS + 5,
+    )
+    api = serve.deployment(serve.ingress()(FrontEnd)).options(
+        **front.api.options,
+        user_config={},
+        max_ongoing_requests=1_000_000,  # the router keeps the queue
+        health_check_period_s=1,
+        health_check_timeout_s=300,  # the check waits behind all requests; the watchdog ends a stuck front end
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=FINISH_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    placed = _place(settings, shards, args)
-    return router.bind(settings, _bind_shards(settings, placed, service=None, worker_class=worker_class))
+    bound_shards = _bind_shards(settings, placed, service=None, worker_class=worker_class)
+    return api.bind(settings, router.bind(settings, bound_shards))
 
 
 def _place(
-    settings: ModelSettings, shards: list[ShardSettings], args: Json | None
+    settings: ModelSettings, shards: list[ShardSettings], front: list[Demand], args: Json | None
 ) -> list[tuple[ShardSettings, float]]:
     """Each shard with its share of a GPU. What cannot be placed is refused, unless the cluster can grow."""
-    routers = []
-    if isinstance(settings, Settings):
-        routers.append(Demand.of_actor("router", settings.router.actor_options()))
-    cluster = read_cluster(args, [router.name for router in routers] + [str(shard.name) for shard in shards])
+    cluster = read_cluster(args, [demand.name for demand in front] + [str(shard.name) for shard in shards])
     shares = place(shards, cluster, quantized=bool(settings.quantization))
-    demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)] + routers
+    demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)] + front
     if cluster.nodes:  # there are none when the application is built without Ray
         _require_room(demands * cluster.twins, cluster)
 

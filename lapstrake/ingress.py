@@ -1,61 +1,93 @@
-"""The router's Serve deployment: a shell that wires the parts together."""
+"""A front end's Serve replica: a shell that wires the parts together."""
 
 import asyncio
 import ctypes
 import gc
 import logging
 import os
-from dataclasses import fields
+import sys
 from typing import Any
 
+import ray
 from ray import serve
 
 from lapstrake.settings import Settings
+from lapstrake.user_config import read_overrides
+from router.json_types import JsonValue
+from router.limits import Overrides
+from router.link.directory import Keys
+from router.link.messages import Process
 from shards.runtime.hardware import M_MMAP_THRESHOLD
 
 
-class Router:
-    async def __init__(self, settings: Settings, shards: list[Any]) -> None:  # type: ignore[misc]
-        """`shards` only makes them part of the application: the router finds their workers by name."""
+class FrontEnd:
+    async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
+        """`router` only makes it part of the application: a front end finds its actor by name."""
         gc.disable()  # the imports make millions of objects, and all of them stay
+        if not settings.trust_remote_code:  # a tokenizer's own code may need anything
+            _import_transformers_without_torch()
         # Imported here, since the builder and Serve's controller load this module too.
         from lapstrake.model.info import read_model
-        from router.api.app import Access, make_app
+        from router.api.access import Access
+        from router.api.app import make_app
         from router.api.controls import Controls
         from router.api.generation import Service
         from router.api.info import Info
-        from router.cluster.ray_workers import RayDirectory
-        from router.cluster.transport import RayTransport
-        from router.engine import Engine, EngineOptions
+        from router.frontend.client import EngineClient
+        from router.frontend.finder import RouterFinder
         from router.frontend.watchdog import watch
 
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
         model, tokenizer = read_model(settings)
-        transport = RayTransport()
-        if settings.local_links:
-            await transport.listen()
-        options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
-        self.engine = Engine(model, options, RayDirectory(serve.get_replica_context().app_name), transport)
-        service = Service(model, tokenizer, self.engine, max_answer_bytes=settings.max_answer_mib << 20)
-        api_key, admin_key = (os.environ.get(f"LAPSTRAKE_{role}_KEY", "").strip() for role in ("API", "ADMIN"))
-        access = Access(api_key, admin_key, settings.open_controls)
+        process = Process(os.getpid(), ray.get_runtime_context().get_node_id())
+        finder = RouterFinder(
+            service=serve.get_replica_context().app_name,
+            model=model,
+            model_digest=settings.model_digest,
+            node_id=process.node_id,
+            local_links=settings.local_links,
+        )
+        self.overrides = Overrides()
+        self.engine = EngineClient(finder.connect, process, settings.limits)
+        service = Service(model, tokenizer, self.engine)
+        own_keys = Keys.of_environment()
+        access = Access(lambda: finder.keys.or_else(own_keys), settings.open_controls)
         self.routes = make_app(service, Info(service), Controls(self.engine), access)
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
         gc.enable()
+        await finder.has_keys.wait()  # it must take no request before it knows which keys guard the service
         watch(asyncio.get_running_loop())
 
     def __serve_build_asgi_app__(self) -> Any:
         return self.routes
 
+    async def reconfigure(self, user_config: JsonValue) -> None:
+        self.overrides = read_overrides(user_config, "api", self.overrides)
+        self.engine.configure(self.overrides)
+
     async def check_health(self) -> None:
         if self.engine.failure:
-            raise RuntimeError("The router's state can no longer be trusted") from self.engine.failure
+            raise RuntimeError("The front end's state can no longer be trusted") from self.engine.failure
 
     def __del__(self) -> None:
         if engine := getattr(self, "engine", None):
             engine.close()
+
+
+def _import_transformers_without_torch() -> None:
+    """A front end needs only its tokenizers and configs. torch would double its start and its memory.
+
+    transformers looks for torch once, as it is imported. After that, other code can still import it.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import transformers  # noqa: F401
+    finally:
+        del sys.modules["torch"]
 
 
 def _return_large_buffers() -> None:

@@ -1,5 +1,6 @@
 """The `args` of a Serve config. docs/settings.md describes each."""
 
+import dataclasses
 import difflib
 import hashlib
 import re
@@ -18,6 +19,7 @@ from pydantic import (
 )
 
 from router.json_types import Json, JsonValue
+from router.limits import Limits
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
@@ -148,6 +150,13 @@ class Placement(Section):
         return {name: value for name, value in options.items() if value is not None}
 
 
+class ReplicatedPlacement(Placement):
+    """Of the router or the front ends."""
+
+    replicas: Positive = 1
+    max_replicas_per_node: Positive | None = None
+
+
 class Autoscaling(Section):
     min: Positive = 1
     max: Positive
@@ -267,12 +276,23 @@ class Settings(ModelSettings):
     local_links: bool = True
     max_queued_requests: Annotated[int, Field(ge=0)] = 1024
     recovery_timeout_s: Annotated[float, Field(ge=0)] = 120
+    resume_timeout_s: Annotated[float, Field(ge=0)] = 60
     max_expert_series: Positive = 8192
     max_answer_mib: Positive = 384
     open_controls: bool = False
     weight_folders: list[Text] = []
     weights_archive: Text | None = "~/.cache/lapstrake/weights"
-    router: Placement = Placement()
+    router: ReplicatedPlacement = ReplicatedPlacement()
+    api: ReplicatedPlacement = ReplicatedPlacement()
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Limits)})
+
+    @property
+    def model_digest(self) -> str:
+        """While configs roll, a front end takes its streams only to a router on which they can go on."""
+        return f"{self.settings_digest}/{self.max_model_len}"
 
     def named_shards(self, num_layers: int) -> list[ShardSettings]:
         shards = super().named_shards(num_layers)

@@ -1,9 +1,15 @@
-"""All that the HTTP layer may ask of scheduling and of the cluster."""
+"""The router's engine: scheduling and the cluster, as front ends use them.
 
+It holds nothing that cannot be rebuilt. Front ends own the requests, and both they and the workers know the weights'
+version and whether generation is paused.
+"""
+
+import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
+from router.cluster.front_ends import FrontEnds
 from router.cluster.gauges import Gauges
 from router.cluster.membership import Membership
 from router.cluster.status import Status
@@ -11,15 +17,18 @@ from router.cluster.step_loop import StepLoop
 from router.cluster.weight_updates import Updater
 from router.cluster.workers import Directory, Transport
 from router.errors import RequestError
-from router.frontend.outputs import RequestStream
+from router.json_types import Json
+from router.limits import Limits, Overrides
+from router.link.links import Link
+from router.link.messages import Hello, PackedRequest, Process, State, Submit
+from router.link.packing import TokenLists, pack, unpack
 from router.model_info import ModelInfo
 from router.scheduling.admission import Admission
 from router.scheduling.metrics import Metrics
 from router.scheduling.ngram_drafter import NgramDrafter
-from router.scheduling.request import Request
 from router.scheduling.scheduler import Scheduler
+from router.sessions.table import RequestTable, Session
 from router.tasks import Tasks
-from shards.protocol.messages import Weights
 
 
 @dataclass(frozen=True)
@@ -30,12 +39,9 @@ class EngineOptions:
     enable_prefix_caching: bool
     move_hand_overs: bool
     speculation: bool
-    max_queued_requests: int
-    recovery_timeout_s: float
-    hang_timeout_s: float
-    max_expert_series: int
     weight_folders: Sequence[str]
     weights_archive: str | None
+    limits: Limits
 
 
 class Engine:
@@ -47,85 +53,168 @@ class Engine:
         options: EngineOptions,
         directory: Directory,
         transport: Transport,
+        process: Process,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.clock = clock
         self.metrics = Metrics(model.name, model.num_layers, model.num_experts)
-        self._speculation = options.speculation
+        self._options = options
+        self._process = process
         self._transport = transport
-        self._tasks = Tasks()
+        self._token_lists = TokenLists(model.vocab_size)
+        self._tasks = Tasks(on_failure=self.close)
         self._admission = Admission(model.num_layers, options.enable_prefix_caching, options.move_hand_overs)
-        self._scheduler = Scheduler(
-            self._admission,
-            self.metrics,
-            max_queued=options.max_queued_requests,
-            recovery_timeout=options.recovery_timeout_s,
-            clock=self.clock,
-        )
-        self._steps = StepLoop(self._scheduler, transport, self._tasks, options.hang_timeout_s)
+        self._scheduler = Scheduler(self._admission, self.metrics, clock=clock)
+        self.table = RequestTable(self._scheduler)
+        self._front_ends = FrontEnds(self, self.table, self._tasks)
+        self._steps = StepLoop(self._scheduler, transport, self._front_ends, self._tasks)
         self._membership = Membership(self._steps, directory, options.settings_digest, model.max_model_len)
         self._updater = Updater(self._membership, options.weight_folders, options.weights_archive)
         self.status = Status(self._membership)
-        self.metrics.registry.register(Gauges(self._membership, options.max_expert_series))
+        self._gauges = Gauges(self._membership, options.limits.max_expert_series)
+        self.metrics.registry.register(self._gauges)
+        self._overrides = {"api": Overrides(), "router": Overrides()}  # by deployment; the later wins
+        self._apply_limits()
+
+    # For the router's actor
 
     @property
     def failure(self) -> BaseException | None:
-        """A fault of the router itself, after which it must be replaced."""
+        """A fault of the router itself, or its loss of the shards to another. It has then closed its links."""
         return self._tasks.failure
 
-    def close(self) -> None:
-        self._transport.close()
-        self._tasks.cancel()
-
-    # Requests
-
     @property
-    def requests(self) -> list[Request]:
-        """Those that run or wait."""
-        return self._scheduler.requests
+    def epoch(self) -> str:
+        """Empty until it has the shards."""
+        return self._steps.epoch
 
-    def add(self, streams: Sequence[RequestStream]) -> None:
-        """Takes all the requests of one call, or none. Each reports its tokens through its stream's `notify`."""
-        if self._speculation:
-            for stream in streams:
-                stream.request.drafter = NgramDrafter(stream.request.tokens)
-        self._steps.outputs.add(streams)
+    def succeed(self, epoch: str) -> None:
+        """The router of that epoch is dead, so its lease on the shards need not run out first."""
+        self._membership.dead_epochs.add(epoch)
+
+    def accept(self, link: Link) -> None:
+        self._front_ends.accept(link)
+
+    def close(self) -> None:
+        self._front_ends.close()
+        self._tasks.cancel()
+        self._transport.close()
+
+    def configure(self, deployment: str, overrides: Overrides) -> None:
+        self._overrides[deployment] = overrides
+        self._apply_limits()
+
+    def _apply_limits(self) -> None:
+        changed = {name: value for each in self._overrides.values() for name, value in each.values.items()}
+        self._limits = limits = replace(self._options.limits, **changed)
+        self._scheduler.max_queued = limits.max_queued_requests
+        self._scheduler.recovery_timeout = limits.recovery_timeout_s
+        self.table.parking.timeout = limits.resume_timeout_s
+        self._steps.hang_timeout = limits.hang_timeout_s
+        self._gauges.max_expert_series = limits.max_expert_series
+        self._membership.workers_hang_timeout = changed.get("hang_timeout_s")
+        self._front_ends.refresh_state()
+
+    # For the links
+
+    def wake(self) -> None:
         self._steps.wake()
 
-    def abort(self, requests: list[Request]) -> None:
-        self._steps.abort(requests)
+    def state(self) -> State:
+        return State(
+            limits=self._limits,
+            weights=self._membership.weights,
+            pause=self._membership.pause,
+            capacity=self._scheduler.capacity(),
+            is_full=not self._scheduler.has_room(1),
+        )
 
-    def require_room(self, num_requests: int) -> None:
-        """Raises 429 where the queue would not take them."""
-        self._scheduler.require_room(num_requests)
+    def greet(self, hello: Hello) -> None:
+        self._membership.learn_weights(hello.weights)
+        self._membership.learn_pause(hello.pause)
 
-    def require_route(self) -> None:
-        """Raises 503 where no route runs all layers."""
+    def submit(self, session: Session, submit: Submit) -> None:
+        now = self._scheduler.clock()
+        requests = unpack(submit.requests, self._token_lists, now)
+        for request in requests.values():
+            if request.finish:
+                continue
+            if self._options.speculation:
+                request.drafter = NgramDrafter(request.tokens)
+            # Its cache will follow the routing of other weights.
+            is_outdated = request.loaded_at != self._membership.weights.loaded_at
+            request.skip_prefix_cache = is_outdated and request.routed_experts.length > 0
+            request.token_at = now - (submit.interrupted_for or 0.0)
+            if submit.interrupted_for is not None and request.output_tokens:
+                request.restarts += 1
+                request.interrupted_at = request.token_at
+                self.metrics.recoveries.inc()
+        self.table.add(session, requests, submit.resume_key, submit.is_new)
+
+    # What a front end may ask. Each is safe to ask again, as it is when a router dies before it has answered.
+
+    async def require_route(self) -> None:
         if obstacle := self._admission.obstacle():
             raise RequestError(f"{obstacle}.", status=503)
 
-    def capacity(self) -> int:
-        """The most tokens of one request that a route can hold, once lost shards are back; 0 while there is none."""
-        return self._scheduler.capacity()
+    async def next_route(self) -> list[Json]:
+        await self.require_route()
+        return self.status.next_route()
 
-    # A trainer's controls. Each runs to its end even if the client leaves.
+    async def shards(self) -> list[Json]:
+        return self.status.shards()
 
-    @property
-    def weights(self) -> Weights:
-        return self._membership.weights
+    async def load(self) -> tuple[int, int]:
+        return self.status.num_running, self.status.num_waiting
 
-    def flush_cache(self) -> None:
+    async def overview(self) -> Json:
+        return self.status.overview() | {
+            "router": self._process._asdict(),
+            "front_ends": self._front_ends.describe(),
+            "limits": asdict(self._limits),
+            "config_errors": [each.error for each in self._overrides.values() if each.error],
+        }
+
+    async def metrics_text(self) -> bytes:
+        return await asyncio.to_thread(self.metrics.snapshot().text)
+
+    async def claim(self, resume_key: str) -> list[PackedRequest] | None:
+        """A resumable call as it stands. None where it may have died with an earlier router."""
+        if requests := self.table.claim(resume_key):
+            return pack(dict(enumerate(requests)), self._scheduler.clock())
+        if self.table.parking.is_young:
+            return None
+        timeout = self._limits.resume_timeout_s
+        raise RequestError(
+            f"The stream is no longer kept (`resume_timeout_s` is {timeout:g}): start again without Last-Event-ID.",
+            status=410,
+        )
+
+    async def abort(self, request_id: str | None) -> None:
+        """Those with this id, or all."""
+        await self._membership.settled()
+        self.table.abort(request_id)
+
+    async def flush_cache(self) -> None:
         self._admission.flush()
 
     async def pause(self, mode: str) -> None:
-        await self._tasks.shielded(self._updater.pause(mode))
+        await self._membership.settled()
+        await self._updater.pause(mode)
+        if mode == "abort":
+            self.table.abort(None)
 
     async def resume(self) -> None:
-        await self._tasks.shielded(self._updater.resume())
+        await self._membership.settled()
+        await self._updater.resume()
 
-    async def update_weights(self, path: str, version: str | None, *, abort: bool, keep_pause: bool) -> int:
+    async def update_weights(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
         """Returns how many requests waited through it."""
-        return await self._tasks.shielded(self._updater.update(path, version, abort, keep_pause))
+        await self._membership.settled()
+        num_waited = await self._updater.update(path, version, abort, keep_pause)
+        if abort:
+            self.table.parking.abort(None)
+        return num_waited
 
     async def rename_weights(self, version: str) -> None:
-        await self._tasks.shielded(self._updater.rename(version))
+        await self._membership.settled()
+        await self._updater.rename(version)

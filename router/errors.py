@@ -16,3 +16,7 @@ def context_exceeded(detail: str, max_tokens: int, param: str) -> RequestError:
     return RequestError(
         f"This model's maximum context length is {max_tokens} tokens, but {detail} (context_length_exceeded).", param
     )
+
+
+def queue_full() -> RequestError:
+    return RequestError("The queue is full: try again shortly.", status=429)

@@ -2,15 +2,16 @@
 
 import random
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import count, pairwise
 
-from router.frontend.outputs import OutputProcessor, RequestStream
+from router.link.messages import End
 from router.scheduling.admission import Admission
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.metrics import Metrics
 from router.scheduling.routes import chain_of
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
+from router.sessions.table import RequestTable, Session
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
 
@@ -47,7 +48,8 @@ class Driver:
         self.admission = Admission(num_layers, caching, move_hand_overs)
         self.metrics = Metrics("test", num_layers, num_experts)
         self.scheduler = Scheduler(self.admission, self.metrics, clock=lambda: self.now, **options)
-        self.outputs = OutputProcessor(self.scheduler)
+        self.table = RequestTable(self.scheduler)
+        self.session, self.keys = Session(), count()  # of the requests that are added here, with no front end
         self.deadlines = Deadlines(self.scheduler, HANG_TIMEOUT)
         self.calls, self.pending, self.sent = [], [], []
         self.hop_calls = {}  # by step
@@ -69,11 +71,11 @@ class Driver:
     def kill(self, shard):
         shard.worker.dead = True
         self.scheduler.lose(shard)
-        self.outputs.process()
+        self.process()
 
     def turn(self):
         """Sends what can be sent, then lets one thing happen. False when nothing can."""
-        self.outputs.fill_masks()
+        self.process()
         for step in self.scheduler.schedule():
             calls = self.hop_calls[step] = []
             for index, ((shard, _), message) in enumerate(zip(step.route, step.messages(self.epoch))):
@@ -94,7 +96,7 @@ class Driver:
             if isinstance(self.hop_calls[event][-1].result, BaseException):
                 self._examine(event)
             self.scheduler.on_result(event, self.hop_calls[event][-1].result)
-            self.outputs.process()
+            self.process()
         return True
 
     def _can_run(self, call):
@@ -140,10 +142,24 @@ class Driver:
         for shard in self.admission.shards:
             for other in [each for each in shard.unreachable if each.worker not in shard.worker.cut_off]:
                 self.scheduler.mend_link(shard, other)
-        self.outputs.process()
+        self.process()
 
     def add(self, requests):
-        self.outputs.add([RequestStream(request) for request in requests])
+        """The scheduler gets these very objects."""
+        self.scheduler.require_room(len(requests))
+        for request in requests:
+            request.arrived_at = self.now
+        self.table.add(self.session, dict(zip(self.keys, requests)))
+
+    def process(self):
+        """Does for the added requests what a front end would."""
+        self.table.collect()
+        updates, self.session.updates = self.session.updates, []
+        for update in updates:
+            self.metrics.generation_tokens.inc(len(update.tokens))
+            if update.details and update.details.finish:
+                request = self.session.calls[update.key].requests[update.key]
+                self.table.end(self.session, End(update.key, len(request.output_tokens), request.finish))
 
     def run(self, requests=(), until=lambda: False):
         self.add(requests) if requests else None
@@ -162,7 +178,7 @@ class Driver:
         raise AssertionError("Requests are stuck")
 
     def count(self, name):
-        self.outputs.process()
+        self.process()
         return self.metrics.registry.get_sample_value(f"lapstrake_{name}_total", {"model_name": "test"})
 
     def assert_empty(self):

@@ -1,4 +1,4 @@
-"""The router's HTTP application in this process: the real engine and helpers, over a shard that computes nothing."""
+"""A front end's HTTP application in this process: the real router and helpers, over a shard that computes nothing."""
 
 import asyncio
 import json
@@ -7,15 +7,17 @@ import httpx2
 import numpy as np
 from transformers import AutoTokenizer
 
-from router.api.app import Access, make_app
+from router.api.access import Access
+from router.api.app import make_app
 from router.api.controls import Controls
 from router.api.generation import Service
 from router.api.info import Info
-from router.engine import Engine
+from router.limits import Overrides
+from router.link.directory import Keys
 from router.model_info import ModelInfo
 from shards.protocol.messages import HopReport, Output, ShardInfo, Span, Token
 from tests.checkpoints import VOCAB, write_tokenizer
-from tests.local_cluster import LocalCluster, LocalWorker, until
+from tests.local_cluster import LocalService, LocalWorker, until
 
 LAYERS, TOP_K, CONTEXT, EOS = 8, 2, 1 << 17, 258
 KEPT = 200  # ids for each token, where they are asked for
@@ -57,26 +59,43 @@ class BlankShard:
 
 
 class LocalApp:
-    def __init__(self, folder, defaults):
+    def __init__(self, folder, defaults, shard=None, keys=("", "")):
         write_tokenizer(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        model = ModelInfo("m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults)
-        self.runner = asyncio.Runner()
-        self.engine = self.runner.run(self._start_engine(model))
-        self.service = Service(model, self.tokenizer, self.engine, max_answer_bytes=384 << 20)
-        app = make_app(self.service, Info(self.service), Controls(self.engine), Access(open_controls=True))
-        self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://router:8000")
+        self.model = ModelInfo(
+            "m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults
+        )
+        self.access = Access(lambda: Keys(*keys), open_controls=True)
         self.added = []  # the latest call's requests
+        self.services = []  # one for each front end
+        self.runner = asyncio.Runner()
+        self.runner.run(self._start(shard or BlankShard()))
+        self.client = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://router:8000")
 
-    async def _start_engine(self, model):
-        def add(streams):
-            Engine.add(engine, streams)
+    async def _start(self, shard):
+        self.cluster = LocalService([LocalWorker(shard, "blank", step_seconds=0)], self.model)
+        self.app = await self.add_front_end()
+        (self.service,) = self.services
+        self.engine = self.service.engine
+
+    async def add_front_end(self):
+        """Returns its ASGI application."""
+
+        def add(streams, *args):
             self.added = [stream.request for stream in streams]
+            return type(engine).add(engine, streams, *args)
 
-        engine = LocalCluster([LocalWorker(BlankShard(), "blank", step_seconds=0)]).engine(model)
+        engine = self.cluster.front_end()
         engine.add = add
-        await until(engine.capacity)
-        return engine
+        service = Service(self.model, self.tokenizer, engine)
+        self.services.append(service)
+        await until(lambda: engine.state.capacity)
+        return make_app(service, Info(service), Controls(engine), self.access)
+
+    def limit(self, **values):
+        """As `user_config` does. Each call replaces the last."""
+        self.cluster.router.configure("router", Overrides(values))
+        self.runner.run(self.engine.refresh_state())
 
     def post(self, path, body):
         """A coroutine. A dict is sent as JSON, and anything else as it is."""
@@ -97,4 +116,5 @@ class LocalApp:
 
     def close(self):
         self.runner.close()
-        self.service.preparer.fork_server.close()
+        for service in self.services:
+            service.preparer.fork_server.close()

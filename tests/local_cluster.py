@@ -8,24 +8,34 @@ from pathlib import Path
 
 from router.cluster.workers import CallFailed, WorkerLost
 from router.engine import Engine, EngineOptions
+from router.frontend.client import EngineClient
+from router.limits import Limits
+from router.link.links import Link
+from router.link.messages import Process
 from router.model_info import ModelInfo
+from router.sessions.table import Session
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
 from shards.protocol.heartbeat import Heartbeat
 
 HANG_TIMEOUT, LEASE_SECONDS = 10, 3
-MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 5, 4096, frozenset(), {})
+MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 300, 4096, frozenset(), {})
+LIMITS = Limits(
+    max_queued_requests=1024,
+    max_answer_mib=384,
+    max_expert_series=8192,
+    recovery_timeout_s=120,
+    resume_timeout_s=60,
+    hang_timeout_s=HANG_TIMEOUT,
+)
 OPTIONS = EngineOptions(
     settings_digest="ours",
     enable_prefix_caching=True,
     move_hand_overs=False,
     speculation=False,
-    max_queued_requests=1024,
-    recovery_timeout_s=120,
-    hang_timeout_s=HANG_TIMEOUT,
-    max_expert_series=8192,
     weight_folders=(),
     weights_archive=None,
+    limits=LIMITS,
 )
 
 
@@ -155,7 +165,7 @@ class LocalCluster:
 
     def engine(self, model=MODEL, **options):
         clock = asyncio.get_running_loop().time
-        return Engine(model, replace(OPTIONS, **options), directory=self, transport=self, clock=clock)
+        return Engine(model, replace(OPTIONS, **options), self, self, Process(id(self), "router"), clock)
 
     async def list_workers(self):
         return {str(id(worker)): worker for worker in self.workers if not worker.dead}
@@ -191,6 +201,64 @@ class LocalCluster:
         except (WorkerLost, StaleStep, StepError) as error:
             output = error
         deliver(output)
+
+
+class MemoryLink(Link):
+    """Set `is_frozen`, and nothing more leaves this end."""
+
+    other = None
+    is_frozen = False
+
+    def send(self, message):
+        if not (self.is_frozen or self.inbox.is_closed):
+            self.other.inbox.put(message)
+
+    def close(self):
+        super().close()
+        if not self.is_frozen:
+            self.other.inbox.close()
+
+
+class LocalService:
+    """Front ends, and one router after another over the same workers."""
+
+    def __init__(self, workers, model=MODEL, **options):
+        self.workers, self.model, self.options = workers, model, options
+        self.links = []  # the routers' ends
+        self.router = None
+        self.start_router()
+
+    def start_router(self):
+        self.router = LocalCluster(self.workers).engine(self.model, **self.options)
+
+    def kill_router(self):
+        """Returns its epoch."""
+        router, self.router = self.router, None
+        router.close()
+        return router.epoch
+
+    def replace_router(self):
+        epoch = self.kill_router()
+        self.start_router()
+        self.router.succeed(epoch)
+
+    def front_end(self):
+        process = Process(len(self.links), "api")
+        return EngineClient(self._connect, process, LIMITS, clock=asyncio.get_running_loop().time)
+
+    async def _connect(self):
+        await until(lambda: self.router and self.router.epoch and not self.router.failure)
+        ours, theirs = MemoryLink(), MemoryLink()
+        ours.other, theirs.other = theirs, ours
+        self.links.append(theirs)
+        self.router.accept(theirs)
+        return ours
+
+
+def submit(engine, requests):
+    """With no front end: the scheduler gets these very objects."""
+    engine.table.add(Session(), dict(enumerate(requests)))
+    engine.wake()
 
 
 async def until(condition):

@@ -1,13 +1,14 @@
 """Real Ray clusters and Serve applications on loopback, for end-to-end tests."""
 
 import base64
+import http.client
 import json
 import os
 import signal
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,7 @@ from lapstrake import graph, own_cluster
 from lapstrake.settings import Settings
 from shards.actor.worker import Worker
 from shards.protocol.messages import NAMESPACE
-from tests import quick_start, workers
+from tests import workers
 from tests.checkpoints import build, write_checkpoint
 from tests.ports import free_port
 
@@ -44,10 +45,11 @@ class Server:
         self.url, self.key = url, key
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
 
-    def open(self, path, body=None, key=None):
+    def open(self, path, body=None, key=None, headers=()):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         key = self.key if key is None else key
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        headers = {"Content-Type": "application/json", **dict(headers)}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
         try:
             return OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=900)
         except urllib.error.HTTPError as response:
@@ -67,11 +69,36 @@ class Server:
                 if line.startswith(b"data: ") and line.strip() != b"data: [DONE]":
                     yield json.loads(line[6:])
 
+    def resumed_events(self, path, body):
+        """As `events`, for a client that sends its request again whenever its front end dies."""
+        last_id = ""
+        while True:
+            with (
+                suppress(http.client.IncompleteRead, ConnectionResetError),
+                self.open(
+                    path, body | {"stream": True, "resumable": True}, headers={"Last-Event-ID": last_id}
+                ) as lines,
+            ):
+                assert lines.status == 200 or lines.read() == b"Internal Server Error", lines.status
+                for line in lines:
+                    if line.startswith(b"id: "):
+                        id = line[4:].strip().decode()
+                    elif line == b"data: [DONE]\n":
+                        return
+                    elif line.startswith(b"data: ") and line.endswith(b"\n"):
+                        last_id = id
+                        yield json.loads(line[6:])
+
     def shards(self, state="ready"):
         """By name. Empty while the router is away."""
         with self.open("/v1/shards") as response:
             entries = json.load(response)["shards"] if response.status == 200 else []
         return {entry["shard"]: entry for entry in entries if entry["state"] == state}
+
+    def status(self):
+        """None while the router or the front end is away."""
+        with self.open("/v1/status") as response:
+            return json.load(response) if response.status == 200 else None
 
     def wait_for(self, count):
         until(lambda: len(self.shards()) == count)
@@ -93,15 +120,14 @@ class Site:
     def __init__(self, cluster, port):
         self.cluster, self.port = cluster, port
 
-    def start(self, name, folder, ranges, worker_class=Worker, prefix=None, key=None, wait=True, quick=True, **args):
-        """`ranges` holds "0-4", or a shard's settings. Without `quick`, the router imports all that it does in use."""
+    def start(self, name, folder, ranges, worker_class=Worker, prefix=None, key=None, wait=True, **args):
+        """`ranges` holds "0-4", or a shard's settings."""
         shards = [{"layers": each} if isinstance(each, str) else each for each in ranges]
         shards = [{"device": "cpu", "threads": 1, "cache_gib": 0.02} | shard for shard in shards]
         args = {"model": str(folder), "served_model_name": name, "dtype": "float32", "shards": shards} | args
         args.setdefault("recovery_timeout_s", 900)  # however slowly a worker starts again
         prefix = prefix or f"/{name}"
-        assemble = quick_start.assemble if quick else graph.assemble
-        target = serve.RunTarget(assemble(Settings.read(args), worker_class), name, prefix)
+        target = serve.RunTarget(graph.assemble(Settings.read(args), worker_class), name, prefix)
         serve.run_many([target], wait_for_applications_running=wait)
         server = Server(f"http://127.0.0.1:{self.port}{prefix.rstrip('/')}", key)
         if wait:
@@ -143,7 +169,7 @@ def rows_of(fields):
 
 
 def write_toy_model(folder, number=1):
-    """For `workers.Toy`. The router reads its tokenizer and its shape, and `number` stands for its weights."""
+    """For `workers.Toy`. The front end reads its tokenizer and its shape, and `number` stands for its weights."""
     config, tensors = build("mixtral", num_experts_per_tok=1, max_position_embeddings=workers.TOY_CONTEXT)
     write_checkpoint(folder, config, tensors)
     (folder / "toy.json").write_text(json.dumps(number))
@@ -168,8 +194,9 @@ def workers_of(app):
     return [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith(f"{app}/")]
 
 
-def kill_router(app):
-    (name,) = (
+def kill_router_replica(app):
+    """With it goes its actor."""
+    (name, *_) = (
         actor["name"]
         for actor in ray.util.list_named_actors(all_namespaces=True)
         if actor["name"].startswith(f"SERVE_REPLICA::{app}#router#")

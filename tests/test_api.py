@@ -35,7 +35,9 @@ def tokenizer(folder):
 
 @pytest.fixture(scope="module")
 def service(site, folder):
-    yield site.start("moe", folder, ["0-4", "2-7"], workers.Holding, max_num_seqs=4, max_num_batched_tokens=16)
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16}
+    # A hand-over that moved would leave a short prompt's cached prefix behind.
+    yield site.start("moe", folder, ["0-4", "2-7"], workers.Holding, move_hand_overs=False, **limits)
     site.stop("moe")
 
 

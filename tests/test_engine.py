@@ -9,10 +9,9 @@ import pytest
 
 from router.cluster.workers import CallFailed
 from router.errors import RequestError
-from router.frontend.outputs import RequestStream
 from shards.protocol.fence import epoch_after
 from shards.protocol.messages import Span
-from tests.local_cluster import HANG_TIMEOUT, LocalCluster, LocalWorker, SkippingLoop, until, write_weights
+from tests.local_cluster import HANG_TIMEOUT, LocalCluster, LocalWorker, SkippingLoop, submit, until, write_weights
 from tests.toy import ToyShard
 from tests.toy_requests import assert_complete, request
 
@@ -48,10 +47,6 @@ async def serve(workers, **options):
     engine = LocalCluster(workers).engine(**options)
     await all_ready(engine, len(workers))
     return engine
-
-
-def submit(engine, requests):
-    engine.add([RequestStream(each) for each in requests])
 
 
 async def under_way(engine, count=4):
@@ -129,7 +124,7 @@ async def test_a_broken_link_is_named_avoided_and_taken_again():
     submit(engine, requests := [request([1], 3)])
     await until(lambda: metric(engine, "links_broken") == 2)
     with pytest.raises(RequestError, match="head to copy, head to tail"):
-        engine.require_route()
+        await engine.require_route()
     head.cut_off = set()
     await assert_finish(engine, requests)
     await until(lambda: metric(engine, "links_broken") == 0)
@@ -146,7 +141,7 @@ async def test_a_second_router_waits_for_the_first_and_learns_its_weights(tmp_pa
     assert "Another router" in reason(second, "head")
     first.close()
     await assert_finish(second, await under_way(second))
-    assert second.weights.version == "2"
+    assert second.state().weights.version == "2"
 
 
 @simulated
@@ -158,7 +153,7 @@ async def test_a_router_that_was_cut_off_resigns_to_the_next():
     for each in workers:
         await each.attach(epoch)
     await until(lambda: engine.failure)
-    assert {each.finish.error.status for each in requests} == {503}
+    assert "Another router" in str(engine.failure) and not any(each.finish for each in requests)
 
 
 @simulated

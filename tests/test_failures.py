@@ -2,7 +2,6 @@
 
 import pytest
 
-from router.errors import RequestError
 from shards.protocol.errors import StaleStep
 from shards.protocol.fence import Fence, epoch_after
 from shards.protocol.messages import NOT_FINITE, Span, Token
@@ -265,14 +264,10 @@ def test_epochs_count_on_from_the_workers_and_an_earlier_one_cannot_attach():
         fence.attach(earlier)
 
 
-def test_a_superseded_router_blames_nobody_and_takes_no_more_requests():
+def test_a_superseded_router_blames_nobody():
     driver = Driver()
     shard = join(driver, 0, 7)
     (each,) = driver.run([request([1], 20)], until=lambda: driver.count("generation_tokens") > 5)
     shard.worker.fence.attach(epoch_after(driver.epoch))
     driver.run()
     assert (each.finish, each.strikes) == (None, 0)
-    driver.scheduler.resign()
-    assert each.finish.error.status == 503 and "Another router" in each.finish.error.message
-    with pytest.raises(RequestError, match="Another router"):
-        driver.add([request([1], 1)])

@@ -13,6 +13,7 @@ from router.api import controls, preparer, schemas, uploads
 from router.api.helpers.pool import Lane
 from router.api.helpers.server import Job
 from router.api.schemas import BaseSchema
+from router.scheduling.scheduler import Scheduler
 from router.text.replies.formats import ReplyParser
 from tests import helper_jobs
 from tests.local_app import CONTEXT, KEPT, LocalApp, rows_at
@@ -32,7 +33,8 @@ def local(tmp_path_factory):
 @pytest.fixture
 def app(local):
     yield local
-    assert not local.engine.requests
+    local.limit()
+    assert local.runner.run(local.engine.load()) == (0, 0) and not local.engine.outputs.num_requests
 
 
 @pytest.fixture
@@ -314,18 +316,18 @@ def test_an_answer_that_must_be_too_large_is_refused_before_it_runs(app, path, b
     assert not app.added
 
 
-def test_an_answer_that_grows_too_large_is_stopped(app, monkeypatch):
-    monkeypatch.setattr(app.service, "max_answer_bytes", 100_000)
+def test_an_answer_that_grows_too_large_is_stopped(app):
+    app.limit(max_answer_mib=1)
     body = {"input_ids": [1], "sampling_params": KEEP | {"top_p": 0.9, "max_new_tokens": 20_000}}
     assert "max_answer_mib" in app.refusal(GENERATE, body)["message"]
-    assert len(app.added[0].output_tokens) < 100
+    assert len(app.added[0].output_tokens) < 1000
     first, *_, last = app.events(CHAT, HELLO | {"max_tokens": 20_000, "logprobs": True, "top_logprobs": 20})
     assert first["choices"] and "max_answer_mib" in last["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_one_choices_routed_experts_come_whole_at_any_size(app, monkeypatch, stream):
-    monkeypatch.setattr(app.service, "max_answer_bytes", 100_000)
+def test_one_choices_routed_experts_come_whole_at_any_size(app, stream):
+    app.limit(max_answer_mib=1)
     body = {"prompt": [2] * 30_000, "return_routed_experts": True, "routed_experts_prompt_start": 5}
     ending, closing = app.events(COMPLETIONS, body)[-2:] if stream else [app.call(COMPLETIONS, body)] * 2
     rows = np.frombuffer(base64.b64decode(closing["sglext"]["routed_experts"], validate=True), "<i4")
@@ -350,11 +352,12 @@ def test_long_logprobs_and_kept_ids_come_whole_and_in_order(app):
     np.testing.assert_array_equal(kept, np.tile(np.arange(KEPT), 1100))
 
 
-def test_the_choices_of_a_request_are_one_call_and_hash_their_prompts_once(app):
+def test_the_choices_of_a_request_are_one_call_and_hash_their_prompts_once(app, monkeypatch):
+    calls, add = [], Scheduler.add
+    monkeypatch.setattr(Scheduler, "add", lambda scheduler, call: calls.append(call) or add(scheduler, call))
     app.call(COMPLETIONS, {"prompt": [[1] * 40, [2] * 40], "n": 2})
-    first, second, third, fourth = requests = app.added
-    assert len({each.call for each in requests}) == 1
-    assert first.digest(1) is second.digest(1) != third.digest(1) is fourth.digest(1)
+    for first, second, third, fourth in (app.added, *calls):
+        assert first.digest(1) is second.digest(1) != third.digest(1) is fourth.digest(1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 import pytest
 
-from router.frontend.outputs import RequestStream
 from router.scheduling import store_planner
 from router.scheduling.request import Request
 from shards.runtime.prefixes import PrefixTransfers
@@ -16,7 +15,7 @@ from shards.store.client import StoreClient
 from shards.store.folder import FolderStorage
 from tests import hops, oracle
 from tests.cases import KINDS, MODELS, sample
-from tests.local_cluster import MODEL, LocalCluster, LocalWorker, until
+from tests.local_cluster import MODEL, LocalCluster, LocalWorker, submit, until
 from tests.test_engine import all_ready, simulated
 from tests.test_generation import assert_true, greedy
 
@@ -75,7 +74,7 @@ class Service:
         self.engine.close()
 
     def submit(self, *requests):
-        self.engine.add([RequestStream(each) for each in requests])
+        submit(self.engine, requests)
         return requests
 
     async def run(self, *requests):
@@ -89,7 +88,7 @@ class Service:
         def is_idle():
             assert not self.engine.failure
             shards = self.engine.status.shards()
-            return not self.engine.requests and not any(each["running"] or each["cache_used"] for each in shards)
+            return not (self.engine.status.num_waiting or any(each["running"] or each["cache_used"] for each in shards))
 
         await until(is_idle)
 
@@ -202,7 +201,8 @@ async def test_a_group_loads_its_prompt_once_and_may_leave_during_the_load(check
     folder = checkpoint(family)
     await cached_after_restart(folder, tmp_path)
     async with Service(folder, tmp_path, seconds=0.001) as service:
-        service.engine.abort(list(service.submit(greedy(PROMPT, 2))))
+        service.submit(greedy(PROMPT, 2, id="gone"))
+        service.engine.table.abort("gone")
         await service.idle()
         group = [greedy(PROMPT, 2) for _ in range(3)]
         await service.run(*group)
@@ -232,7 +232,7 @@ async def test_a_store_that_is_slower_than_computing_is_left_alone_for_a_while(c
         found = []
         for pause in (0, 0, 1200):
             await asyncio.sleep(pause)
-            service.engine.flush_cache()
+            await service.engine.flush_cache()
             found.append((await service.run(greedy(PROMPT, 1))).cached_tokens)
     assert found == [64, 0, 64]
 

@@ -62,9 +62,7 @@ class TestServed:
         node = site.add_node({"HF_HUB_CACHE": str(cache), "HOLD_FOLDER": str(cache)}, hub=3)
         on_node = {"resources": {"hub": 1}}
         shards = [shard | on_node | {"threads": None, "cache_gib": 0.25} for shard in ARGS["shards"]]
-        yield lambda: site.start(
-            "granite", ARGS["model"], shards, workers.Holding, quick=False, dtype=ARGS["dtype"], router=on_node
-        )
+        yield lambda: site.start("granite", ARGS["model"], shards, workers.Holding, dtype=ARGS["dtype"], router=on_node)
         site.stop("granite")
         site.cluster.remove_node(node)
 

@@ -24,7 +24,7 @@ from router.cluster.transport import MAX_SOCKET_TOKENS
 from shards.protocol.fence import epoch_after
 from tests import oracle, quick_start, toy, workers
 from tests.cases import sample
-from tests.serving import ON_HEAD, Server, kill_router, rows_of, stopped_replica, until, workers_of, write_toy_model
+from tests.serving import ON_HEAD, Server, rows_of, stopped_replica, until, workers_of, write_toy_model
 
 COMPLETIONS = "/v1/completions"
 PROMPT = oracle.prompt(30)
@@ -224,28 +224,23 @@ class TestNoSpare:
         with undisturbed_stream(server):
             assert "shards died" in server.call(COMPLETIONS, {"prompt": [workers.KILLS]}, 500)["error"]["message"]
 
-    def test_a_superseded_router_blames_no_request_and_is_replaced(self, server):
+    @pytest.mark.exhaustive  # tests/test_front_ends.py has a router that resigns, without Ray
+    def test_a_superseded_router_loses_no_stream_and_leads_again_when_it_may(self, server):
         before = pids(server)
         actors = workers_of("bare")
-        events = server.events(COMPLETIONS, ENDLESS)
-        next(events)
-        epoch = epoch_after(ray.get(actors[0].ping.remote()).epoch)
-        ray.get([actor.attach.remote(epoch) for actor in actors])
-        with ThreadPoolExecutor() as pool:
-            rest = pool.submit(list, events)
-            until(lambda: ray.get([actor.ping.remote(router=epoch) for actor in actors]) and rest.done())
-        assert "Another router has taken over" in rest.result()[-1]["error"]["message"]
-        until(lambda: pids(server) == before and server.metric("generation_tokens_total") == 0)
-        assert_answers(server)
+        with closing(server.events(COMPLETIONS, ENDLESS)) as events:
+            received = [next(events)]
+            epoch = epoch_after(ray.get(actors[0].ping.remote()).epoch)
+            ray.get([actor.attach.remote(epoch) for actor in actors])
+            until(lambda: ray.get([actor.ping.remote(router=epoch) for actor in actors]) and is_routerless(server))
+            received += islice(events, 300)
+        assert [event["choices"][0]["token_ids"][0] for event in received] == toy.answer(PROMPT, 301)[0]
+        assert pids(server) == before
 
-    @pytest.mark.exhaustive  # tests/test_rollouts.py kills a router too
-    def test_a_new_router_finds_the_running_shards(self, server):
-        before = pids(server)
-        with server.open(COMPLETIONS, ENDLESS | {"stream": True}):
-            kill_router("bare")
-        until(lambda: pids(server) == before and server.metric("generation_tokens_total") == 0)
-        server.wait_until_idle()
-        assert_answers(server)
+
+def is_routerless(server):
+    with server.open("/health") as response:
+        return b"router is not running" in response.read()
 
 
 def joining(service, name, model, layers="3-7", **settings):

@@ -19,7 +19,7 @@ from lapstrake.client import AsyncConversation, Conversation, RoutingError, Serv
 from tests import oracle, workers
 from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
-from tests.serving import kill_router, rows_of, until, workers_of
+from tests.serving import kill_router_replica, rows_of, until, workers_of
 
 PROMPT = oracle.prompt(37)
 FAMILY = "deepseek_v3"  # its first layer is dense
@@ -298,8 +298,8 @@ def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(s
     server.wait_until_idle()
     ray.get([worker.flush_store.remote() for worker in workers_of("rl")])
     os.kill(server.shards()["layers-0-4"]["pid"], signal.SIGKILL)
-    kill_router("rl")
-    until(lambda: len(server.shards()) == 2 and server.metric("generation_tokens_total") == 0)
+    kill_router_replica("rl")
+    until(lambda: len(server.shards()) == 2 and server.metric("prompt_tokens_total") == 0)
     answer = server.call("/generate", body(extra={"cache_salt": "stored"}))
     assert answer["meta_info"]["cached_tokens"] == server.metric("prefix_store_hits_total") == 32
     assert answer["meta_info"]["weight_version"] == server.call("/model_info")["weight_version"] == "8"

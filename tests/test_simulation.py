@@ -1,4 +1,4 @@
-"""A seeded simulation of the scheduler under every fault that it must survive, over toy shards."""
+"""A seeded simulation of a front end and the scheduler under every fault that they must survive, over toy shards."""
 
 import random
 from collections import Counter
@@ -7,12 +7,14 @@ from functools import partial
 import pytest
 
 from router.frontend.outputs import RequestStream
+from router.link.packing import pack, unpack
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Finish
 from shards.protocol.fence import epoch_after
 from shards.protocol.messages import BLOCK, Span
 from tests import toy
 from tests.driver import Driver, NeverReturns
+from tests.front_end import TOKEN_LISTS, FrontEnd
 from tests.toy_requests import assert_right, request
 
 RANGES = [Span(0, 3), Span(0, 5), Span(2, 7), Span(4, 5), Span(4, 7)]
@@ -36,13 +38,14 @@ class World:
     def __init__(self, seed):
         self.choose = random.Random(seed)
         self.driver = Driver(seed=seed)
+        self.front = FrontEnd(self.driver, self.drafter)
+        self.submissions = []
         self.superseded = []
         self.states = self.choose.choice([0, 0, 3, 12])
         self.stems = [[self.choose.randrange(5) for _ in range(70)] for _ in range(2)]
         self.requests = []
         self.ends = Counter()
-        self.may_fail = set()
-        self.faults = Counter()  # that each request has met since its last token
+        self.faults = Counter()  # by id, that each request has met since its last token
         self.armed = None  # the error of a coming step
         self.hung = []
         for span in RANGES:
@@ -70,9 +73,9 @@ class World:
 
     def strike(self, requests, most):
         """Faults are unrelated to the requests. Several in a row under one would rightly be taken for its own."""
-        if any(self.faults[each] > most or HUNGRY in each.tokens for each in requests):
+        if any(self.faults[each.id] > most or HUNGRY in each.tokens for each in requests):
             return False
-        self.faults.update(each for each in requests if each in self.driver.admission.running)
+        self.faults.update(each.id for each in requests if each in self.driver.admission.running)
         return True
 
     def submit(self):
@@ -81,17 +84,45 @@ class World:
         prompt = earlier or choose.choice(self.stems)[: choose.randint(1, 70)]
         prompt = prompt + [choose.randrange(5)] * choose.randint(0, 3) + [HUNGRY] * (choose.random() < 0.03)
         max_tokens = OPEN_ENDED if choose.random() < 0.08 else choose.randint(1, 20)
-        call = [request(prompt, max_tokens) for _ in range(1 if max_tokens > 20 else choose.choice([1, 1, 1, 6]))]
-        for new in call:
-            new.drafter = Guesser(new.tokens) if choose.random() < 0.3 else None
+        size = 1 if max_tokens > 20 else choose.choice([1, 1, 1, 6])
+        ids = [str(len(self.requests) + index) for index in range(size)]
+        self.add([request(prompt, max_tokens, id=id, returns_experts=True) for id in ids], resume_key=ids[0])
+
+    def add(self, call, resume_key, is_new=True):
         self.requests += call
-        self.driver.outputs.add([RequestStream(new, notify=partial(self.note, new)) for new in call])
+        streams = [RequestStream(new, notify=partial(self.note, new)) for new in call]
+        for stream in streams:
+            stream.read_tokens()
+            stream.notify() if stream.request.finish else None
+        self.submissions.append(self.front.outputs.add(streams, resume_key, is_new))
+
+    def drafter(self, request):
+        return Guesser(request.tokens) if self.choose.random() < 0.3 else None
 
     def note(self, request):
         if request.finish:
             self.ends.update([request])
         else:
-            self.faults.pop(request, 0)
+            self.faults.pop(request.id, 0)
+
+    def exchange(self):
+        """Messages take their time, but keep their order."""
+        self.front.send()
+        for deliver in (self.front.deliver_to_router, self.front.deliver_to_front_end):
+            if self.choose.random() < 0.7:
+                deliver()
+
+    def leave(self):
+        """A client leaves, and may come back at once: the router then has at least what that client had."""
+        if not self.submissions:
+            return
+        submission = self.submissions.pop(self.choose.randrange(len(self.submissions)))
+        seen = [stream.request for stream in submission.streams.values()]
+        self.front.outputs.drop(submission, may_resume=True)
+        if self.choose.random() < 0.5 and (parked := self.driver.table.claim(submission.resume_key)):
+            call = list(unpack(pack(dict(enumerate(parked)), 0), TOKEN_LISTS, 0).values())
+            assert all(new.tokens[: len(old.tokens)] == old.tokens for old, new in zip(seen, call))
+            self.add(call, submission.resume_key, is_new=False)
 
     def abort(self):
         if unfinished := self.driver.scheduler.requests:
@@ -145,14 +176,19 @@ class World:
         self.driver.admission.flush()
 
     def replace_router(self):
-        """The first one goes on sending steps until it finds out."""
+        """The first one has died, or else goes on sending steps. Those on their way still reach the shards."""
         old, new = self.driver, Driver(seed=self.choose.random())
         new.epoch = epoch_after(old.epoch)
         for shard in old.admission.ready:
             new.attach(shard.info, shard.worker)
-        self.may_fail.update(old.scheduler.requests)
-        self.superseded.append(old)
+        old.scheduler.paused = self.choose.random() < 0.5
+        self.superseded = [*self.superseded[-1:], old]
         self.driver = new
+        self.front.link(new)
+
+    def break_link(self):
+        self.driver.table.close(self.front.session)
+        self.front.link(self.driver)
 
     def wait(self):
         self.driver.wait(0.25)
@@ -164,6 +200,8 @@ class World:
         rates = {
             self.submit: 0.016,
             self.abort: 0.003,
+            self.leave: 0.004,
+            self.break_link: 0.001,
             self.lose_shard: 0.006,
             self.wake_shard: 0.014,
             self.fail_step: 0.004,
@@ -172,20 +210,20 @@ class World:
             self.mend_links: 0.002,
             self.pause: 0.002,
             self.flush: 0.002,
-            self.replace_router: 0.0004,
+            self.replace_router: 0.002,
             self.wait: 0.1,
         }
         for _ in range(turns):
             (event,) = self.choose.choices([*rates, lambda: None], [*rates.values(), 1 - sum(rates.values())])
             event()
+            self.exchange()
             for driver in (*self.superseded, self.driver):
                 driver.turn()
         self.armed = None
         self.mend_links()
-        for old in self.superseded:
-            old.scheduler.resign()
-            old.outputs.process()
+        self.front.exchange()
         self.driver.finish()
+        self.front.exchange()
 
 
 @pytest.mark.parametrize(
@@ -198,10 +236,11 @@ def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
     for each in world.requests:
         assert_right(each)
         if error := each.finish.error:
-            assert (error.status == 503 and each in world.may_fail) or (error.status == 500 and HUNGRY in each.tokens)
+            assert error.status == 500 and HUNGRY in each.tokens
         elif each.finish.reason == "length":
             assert len(each.output_tokens) == each.max_tokens or len(each.tokens) > BLOCK * min(CACHES)
     world.driver.assert_empty()
+    assert not (world.front.session.calls or world.front.outputs.num_requests)
 
     # No fault leaves a mark: once time has passed, a request gets full steps and all the cache there is.
     for _ in range(20):

@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from shards.actor.compute_thread import ComputeThread
-from shards.protocol.sockets import Envelope, LocalSockets
+from shards.protocol.envelope import Envelope, decode, encode
+from shards.protocol.sockets import LocalSockets
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="abstract sockets are Linux's"),
@@ -30,7 +31,10 @@ class Endpoint(LocalSockets):
     def __init__(self):
         self.envelopes = asyncio.Queue()
         self.disconnects = asyncio.Queue()
-        super().__init__(self.envelopes.put_nowait, self.disconnects.put_nowait)
+        super().__init__(lambda message: self.envelopes.put_nowait(decode(message)), self.disconnects.put_nowait)
+
+    def send(self, address, envelope):
+        super().send(address, encode(envelope))
 
 
 @asynccontextmanager
@@ -175,13 +179,14 @@ def test_waiting_envelopes_do_not_starve_other_work():
         loop = asyncio.get_running_loop()
         done = asyncio.Event()
 
-        def on_envelope(envelope):
+        def on_message(message):
+            envelope = decode(message)
             order.append(envelope.step_id)
             loop.call_soon(order.append, "other")
             if envelope.step_id == 99:
                 done.set()
 
-        receiver = LocalSockets(on_envelope)
+        receiver = LocalSockets(on_message)
         await receiver.listen()
         async with listening() as sender:
             await sender.connect(receiver.address)

@@ -10,8 +10,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
 
-from lapstrake.commands.session import DONE, open_session, read_events
+from lapstrake.commands.session import open_session, read_events
 from lapstrake.commands.terminal import escape_controls
+from lapstrake.resuming import DONE
 from shards.protocol.errors import SetupError
 
 DISTINCT_TOKENS = 4  # prompts differ within about this many tokens

@@ -5,8 +5,8 @@ import asyncio
 import ipaddress
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -14,8 +14,9 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from aiohttp.http import HttpProcessingError
 
-from lapstrake.commands.session import DONE, open_session, read_events
+from lapstrake.commands.session import open_session
 from lapstrake.commands.terminal import escape_controls
+from lapstrake.resuming import DONE, RETRY_SECONDS, ResumingReader, is_from_a_proxy
 from shards.protocol.errors import SetupError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -46,35 +47,67 @@ class Remote:
         return status
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
-        """With no timeout: a request may wait in the queue, or for a shard to restart."""
-        async with self._request("POST", path, body | {"stream": True}) as response:
-            with suppress(aiohttp.ClientPayloadError):
-                async for data in read_events(response):
-                    if data == DONE:
+        """A stream that breaks is resumed. There is no timeout: a request may wait in the queue, or for a shard."""
+        body = body | {"stream": True, "resumable": True}
+        reader = ResumingReader()
+        with self._errors_as_sentences():
+            while True:
+                async with aclosing(self._attempt(path, body, reader)) as events:
+                    async for data in events:
+                        if data == DONE:
+                            return
+                        event = json.loads(data)
+                        if "error" in event:
+                            raise SetupError(f"The answer failed: {escape_controls(event['error']['message'])}")
+                        yield event
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _attempt(self, path: str, body: Json, reader: ResumingReader) -> AsyncGenerator[bytes, None]:
+        """The data of one connection's events. Where that breaks, it raises unless another is to be tried."""
+        try:
+            async with self._request("POST", path, body, reader.headers) as response:
+                if response.status >= 300:
+                    has_died = is_from_a_proxy(response.status, await response.read())
+                    if has_died and reader.may_retry(was_connected=True):
                         return
-                    event = json.loads(data)
-                    if "error" in event:
-                        raise SetupError(f"The answer failed: {escape_controls(event['error']['message'])}")
-                    yield event
-        raise SetupError(f"The answer from {self.url} broke off: see the server's log.")
+                    raise await self._refusal(response)
+                with suppress(aiohttp.ClientError):
+                    async for chunk in response.content.iter_any():
+                        for data in reader.feed(chunk):
+                            yield data
+        except aiohttp.ClientConnectionError as error:
+            if reader.may_retry(was_connected=not isinstance(error, aiohttp.ClientConnectorError)):
+                return
+            raise
+        if not (reader.last_id and reader.may_retry(was_connected=True)):
+            raise SetupError(f"The answer from {self.url} broke off: see the server's log.")
 
     async def _get(self, path: str) -> object:
-        async with self._request("GET", path, timeout=STATUS_TIMEOUT_SECONDS) as response:
-            return json.loads(await response.read())
+        with self._errors_as_sentences():
+            async with self._request("GET", path, timeout=STATUS_TIMEOUT_SECONDS) as response:
+                if response.status >= 300:
+                    raise await self._refusal(response)
+                return json.loads(await response.read())
 
     @asynccontextmanager
     async def _request(
-        self, method: str, path: str, body: Json | None = None, timeout: float | None = None
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        headers: dict[str, str] | None = None,
+        timeout: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Errors in reading the response become a `SetupError` too."""
+        async with (
+            open_session(self.key, timeout, self._proxy) as session,
+            session.request(method, self.url + path, json=body, headers=headers, allow_redirects=False) as response,
+        ):
+            yield response
+
+    @contextmanager
+    def _errors_as_sentences(self) -> Iterator[None]:
         try:
-            async with (
-                open_session(self.key, timeout, self._proxy) as session,
-                session.request(method, self.url + path, json=body, allow_redirects=False) as response,
-            ):
-                if response.status >= 300:
-                    raise await self._refusal(response)
-                yield response
+            yield
         except SetupError:  # it is a ValueError, but already says what is wrong
             raise
         except NETWORK_ERRORS as error:

@@ -1,14 +1,13 @@
-"""The HTTP client of all commands, and its reader of server-sent events.
+"""The HTTP client of all commands, and the benchmark's reader of server-sent events.
 
 It is aiohttp, which Ray Serve brings. At 320 streams httpx took five times the CPU time for an event (250 µs against
-52), which is more than the router takes to send it, so `lapstrake bench` would have measured itself.
+52), which is more than the server takes to send it, so `lapstrake bench` would have measured itself.
 """
 
 from collections.abc import AsyncIterator
 
 import aiohttp
 
-DONE = b"[DONE]"  # the last event of an OpenAI stream
 READ_BUFFER_BYTES = 8 << 20  # aiohttp refuses a line of more than twice this
 
 

@@ -28,6 +28,7 @@ def describe(status: Json) -> list[str]:
     lines = [
         f"{status['model']}: {_health(status)}",
         f"{status['running']} running, {status['waiting']} waiting, weight version {status['weight_version']}",
+        *_front_lines(status),
         "",
         *table([SHARD_COLUMNS, *(_shard_row(shard, status["num_layers"]) for shard in shards)]),
         *(f"{shard['shard']}: {shard['reason']}" for shard in shards if shard["reason"]),
@@ -36,6 +37,17 @@ def describe(status: Json) -> list[str]:
         f"Layers {unspared} have no second copy." if unspared else "Every layer has a second copy.",
     ]
     return [escape_controls(line) for line in lines]
+
+
+def _front_lines(status: Json) -> list[str]:
+    if "router" not in status:  # an older server
+        return []
+    front_ends = ", ".join(map(_format_process, status["front_ends"]))
+    return [f"router {_format_process(status['router'])}; front ends {front_ends}", *status["config_errors"]]
+
+
+def _format_process(process: Json) -> str:
+    return f"{process['pid']} on {process['node_id'][:8]}"
 
 
 def _health(status: Json) -> str:

@@ -104,6 +104,13 @@ def read_cluster(args: Json | None, deployments: Collection[str]) -> Cluster:
     return replace(cluster, taken=[demand for app in others for demand in _holdings(app)])
 
 
+def read_actor_overrides(deployment: str, args: Json | None) -> Json:
+    """The `ray_actor_options` that the config being built gives one of its deployments."""
+    apps = _being_built(_applications(), args) if args is not None and ray.is_initialized() else []
+    overrides = _config(apps[0]).get("deployments") or [] if apps else []
+    return next((each.get("ray_actor_options") or {} for each in overrides if each["name"] == deployment), {})
+
+
 def _applications() -> dict[str, Json]:
     client = _get_global_client(raise_if_no_controller_running=False)
     return client.get_serve_details()["applications"] if client else {}

@@ -1,8 +1,6 @@
-"""The table of routes, and who may call which."""
+"""The table of routes."""
 
-import hmac
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
+from router.api.access import Access, AccessCheck
 from router.api.chat import ChatResponder
 from router.api.completions import CompletionResponder
 from router.api.controls import Controls
@@ -18,57 +17,29 @@ from router.api.generation import Service
 from router.api.http import error_response, unexpected
 from router.api.info import Info
 from router.api.openai import OpenAIResponder
-from router.api.origin import from_another_origin
 from router.api.page import page
 from router.api.preparer import make_responder
-from router.api.schemas import BaseSchema, ChatCompletionRequest, CompletionRequest, GenerateRequest
+from router.api.resumption import HEADER, Ticket
+from router.api.schemas import ChatCompletionRequest, CompletionRequest, GenerateRequest, GeneratingRequest
 from router.api.sglang import GenerateResponder
 from router.errors import RequestError
 
 Handler = Callable[[HttpRequest], Awaitable[Response]]
-AccessCheck = Callable[[HttpRequest], None]  # raises RequestError
-
-
-class Access(NamedTuple):
-    """The server's keys. Each method is the `AccessCheck` of one kind of route."""
-
-    api_key: str | None = None
-    admin_key: str | None = None
-    open_controls: bool = False
-
-    def anyone(self, raw_request: HttpRequest) -> None:
-        pass
-
-    def user(self, raw_request: HttpRequest) -> None:
-        if self.api_key and not _has_bearer_key(raw_request, self.api_key, self.admin_key):
-            raise RequestError("Send the API key as `Authorization: Bearer KEY`.", status=401)
-
-    def admin(self, raw_request: HttpRequest) -> None:
-        if from_another_origin(raw_request.headers):
-            raise RequestError("Controls take no requests from a web page of another origin.", status=403)
-        if self.open_controls:
-            return self.user(raw_request)
-        if not self.admin_key:
-            self.user(raw_request)
-            raise RequestError("Controls are off: set LAPSTRAKE_ADMIN_KEY or `open_controls`.", status=403)
-        if not _has_bearer_key(raw_request, self.admin_key):
-            raise RequestError("Send the admin key as `Authorization: Bearer KEY`.", status=401)
-
-
-def _has_bearer_key(raw_request: HttpRequest, *keys: str | None) -> bool:
-    scheme, _, given = raw_request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    return scheme.lower() == b"bearer" and any(hmac.compare_digest(given.strip(), key.encode()) for key in keys if key)
 
 
 def make_app(service: Service, info: Info, controls: Controls, access: Access) -> Starlette:
-    def generating(responder_class: type[OpenAIResponder | GenerateResponder], schema: type[BaseSchema]) -> Handler:
+    def generating(
+        responder_class: type[OpenAIResponder | GenerateResponder], schema: type[GeneratingRequest]
+    ) -> Handler:
         """Receives the body, parses and tokenises it off the event loop, then generates and responds."""
 
         async def handler(raw_request: HttpRequest) -> Response:
             async with service.uploads.receive(raw_request) as upload:
-                service.engine.require_room(1)  # a full queue answers 429 before the body is parsed
+                ticket = Ticket.of(raw_request.headers.get(HEADER), access.key_of(raw_request))
+                if not ticket.cursor:
+                    service.engine.require_room()  # a full queue answers 429 before the body is parsed
                 responder: OpenAIResponder | GenerateResponder = await service.preparer.run(
-                    upload, make_responder, responder_class, schema
+                    upload, make_responder, responder_class, schema, ticket
                 )
             return await responder.respond(service)
 

@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from router.api import long_json, meta
+from router.api.call import Choice
 from router.api.conversation import encode_conversation, tools_of
-from router.api.generation import Choice
 from router.api.input_processor import InputProcessor
 from router.api.openai import OpenAIResponder, delta_text
+from router.api.resumption import Ticket
 from router.api.schemas import ChatCompletionRequest
 from router.errors import RequestError
 from router.json_types import Json, JsonValue
@@ -15,7 +16,7 @@ from router.scheduling.request import Finish
 from router.text.replies.formats import Delta, ReplyParser, ToolCall
 from shards.protocol.messages import Token
 
-MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the router keeps for its reply parser
+MAX_TOOL_VALUES = 1 << 18  # in all of `tools`, which the front end keeps for its reply parser
 
 
 class ChatResponder(OpenAIResponder):
@@ -24,8 +25,8 @@ class ChatResponder(OpenAIResponder):
     chunk_object = "chat.completion.chunk"
     body: ChatCompletionRequest
 
-    def __init__(self, processor: InputProcessor, body: ChatCompletionRequest) -> None:
-        super().__init__(processor, body)
+    def __init__(self, processor: InputProcessor, body: ChatCompletionRequest, ticket: Ticket) -> None:
+        super().__init__(processor, body, ticket)
         self.experts_in_sglext = body.return_routed_experts and not body.return_meta_info
         self.tools = None if body.tool_choice == "none" else tools_of(body)
         self.must_call_tool = body.tool_choice not in ("none", "auto")

@@ -4,9 +4,10 @@ import codecs
 from dataclasses import replace
 
 from router.api import long_json
-from router.api.generation import Choice
+from router.api.call import Choice
 from router.api.input_processor import InputProcessor, as_batch
 from router.api.openai import OpenAIResponder, delta_text
+from router.api.resumption import Ticket
 from router.api.schemas import CompletionRequest
 from router.json_types import Json
 from shards.protocol.messages import Token
@@ -34,8 +35,8 @@ class CompletionResponder(OpenAIResponder):
     chunk_object = "text_completion"
     body: CompletionRequest
 
-    def __init__(self, processor: InputProcessor, body: CompletionRequest) -> None:
-        super().__init__(processor, body)
+    def __init__(self, processor: InputProcessor, body: CompletionRequest, ticket: Ticket) -> None:
+        super().__init__(processor, body, ticket)
         self.offsets: dict[int, _TextOffsets] = {}  # by choice, from its first delta on
         prompts, _ = as_batch(body.prompt)
         encoded = processor.encode_prompts(
@@ -79,7 +80,7 @@ class CompletionResponder(OpenAIResponder):
             entry["token_ids"] = [token.id for token in tokens]
         if index not in self.offsets:
             self.offsets[index] = _TextOffsets()
-            params = self.per_prompt[index // body.n]
+            params = choice.params
             if params.returns_prompt:
                 entry["prompt_token_ids"] = long_json.array(params.tokens)
             if body.echo:

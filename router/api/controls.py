@@ -8,8 +8,8 @@ from starlette.responses import PlainTextResponse, Response
 from router.api.http import Body, json_response, parse
 from router.api.schemas import BaseSchema, Name
 from router.api.uploads import SMALL_BODY_BYTES, Uploads
-from router.engine import Engine
 from router.errors import RequestError
+from router.frontend.client import EngineClient
 
 
 class AbortRequest(BaseSchema):
@@ -36,7 +36,7 @@ class UpdateVersionRequest(BaseSchema):
 
 
 class Controls:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self.engine = engine
         self._uploads = Uploads()
 
@@ -48,7 +48,7 @@ class Controls:
         body = await self._read(raw_request, AbortRequest)
         if not (body.rid or body.abort_all):
             raise RequestError("Send a `rid`, or `abort_all`.", "rid")
-        self.engine.abort([each for each in self.engine.requests if body.abort_all or each.id == body.rid])
+        await self.engine.abort(None if body.abort_all else body.rid)
         return Response()
 
     async def pause_generation(self, raw_request: HttpRequest) -> Response:
@@ -61,7 +61,7 @@ class Controls:
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
     async def flush_cache(self, raw_request: HttpRequest) -> Response:
-        self.engine.flush_cache()
+        await self.engine.flush_cache()
         return PlainTextResponse("The prefix cache is empty.\n")
 
     async def update_weights_from_disk(self, raw_request: HttpRequest) -> Response:
@@ -78,7 +78,7 @@ class Controls:
     async def update_weight_version(self, raw_request: HttpRequest) -> Response:
         body = await self._read(raw_request, UpdateVersionRequest)
         if body.abort_all_requests:
-            self.engine.abort(self.engine.requests)
+            await self.engine.abort(None)
         version = str(body.new_version)
         await self.engine.rename_weights(version)
         return json_response({"success": True, "message": "The version is renamed.", "new_version": version})

@@ -1,22 +1,22 @@
-"""What all the generating routes share: turning each prompt's parameters into requests, and following them."""
+"""What all the generating routes share: turning each prompt's parameters into requests, and submitting them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from router.api.call import Call, Choice
 from router.api.experts import ExpertWriter
 from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.preparer import Preparer
 from router.api.response_size import ResponseSize
+from router.api.resumption import HEADER, MAX_RESUMABLE_CHOICES, Ticket
 from router.api.uploads import Uploads
-from router.engine import Engine
-from router.errors import context_exceeded
-from router.frontend.outputs import RequestStream
+from router.errors import RequestError, context_exceeded
+from router.frontend.client import EngineClient
+from router.link.messages import PackedRequest
+from router.link.packing import TokenLists, unpack
 from router.model_info import ModelInfo
 from router.scheduling.request import Request
 from router.text.detokenizer import Detokenizer
@@ -30,144 +30,93 @@ SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
 CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
 
 
-@dataclass(eq=False)
-class Choice(RequestStream):
-    detokenizer: Detokenizer
-    shown: int = 0  # tokens that a stream has sent
-
-    @property
-    def text(self) -> str:
-        return "".join(self.detokenizer.pieces)
-
-
-@dataclass
-class Call:
-    """The choices of one HTTP request, prompt by prompt."""
-
-    engine: Engine
-    choices: list[Choice]
-    size: ResponseSize
-    _changed: dict[int, None] = field(default_factory=dict)
-    _news: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def start(self) -> None:
-        """Returns at the first token, so that an earlier failure still gets a status code of its own."""
-        for index, choice in enumerate(self.choices):
-            choice.notify = partial(self._note, index)
-        self.engine.add(self.choices)
-        try:
-            await self._news.wait()
-            self._raise_failure(list(self._changed))
-        except BaseException:
-            self.close()
-            raise
-
-    def _note(self, index: int) -> None:
-        self._changed[index] = None
-        self._news.set()
-
-    def _raise_failure(self, indices: list[int]) -> None:
-        for index in indices:
-            if (finish := self.choices[index].request.finish) and finish.error:
-                raise finish.error
-
-    async def changes(self) -> AsyncIterator[list[int]]:
-        """The choices with news. A slow reader gets more at a time, so nothing queues up for it here."""
-        running = set(range(len(self.choices)))
-        while running:
-            await self._news.wait()
-            self._news.clear()
-            changed = [index for index in self._changed if index in running]
-            self._changed = {}
-            ended = [index for index in changed if self.choices[index].request.finish]
-            running.difference_update(ended)
-            for index in changed:
-                self.size.count(index, self.choices[index].request)
-            yield changed
-            self._raise_failure(ended)
-
-    @property
-    def is_small(self) -> bool:
-        """Whether its whole answer can be made on the loop."""
-        return self.size.bytes < 1 << 20 and sum(len(choice.request.tokens) for choice in self.choices) <= 2048
-
-    async def wait(self) -> None:
-        try:
-            async for _ in self.changes():
-                pass
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        self.engine.abort([choice.request for choice in self.choices])
-        for choice in self.choices:
-            choice.notify = lambda: None  # breaks the cycle, so the memory goes at once
-
-
 class Service:
-    def __init__(
-        self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase", engine: Engine, max_answer_bytes: int
-    ) -> None:
+    def __init__(self, model: ModelInfo, tokenizer: "PreTrainedTokenizerBase", engine: EngineClient) -> None:
         self.model = model
         self.engine = engine
-        self.max_answer_bytes = max_answer_bytes
         self.processor = InputProcessor(model, tokenizer)
         self.vocabulary = self.processor.vocabulary
         self.replies = self.processor.replies
         self.uploads = Uploads()
         self.preparer = Preparer(self.processor)
-        self.experts = ExpertWriter(model, engine.metrics.returned_experts)
+        self.experts = ExpertWriter(model, engine.count_expert_bytes)
         self.writer = ThreadPoolExecutor(1, "answers")
         self._large_calls = ThreadPoolExecutor(1, "choices")
-        # One object for each id, which all prompts share: a token then takes 8 bytes in a list, not 40.
-        self._ids = np.arange(model.vocab_size).astype(object)
+        self._token_lists = TokenLists(model.vocab_size)
 
-    async def open(self, per_prompt: list[GenerationParams]) -> Call:
-        """Returns at the call's first token."""
-        self.engine.require_room(sum(params.fields.n for params in per_prompt))
+    async def open(self, per_prompt: list[GenerationParams], ticket: Ticket) -> Call:
+        """Returns at the call's first token or, if it is resumed, once it has all that its client has."""
+        _check_resumable(ticket, num_choices=sum(params.fields.n for params in per_prompt))
         self._check_capacity(per_prompt)
-        size = ResponseSize(per_prompt, self.model, self.max_answer_bytes)
+        size = ResponseSize(per_prompt, self.model, self.engine.state.limits.max_answer_mib << 20)
         constraints = await self.preparer.constraints(per_prompt)
-        making = (choice for params in per_prompt for choice in self._choices(params, constraints))
-        if sum(params.fields.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt) <= SMALL_CALL_TOKENS:
+        claimed = await self.engine.claim(ticket.resume_key) if ticket.cursor else None
+        making = self._choices(per_prompt, constraints, claimed)
+        num_tokens = sum(params.fields.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt)
+        if num_tokens <= SMALL_CALL_TOKENS and not claimed:
             choices = list(making)
         else:
             choices = await asyncio.get_running_loop().run_in_executor(self._large_calls, lambda: list(making))
-        call = Call(self.engine, choices, size)
-        await call.start()
+        call = Call(self.engine, ticket, choices, size)
+        await call.start(is_new=not claimed)
         return call
 
     def _check_capacity(self, per_prompt: list[GenerationParams]) -> None:
         """Only the prompt must fit the cache. The capacity is 0 while it is not known: the request then waits."""
-        capacity = self.engine.capacity()
+        capacity = self.engine.state.capacity
         for params in per_prompt:
             if 0 < capacity < len(params.tokens):
                 detail = f"`{params.param}` has {len(params.tokens)} tokens: no route has more cache"
                 raise context_exceeded(detail, capacity, params.param)
 
-    def _choices(self, params: GenerationParams, constraints: dict[Grammar, list[Constraint]]) -> Iterator[Choice]:
-        fields = params.fields
-        stops = [stop for stop in fields.stop if stop]
-        prompt = self._ids[np.frombuffer(params.tokens, np.int32)].tolist()
+    def _choices(
+        self,
+        per_prompt: list[GenerationParams],
+        constraints: dict[Grammar, list[Constraint]],
+        claimed: list[PackedRequest] | None,
+    ) -> Iterator[Choice]:
+        """The tokens of a resumed call are replayed through fresh detokenisers and grammars."""
+        per_choice = [params for params in per_prompt for _ in range(params.fields.n)]
+        if claimed:
+            requests = list(unpack(claimed, self._token_lists, self.engine.clock()).values())
+        else:
+            requests = [request for params in per_prompt for request in self._requests(params)]
+        for params, request in zip(per_choice, requests):
+            constraint = constraints[params.grammar].pop() if params.grammar else None
+            choice = Choice(request, self._detokenizer(params), constraint, params=params)
+            choice.read_tokens()
+            yield choice
+
+    def _requests(self, params: GenerationParams) -> Iterator[Request]:
+        prompt = self._token_lists.of(params.tokens)
         request = None
-        for index in range(fields.n):
-            tokens = list(prompt)
-            detokenizer = Detokenizer(
-                self.vocabulary,
-                stops,
-                keep_stop=params.keep_stop or fields.no_stop_trim,
-                skip_special=fields.skip_special_tokens,
-                markers=params.markers,
-                starts_text=params.starts_text,
-            )
+        for index in range(params.fields.n):
             request = Request(
-                tokens,
+                list(prompt),
                 replace(params.sampling, seed=params.sampling.seed + (index << 65)),
                 params.max_tokens,
                 id=params.id,
                 salt=params.salt,
                 prompt_logprobs_from=params.prompt_logprobs_from,
+                returns_experts=params.row_bytes > 0,
                 twin=request,
+                arrived_at=self.engine.clock(),
             )
-            constraint = constraints[params.grammar].pop() if params.grammar else None
-            yield Choice(request, detokenizer, constraint)
+            yield request
+
+    def _detokenizer(self, params: GenerationParams) -> Detokenizer:
+        return Detokenizer(
+            self.vocabulary,
+            [stop for stop in params.fields.stop if stop],
+            keep_stop=params.keep_stop or params.fields.no_stop_trim,
+            skip_special=params.fields.skip_special_tokens,
+            markers=params.markers,
+            starts_text=params.starts_text,
+        )
+
+
+def _check_resumable(ticket: Ticket, num_choices: int) -> None:
+    if ticket.resume_key and num_choices > MAX_RESUMABLE_CHOICES:
+        raise RequestError(f"A `resumable` request has at most {MAX_RESUMABLE_CHOICES} choices.", "resumable")
+    if ticket.cursor and len(ticket.cursor.places) != num_choices:
+        raise RequestError(f"{HEADER} is not the id of an event of this request.", HEADER)

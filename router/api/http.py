@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.responses import Response, StreamingResponse
@@ -26,6 +26,10 @@ _UNION_TAGS = {"str", "int", "float", "bool", "NamedTool", "SamplingParams"}
 
 
 def parse(data: bytes, schema: type[Body]) -> Body:
+    return validate(read_json(data), schema)
+
+
+def read_json(data: bytes) -> Json:
     # Parsed JSON takes up to 30 times its size in memory, so its values are counted before it is parsed.
     if data.count(b",") > MAX_COMMAS or data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise RequestError(f"The body has more than {MAX_COMMAS} commas or {MAX_BRACKETS} opening brackets: split it.")
@@ -40,7 +44,7 @@ def parse(data: bytes, schema: type[Body]) -> Body:
         raise RequestError("The body must be a JSON object.")
     if is_too_deep(fields):
         raise _too_deep()
-    return validate(fields, schema)
+    return fields
 
 
 def is_too_deep(fields: Json) -> bool:
@@ -128,23 +132,34 @@ async def _prepend(head: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
         yield piece
 
 
-def _event_text(events: Iterable[Json]) -> Iterator[str]:
+class Event(NamedTuple):
+    data: Json
+    id: str = ""
+
+
+Events = Iterable[Event | None]  # None marks work that makes no event, after which a slice may end
+
+
+def _event_text(events: Events) -> Iterator[str]:
     for event in events:
-        yield "data: "
-        yield from fragments(event)
+        if event is None:
+            yield ""
+            continue
+        yield f"id: {event.id}\ndata: " if event.id else "data: "
+        yield from fragments(event.data)
         yield "\n\n"
 
 
 class EventStream(StreamingResponse):
     """Server-sent events. A batch of short events is one write. `close` runs however the stream ends."""
 
-    def __init__(self, batches: AsyncIterator[Iterable[Json]], writer: Executor, close: Callable[[], None]) -> None:
+    def __init__(self, batches: AsyncIterator[Events], writer: Executor, close: Callable[[], None]) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         self.close = close
         super().__init__(self._encode(batches, writer), headers=headers, media_type="text/event-stream")
 
     @staticmethod
-    async def _encode(batches: AsyncIterator[Iterable[Json]], writer: Executor) -> AsyncGenerator[str, None]:
+    async def _encode(batches: AsyncIterator[Events], writer: Executor) -> AsyncGenerator[str, None]:
         inside_event = False
         try:
             async for events in batches:

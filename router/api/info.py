@@ -1,11 +1,9 @@
 """The routes that describe the service and change nothing."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -13,17 +11,8 @@ from router.api.generation import Service
 from router.api.http import json_response
 from router.api.tokenization import detokenize, tokenize
 from router.json_types import Json
+from router.link.messages import State
 from shards.protocol.messages import BLOCK
-
-
-class _Snapshot(Collector):
-    """Metrics that were collected on the event loop, which owns their sources, for a thread to format."""
-
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> list[Metric]:
-        return self._families
 
 
 class Info:
@@ -34,7 +23,7 @@ class Info:
         self.started = int(time.time())
 
     async def health(self, raw_request: HttpRequest) -> Response:
-        self.engine.require_route()
+        await self.engine.require_route()
         return json_response({"status": "ok"})
 
     async def models(self, raw_request: HttpRequest) -> Response:
@@ -52,20 +41,18 @@ class Info:
         return json_response(entry if raw_request.path_params else {"object": "list", "data": [entry]})
 
     async def route(self, raw_request: HttpRequest) -> Response:
-        self.engine.require_route()
-        nodes = self.engine.status.next_route()
+        nodes = await self.engine.next_route()
         return json_response({"model": self.model.name, "num_layers": self.model.num_layers, "nodes": nodes})
 
     async def shards(self, raw_request: HttpRequest) -> Response:
-        return json_response({"shards": self.engine.status.shards()})
+        return json_response({"shards": await self.engine.shards()})
 
     async def status(self, raw_request: HttpRequest) -> Response:
         model = {"model": self.model.name, "num_layers": self.model.num_layers}
-        return json_response(model | self.engine.status.overview())
+        return json_response(model | await self.engine.overview())
 
     async def metrics(self, raw_request: HttpRequest) -> Response:
-        snapshot = _Snapshot(list(self.engine.metrics.registry.collect()))
-        return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await self.engine.metrics_text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def tokenize(self, raw_request: HttpRequest) -> Response:
         return await self._run_off_loop(raw_request, tokenize)
@@ -83,11 +70,11 @@ class Info:
         return json_response({name: getattr(tokenizer, name, None) for name in names})
 
     async def model_info(self, raw_request: HttpRequest) -> Response:
-        return json_response(self._model_info())
+        return json_response(self._model_info(await self.engine.refresh_state()))
 
-    def _model_info(self) -> Json:
+    def _model_info(self, state: State) -> Json:
         model = self.model
-        weights = self.engine.weights
+        weights = state.weights
         return {
             "model_path": weights.folder or model.source,
             "tokenizer_path": model.source,
@@ -103,6 +90,7 @@ class Info:
     async def server_info(self, raw_request: HttpRequest) -> Response:
         """To a trainer the service is one engine, however it is split."""
         model = self.model
+        state = await self.engine.refresh_state()
         topology = dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes", "gpu_id_step"), 1)
         settings = {
             "host": raw_request.url.hostname,
@@ -115,12 +103,11 @@ class Info:
             "enable_return_routed_experts": model.num_experts > 0,
             "enable_memory_saver": False,
             "page_size": BLOCK,
-            "max_total_num_tokens": self.engine.capacity(),
+            "max_total_num_tokens": state.capacity,
         }
-        return json_response(self._model_info() | topology | settings)
+        return json_response(self._model_info(state) | topology | settings)
 
     async def loads(self, raw_request: HttpRequest) -> Response:
-        running = self.engine.status.num_running
-        waiting = self.engine.status.num_waiting
+        running, waiting = await self.engine.load()
         load = {"dp_rank": 0, "num_running_reqs": running, "num_waiting_reqs": waiting, "num_reqs": running + waiting}
         return json_response([load] if raw_request.url.path.endswith("/get_load") else {"loads": [load]})

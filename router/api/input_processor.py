@@ -3,7 +3,6 @@
 This runs in a thread or a helper process, and knows nothing of the engine.
 """
 
-import secrets
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +35,7 @@ class GenerationParams:
 
     tokens: "array[int]"  # packed, so that it is cheap to send between processes
     param: str  # the field that the prompt came from, for error messages
-    fields: SamplingFields  # as the client sent them; the router reads `n`, the stop strings and the like here
+    fields: SamplingFields  # as the client sent them; the front end reads `n`, the stop strings and the like here
     sampling: Sampling  # resolved, for the last shard's sampler
     max_tokens: int
     id: str
@@ -156,7 +155,7 @@ class InputProcessor:
         fields: SamplingFields,
         *,
         defaults: Json,
-        seed: int | None,
+        seed: int,
         constrained: bool,
         min_tokens: int,
         logprobs: int | None,
@@ -179,7 +178,7 @@ class InputProcessor:
             raise RequestError("`ignore_eos` cannot go with a format that must end.", "ignore_eos")
         stop_ids = frozenset(self.vocabulary.check(fields.stop_token_ids, "stop_token_ids"))
         return Sampling(
-            seed=secrets.randbits(64) if seed is None else seed,
+            seed=seed,
             logit_bias=bias,
             frequency_penalty=fields.frequency_penalty,
             presence_penalty=fields.presence_penalty,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from router.api.long_json import Long, array, in_base64
-from router.engine import Engine
+from router.frontend.client import EngineClient
 from router.json_types import Json, JsonValue
 from router.scheduling.request import Request
 from router.text.vocabulary import Vocabulary
@@ -27,14 +27,14 @@ def finish_reason(request: Request) -> Json | None:
     return {"type": request.finish.reason, **details[request.finish.reason]}
 
 
-def meta_info(request: Request, engine: Engine) -> Json:
+def meta_info(request: Request, engine: EngineClient) -> Json:
     return {
         "id": request.id,
         "finish_reason": finish_reason(request),
         "prompt_tokens": request.prompt_len,
         "completion_tokens": len(request.output_tokens),
         "cached_tokens": request.cached_tokens or 0,
-        "weight_version": request.versions[-1][0] if request.versions else engine.weights.version,
+        "weight_version": request.versions[-1][0] if request.versions else engine.state.weights.version,
         "weight_versions": weight_versions(request),
         "num_retractions": request.restarts,
         "e2e_latency": engine.clock() - request.arrived_at,

@@ -1,19 +1,19 @@
 """What OpenAI's chat and completions routes share: the response's frame, usage, routed experts and streaming."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
 from starlette.responses import Response
 
 from router.api import experts, long_json
-from router.api.generation import Call, Choice, Service
-from router.api.http import EventStream, long_json_response
+from router.api.call import Call, Choice
+from router.api.generation import Service
+from router.api.http import Event, Events, EventStream, long_json_response
 from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.meta import weight_versions
+from router.api.resumption import Cursor, Ticket
 from router.api.schemas import OpenAIRequest
 from router.errors import RequestError
 from router.json_types import Json
@@ -41,17 +41,17 @@ class OpenAIResponder(ABC):
     service: Service  # set by `respond`, as is `call`
     call: Call
 
-    def __init__(self, processor: InputProcessor, body: OpenAIRequest) -> None:
+    def __init__(self, processor: InputProcessor, body: OpenAIRequest, ticket: Ticket) -> None:
         processor.check_model(body.model)
         self.body = body
-        self.id = body.rid or body.request_id or f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self.created = int(time.time())
+        self.ticket = ticket
+        self.id = body.rid or body.request_id or f"{self.id_prefix}-{ticket.token}"
         self.experts_in_sglext = body.return_routed_experts
         self.per_prompt: list[GenerationParams] = []
 
     async def respond(self, service: Service) -> Response:
         self.service = service
-        self.call = await service.open(self.per_prompt)
+        self.call = await service.open(self.per_prompt, self.ticket)
         if self.body.stream:
             return EventStream(self._stream(), service.writer, self.call.close)
         await self.call.wait()
@@ -88,7 +88,7 @@ class OpenAIResponder(ABC):
         scale_logprobs: bool = False,
         default_max_tokens: int | None = None,
     ) -> GenerationParams:
-        """For one prompt. `param` names the field that the prompt came from."""
+        """For the next prompt. `param` names the field that the prompt came from."""
         body = self.body
         defaults = processor.model.defaults
         if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
@@ -106,7 +106,7 @@ class OpenAIResponder(ABC):
         sampling = processor.sampling_params(
             body,
             defaults=defaults,
-            seed=body.seed,
+            seed=self.ticket.seed(body.seed, prompt_index=len(self.per_prompt)),
             constrained=grammar is not None,
             min_tokens=body.min_tokens,
             logprobs=logprobs,
@@ -153,22 +153,35 @@ class OpenAIResponder(ABC):
         response["usage"] = self._usage(streamed_only=False)
         return response | self.extra_fields() | self._sglext()
 
-    async def _stream(self) -> AsyncGenerator[Iterable[Json], None]:
+    async def _stream(self) -> AsyncGenerator[Events, None]:
         """Yields a batch of chunks whenever there are new tokens."""
-        extra_fields = self.extra_fields()
+        cursor = self.ticket.cursor
+        extra_fields = {} if cursor else self.extra_fields()
+        if cursor:
+            yield self._replay(cursor)
         async for changed in self.call.changes():
             # Generation goes on while a long batch is written, so the batch's extent is fixed here.
             progress = [self._progress(index) for index in changed]
             yield self._chunks(progress, extra_fields)
         usage = {"usage": self._usage(streamed_only=False)} if self.body.stream_options.include_usage else {}
-        yield [self._frame(self.chunk_object, []) | fields for fields in (self._sglext(), usage) if fields]
+        closing = [self._frame(self.chunk_object, []) | fields for fields in (self._sglext(), usage) if fields]
+        events = [Event(chunk, self.call.closing_event_id(number)) for number, chunk in enumerate(closing, 1)]
+        yield events[cursor.num_closing if cursor else 0 :]
+
+    def _replay(self, cursor: Cursor) -> Iterator[None]:
+        """Makes again the chunks that a resuming client has, which brings the reply parsers to where they were."""
+        for index, place in enumerate(cursor.places):
+            for position in range(0 if place.is_finished else place.num_tokens):
+                entry = self.stream_choice(index, self.call.choices[index], position, last=False)
+                for _ in long_json.fragments(entry):  # its lazy values count text offsets
+                    yield None
 
     def _progress(self, index: int) -> _Progress:
         request = self.call.choices[index].request
         finished = request.finish is not None and request.finish.error is None
         return _Progress(index, len(request.output_tokens), finished)
 
-    def _chunks(self, progress: list[_Progress], extra_fields: Json) -> Iterator[Json]:
+    def _chunks(self, progress: list[_Progress], extra_fields: Json) -> Iterator[Event]:
         """One chunk for each new token. The stream's first chunk takes `extra_fields`, and empties it."""
         for index, num_tokens, finished in progress:
             choice = self.call.choices[index]
@@ -184,12 +197,13 @@ class OpenAIResponder(ABC):
                 chunk = self._frame(self.chunk_object, [entry])
                 if self.body.stream_options.continuous_usage_stats:
                     chunk["usage"] = self._usage(streamed_only=True)
-                yield chunk | extra_fields
+                yield Event(chunk | extra_fields, self.call.choice_event_id(index, is_finished=last))
                 extra_fields.clear()
 
     def _frame(self, object_type: str, choices: list[Json] | long_json.Long) -> Json:
         name = self.service.model.name
-        return {"id": self.id, "object": object_type, "created": self.created, "model": name, "choices": choices}
+        created = self.ticket.created
+        return {"id": self.id, "object": object_type, "created": created, "model": name, "choices": choices}
 
     def _final_fields(self, index: int, choice: Choice) -> Json:
         """The fields that a choice gets when it has finished."""

@@ -16,9 +16,10 @@ from typing import TypeVar
 
 from router.api.helpers.pool import ForkServer, Lane
 from router.api.helpers.server import Job
-from router.api.http import parse
+from router.api.http import read_json, validate
 from router.api.input_processor import GenerationParams, InputProcessor
-from router.api.schemas import BaseSchema
+from router.api.resumption import Ticket
+from router.api.schemas import GeneratingRequest
 from router.api.uploads import SMALL_BODY_BYTES, Upload
 from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
@@ -33,16 +34,24 @@ BODY_MEMORY = 256 << 20
 BODY_MEMORY_PER_TOKEN = 1024  # of the context, where that is more
 GRAMMAR_SECONDS = 10.0
 GRAMMAR_MEMORY = 192 << 20
-# llguidance recurses along a schema's references. What fits a helper's stack fits the router's with room to spare.
+# llguidance recurses along a schema's references. What fits a helper's stack fits the front end's easily.
 HELPER_STACK = 4 << 20
-ROUTER_STACK = 16 << 20
+FRONT_END_STACK = 16 << 20
 REMEMBERED_GRAMMARS = 4096
 
 
 def make_responder(
-    processor: InputProcessor, responder_class: Callable[..., Result], schema: type[BaseSchema], data: bytes
+    processor: InputProcessor,
+    responder_class: Callable[..., Result],
+    schema: type[GeneratingRequest],
+    ticket: Ticket,
+    data: bytes,
 ) -> Result:
-    return responder_class(processor, parse(data, schema))
+    fields = read_json(data)
+    body = validate(fields, schema)
+    ticket = ticket.for_body(fields, resumable=body.resumable, stream=body.stream)
+    del fields  # it can be large
+    return responder_class(processor, body, ticket)
 
 
 class Preparer:
@@ -76,7 +85,7 @@ class Preparer:
         return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
 
     async def constraints(self, per_prompt: list[GenerationParams]) -> dict[Grammar, list[Constraint]]:
-        """A constraint for each choice. Matchers cannot be pickled, so the router compiles again after the trial."""
+        """A constraint for each choice. Matchers cannot be pickled, so they are compiled again after the trial."""
         counts: Counter[Grammar] = Counter()
         for params in per_prompt:
             if params.grammar:
@@ -85,7 +94,7 @@ class Preparer:
             return {}
         if any(grammar.schemas for grammar in counts):
             await self._require_trial_passed(counts)
-        with _thread_stack_size(ROUTER_STACK):
+        with _thread_stack_size(FRONT_END_STACK):
             building = self._builders.submit(self._processor.grammars.build, counts)
         return await asyncio.wrap_future(building)
 

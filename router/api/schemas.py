@@ -137,6 +137,13 @@ class RolloutFields(BaseSchema):
     cache_salt: Name = ""
 
 
+class GeneratingRequest(BaseSchema):
+    """What every generating route takes."""
+
+    stream: bool = False
+    resumable: bool = False
+
+
 class StreamOptions(BaseSchema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -151,7 +158,7 @@ class ResponseFormat(BaseSchema):
     json_schema: JsonSchema | None = None
 
 
-class OpenAIRequest(SamplingFields, RolloutFields):
+class OpenAIRequest(GeneratingRequest, SamplingFields, RolloutFields):
     """What chat and completions share."""
 
     model: Name | None = None
@@ -159,7 +166,6 @@ class OpenAIRequest(SamplingFields, RolloutFields):
     max_completion_tokens: Count | None = None
     min_tokens: Count = 0
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat | None = None
@@ -243,9 +249,10 @@ class SamplingParams(SamplingFields):
     sampling_seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     json_schema: str | None = None
     custom_params: CustomParams = CustomParams()
+    stream_interval: Annotated[int, Field(ge=1)] = 1  # the fewest new tokens in a chunk, but for the first and the last
 
 
-class GenerateRequest(RolloutFields):
+class GenerateRequest(GeneratingRequest, RolloutFields):
     text: str | List[str] | None = None
     input_ids: TokenIds | List[TokenIds] | None = None
     sampling_params: SamplingParams | Annotated[List[SamplingParams], Field(max_length=MAX_CHOICES)] = SamplingParams()
@@ -253,7 +260,6 @@ class GenerateRequest(RolloutFields):
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: NumLogprobs = 0
     return_text_in_logprobs: bool = False
-    stream: bool = False
     rid: Name | List[Name] | None = None
     extra_key: Name = ""
     model: Name | None = None

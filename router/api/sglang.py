@@ -4,14 +4,16 @@ import json
 import uuid
 from array import array
 from collections.abc import AsyncGenerator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from starlette.responses import Response
 
 from router.api import experts, long_json, meta
-from router.api.generation import Call, Choice, Service
-from router.api.http import MAX_NESTING, EventStream, is_too_deep, long_json_response
+from router.api.call import Call, Choice
+from router.api.generation import Service
+from router.api.http import MAX_NESTING, Event, EventStream, is_too_deep, long_json_response
 from router.api.input_processor import GenerationParams, InputProcessor, as_batch
+from router.api.resumption import Ticket
 from router.api.schemas import GenerateRequest, SamplingParams
 from router.errors import RequestError
 from router.json_types import Json
@@ -31,9 +33,10 @@ class GenerateResponder:
 
     service: Service  # set by `respond`
 
-    def __init__(self, processor: InputProcessor, body: GenerateRequest) -> None:
+    def __init__(self, processor: InputProcessor, body: GenerateRequest, ticket: Ticket) -> None:
         processor.check_model(body.model)
         self.body = body
+        self.ticket = ticket
         if body.text is not None and body.input_ids is None:
             self.param = "text"
             prompts, self.batched = as_batch(body.text)
@@ -48,12 +51,16 @@ class GenerateResponder:
         rids: list[str] = _per_prompt("" if body.rid is None else body.rid, len(prompts), "rid")
         encoded = processor.encode_prompts(prompts, fields, add_special_tokens=True, param=self.param)
         grammars = _grammars(processor, fields, encoded)
-        self.per_prompt = [self._generation_params(processor, *each) for each in zip(encoded, fields, rids, grammars)]
+        self.per_prompt = [
+            self._generation_params(processor, index, *each)
+            for index, each in enumerate(zip(encoded, fields, rids, grammars))
+        ]
         body.drop("text", "input_ids")
 
     def _generation_params(
         self,
         processor: InputProcessor,
+        index: int,
         tokens: "array[int]",
         fields: SamplingParams,
         rid: str,
@@ -73,7 +80,7 @@ class GenerateResponder:
         sampling = processor.sampling_params(
             fields,
             defaults={},  # as in SGLang: the checkpoint's would put a trainer's rollouts off-policy
-            seed=fields.sampling_seed,
+            seed=self.ticket.seed(fields.sampling_seed, index),
             constrained=grammar is not None,
             min_tokens=fields.min_new_tokens,
             logprobs=body.top_logprobs_num if body.return_logprob else None,
@@ -86,7 +93,7 @@ class GenerateResponder:
             fields=fields,
             sampling=sampling,
             max_tokens=max_tokens,
-            id=rid or uuid.uuid4().hex,
+            id=rid or uuid.uuid5(uuid.UUID(self.ticket.token), str(index)).hex,
             salt=json.dumps([body.cache_salt, body.extra_key]) if body.extra_key else body.cache_salt,
             prompt_logprobs_from=None if self.input_from is None else self.input_from + 1,
             grammar=grammar,
@@ -103,7 +110,7 @@ class GenerateResponder:
 
     async def respond(self, service: Service) -> Response:
         self.service = service
-        call = await service.open(self.per_prompt)
+        call = await service.open(self.per_prompt, self.ticket)
         if self.body.stream:
             return EventStream(self._stream(call), service.writer, call.close)
         await call.wait()
@@ -114,7 +121,7 @@ class GenerateResponder:
             response = self._output(call.choices[0])
         return await long_json_response(response, service.writer, call.is_small)
 
-    async def _stream(self, call: Call) -> AsyncGenerator[list[Json], None]:
+    async def _stream(self, call: Call) -> AsyncGenerator[list[Event], None]:
         entries_per_token = 1 + self.body.top_logprobs_num
         repeated_entries = 0
         async for changed in call.changes():
@@ -125,10 +132,12 @@ class GenerateResponder:
                 num_repeated = choice.shown + len(request.prompt_logprobs)
                 num_new = len(request.output_tokens) - choice.shown
                 divisor = GROWTH_DIVISOR if repeated_entries < MAX_REPEATED_ENTRIES else 1
-                if request.finish or num_new >= num_repeated // divisor:
+                interval = cast(SamplingParams, choice.params.fields).stream_interval if choice.shown else 1
+                if request.finish or num_new >= max(interval, num_repeated // divisor):
                     repeated_entries += num_repeated * entries_per_token
                     choice.shown = len(request.output_tokens)
-                    chunks.append(self._output(choice) | {"index": index})
+                    event_id = call.choice_event_id(index, is_finished=meta.finish_reason(request) is not None)
+                    chunks.append(Event(self._output(choice) | {"index": index}, event_id))
             yield chunks
 
     def _output(self, choice: Choice) -> Json:

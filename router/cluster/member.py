@@ -54,8 +54,9 @@ class Member:
         return self.heartbeat is not None and not self.heartbeat.loaded
 
     @property
-    def has_router(self) -> bool:
-        return bool(self.heartbeat and self.heartbeat.router_alive and not self.silent)
+    def router_epoch(self) -> str | None:
+        """Of the router that it has just heard from."""
+        return self.heartbeat.epoch if self.heartbeat and self.heartbeat.router_alive and not self.silent else None
 
     def refuse(self, refusal: str, weights_serial: int, now: float) -> None:
         """It is tried again, since the cause may go: a folder comes back, or a file is replaced."""

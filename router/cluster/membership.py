@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
@@ -13,7 +14,7 @@ from router.cluster.workers import CallFailed, Directory, WorkerError, WorkerHan
 from router.scheduling.routes import format_spans, held_by_fewer
 from router.scheduling.shard_state import ShardState
 from shards.protocol.fence import epoch_after
-from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.heartbeat import Heartbeat, Pause
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.timeouts import wait_for_ticks
 
@@ -21,6 +22,8 @@ log = logging.getLogger("lapstrake")
 POLL_SECONDS = 1.0  # each call takes milliseconds from a shard that shares its cores with Ray
 LIST_SECONDS = 2.0  # a new worker takes longer than this to load
 FIRST_LOOK_SECONDS = 3.0
+SETTLE_SECONDS = 1.0  # for the other front ends to find a new router, and the shards to join it
+TELL_SECONDS = 1.0
 
 
 class Membership:
@@ -33,14 +36,27 @@ class Membership:
         self.max_model_len = max_model_len
         self.members: dict[str, Member] = {}
         self.weights = Weights()
+        self.pause = Pause()
+        self.dead_epochs: set[str] = set()  # of routers whose lease on the workers no longer counts
+        self.workers_hang_timeout: float | None = None  # in place of each worker's own
         self.model_identity: dict[str, str] = {}
         self.digests: dict[int, str] = {}
         self.ranges: dict[str, Span] = {}  # by shard name, for all that ever served and did not leave in order
         self.has_experts: dict[int, bool] = {}
         self.lock = asyncio.Lock()  # held while the weights change
         self._looked = asyncio.Event()  # the first workers have said which weights they hold
+        self._has_settled = asyncio.Event()
         self.scheduler.store.namespace = self._store_namespace
         steps.tasks.spawn(self._discover())
+
+    async def settled(self) -> None:
+        """A trainer's controls wait for this, so that they meet all that an earlier router has left."""
+        await self._has_settled.wait()
+
+    async def _settle(self, had_router: bool) -> None:
+        await self._looked.wait()
+        await asyncio.sleep(SETTLE_SECONDS if had_router else 0)
+        self._has_settled.set()
 
     def _store_namespace(self) -> bytes:
         """Part of every key in the prefix store, and so of its format. With a whole route, `digests` is complete."""
@@ -80,15 +96,18 @@ class Membership:
     def _take_over(self) -> bool:
         """Not while another router is at work, as in a rolling restart: its streams may finish first."""
         members = self.members.values()
-        if any(each.has_router for each in members):
+        if any(each.router_epoch not in (None, *self.dead_epochs) for each in members):
             for member in members:
                 member.waits_for = "Another router is using the service's shards: this one takes over when it stops."
             return False
-        self.steps.epoch = epoch_after(max((each.heartbeat.epoch for each in members if each.heartbeat), default=""))
+        latest = max((each.heartbeat.epoch for each in members if each.heartbeat), default="")
+        latest = max([latest, *self.dead_epochs])
+        self.steps.epoch = epoch_after(latest)
+        self.steps.tasks.spawn(self._settle(had_router=bool(latest)))
         return True
 
     async def _watch(self, member: Member) -> None:
-        while not self.scheduler.superseded:
+        while True:
             try:
                 heartbeat = await self._ping(member)
                 if self.steps.epoch:
@@ -120,11 +139,12 @@ class Membership:
     async def _ping(self, member: Member) -> Heartbeat:
         shard = member.shard
         began = self.scheduler.clock()
-        news: dict[str, float | str] = {"running": 0, "demand": 0.0}
+        news: dict[str, object] = {"running": 0, "demand": 0.0}
         if shard:
             copies = sum(other.layers == shard.layers for other in self.admission.shards)
             demand = shard.running + len(self.admission.waiting) / max(1, copies)
             news = {"running": shard.running, "demand": demand, "settings_digest": self.settings_digest}
+            news |= {"pause": self.pause, "hang_timeout_s": self.workers_hang_timeout}
 
         def waiting(seconds: float) -> None:
             if shard:  # new requests avoid it long before it counts as lost
@@ -137,6 +157,8 @@ class Membership:
         if shard:  # queueing only ever adds, so the estimate falls at once and rises slowly
             one_way = (self.scheduler.clock() - began) / 2
             shard.link_seconds = min(one_way, 1.1 * shard.link_seconds + 1e-4)
+        if heartbeat.settings_digest == self.settings_digest:
+            self.learn_pause(heartbeat.pause)
         member.heartbeat = heartbeat
         member.silent = False
         return heartbeat
@@ -150,8 +172,9 @@ class Membership:
 
     def set_weights(self, weights: Weights) -> None:
         self.weights = weights
-        self.scheduler.version = weights.version
+        self.scheduler.weights = weights
         self.digests |= dict(weights.digests)
+        self.steps.front_ends.refresh_state()
 
     async def _consider(self, member: Member, heartbeat: Heartbeat) -> None:
         """Attaches a loaded worker, brings its weights up to date, and lets it serve if they are the service's."""
@@ -168,8 +191,7 @@ class Membership:
         linked = await self.steps.transport.connect(heartbeat.node_id, info.address)
         if trusted and not self.lock.locked():
             self.model_identity = self.model_identity or info.model_identity
-            if info.weights.serial > self.weights.serial:
-                self._catch_up(info.weights)
+            self.learn_weights(info.weights)
         await self._looked.wait()
         weights = self.weights
         refusal = self.mismatch(info)
@@ -201,6 +223,7 @@ class Membership:
         member.shard = ShardState(info, member.worker)
         member.shard.address = info.address if linked else ""
         self.admission.join(member.shard)
+        self.steps.front_ends.refresh_state()
         self.steps.wake()
         log.info("The shard %s has joined", member.shard)
 
@@ -238,9 +261,26 @@ class Membership:
             return f"Its `max_model_len` is {info.max_model_len}, but the service's is {self.max_model_len}: raise it."
         return None
 
-    def _catch_up(self, weights: Weights) -> None:
-        """An earlier router updated the weights. Workers that missed it load them before they serve again."""
+    def learn_weights(self, weights: Weights) -> None:
+        """An earlier router may have updated the weights. Workers that missed it load them before they serve again."""
+        if weights.serial <= self.weights.serial or self.lock.locked():
+            return
         for member in self.members.values():
             self.dismiss(member, blame=False)
         self.digests = {}
         self.set_weights(weights)
+
+    def learn_pause(self, pause: Pause) -> None:
+        if pause.serial > self.pause.serial:
+            self.pause = pause
+            self.scheduler.paused = pause.is_held or (self.scheduler.paused and self.lock.locked())
+            self.steps.wake()
+
+    async def set_pause(self, is_held: bool) -> None:
+        """Returns once the workers know, so that it outlives this router. A slow one hears with its next ping."""
+        self.pause = Pause(self.pause.serial + 1, is_held)
+        self.steps.front_ends.refresh_state()
+        serving = [member.worker for member in self.members.values() if member.shard]
+        calls = (worker.ping(router=self.steps.epoch, pause=self.pause) for worker in serving)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), TELL_SECONDS)

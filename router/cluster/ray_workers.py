@@ -23,7 +23,7 @@ class RayWorker:
     def __init__(self, actor: ray.actor.ActorHandle) -> None:
         self.actor = actor
 
-    async def ping(self, **news: float | str) -> Heartbeat:
+    async def ping(self, **news: object) -> Heartbeat:
         return await _result(self.actor.ping.remote(**news))
 
     async def attach(self, epoch: str) -> ShardInfo:

@@ -5,10 +5,10 @@ import logging
 from collections import deque
 from functools import partial
 
+from router.cluster.front_ends import FrontEnds
 from router.cluster.probes import Findings, examine, link_works
 from router.cluster.store_transfers import StoreTransfers
 from router.cluster.workers import Outcome, Transport
-from router.frontend.outputs import OutputProcessor
 from router.scheduling.deadlines import Deadlines
 from router.scheduling.request import Finish, Request
 from router.scheduling.routes import chain_of
@@ -21,41 +21,51 @@ from shards.protocol.errors import StaleStep, StepError
 log = logging.getLogger("lapstrake")
 TICK_SECONDS = 0.25
 LINK_RETRY_SECONDS = 2.0
+LEAST_MASK_SECONDS = 0.002
+MOST_MASK_SECONDS = 0.05
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, transport: Transport, tasks: Tasks, hang_timeout: float) -> None:
+    def __init__(self, scheduler: Scheduler, transport: Transport, front_ends: FrontEnds, tasks: Tasks) -> None:
         self.scheduler = scheduler
-        self.outputs = OutputProcessor(scheduler)
         self.transport = transport
+        self.front_ends = front_ends
         self.tasks = tasks
-        self.hang_timeout = hang_timeout
         self.epoch = ""  # the membership chooses it, once no other router uses the workers
-        self._deadlines = Deadlines(scheduler, hang_timeout)
+        self._deadlines = Deadlines(scheduler, hang_timeout=0.0)  # the engine sets it
         self._store = StoreTransfers(scheduler, tasks, lose=self.lose, wake=self.wake)
         self._results: deque[tuple[PendingStep, Outcome]] = deque()
         self._news = asyncio.Event()
         tasks.spawn(self._run())
         tasks.spawn(self._tick())
 
+    @property
+    def hang_timeout(self) -> float:
+        return self._deadlines.hang_timeout
+
+    @hang_timeout.setter
+    def hang_timeout(self, seconds: float) -> None:
+        self._deadlines.hang_timeout = seconds
+
     async def _run(self) -> None:
-        """Nothing is awaited between a result and the next step, which so leaves before any client is written to."""
+        """The next step leaves before the front ends hear of the last, unless it needs their grammar masks."""
         while True:
-            self.outputs.fill_masks()
+            await self._news.wait()
+            self._news.clear()
+            if self._results:
+                trip_seconds = self.scheduler.clock() - self._results[0][0].sent_at
+                while self._results:
+                    step, outcome = self._results.popleft()
+                    self._cancel(self.scheduler.on_result(step, outcome))
+                await self.front_ends.await_masks(min(MOST_MASK_SECONDS, max(LEAST_MASK_SECONDS, trip_seconds)))
             for step in self.scheduler.schedule():
                 self.transport.send(step, self.epoch, partial(self._on_outcome, step))
                 step.forget_inputs()
             self._store.start()
-            await self._news.wait()
-            self._news.clear()
-            while self._results:
-                step, outcome = self._results.popleft()
-                self._cancel(self.scheduler.on_result(step, outcome))
-            self.outputs.process()
+            self.front_ends.publish()
 
     def wake(self) -> None:
         """Follows each change to the scheduler from outside the loop: requests may have ended, or may now run."""
-        self.outputs.process()
         self._news.set()
 
     def abort(self, requests: list[Request]) -> None:
@@ -73,8 +83,7 @@ class StepLoop:
         self.wake()
 
     def resign(self) -> None:
-        self._cancel(self.scheduler.resign())
-        self.wake()
+        """Its links close, and the front ends take their requests to the other router."""
         self.tasks.fail(RuntimeError("Another router has taken over the shards"))
 
     def _cancel(self, steps: list[PendingStep]) -> None:
@@ -85,6 +94,7 @@ class StepLoop:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.scheduler.tick()
+            self.front_ends.tick(TICK_SECONDS, self.hang_timeout)
             for step in self._deadlines.overdue():
                 self.tasks.spawn(self._look_for(step))
             self.wake()

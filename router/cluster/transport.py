@@ -15,7 +15,8 @@ import ray
 from router.cluster.ray_workers import cause_of
 from router.cluster.workers import Outcome
 from router.scheduling.steps import PendingStep
-from shards.protocol.sockets import Envelope, LocalSockets
+from shards.protocol.envelope import Envelope, decode, encode
+from shards.protocol.sockets import LocalSockets
 
 MAX_SOCKET_TOKENS = 32  # larger activations go through Ray's object store
 
@@ -53,7 +54,7 @@ class RayTransport:
         if is_local and step.tokens <= MAX_SOCKET_TOKENS and step.is_independent:
             self._in_flight[step.id] = InFlight(deliver, addresses=addresses)
             envelope = Envelope(step.id, hops=list(zip(addresses, messages)), reply_to=self._sockets.address)
-            self._sockets.send(addresses[0], envelope)
+            self._sockets.send(addresses[0], encode(envelope))
         else:
             refs = self._call_actors(step, messages)
             self._in_flight[step.id] = InFlight(deliver, refs=refs)
@@ -81,7 +82,8 @@ class RayTransport:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._deliver, step_id, outcome, context=contextvars.Context())
 
-    def _on_envelope(self, envelope: Envelope) -> None:
+    def _on_envelope(self, message: bytes) -> None:
+        envelope = decode(message)
         outcome = envelope.error or envelope.output
         assert outcome
         self._deliver(envelope.step_id, pickle.loads(outcome))

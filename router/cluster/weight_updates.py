@@ -25,17 +25,22 @@ class Updater:
         self.scheduler = membership.scheduler
         self.allowed = [Path(folder).expanduser().resolve() for folder in allowed]
         self.archive = Path(archive).expanduser() if archive else None
-        self.held = False  # by /pause_generation, as opposed to by an update
+
+    @property
+    def held(self) -> bool:
+        """By /pause_generation, as opposed to by an update."""
+        return self.membership.pause.is_held
 
     async def pause(self, mode: str) -> None:
         async with self.membership.lock:
-            self.held = True
             await self._stop(mode)
+            await self.membership.set_pause(True)
 
     async def resume(self) -> None:
         async with self.membership.lock:
-            self.held = self.scheduler.paused = False
+            self.scheduler.paused = False
             self.steps.wake()
+            await self.membership.set_pause(False)
 
     async def _stop(self, mode: str) -> None:
         self.scheduler.paused = True
@@ -67,7 +72,8 @@ class Updater:
                 keeping_requests = "in_place" if self.held else "retract"  # a pause has chosen its own mode
                 await self._stop("abort" if abort else keeping_requests)
                 await self._overwrite(members, old, new)
-                self.held |= keep_pause
+                if keep_pause:
+                    await self.membership.set_pause(True)
             finally:
                 self.scheduler.paused = self.held
                 self.steps.wake()

@@ -1,4 +1,4 @@
-"""Ends a router whose event loop is stuck, so that Serve starts another.
+"""Ends a front end whose event loop is stuck, so that Serve starts another.
 
 Serve's health check cannot tell stuck from busy: it is an actor call, and waits behind every request that came before
 it. So that check gets a long timeout, and this thread, which waits behind nothing, asks only that the loop still turns.
@@ -27,7 +27,7 @@ def _watch(loop: asyncio.AbstractEventLoop, stuck_seconds: float) -> None:
         while _turns(loop, pause):
             time.sleep(pause)
         if loop.is_running():
-            log.error("The router's event loop has been stuck for %g s, so the router ends", stuck_seconds)
+            log.error("The event loop has been stuck for %g s, so the front end ends", stuck_seconds)
             faulthandler.dump_traceback(2)
             os._exit(1)
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client.registry import Collector
 
 from router.scheduling.request import Request
 from router.scheduling.routes import Route
@@ -14,6 +15,19 @@ from shards.protocol.messages import HopReport
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.075, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 TOKENS = tuple(4**power for power in range(10))
 RECENT_SECONDS = 60.0  # the imbalance looks back between one and two of these
+
+
+class Snapshot(Collector):
+    """Metrics that were collected on the event loop, which owns their sources, for a thread to format."""
+
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+    def text(self) -> bytes:
+        return generate_latest(self)
 
 
 class Metrics:
@@ -38,7 +52,7 @@ class Metrics:
         self.store_hits = counter("prefix_store_hits", "Tokens loaded from the prefix store")
         self.preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of cache")
         self.rejections = counter("admission_rejections", "Calls answered with 429")
-        self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard")
+        self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard, or a lost router")
         self.drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted by prompt lookup")
         self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
         self.expert_bytes_sent = counter("routed_experts_sent_bytes", "Routed experts returned, before base64")
@@ -47,7 +61,9 @@ class Metrics:
         self.between_tokens = histogram("inter_token_latency_seconds", "From one step's tokens to the next's")
         self.queue_time = histogram("request_queue_time_seconds", "From arrival to admission")
         self.latency = histogram("e2e_request_latency_seconds", "From arrival to the end")
-        self.pauses = histogram("recovery_pause_seconds", "From losing a shard to the request's next token")
+        self.pauses = histogram(
+            "recovery_pause_seconds", "From losing a shard or the router to the request's next token"
+        )
         self.prompt_lengths = histogram("request_prompt_tokens", "Prompt length", TOKENS)
         self.answer_lengths = histogram("request_generation_tokens", "Answer length", TOKENS)
         self.step_tokens = histogram("iteration_tokens", "Tokens in a step", TOKENS)
@@ -80,8 +96,8 @@ class Metrics:
         self.cache_queries.inc(request.prompt_len)
         self.cache_hits.inc(request.cached_tokens or 0)
 
-    def generated(self, request: Request, count: int, now: float) -> None:
-        self.generation_tokens.inc(count)
+    def stepped_request(self, request: Request, count: int, now: float) -> None:
+        """It has `count` new tokens. Its front end counts those, since it drops any past a stop string."""
         if len(request.output_tokens) == count:
             self.first_token.observe(now - request.arrived_at)
         else:
@@ -109,9 +125,8 @@ class Metrics:
         if rows is not None:
             np.add.at(self.expert_tokens.reshape(-1), (rows + self._offsets).reshape(-1), 1)
 
-    def returned_experts(self, sent_bytes: int, saved_bytes: int) -> None:
-        self.expert_bytes_sent.inc(sent_bytes)
-        self.expert_bytes_saved.inc(saved_bytes)
+    def snapshot(self) -> Snapshot:
+        return Snapshot(list(self.registry.collect()))
 
     def _of_shard(self, name: str) -> list[Any]:
         if name not in self._shards:

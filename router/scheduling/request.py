@@ -1,4 +1,4 @@
-"""One sequence being generated. It lives in the router alone, so it outlives any shard."""
+"""One sequence being generated. Its front end owns it and the router schedules a copy, so it outlives either."""
 
 import hashlib
 from array import array
@@ -12,6 +12,8 @@ from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.routed_experts import RoutedExperts
 from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import BLOCK, Sampling, Token
+
+DIGEST_BYTES = 16
 
 
 class Finish(NamedTuple):
@@ -36,10 +38,12 @@ class Request:
     id: str = ""
     salt: str = ""
     prompt_logprobs_from: int | None = None  # the first prompt token whose logprob is wanted; at least 1
+    returns_experts: bool = False  # only then does its front end get them
     drafter: NgramDrafter | None = None
     constrained: bool = False  # by a grammar: it is scheduled only while it has `allowed`
     allowed: np.ndarray | None = None  # bit mask over the vocabulary, for its next token
     twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
+    digests: InitVar[list[bytes] | None] = None  # another process's `prompt_digests`
 
     output_tokens: list[Token] = field(default_factory=list)
     prompt_logprobs: list[Token] = field(default_factory=list)
@@ -47,7 +51,9 @@ class Request:
     versions: list[tuple[str, int]] = field(default_factory=list)  # each weight version, and its first output token
     finish: Finish | None = None
     cached_tokens: int | None = None  # None until it first runs
-    restarts: int = 0  # times it lost its place, to preemption or to a lost shard
+    restarts: int = 0  # times it lost its place, to preemption or to a lost shard or router
+    loaded_at: int | None = None  # `Weights.loaded_at` when it first ran
+    arrived_at: float = 0.0
 
     # The scheduler's notes.
     call: CallShare = field(default_factory=CallShare)
@@ -59,25 +65,36 @@ class Request:
     failed_on: set[ShardState] = field(default_factory=set)  # shards to avoid: it has failed there since then, alone
     regrouped: bool = False  # it has followed a hand-over that moved, which it does only once
     skip_prefix_cache: bool = False  # it spans a weight update, so its cache is of no use to others
-    arrived_at: float = 0.0
     token_at: float = 0.0
     stranded_at: float | None = None  # since when no route could hold it
     interrupted_at: float | None = None  # when its shard was lost, until its next token
 
-    def __post_init__(self, twin: "Request | None") -> None:
+    def __post_init__(self, twin: "Request | None", digests: list[bytes] | None) -> None:
         self.prompt_len = len(self.tokens)
-        self._digests = [hashlib.blake2b(self.salt.encode(errors="surrogatepass"), digest_size=16).digest()]
-        if twin:
-            self._digests = twin._digests[: self.prompt_len // BLOCK + 1]
-        elif self.prompt_len >= BLOCK:
+        self._digests = twin.prompt_digests if twin else list(digests or ())
+        if not self._digests:
+            self._digests = [_hash(self.salt.encode(errors="surrogatepass"))]
             self.digest(self.prompt_len // BLOCK - 1)
+
+    @property
+    def prompt_digests(self) -> list[bytes]:
+        """Of the salt, and then of each full block."""
+        return self._digests[: self.prompt_len // BLOCK + 1]
+
+    def has_prompt_of(self, other: "Request") -> bool:
+        """And its salt."""
+        num_blocks = self.prompt_len // BLOCK
+        tail = slice(num_blocks * BLOCK, self.prompt_len)
+        if self.prompt_len != other.prompt_len or self.tokens[tail] != other.tokens[tail]:
+            return False
+        return self._digests[num_blocks] == other._digests[num_blocks]
 
     def digest(self, block: int) -> bytes:
         """Names the salt and all tokens up to the end of a block."""
         while len(self._digests) <= block + 1:
             first = (len(self._digests) - 1) * BLOCK
             data = self._digests[-1] + array("i", self.tokens[first : first + BLOCK]).tobytes()
-            self._digests.append(hashlib.blake2b(data, digest_size=16).digest())
+            self._digests.append(_hash(data))
         return self._digests[block + 1]
 
     @property
@@ -119,3 +136,8 @@ class Request:
     def truncate(self, num_output_tokens: int) -> None:
         del self.output_tokens[num_output_tokens:]
         del self.tokens[self.prompt_len + num_output_tokens :]
+        self.versions = [(name, start) for name, start in self.versions if start < num_output_tokens]
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=DIGEST_BYTES).digest()

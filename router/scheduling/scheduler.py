@@ -1,6 +1,6 @@
 """The one scheduler. Prefill, decode, preemption and recovery are all "compute what is not computed yet".
 
-Plain Python on token ids: it hands out steps, and is told how they ended. Text and grammars are in router/outputs.py.
+Plain Python on token ids: it hands out steps, and is told how they ended. Text and grammars are the front ends'.
 """
 
 import logging
@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from router.errors import RequestError, context_exceeded
+from router.errors import RequestError, context_exceeded, queue_full
 from router.scheduling.admission import Admission
 from router.scheduling.allocation import ScheduledChunk
 from router.scheduling.metrics import Metrics
@@ -32,10 +32,9 @@ from router.scheduling.shard_state import ShardState
 from router.scheduling.steps import PendingStep, pack
 from router.scheduling.store_planner import StorePlanner
 from shards.protocol.errors import StaleStep, StepError
-from shards.protocol.messages import NOT_FINITE, Output, Token
+from shards.protocol.messages import NOT_FINITE, Output, Token, Weights
 
 log = logging.getLogger("lapstrake")
-SUPERSEDED_MESSAGE = "Another router has taken over the shards: send the request again."
 NOT_FINITE_MESSAGE = "The model's output for this request is not finite: check its weights, or use a wider `dtype`."
 
 
@@ -54,10 +53,9 @@ class Scheduler:
         self.max_queued = max_queued
         self.recovery_timeout = recovery_timeout
         self.pending: dict[Route, list[PendingStep]] = {}  # oldest first
-        self.updated: dict[Request, None] = {}  # have new tokens or have ended; the output processor empties it
+        self.updated: dict[Request, None] = {}  # have new tokens or have ended; the request table empties it
         self.paused = False
-        self.superseded = False  # by another router
-        self.version = "default"  # of the weights
+        self.weights = Weights()
         self.last_step_id = 0
         self.quarantine = Quarantine(admission)
         self.store = StorePlanner(admission, metrics, clock)
@@ -79,27 +77,28 @@ class Scheduler:
         return largest_cache([*shards, *absent], self.admission.num_layers, mended=True)
 
     def add(self, requests: list[Request]) -> None:
-        """Takes all the requests of one call, or none."""
-        self.require_room(len(requests))
+        """The requests of one call."""
         call = CallShare(size=len(requests), turn=next(self.admission.orders))
         for request in requests:
             request.call = call
             request.order = next(self.admission.orders)
-            request.arrived_at = self.clock()
             self.admission.enqueue(request)
         self.admission.retry()  # it may have a claim to another call's sequence slots
         self._admit()
 
-    def require_room(self, count: int) -> None:
-        if self.superseded:
-            raise RequestError(SUPERSEDED_MESSAGE, status=503)
+    def has_room(self, count: int) -> bool:
         num_waiting = len(self.admission.waiting)
-        free_seq_slots = 0 if self.paused else self.admission.free_seq_slots()
-        is_idle = not (num_waiting or self.admission.running)  # then even a call above the limit is taken
-        is_full = num_waiting >= max(1, self.max_queued) or num_waiting + count > self.max_queued + free_seq_slots
-        if is_full and not is_idle:
+        if not (num_waiting or self.admission.running):  # then even a call above the limit is taken
+            return True
+        if num_waiting >= max(1, self.max_queued):
+            return False
+        excess = num_waiting + count - self.max_queued
+        return excess <= 0 or (not self.paused and excess <= self.admission.free_seq_slots())
+
+    def require_room(self, count: int) -> None:
+        if not self.has_room(count):
             self.metrics.rejections.inc()
-            raise RequestError("The queue is full: try again shortly.", status=429)
+            raise queue_full()
 
     def end(self, request: Request, finish: Finish) -> None:
         if request.finish is None:
@@ -109,7 +108,7 @@ class Scheduler:
             self.updated[request] = None
 
     def end_at(self, request: Request, num_output_tokens: int, finish: Finish) -> None:
-        """For an end that shows only in the text. It replaces one that the same step brought at a later token."""
+        """As its front end saw it end. A stop string replaces any end at a later token."""
         self.end(request, finish)
         request.finish = finish
         request.truncate(num_output_tokens)
@@ -155,6 +154,7 @@ class Scheduler:
             self.store.on_admission(allocation, is_first=request.cached_tokens is None)
             if request.cached_tokens is None:
                 request.cached_tokens = allocation.start
+                request.loaded_at = self.weights.loaded_at
                 self.metrics.started(request, self.clock())
 
     def _launch(self, step: PendingStep) -> PendingStep:
@@ -211,7 +211,7 @@ class Scheduler:
         before = len(request.output_tokens)
         finish = None
         for token in sampled:
-            finish = request.append(token, self.version)
+            finish = request.append(token, self.weights.version)
             if finish:
                 break
         num_new = len(request.output_tokens) - before
@@ -310,14 +310,6 @@ class Scheduler:
     def mend_link(self, sender: ShardState, receiver: ShardState) -> None:
         sender.unreachable.discard(receiver)
         self.admission.retry()
-
-    def resign(self) -> list[PendingStep]:
-        """Another router has taken the shards."""
-        self.superseded = True
-        dropped = [step for shard in list(self.admission.shards) for step in self.lose(shard, blame=False)]
-        for request in self.requests:
-            self.fail(request, RequestError(SUPERSEDED_MESSAGE, status=503))
-        return dropped
 
     def _move(self, request: Request) -> None:
         self.admission.requeue(request)

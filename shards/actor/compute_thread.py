@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from shards.protocol.envelope import Envelope, decode, encode
 from shards.protocol.errors import StaleStep, StepError
-from shards.protocol.sockets import Envelope, LocalSockets
+from shards.protocol.sockets import LocalSockets
 
 log = logging.getLogger("lapstrake")
 Result = TypeVar("Result")
@@ -23,7 +24,7 @@ class ComputeThread:
     def __init__(self, run_step: Callable[[bytes, bytes | None], bytes]) -> None:
         """`run_step` takes a `Step` and the previous hop's `Output`, and returns this hop's. All are pickled."""
         self._run_step = run_step
-        self._sockets = LocalSockets(self._on_envelope)
+        self._sockets = LocalSockets(lambda message: self._on_envelope(decode(message)))
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds only weak references
         threading.Thread(target=self._loop.run_forever, name="steps", daemon=True).start()
@@ -56,7 +57,7 @@ class ComputeThread:
         """To the next hop, or to the router after the last."""
         address = envelope.hops[0][0] if envelope.hops else envelope.reply_to
         if self._sockets.is_connected(address):
-            self._sockets.send(address, envelope)
+            self._sockets.send(address, encode(envelope))
         else:
             task = self._loop.create_task(self._connect_and_send(address, envelope))
             self._tasks.add(task)
@@ -64,7 +65,7 @@ class ComputeThread:
 
     async def _connect_and_send(self, address: str, envelope: Envelope) -> None:
         if await self._sockets.connect(address):
-            self._sockets.send(address, envelope)
+            self._sockets.send(address, encode(envelope))
         elif envelope.hops:
             self._forward(_failed(envelope, ConnectionError("The next hop cannot be reached")))
 

@@ -77,8 +77,12 @@ class ShardReplica:
             ) from None
 
     @property
+    def _hang_timeout(self) -> float:
+        return (self.heartbeat and self.heartbeat.hang_timeout_s) or self.options.hang_timeout_s
+
+    @property
     def _load_timeout(self) -> float:
-        return LOAD_TIMEOUTS * self.options.hang_timeout_s
+        return LOAD_TIMEOUTS * self._hang_timeout
 
     async def _load(self) -> None:
         loading = asyncio.ensure_future(self.worker.load.remote())
@@ -106,7 +110,7 @@ class ShardReplica:
                 while not (self.heartbeat and self.heartbeat.stalled):
                     await asyncio.sleep(WATCH_SECONDS)
                     # Twice the router's hang timeout: a worker that wakes up meanwhile need not load again.
-                    self.heartbeat = await wait_for_ticks(self.worker.ping.remote(), 2 * self.options.hang_timeout_s)
+                    self.heartbeat = await wait_for_ticks(self.worker.ping.remote(), 2 * self._hang_timeout)
                 raise TimeoutError
             except TimeoutError:
                 log.error("The worker of %s hangs, so it is killed", self.options.name)
@@ -133,13 +137,13 @@ class ShardReplica:
         began = time.monotonic()
         with suppress(RayError, TimeoutError):
             while (waited := time.monotonic() - began) < DRAIN_SECONDS:
-                heartbeat = await wait_for_ticks(self.worker.ping.remote(draining=True), self.options.hang_timeout_s)
+                heartbeat = await wait_for_ticks(self.worker.ping.remote(draining=True), self._hang_timeout)
                 is_count_current = waited > NOTICE_SECONDS or not heartbeat.epoch
                 if is_count_current and not heartbeat.running:
                     break
                 await asyncio.sleep(0.1)
             if self.options.prefix_store:
-                await wait_for_ticks(self.worker.flush_store.remote(), self.options.hang_timeout_s)
+                await wait_for_ticks(self.worker.flush_store.remote(), self._hang_timeout)
 
 
 def scale_by_demand(context: AutoscalingContext) -> tuple[int, dict]:

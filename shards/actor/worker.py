@@ -103,7 +103,7 @@ class Worker:
         if router in (None, self.fence.epoch):
             self.heartbeat = self.heartbeat._replace(**news)
         running = self.running_step  # read first: a step enters `recent_steps` before it leaves here
-        steps = [step for step, ended_at in self.recent_steps.copy() if now - ended_at < self.options.hang_timeout_s]
+        steps = [step for step, ended_at in self.recent_steps.copy() if now - ended_at < self._hang_timeout]
         if self.load_watch.is_loading:  # all steps queue behind a check of new weights, so none counts as lost
             running = 0
         if running is not None:
@@ -116,8 +116,12 @@ class Worker:
             oldest_recent_step=min(steps, default=None),
         )
 
+    @property
+    def _hang_timeout(self) -> float:
+        return self.heartbeat.hang_timeout_s or self.options.hang_timeout_s
+
     def _stalled(self) -> bool:
-        timeout = self.options.hang_timeout_s
+        timeout = self._hang_timeout
         progress_at = self.shard.runner.progress_at if self.is_loaded else None  # set while a step runs
         if progress_at:
             allowed_seconds = max(STALL_TIMEOUTS * timeout, STALL_STEPS * self.longest_step_seconds)

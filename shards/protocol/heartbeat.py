@@ -5,6 +5,13 @@ from typing import NamedTuple
 from shards.protocol.messages import Span
 
 
+class Pause(NamedTuple):
+    """Whether a trainer has paused generation. Workers and front ends keep it, and a new router takes the latest."""
+
+    serial: int = 0  # counts changes
+    is_held: bool = False
+
+
 class Heartbeat(NamedTuple):
     """A worker's answer to a ping. It comes at once, whatever the worker is doing."""
 
@@ -21,3 +28,5 @@ class Heartbeat(NamedTuple):
     oldest_recent_step: int | None = None  # the lowest id that it is running, or ran within the hang timeout
     running: int = 0  # as the router last said
     demand: float = 0.0  # running requests and its share of the waiting ones: what autoscaling follows
+    pause: Pause = Pause()
+    hang_timeout_s: float | None = None  # the router's, where `user_config` has changed it

@@ -1,8 +1,9 @@
-"""ZeroMQ sockets between the processes of one node. Small steps take them, since an actor call costs milliseconds.
+"""ZeroMQ sockets between the processes of one node. An actor call costs milliseconds, so small steps take these,
+and so does the link between a front end and the router.
 
 Each process has one PULL socket, and a PUSH socket for each process that it sends to. The endpoints are Linux's
-abstract Unix sockets, which leave no file behind. Those have no permissions either, and steps are pickles, so both ends
-refuse a process of another user.
+abstract Unix sockets, which leave no file behind. Those have no permissions either, and messages are pickles, so both
+ends refuse a process of another user.
 """
 
 import asyncio
@@ -16,35 +17,20 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-import msgspec
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-class Envelope(msgspec.Struct, array_like=True, frozen=True):
-    """A step on its way along a route and back to the router."""
-
-    step_id: int
-    hops: list[tuple[str, bytes]]  # each remaining hop's address and its pickled `Step`
-    reply_to: str  # the router's address
-    output: bytes | None = None  # the previous hop's pickled `Output`
-    error: bytes | None = None  # the pickled exception of a hop that failed
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Envelope).decode
-
-
 class LocalSockets:
     """One process's address, and its connections to others. It belongs to one event loop, which it never blocks."""
 
     def __init__(
-        self, on_envelope: Callable[[Envelope], None], on_disconnect: Callable[[str], None] = lambda address: None
+        self, on_message: Callable[[bytes], None], on_disconnect: Callable[[str], None] = lambda address: None
     ) -> None:
         self.address = ""  # empty while it does not listen, and on a system without abstract sockets
-        self._on_envelope = on_envelope
+        self._on_message = on_message
         self._on_disconnect = on_disconnect
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
@@ -59,7 +45,7 @@ class LocalSockets:
         pull = self._context.socket(zmq.PULL)
         pull.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
         pull.bind(_endpoint(self.address))
-        self._inbox = _Reader(pull, pull.recv, lambda data: self._on_envelope(_decode(data)))
+        self._inbox = _Reader(pull, pull.recv, self._on_message)
 
     async def connect(self, address: str) -> bool:
         """Whether a process of this user listens there. An address on another machine is not found."""
@@ -73,10 +59,10 @@ class LocalSockets:
     def is_connected(self, address: str) -> bool:
         return address in self._connections and self._connections[address].settled.is_set()
 
-    def send(self, address: str, envelope: Envelope) -> None:
+    def send(self, address: str, message: bytes) -> None:
         """The address must be connected."""
         with suppress(zmq.Again):  # the peer has just died, and `on_disconnect` follows
-            self._connections[address].push.send(_encode(envelope), zmq.NOBLOCK)
+            self._connections[address].push.send(message, zmq.NOBLOCK)
 
     def close(self) -> None:
         self.address = ""

@@ -1,4 +1,4 @@
-"""The router's side of the helpers: it starts the fork server, sends it jobs, and says why one failed."""
+"""The front end's side of the helpers: it starts the fork server, sends it jobs, and says why one failed."""
 
 import asyncio
 import logging

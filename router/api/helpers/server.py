@@ -70,7 +70,7 @@ def main() -> None:
 
 
 def _serve(control: socket.socket, context: Context) -> None:
-    """Forks a helper for each job, until the router's end of `control` closes, as it does however the router dies."""
+    """Forks a helper for each job, until the other end of `control` closes, as it does however the front end dies."""
     running: dict[int, tuple[BaseProcess, socket.socket]] = {}  # by sentinel
     while True:
         for ready in connection.wait([control, *running]):

@@ -1,0 +1,1 @@
+"""What passes between a front end and the router, and how it travels."""

@@ -1,0 +1,1 @@
+"""The router's books on front ends' requests. Plain Python, as scheduling is."""
