@@ -177,6 +177,7 @@ class ShardSettings(Placement):
     replicas: Positive | Autoscaling = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_parse_device)] = "auto"
     cache_gib: Amount | None = None
+    host_cache_gib: Annotated[float, Field(ge=0)] | None = None
     threads: Positive | None = None
     cpu_affinity: tuple[Annotated[int, Field(ge=0)], ...] = ()
     num_gpus: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -259,6 +260,7 @@ class ModelSettings(Section):
             hang_timeout_s=self.hang_timeout_s,
             prefix_store=self.prefix_store,
             prefix_store_gib=self.prefix_store_gib,
+            host_cache_gib=shard.host_cache_gib,
             cpu_fallback=shard.device == "auto",
         )
 

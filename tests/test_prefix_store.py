@@ -10,8 +10,9 @@ import pytest
 
 from router.scheduling import store_planner
 from router.scheduling.request import Request
+from shards.protocol.options import ShardOptions
 from shards.runtime.prefixes import PrefixTransfers
-from shards.store.client import StoreClient
+from shards.store.client import StoreClient, open_client
 from shards.store.folder import FolderStorage
 from tests import hops, oracle
 from tests.cases import KINDS, MODELS, sample
@@ -248,6 +249,21 @@ async def test_a_prefix_that_stays_hot_in_memory_is_stored_again(checkpoint, tmp
         await asyncio.sleep(2.1 * store_planner.REFRESH_SECONDS)
         await service.run(greedy(PROMPT, 1))
     assert await cached_after_restart(folder, tmp_path) == 64
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+@simulated
+async def test_host_memory_brings_back_what_the_cache_has_lost(checkpoint, tmp_path, family):
+    folder = checkpoint(family)
+    service = Service(folder, tmp_path)
+    for worker in service.workers:
+        worker.prefixes.client = open_client(ShardOptions("m", host_cache_gib=0.01))
+    async with service:
+        await service.run(greedy(PROMPT, 1))
+        await service.engine.flush_cache()
+        request = await service.run(greedy(PROMPT, 4))
+    assert request.cached_tokens == 64 and not entries(tmp_path)
+    assert_true(folder, request)
 
 
 @simulated

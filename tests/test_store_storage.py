@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import threading
 import zlib
 
@@ -9,10 +10,12 @@ import pytest
 
 from lapstrake.settings import Settings
 from shards.protocol.errors import SetupError
+from shards.protocol.options import ShardOptions
 from shards.store import client as client_module
-from shards.store.client import StoreClient
+from shards.store.client import StoreClient, open_client
 from shards.store.entries import Entry, decode, encode, key_of
 from shards.store.folder import FolderStorage
+from shards.store.host import HostMemory
 
 TAG = bytes(range(16))
 
@@ -124,3 +127,24 @@ def test_a_wrong_setting_names_its_cause_and_no_password(written, cause):
     with pytest.raises(SetupError, match=f"`prefix_store` is wrong: .*{cause}") as raised:
         Settings.read({"model": "m", "prefix_store": written})
     assert "pw" not in str(raised.value)
+
+
+def test_only_a_gpu_shard_keeps_entries_in_host_memory_by_default(tmp_path):
+    entry = Entry(bytes(16), memoryview(b"body"))
+    assert open_client(ShardOptions("m", device="cuda")) is None
+    for device, is_kept in (("cuda", True), ("cpu", False)):
+        client = open_client(ShardOptions("m", device=device, prefix_store=str(tmp_path)))
+        client.write({"ab": entry})
+        client.flush()
+        shutil.rmtree(tmp_path / "prefixes")
+        assert (client.has(["ab"]), client.read({"ab": 4})) == ([is_kept], {"ab": entry} if is_kept else {})
+
+
+def test_host_memory_evicts_the_least_recently_used():
+    memory = HostMemory(capacity=3500)
+    entry = Entry(bytes(16), memoryview(bytes(1000)))
+    memory.put({"a": entry, "b": entry})
+    memory.put({"b": entry})
+    memory.get(["a"])
+    memory.put({"c": entry})
+    assert memory.get(["a", "b", "c"]).keys() == {"a", "c"}

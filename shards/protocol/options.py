@@ -27,3 +27,4 @@ class ShardOptions:
     hang_timeout_s: float = 10.0
     prefix_store: str | None = field(default=None, repr=False)  # a URL may hold a password
     prefix_store_gib: float = 16.0
+    host_cache_gib: float | None = None  # None: the default for its device

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 from shards.protocol.options import ShardOptions
 from shards.store.entries import Entry, decode, encode
 from shards.store.folder import FolderStorage
+from shards.store.host import HostMemory
 
 log = logging.getLogger("lapstrake")
 Result = TypeVar("Result")
@@ -19,6 +20,8 @@ Result = TypeVar("Result")
 MAX_QUEUED_BYTES = 512 << 20  # of writes. Beyond it they are dropped, so that a slow store never holds up a step.
 REST_SECONDS = 10.0  # for which a store that has failed is left alone
 READERS = 2
+GPU_HOST_CACHE_GIB = 4.0
+GIB = 1 << 30
 
 
 class Storage(Protocol):
@@ -29,6 +32,21 @@ class Storage(Protocol):
     def has(self, keys: list[str]) -> list[bool]: ...
 
     def put(self, items: dict[str, bytes]) -> None: ...
+
+
+class NoStorage:
+    """For a shard that has only host memory."""
+
+    name = "in host memory"
+
+    def get(self, keys: list[str]) -> list[bytes | None]:
+        return [None] * len(keys)
+
+    def has(self, keys: list[str]) -> list[bool]:
+        return [False] * len(keys)
+
+    def put(self, items: dict[str, bytes]) -> None:
+        pass
 
 
 def open_storage(location: str, capacity: int, timeout: float) -> Storage:
@@ -66,8 +84,9 @@ class CircuitBreaker:
 class StoreClient:
     """Reads have a deadline, and writes go on behind the caller. Threads may share it."""
 
-    def __init__(self, storage: Storage, timeout: float) -> None:
+    def __init__(self, storage: Storage, timeout: float, host_bytes: int = 0) -> None:
         self._storage = storage
+        self._host = HostMemory(host_bytes)
         self._timeout = timeout
         # Apart, since a full disk can still be read.
         self._reading = CircuitBreaker(f"Reading the prefix store {storage.name}")
@@ -79,12 +98,18 @@ class StoreClient:
 
     def read(self, body_bytes: dict[str, int]) -> dict[str, Entry]:
         """The sound entries among these keys, each of which must have the given size."""
-        found = self._with_deadline(partial(self._storage.get, list(body_bytes))) or []
-        entries = {key: decode(key, data, size) for (key, size), data in zip(body_bytes.items(), found)}
-        return {key: entry for key, entry in entries.items() if entry is not None}
+        entries = self._host.get(list(body_bytes))
+        missing = [key for key in body_bytes if key not in entries]
+        found = self._with_deadline(partial(self._storage.get, missing)) if missing else None
+        decoded = {key: decode(key, data, body_bytes[key]) for key, data in zip(missing, found or ())}
+        stored = {key: entry for key, entry in decoded.items() if entry is not None}
+        self._host.put(stored)
+        return entries | stored
 
     def has(self, keys: list[str]) -> list[bool]:
-        return self._with_deadline(partial(self._storage.has, keys)) or [False] * len(keys)
+        stored = self._with_deadline(partial(self._storage.has, keys)) or [False] * len(keys)
+        held = self._host.get(keys)
+        return [is_stored or key in held for key, is_stored in zip(keys, stored)]
 
     def _with_deadline(self, work: Callable[[], Result]) -> Result | None:
         def wait() -> Result:
@@ -106,6 +131,7 @@ class StoreClient:
         self._writer.submit(self._put, entries, size)
 
     def _put(self, entries: dict[str, Entry], size: int) -> None:
+        self._host.put(entries)
         self._writing.call(lambda: self._storage.put({key: encode(key, entry) for key, entry in entries.items()}))
         with self._queue_changed:
             self._queued_bytes -= size
@@ -118,9 +144,13 @@ class StoreClient:
 
 
 def open_client(options: ShardOptions) -> StoreClient | None:
-    """None for a shard without a store."""
-    if options.prefix_store is None:
+    """None for a shard with neither a store nor host memory for one."""
+    host_gib = options.host_cache_gib
+    if host_gib is None:
+        host_gib = GPU_HOST_CACHE_GIB if options.prefix_store and options.device == "cuda" else 0.0
+    if not (options.prefix_store or host_gib):
         return None
-    timeout = options.hang_timeout_s
-    storage = open_storage(options.prefix_store, capacity=int(options.prefix_store_gib * 2**30), timeout=timeout)
-    return StoreClient(storage, timeout)
+    storage: Storage = NoStorage()
+    if options.prefix_store:
+        storage = open_storage(options.prefix_store, int(options.prefix_store_gib * GIB), options.hang_timeout_s)
+    return StoreClient(storage, options.hang_timeout_s, host_bytes=int(host_gib * GIB))
