@@ -90,7 +90,7 @@ def cost_of_experts(report: Report, context: int) -> None:
         eos_ids=frozenset(),
         defaults={},
     )
-    writer = ExpertWriter(model, Metrics("m", 24, 32).returned_experts)
+    writer = ExpertWriter(model, lambda sent, saved: None)
     request = Request([1] * (context + 110), Sampling(), 1)
     request.routed_experts.write(0, RANDOM.integers(0, 32, (context + 109, 24, 8), np.uint8))
     seconds = min(timeit.repeat(lambda: dumps(writer.sglang(request, context - 1)), number=100))
@@ -128,7 +128,7 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
     for _ in range(1000):
         metrics.stepped(route, hops, rows, tokens, 0.01)
         for _ in range(tokens):
-            metrics.generated(request, 1, 0.0)
+            metrics.stepped_request(request, 1, 0.0)
     report.add("us of metrics in a step", f"{tokens} streams", 1000 * (time.perf_counter() - began))
 
 

@@ -45,7 +45,7 @@ spec:
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token, secretName: lapstrake}
-    # The router and the proxy. With no tolerations, it stays off tainted preemptible nodes.
+    # The proxy, the front end and the router. With no tolerations, it stays off tainted preemptible nodes.
     headGroupSpec:
       labels: {lapstrake/role: router}
       rayStartParams: {num-cpus: "0"}

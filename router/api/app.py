@@ -64,12 +64,7 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
         ("GET", "/model_info /get_model_info /get_weight_version", info.model_info, access.user),
         ("GET", "/server_info /get_server_info", info.server_info, access.user),
         ("GET", "/v1/loads /get_load", info.loads, access.user),
-        ("POST", "/abort_request", controls.abort_request, access.admin),
-        ("POST", "/pause_generation", controls.pause_generation, access.admin),
-        ("POST", "/continue_generation", controls.continue_generation, access.admin),
-        ("GET POST", "/flush_cache", controls.flush_cache, access.admin),
-        ("POST", "/update_weights_from_disk", controls.update_weights_from_disk, access.admin),
-        ("POST", "/update_weight_version", controls.update_weight_version, access.admin),
+        *((methods, paths, handler, access.admin) for methods, paths, handler in controls.routes()),
     ]
     routes = [
         Route(path, _guarded(handler, check), methods=methods.split())

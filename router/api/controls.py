@@ -1,5 +1,6 @@
 """The routes with which a trainer steers the server. They answer as SGLang's do."""
 
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from starlette.requests import Request as HttpRequest
@@ -39,6 +40,17 @@ class Controls:
     def __init__(self, engine: EngineClient) -> None:
         self.engine = engine
         self._uploads = Uploads()
+
+    def routes(self) -> list[tuple[str, str, Callable[[HttpRequest], Awaitable[Response]]]]:
+        """Methods, paths and handler."""
+        return [
+            ("POST", "/abort_request", self.abort_request),
+            ("POST", "/pause_generation", self.pause_generation),
+            ("POST", "/continue_generation", self.continue_generation),
+            ("GET POST", "/flush_cache", self.flush_cache),
+            ("POST", "/update_weights_from_disk", self.update_weights_from_disk),
+            ("POST", "/update_weight_version", self.update_weight_version),
+        ]
 
     async def _read(self, raw_request: HttpRequest, schema: type[Body]) -> Body:
         async with self._uploads.receive(raw_request, SMALL_BODY_BYTES) as upload:
