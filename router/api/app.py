@@ -64,7 +64,7 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
         ("GET", "/model_info /get_model_info /get_weight_version", info.model_info, access.user),
         ("GET", "/server_info /get_server_info", info.server_info, access.user),
         ("GET", "/v1/loads /get_load", info.loads, access.user),
-        *((methods, paths, handler, access.admin) for methods, paths, handler in controls.routes()),
+        *((row[0], row[1], row[2], access.admin) for row in controls.routes()),
     ]
     routes = [
         Route(path, _guarded(handler, check), methods=methods.split())

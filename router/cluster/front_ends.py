@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from router.cluster.relay import Listener, Relay
 from router.errors import RequestError
 from router.json_types import Json
 from router.limits import Overrides
 from router.link.links import Link
 from router.link.messages import (
+    ASK_FRONT_ENDS,
     HEARTBEAT_SECONDS,
     LEAST_SILENCE_SECONDS,
     Answer,
@@ -56,6 +58,7 @@ class Peer:
     session: Session = field(default_factory=Session)
     process: Process | None = None  # nothing is sent before its `Hello`: its end of the link may not be ready
     answers: list[Answer] = field(default_factory=list)
+    listener: Listener = field(default_factory=Listener)
     state: State | None = None  # as last sent
     silent_seconds: float = 0.0  # counted in ticks, so that a pause of this process is not held against it
     quiet_seconds: float = 0.0  # since it was last sent anything
@@ -67,6 +70,7 @@ class FrontEnds:
         self._table = table
         self._tasks = tasks
         self._peers: list[Peer] = []
+        self._relay = Relay(core.wake)
         self._state: State | None = None  # None: it may have changed
         self._owing_masks: set[Peer] = set()
         self._has_masks = asyncio.Event()
@@ -94,6 +98,7 @@ class FrontEnds:
             for message in messages:
                 self._receive(peer, pickle.loads(message))
         self._peers.remove(peer)
+        self._relay.leave(peer.listener)
         self._settle_masks(peer)
         peer.link.close()
         self._table.close(peer.session)
@@ -122,16 +127,22 @@ class FrontEnds:
                 self._table.park(peer.session, command)
             case Ask():
                 self._tasks.spawn(self._answer(peer, command))
+            case Answer():
+                self._relay.on_answer(peer.listener, command)
             case Overrides():
                 self._core.configure("api", command)
             case Hello():
                 peer.process = command.process
                 self._core.greet(command)
+                self._relay.join(peer.listener)
 
     async def _answer(self, peer: Peer, ask: Ask) -> None:
         """It runs to its end even if the client or the front end leaves."""
         try:
-            answer = Answer(ask.id, await getattr(self._core, ask.method)(*ask.args))
+            if ask.method == ASK_FRONT_ENDS:
+                answer = Answer(ask.id, await self._relay.ask(peer.listener, *ask.args))
+            else:
+                answer = Answer(ask.id, await getattr(self._core, ask.method)(*ask.args))
         except RequestError as error:
             answer = Answer(ask.id, error=error)
         except Exception as error:
@@ -149,16 +160,19 @@ class FrontEnds:
         for peer in self._peers:
             session = peer.session
             is_outdated = peer.state is not state and peer.state != state
-            has_news = session.updates or peer.answers or is_outdated or peer.quiet_seconds >= HEARTBEAT_SECONDS
-            if not (peer.process and has_news):
+            questions = peer.listener.questions
+            has_news = session.updates or peer.answers or questions or is_outdated
+            if not (peer.process and (has_news or peer.quiet_seconds >= HEARTBEAT_SECONDS)):
                 continue
-            message = ToFrontEnd(session.updates, peer.answers, state if is_outdated else None, session.wants_masks)
+            new_state = state if is_outdated else None
+            message = ToFrontEnd(session.updates, peer.answers, new_state, session.wants_masks, tuple(questions))
             peer.link.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
             if session.wants_masks:
                 self._owing_masks.add(peer)
             session.updates = []
             session.wants_masks = False
             peer.answers = []
+            questions.clear()
             peer.state = state
             peer.quiet_seconds = 0.0
 
@@ -188,6 +202,7 @@ class FrontEnds:
     def tick(self, seconds: float, hang_timeout: float) -> None:
         self._state = None
         self._table.parking.expire()
+        self._relay.tick(seconds)
         for peer in self._peers:
             peer.quiet_seconds += seconds
             peer.silent_seconds += seconds

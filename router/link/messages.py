@@ -13,6 +13,7 @@ from shards.protocol.messages import Sampling, Token, Weights
 
 HEARTBEAT_SECONDS = 1.0  # each side sends at least this often
 LEAST_SILENCE_SECONDS = 3.0  # before either gives the other up, however short `hang_timeout_s` is
+ASK_FRONT_ENDS = "ask_front_ends"
 
 
 class Process(NamedTuple):
@@ -58,6 +59,12 @@ class PackedRequest(NamedTuple):
     progress: RequestUpdate
 
 
+class Answer(NamedTuple):
+    id: int
+    value: object = None
+    error: RequestError | None = None
+
+
 # From a front end to the router
 
 
@@ -99,14 +106,14 @@ class Park(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """Calls one of `Engine`'s coroutines."""
+    """Calls one of `Engine`'s coroutines or, with `ASK_FRONT_ENDS`, puts its one argument to the other front ends."""
 
     id: int
     method: str
     args: tuple[object, ...]
 
 
-Command = Hello | Submit | Mask | End | Park | Ask | Overrides
+Command = Hello | Submit | Mask | End | Park | Ask | Answer | Overrides
 
 
 class ToRouter(NamedTuple):
@@ -128,10 +135,11 @@ class State(NamedTuple):
     is_full: bool = False  # the queue
 
 
-class Answer(NamedTuple):
+class Question(NamedTuple):
+    """From another front end. The reply is an `Answer`, whose value is None if this one cannot tell."""
+
     id: int
-    value: object = None
-    error: RequestError | None = None
+    content: object
 
 
 class ToFrontEnd(NamedTuple):
@@ -139,3 +147,4 @@ class ToFrontEnd(NamedTuple):
     answers: list[Answer]
     state: State | None = None  # None: unchanged
     wants_masks: bool = False  # the next step waits a moment for those of the updated requests
+    questions: tuple[Question, ...] = ()

@@ -1,0 +1,20 @@
+"""One row of the table of routes."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from pydantic import BaseModel
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+Handler = Callable[[HttpRequest], Awaitable[Response]]
+
+
+class Endpoint(NamedTuple):
+    methods: str  # separated by spaces, as are the paths
+    paths: str
+    handler: Handler
+    summary: str = ""  # this and the rest are for /openapi.json
+    body: type[BaseModel] | None = None
+    query: type[BaseModel] | None = None
+    media_type: str = "application/json"  # of the response
