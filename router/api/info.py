@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request as HttpRequest
@@ -37,8 +38,15 @@ class Info:
             "root": model.source,
             "parent": None,
             "max_model_len": model.max_model_len,
+            # Anthropic's names
+            "type": "model",
+            "display_name": model.name,
+            "created_at": datetime.fromtimestamp(self.started, UTC).isoformat(),
         }
-        return json_response(entry if raw_request.path_params else {"object": "list", "data": [entry]})
+        if raw_request.path_params:
+            return json_response(entry)
+        page = {"has_more": False, "first_id": model.name, "last_id": model.name}
+        return json_response({"object": "list", "data": [entry], "models": [], **page})  # Codex looks for `models`
 
     async def route(self, raw_request: HttpRequest) -> Response:
         nodes = await self.engine.next_route()

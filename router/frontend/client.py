@@ -17,6 +17,7 @@ from router.json_types import Json
 from router.limits import Limits, Overrides
 from router.link.links import Link
 from router.link.messages import (
+    ASK_FRONT_ENDS,
     HEARTBEAT_SECONDS,
     LEAST_SILENCE_SECONDS,
     Answer,
@@ -25,6 +26,7 @@ from router.link.messages import (
     Hello,
     PackedRequest,
     Process,
+    Question,
     State,
     ToFrontEnd,
     ToRouter,
@@ -55,6 +57,8 @@ class EngineClient:
         self.clock = clock
         self.state = State(limits)
         self.outputs = OutputProcessor(clock)
+        # Answers another front end's `ask_front_ends`, or returns None.
+        self.on_question: Callable[[Any], Awaitable[object]] | None = None
         self._connect = connect
         self._process = process
         self._overrides: Overrides | None = None  # until Serve has given it its `user_config`
@@ -114,6 +118,10 @@ class EngineClient:
 
     async def claim(self, resume_key: str) -> list[PackedRequest] | None:
         return await self._control("claim", resume_key)
+
+    async def ask_front_ends(self, question: object) -> Any:
+        """The first answer of another front end that is not None, or else None."""
+        return await self._control(ASK_FRONT_ENDS, question)
 
     # Queries, which router/engine.py describes
 
@@ -216,6 +224,8 @@ class EngineClient:
             self.outputs.on_updates(message.updates)
             for answer in message.answers:
                 self._resolve(answer.id, answer)
+            for question in message.questions:
+                self._tasks.spawn(self._answer(question))
             wants_masks |= message.wants_masks
             if message.updates:
                 self._num_futile_links = 0
@@ -225,6 +235,12 @@ class EngineClient:
         future = self._answers.get(ask_id)
         if future and not future.done():
             future.set_result(answer)
+
+    async def _answer(self, question: Question) -> None:
+        link = self._link
+        value = await self.on_question(question.content) if self.on_question else None
+        if self._link is link:  # another router numbers its questions anew
+            self._send(Answer(question.id, value))
 
     def _on_link_lost(self, lasted: float) -> None:
         log.warning("Lost the router. %d requests wait for the next.", self.outputs.num_requests)
