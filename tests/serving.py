@@ -191,7 +191,8 @@ def stopped_replica(app, deployment):
 
 def workers_of(app):
     named = ray.util.list_named_actors(all_namespaces=True)
-    return [ray.get_actor(each["name"], NAMESPACE) for each in named if each["name"].startswith(f"{app}/")]
+    names = [each["name"] for each in named if each["namespace"] == NAMESPACE]
+    return [ray.get_actor(name, NAMESPACE) for name in names if name.startswith(f"{app}/")]
 
 
 def kill_router_replica(app):

@@ -6,8 +6,12 @@ from lapstrake.placement.cluster import Demand
 from lapstrake.settings import ReplicatedPlacement, Settings, ShardSettings
 from router.json_types import Json
 
-# By default Serve runs user code on a second event loop, which costs each token two more hand-offs between threads.
-API_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "TOKENIZERS_PARALLELISM": "false"}
+API_ENVIRONMENT = {
+    # By default Serve runs user code on a second event loop, which costs each token two more hand-offs between threads.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # it would say that torch is missing
+}
 # A front end follows the router's custom resources by taking a sliver of each. The router leaves room for a hundred,
 # so a config that gives it all of a node's still fits.
 SLIVER = 0.0001  # the least that Ray counts
