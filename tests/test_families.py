@@ -5,7 +5,9 @@ from itertools import product
 import numpy as np
 import pytest
 
+from shards.checkpoint.config import read_cuts
 from shards.checkpoint.families import FAMILIES
+from shards.checkpoint.source import Source
 from tests import checkpoints, hops, oracle, routers
 from tests.cases import DESIGNS, FALLBACKS, KINDS, MODELS, assert_fallbacks, sample
 
@@ -20,7 +22,7 @@ def test_every_family_has_a_fixture():
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    sample(product(MODELS, BACKENDS), [*product(MODELS, ["auto"]), *product(DESIGNS, ["transformers"])]),
+    sample(product(MODELS, BACKENDS), [*product(MODELS, ["auto"]), *product([*KINDS, *DESIGNS], ["transformers"])]),
 )
 def test_a_hand_over_at_every_cut_equals_transformers(checkpoint, family, backend):
     """The long prompt passes every window and every indexer's budget."""
@@ -29,8 +31,7 @@ def test_a_hand_over_at_every_cut_equals_transformers(checkpoint, family, backen
     hops.assert_like_transformers(checkpoint(family), hops.at_every_cut(shard), [LONG, PROMPTS[1]], count=3, chunk=27)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample(MODELS, KINDS))
+@pytest.mark.parametrize(("family", "backend"), sample(product(MODELS, BACKENDS), [*product(KINDS, ["auto"])]))
 def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend):
     folder = checkpoint(family)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
@@ -41,8 +42,10 @@ def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend)
         hops.assert_like_transformers(folder, route, PROMPTS, chunk=(128, 7)[start % 2])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample(["granitemoe", "qwen3_moe", "mixtral", "llama", "qwen2"], ["granitemoe"]))
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    sample(product(["granitemoe", "qwen3_moe", "mixtral", "llama", "qwen2"], BACKENDS), [("granitemoe", "auto")]),
+)
 def test_every_hand_over_chunked_or_not_alone_or_batched(checkpoint, family, backend):
     folder = checkpoint(family)
     head, tail = (hops.load(folder, layers, backend=backend) for layers in ((0, 6), (1, 7)))
@@ -53,10 +56,10 @@ def test_every_hand_over_chunked_or_not_alone_or_batched(checkpoint, family, bac
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS, "gemma4_small"], ["qwen3_5_moe", "nemotron_h_latent"]))
 def test_a_range_may_be_one_layer_of_any_kind(checkpoint, family, backend):
     folder = checkpoint(family)
-    route = [(hops.load(folder, (index, index), backend=backend), (index, index)) for index in range(8)]
+    route = [(hops.load(folder, group, backend=backend), group) for group in read_cuts(Source(str(folder))).groups]
     hops.assert_like_transformers(folder, route, PROMPTS, chunk=16)
 
 

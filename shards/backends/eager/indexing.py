@@ -15,7 +15,7 @@ from shards.model import hf
 from shards.model.cache import LayerCache, PooledCache, SlotCache
 from shards.protocol.messages import BLOCK
 
-MAX_PAIRS = 1 << 20  # of a query and a position, in one call of an indexer, which holds a score for each in every head
+MAX_PAIRS = 1 << 19  # of a query and a position, in one call of an indexer, which holds a score for each in every head
 
 
 def by_piece(
