@@ -6,11 +6,17 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    NoBadWordsLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from shards.protocol.messages import NOT_FINITE, Sampling
 from shards.runtime.history import History
-from shards.runtime.sampling import SampleRequest, sample, score
+from shards.runtime.sampling import SampleRequest, sample, score, score_prompt
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]
@@ -141,3 +147,29 @@ def test_stop_tokens_wait_for_min_tokens():
     best, second = logits()[0].topk(2).indices.tolist()
     tokens = draw(logits(), Sampling(temperature=0, stop_ids=frozenset([best]), min_tokens=6), 2)
     assert [token.id for token in tokens] == [second, best]
+
+
+def test_bad_words_are_banned_as_transformers_bans_them():
+    words = ((7,), (11, 5), (9, 11, 6), (9, 8), (4, 11, 2), (9, 9, 9, 11, 1))
+    banned = NoBadWordsLogitsProcessor([list(word) for word in words])(torch.tensor([HISTORY]), logits())[0].isinf()
+    begun_in_the_prompt = (4, 4, 9, 9, 9, 11, 0)
+    (token,) = draw(logits(), Sampling(bad_words=(*words, begun_in_the_prompt), report_kept=True))
+    assert sorted(set(range(40)) - set(token.kept)) == banned.nonzero()[:, 0].tolist() == [1, 5, 6, 7]
+
+
+def test_only_allowed_ids_are_drawn():
+    mask = np.packbits(np.isin(np.arange(40), [3, 17, 39]), bitorder="little").tobytes()
+    assert draw(logits(), Sampling(allowed_ids=mask, report_kept=True))[0].kept.tolist() == [3, 17, 39]
+
+
+def test_named_tokens_get_their_logprobs_at_sampled_and_prompt_positions():
+    rows = torch.randn(3, 40, generator=torch.Generator().manual_seed(2))
+    logprobs = rows.log_softmax(-1)
+    named = [(5, 0, 5), (), (39,)]
+    requests = [SampleRequest(Sampling(logprobs=0, logprob_ids=ids), 7, 2, History(HISTORY, 2)) for ids in named]
+    for row, token in enumerate(sample(rows.clone().to(DEVICE), requests)):
+        assert token.named == pytest.approx(logprobs[row, list(named[row])].tolist(), abs=1e-5)
+    sampling = Sampling(logprobs=4, prompt_logprobs=1, logprob_ids=(8, 2))
+    for row, token in enumerate(score_prompt(rows.to(DEVICE), [1, 2, 3], sampling)):
+        assert token.named == pytest.approx(logprobs[row, [8, 2]].tolist(), abs=1e-5)
+        assert (len(token.top), token.rank) == (1, 1 + rows[row].argsort(descending=True).tolist().index(token.id))

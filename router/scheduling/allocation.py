@@ -170,7 +170,7 @@ class Allocation:
 
     def _sequence_init(self, hop: HopAllocation) -> SequenceInit:
         request = self.request
-        history = request.tokens[: self.start] if request.sampling.penalised else []
+        history = request.tokens[: self.start] if request.sampling.needs_history else []
         return SequenceInit(request.sampling, request.prompt_len, history, hop.state, hop.restore)
 
     def _logprob_targets(self, position: int, end: int) -> tuple[int, list[int]] | None:

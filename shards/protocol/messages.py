@@ -44,10 +44,14 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report per token; None reports no logprobs at all
     scale_logprobs: bool = False  # report sampled tokens after penalties and temperature, as SGLang does
     report_kept: bool = False  # report the ids that survive top_k, top_p and min_p, and logprobs among them
+    logprob_ids: tuple[int, ...] = ()  # tokens whose logprobs come with every other logprob, as `Token.named`
+    prompt_logprobs: int | None = None  # alternatives per prompt token, which then has a `rank`; None: as `logprobs`
+    allowed_ids: bytes = b""  # bit mask over the vocabulary, lowest bit first; empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not complete
 
     @property
-    def penalised(self) -> bool:
-        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+    def needs_history(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1 or self.bad_words)
 
 
 class Token(NamedTuple):
@@ -55,6 +59,8 @@ class Token(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
     kept: np.ndarray | None = None
+    named: tuple[float, ...] = ()  # the logprob of each of `Sampling.logprob_ids`
+    rank: int = 0  # 1 is the likeliest token; 0: not asked for
 
 
 NOT_FINITE = -1  # a token's id where its logits held NaN or infinity

@@ -57,6 +57,10 @@ class History:
         self._count_to(position)
         return self._generated.read()
 
+    def output_tail(self, position: int, count: int) -> tuple[int, ...]:
+        """The last `count` tokens before `position`, or fewer where the output has no more."""
+        return tuple(self._tokens[max(self._prompt_len, position - count) : position])
+
     def _count_to(self, position: int) -> None:
         position = min(position, len(self._tokens))
         for index in range(self._num_counted, position):

@@ -15,7 +15,7 @@ from shards.model.range_cache import Cache
 from shards.protocol.errors import StaleStep
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output, SequenceInit, Span, Step, Token
 from shards.runtime.history import History
-from shards.runtime.sampling import SampleRequest, sample, score
+from shards.runtime.sampling import SampleRequest, sample, score_prompt
 
 LOGIT_ROWS = 64  # prompt positions whose logits are computed at a time, to bound memory
 
@@ -132,7 +132,7 @@ class Runner:
         sequence = self.sequences[chunk.seq_slot]
         if chunk.blocks:
             sequence.blocks = np.concatenate([sequence.blocks, chunk.blocks])
-        if sequence.init.sampling.penalised:
+        if sequence.init.sampling.needs_history:
             sequence.history.write(chunk.position, chunk.tokens)
         sequence.length = chunk.position + len(chunk.tokens)
         sequence.num_committed = sequence.length - max(0, chunk.num_samples - 1)
@@ -159,13 +159,13 @@ class Runner:
         if chunk.targets is None:
             return []
         first, targets = chunk.targets
-        alternatives = self.sequences[chunk.seq_slot].init.sampling.logprobs or 0
+        sampling = self.sequences[chunk.seq_slot].init.sampling
         tokens = []
         for offset in range(0, len(targets), LOGIT_ROWS):
             ids = targets[offset : offset + LOGIT_ROWS]
             row = start + first + offset
             logits = self.backend.logits(hidden[row : row + len(ids)])
-            tokens += score(logits, ids, [alternatives] * len(ids))
+            tokens += score_prompt(logits, ids, sampling)
             self._progress()
         return tokens
 

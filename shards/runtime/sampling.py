@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from shards.runtime.history import History
 GREEDY_BELOW = 1e-5
 TOP_P_CANDIDATES = (64, 2048)  # top_p tries a top-k of each size before it sorts the whole vocabulary
 SAMPLED_ROWS = 32  # at a time, to bound memory
+BANNED = -1e30  # the logit of a token that must wait or is banned. Finite: a grammar may leave nothing else
 
 SparseRows = dict[int, tuple[ArrayLike, ArrayLike]]  # by row of the logits: token ids, and one value or one for each
 
@@ -34,8 +37,10 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def score(logits: Tensor, ids: list[int], alternatives: list[int]) -> list[Token]:
-    """The logprob of ids[i] under logits[i], with that row's number of best alternatives."""
+def score(
+    logits: Tensor, ids: list[int], alternatives: list[int], named: Sequence[tuple[int, ...]] = ()
+) -> list[Token]:
+    """The logprob of ids[i] under logits[i], with that row's number of best alternatives, and its `named` tokens."""
     logprobs = logits.log_softmax(-1).clamp_(min=-9999.0)  # JSON has no infinity
     chosen = logprobs.gather(1, _to_device(ids, logits)[:, None])[:, 0].tolist()
     top = logprobs.topk(min(max(alternatives), logits.shape[1]))
@@ -47,15 +52,30 @@ def score(logits: Tensor, ids: list[int], alternatives: list[int]) -> list[Token
             tokens.append(Token(NOT_FINITE))
         else:
             tokens.append(Token(ids[row], chosen[row], tuple(zip(top_ids[row][:count], top_logprobs[row][:count]))))
+    named_rows: SparseRows = {row: (row_ids, 0) for row, row_ids in enumerate(named) if row_ids}
+    if named_rows:
+        indices, _ = _flatten(logprobs, named_rows)
+        values = iter(logprobs.view(-1)[indices].tolist())
+        for row in named_rows:
+            tokens[row] = tokens[row]._replace(named=tuple(islice(values, len(named[row]))))
     return tokens
+
+
+def score_prompt(logits: Tensor, ids: list[int], sampling: Sampling) -> list[Token]:
+    """`score`, for positions of one request's prompt."""
+    named = [sampling.logprob_ids] * len(ids)
+    if sampling.prompt_logprobs is None:
+        return score(logits, ids, [sampling.logprobs or 0] * len(ids), named)
+    tokens = score(logits, ids, [sampling.prompt_logprobs] * len(ids), named)
+    ranks = 1 + (logits > logits.gather(1, _to_device(ids, logits)[:, None])).sum(1)
+    return [token._replace(rank=rank) for token, rank in zip(tokens, ranks.tolist())]
 
 
 def sample(logits: Tensor, requests: list[SampleRequest]) -> list[Token]:
     """logits: float32 [requests, vocabulary]; overwritten. A row that is not finite gives NOT_FINITE."""
     reported = [row for row, request in enumerate(requests) if request.sampling.logprobs is not None]
-    reported_logits = (
-        logits[_to_device(reported, logits)] if reported else logits[:0]
-    )  # a copy, from before any penalty
+    # A copy, from before any penalty.
+    reported_logits = logits[_to_device(reported, logits)] if reported else logits[:0]
     _process_logits(logits, requests)
     # All rows share one cumulative sum, so a row without probability mass would sample from its neighbour's.
     not_finite = [row for row, row_max in enumerate(logits.amax(1).tolist()) if not math.isfinite(row_max)]
@@ -101,7 +121,12 @@ def _with_logprobs(logits: Tensor, tokens: list[Token], samplings: list[Sampling
     for row, (token, sampling) in enumerate(zip(tokens, samplings)):
         if token.kept is not None and sampling.temperature >= GREEDY_BELOW:
             _keep_only(logits[row], _to_device(token.kept, logits))
-    scored = score(logits, [token.id for token in tokens], [sampling.logprobs or 0 for sampling in samplings])
+    scored = score(
+        logits,
+        ids=[token.id for token in tokens],
+        alternatives=[sampling.logprobs or 0 for sampling in samplings],
+        named=[sampling.logprob_ids for sampling in samplings],
+    )
     return [result._replace(kept=token.kept) for result, token in zip(scored, tokens)]
 
 
@@ -127,8 +152,8 @@ def _process_logits(logits: Tensor, requests: list[SampleRequest]) -> None:
     repetition_penalties: SparseRows = {}
     count_penalties: SparseRows = {}  # frequency and presence
     biases: SparseRows = {}
-    early_stops: SparseRows = {}  # stop tokens before min_tokens
-    grammar_masks: dict[int, np.ndarray] = {}
+    bans: SparseRows = {}  # stop tokens before min_tokens, and the ends of bad words
+    masks: dict[int, np.ndarray] = {}  # a grammar's, or else the allowed ids
     temperatures = []
     for row, (sampling, position, prompt_len, history, allowed) in enumerate(requests):
         if sampling.repetition_penalty != 1:
@@ -138,10 +163,15 @@ def _process_logits(logits: Tensor, requests: list[SampleRequest]) -> None:
             count_penalties[row] = ids, -sampling.frequency_penalty * counts - sampling.presence_penalty
         if sampling.logit_bias:
             biases[row] = list(sampling.logit_bias), list(sampling.logit_bias.values())
-        if sampling.stop_ids and position - prompt_len < sampling.min_tokens:
-            early_stops[row] = list(sampling.stop_ids), -1e30  # finite: a grammar may leave nothing else
+        banned = _bad_word_ends(sampling.bad_words, history, position) if sampling.bad_words else set()
+        if position - prompt_len < sampling.min_tokens:
+            banned |= sampling.stop_ids
+        if banned:
+            bans[row] = list(banned), BANNED
         if allowed is not None:
-            grammar_masks[row] = allowed.view(np.uint8)
+            masks[row] = allowed.view(np.uint8)
+        elif sampling.allowed_ids:
+            masks[row] = np.frombuffer(sampling.allowed_ids, np.uint8)
         temperatures.append(sampling.temperature if sampling.temperature >= GREEDY_BELOW else 1)
 
     flat = logits.view(-1)
@@ -153,15 +183,21 @@ def _process_logits(logits: Tensor, requests: list[SampleRequest]) -> None:
         flat.index_add_(0, *_flatten(logits, count_penalties))
     if biases:
         flat.index_add_(0, *_flatten(logits, biases))
-    if early_stops:
-        flat.index_copy_(0, *_flatten(logits, early_stops))
-    if grammar_masks:
+    if bans:
+        flat.index_copy_(0, *_flatten(logits, bans))
+    if masks:
         vocab_size = logits.shape[1]
-        bits = np.stack([np.unpackbits(mask, count=vocab_size, bitorder="little") for mask in grammar_masks.values()])
-        rows = _to_device(list(grammar_masks), logits)
+        bits = np.stack([np.unpackbits(mask, count=vocab_size, bitorder="little") for mask in masks.values()])
+        rows = _to_device(list(masks), logits)
         logits[rows] = logits[rows].masked_fill_(_to_device(bits == 0, logits, bool), -torch.inf)
     if set(temperatures) != {1}:
         logits /= _to_device(temperatures, logits, np.float32)[:, None]
+
+
+def _bad_word_ends(bad_words: tuple[tuple[int, ...], ...], history: History, position: int) -> set[int]:
+    """The tokens that would complete a bad word. As in vLLM, a word that begins in the prompt does not count."""
+    tails = {length: history.output_tail(position, length - 1) for length in set(map(len, bad_words))}
+    return {word[-1] for word in bad_words if word[:-1] == tails[len(word)]}
 
 
 def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> list[Token]:
