@@ -1,6 +1,7 @@
 """The table of routes."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from functools import cache
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -9,10 +10,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
+from router.api import openapi
 from router.api.access import Access, AccessCheck
 from router.api.chat import ChatResponder
 from router.api.completions import CompletionResponder
 from router.api.controls import Controls
+from router.api.endpoint import Endpoint, Handler
 from router.api.generation import Service
 from router.api.http import error_response, unexpected
 from router.api.info import Info
@@ -20,17 +23,25 @@ from router.api.openai import OpenAIResponder
 from router.api.page import page
 from router.api.preparer import make_responder
 from router.api.resumption import HEADER, Ticket
-from router.api.schemas import ChatCompletionRequest, CompletionRequest, GenerateRequest, GeneratingRequest
+from router.api.schemas import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerateRequest,
+    GeneratingRequest,
+    TokenizeRequest,
+)
 from router.api.sglang import GenerateResponder
 from router.errors import RequestError
-
-Handler = Callable[[HttpRequest], Awaitable[Response]]
 
 
 def make_app(service: Service, info: Info, controls: Controls, access: Access) -> Starlette:
     def generating(
-        responder_class: type[OpenAIResponder | GenerateResponder], schema: type[GeneratingRequest]
-    ) -> Handler:
+        path: str,
+        responder_class: type[OpenAIResponder | GenerateResponder],
+        schema: type[GeneratingRequest],
+        summary: str,
+    ) -> Endpoint:
         """Receives the body, parses and tokenises it off the event loop, then generates and responds."""
 
         async def handler(raw_request: HttpRequest) -> Response:
@@ -43,33 +54,41 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
                 )
             return await responder.respond(service)
 
-        return handler
+        return Endpoint("POST", path, handler, summary, schema)
 
-    # Methods, paths, handler, and who may call it.
-    table: list[tuple[str, str, Handler, AccessCheck]] = [
-        ("GET", "/", page, access.anyone),
-        ("GET", "/health", info.health, access.anyone),
-        ("GET", "/health_generate", info.health, access.user),
-        ("POST", "/v1/chat/completions", generating(ChatResponder, ChatCompletionRequest), access.user),
-        ("POST", "/v1/completions", generating(CompletionResponder, CompletionRequest), access.user),
-        ("POST", "/generate", generating(GenerateResponder, GenerateRequest), access.user),
-        ("POST", "/tokenize /v1/tokenize", info.tokenize, access.user),
-        ("POST", "/detokenize /v1/detokenize", info.detokenize, access.user),
-        ("GET", "/v1/models /v1/models/{name:path}", info.models, access.user),
-        ("GET", "/v1/route", info.route, access.user),
-        ("GET", "/v1/shards", info.shards, access.user),
-        ("GET", "/v1/status", info.status, access.user),
-        ("GET", "/metrics", info.metrics, access.user),
-        ("GET", "/tokenizer_info", info.tokenizer_info, access.user),
-        ("GET", "/model_info /get_model_info /get_weight_version", info.model_info, access.user),
-        ("GET", "/server_info /get_server_info", info.server_info, access.user),
-        ("GET", "/v1/loads /get_load", info.loads, access.user),
-        *((row[0], row[1], row[2], access.admin) for row in controls.routes()),
+    async def describe(raw_request: HttpRequest) -> Response:
+        return Response(await asyncio.to_thread(description), media_type="application/json")
+
+    public = [
+        Endpoint("GET", "/", page, "The status page", media_type="text/html"),
+        Endpoint("GET", "/health", info.health, "200 when a whole route is ready"),
     ]
+    for_users = [
+        Endpoint("GET", "/health_generate", info.health, "200 when a whole route is ready"),
+        generating("/v1/chat/completions", ChatResponder, ChatCompletionRequest, "OpenAI's chat completions"),
+        generating("/v1/completions", CompletionResponder, CompletionRequest, "OpenAI's completions"),
+        generating("/generate", GenerateResponder, GenerateRequest, "SGLang's tokens in, tokens out"),
+        Endpoint("POST", "/tokenize /v1/tokenize", info.tokenize, "Text or messages to token ids", TokenizeRequest),
+        Endpoint("POST", "/detokenize /v1/detokenize", info.detokenize, "Token ids to text", DetokenizeRequest),
+        Endpoint("GET", "/v1/models /v1/models/{name:path}", info.models, "The model's name and context length"),
+        Endpoint("GET", "/v1/route", info.route, "The route that a new request would take"),
+        Endpoint("GET", "/v1/shards", info.shards, "Each worker's range, state and memory"),
+        Endpoint("GET", "/v1/status", info.status, "Shards, routes, the queue and the limits in force"),
+        Endpoint("GET", "/metrics", info.metrics, "Metrics for Prometheus", media_type="text/plain"),
+        Endpoint("GET", "/tokenizer_info", info.tokenizer_info, "The special tokens and the chat template"),
+        Endpoint("GET", "/model_info /get_model_info /get_weight_version", info.model_info, "The weights in use"),
+        Endpoint("GET", "/server_info /get_server_info", info.server_info, "The service, as one SGLang engine"),
+        Endpoint("GET", "/v1/loads /get_load", info.loads, "The numbers of running and waiting requests"),
+        Endpoint("GET", "/openapi.json", describe, "This description"),
+    ]
+    for_admins = [Endpoint(*row) for row in controls.routes()]
+
+    description = cache(lambda: openapi.describe(public=public, for_users=for_users, for_admins=for_admins))
     routes = [
-        Route(path, _guarded(handler, check), methods=methods.split())
-        for methods, paths, handler, check in table
-        for path in paths.split()
+        Route(path, _guarded(endpoint.handler, check), methods=endpoint.methods.split())
+        for endpoints, check in ((public, access.anyone), (for_users, access.user), (for_admins, access.admin))
+        for endpoint in endpoints
+        for path in endpoint.paths.split()
     ]
 
     async def not_offered(raw_request: HttpRequest, error: Exception) -> Response:
