@@ -35,15 +35,17 @@ class Access(NamedTuple):
         if not admin_key:
             self.user(raw_request)
             raise RequestError("Controls are off: set LAPSTRAKE_ADMIN_KEY or `open_controls`.", status=403)
-        if not _has_bearer_key(raw_request, admin_key):
+        if not _has_key(raw_request, admin_key):
             raise RequestError("Send the admin key as `Authorization: Bearer KEY`.", status=401)
 
     def key_of(self, raw_request: HttpRequest) -> str:
         """Which of the server's keys the caller has sent; empty if none."""
         keys = self.keys()
-        return next((key for key in (keys.api, keys.admin) if key and _has_bearer_key(raw_request, key)), "")
+        return next((key for key in (keys.api, keys.admin) if key and _has_key(raw_request, key)), "")
 
 
-def _has_bearer_key(raw_request: HttpRequest, key: str) -> bool:
-    scheme, _, given = raw_request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())
+def _has_key(raw_request: HttpRequest, key: str) -> bool:
+    """OpenAI's clients send it as a bearer token, Anthropic's as `x-api-key`, and some put a dummy in the other."""
+    scheme, _, token = raw_request.headers.get("authorization", "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", raw_request.headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(each.encode("latin-1").strip(), key.encode()) for each in offered)
