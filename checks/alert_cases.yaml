@@ -53,6 +53,31 @@ tests:
           - exp_labels: {severity: warning, model_name: m}
             exp_annotations: {summary: 2 links between shards of m are broken. GET /v1/shards names them.}
 
+  - name: one of two shards starts without its kernels
+    interval: 1m
+    input_series:
+      - {series: 'lapstrake_shard_kernels_lost{shard="a"}', values: 0+0x4}
+      - {series: 'lapstrake_shard_kernels_lost{shard="b"}', values: 0 0 1+0x2}
+    alert_rule_test:
+      - {alertname: LapstrakeKernelsLost, eval_time: 2m}
+      - alertname: LapstrakeKernelsLost
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, shard: b}
+            exp_annotations: {summary: "The shard b fell back from its kernels, and is slow. Its log says why."}
+
+  - name: a keys file is wrong for a moment, and then for good
+    interval: 1m
+    input_series:
+      - {series: 'lapstrake_config_errors{model_name="m"}', values: 0 1 0 1+0x2}
+    alert_rule_test:
+      - {alertname: LapstrakeConfigRefused, eval_time: 3m}
+      - alertname: LapstrakeConfigRefused
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, model_name: m}
+            exp_annotations: {summary: A change of the keys file or of user_config was refused. GET /v1/status says why.}
+
   - name: of four queues only one grows, and only one refuses
     interval: 1m
     input_series:

@@ -31,6 +31,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} links between shards of {{ $labels.model_name }} are broken. GET /v1/shards names them."
+      - alert: LapstrakeKernelsLost
+        expr: lapstrake_shard_kernels_lost == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The shard {{ $labels.shard }} fell back from its kernels, and is slow. Its log says why."
+      - alert: LapstrakeConfigRefused
+        expr: lapstrake_config_errors > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A change of the keys file or of user_config was refused. GET /v1/status says why."
       # Its low point must rise: a burst that drains is no trend.
       - alert: LapstrakeQueueGrowing
         expr: >-

@@ -53,6 +53,7 @@ def health(title: str, text: str, queries: Queries) -> statetimeline.Panel:
 def heat_over_time(title: str, text: str, queries: Queries) -> heatmap.Panel:
     """A row for each series."""
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Oranges").steps(64)
+    colours.exponent(0.5).fill("dark-orange")  # the schema's defaults, which the SDK leaves empty
     panel = heatmap.Panel().calculate(False).color(colours).cell_gap(1).show_legend().max_data_points(120)
     panel.rows_frame(heatmap.RowsHeatmapOptions().layout(kinds.HeatmapCellLayout.UNKNOWN))
     panel.y_axis(heatmap.YAxisConfig().axis_placement(kinds.AxisPlacement.LEFT)).mode(kinds.TooltipDisplayMode.SINGLE)
@@ -62,7 +63,7 @@ def heat_over_time(title: str, text: str, queries: Queries) -> heatmap.Panel:
 def heat_grid(title: str, text: str, query: str, row: str, column: str, hottest: float) -> table.Panel:
     """A table of coloured cells, since the x axis of Grafana's heatmap is time."""
     cells = kinds.TableColoredBackgroundCellOptions(mode=kinds.TableCellBackgroundDisplayMode.BASIC)
-    panel = table.Panel().min(0).max(hottest).decimals(1).min_width(50).cell_height(kinds.TableCellHeight.SM)
+    panel = table.Panel().min(0).max(hottest).decimals(1).min_width(70).cell_height(kinds.TableCellHeight.SM)
     panel.color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.CONTINUOUS_BL_YL_RD))
     panel.override_by_field_type("number", [models.DynamicConfigValue("custom.cellOptions", cells)])
     panel.override_by_field_type("string", [models.DynamicConfigValue("unit", "string")])

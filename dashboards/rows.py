@@ -3,14 +3,20 @@
 from dashboards.panels import Panel, Queries, figure, health, heat_grid, heat_over_time, lines
 
 SHARD = "{{shard}}"
+KEY = "{{key}}"
 
 
 def selector(name: str, more: str = "") -> str:
     return f'lapstrake_{name}{{model_name="$model"{more}}}'
 
 
-def total(name: str) -> str:
-    return f"sum({selector(name)})"
+def of_one_cluster(values: str, by: str = "") -> str:
+    """Their sum in the cluster where it is largest. During a KubeRay upgrade Prometheus scrapes two."""
+    return f"max by ({by}) (sum by (instance, {by}) ({values}))" if by else f"max(sum by (instance) ({values}))"
+
+
+def total(name: str, by: str = "") -> str:
+    return of_one_cluster(selector(name), by)
 
 
 def maximum(name: str, by: str = "") -> str:
@@ -18,7 +24,7 @@ def maximum(name: str, by: str = "") -> str:
 
 
 def rate(name: str, by: str = "", more: str = "") -> str:
-    return f"sum by ({by}) (rate({selector(name, more)}[$__rate_interval]))"
+    return of_one_cluster(f"rate({selector(name, more)}[$__rate_interval])", by)
 
 
 def percentiles(name: str) -> Queries:
@@ -78,11 +84,24 @@ def shards() -> list[Panel]:
         lines("Step limit", "Tokens. It falls when memory runs out.", "short", {SHARD: each("max_step_tokens")}),
         lines("Broken links", "Between shards that both serve.", "short", {"links": maximum("links_broken")}),
         lines("Slowness", "Time for a layer, against the other shards'.", "none", {SHARD: each("slowness")}),
+        lines(
+            "Kernels lost", "1 where transformers' slower layers run instead.", "none", {SHARD: each("kernels_lost")}
+        ),
+    ]
+
+
+def keys() -> list[Panel]:
+    tokens = {f"{KEY} {kind}": rate(f"key_{kind}_tokens_total", "key") for kind in ("prompt", "generation")}
+    calls = {KEY + " {{status}}": rate("key_calls_total", "key, status")}
+    return [
+        lines("Tokens by key", "Tokens a second, counted as each call ends.", "short", tokens),
+        lines("Calls by key", "By status: 429 is a key's limit or a full queue.", "reqps", calls),
+        lines("Requests by key", "Running or waiting.", "short", {KEY: total("key_requests_running", "key")}),
     ]
 
 
 def recoveries_and_rollouts() -> list[Panel]:
-    moved = {"moved": f"sum(increase({selector('recoveries_total')}[$__rate_interval]))"}
+    moved = {"moved": of_one_cluster(f"increase({selector('recoveries_total')}[$__rate_interval])")}
     experts = {kind: rate(f"routed_experts_{kind}_bytes_total") for kind in ("sent", "saved")}
     return [
         lines("Recoveries", "Requests moved off a failed route.", "short", moved),
@@ -92,17 +111,17 @@ def recoveries_and_rollouts() -> list[Panel]:
 
 
 def experts() -> list[Panel]:
-    load = f"sum by (layer, expert) (increase({selector('expert_tokens_total')}[$__range]))"
-    relative = f"{load} / on (layer) group_left () (avg by (layer) ({load}) > 0)"
+    load = of_one_cluster(f"increase({selector('expert_tokens_total')}[$__range])", "layer, band, expert")
+    relative = f"max by (layer, band) ({load}) / on (layer) group_left () (avg by (layer) ({load}) > 0)"
     in_layer = {"{{expert}}": rate("expert_tokens_total", "expert", ', layer="$layer"')}
     imbalance = {"{{layer}}": maximum("expert_imbalance", "layer")}
     return [
         heat_grid(
             "Expert heatmap",
-            "Tokens in the time range, over the layer's mean. 1 is even.",
+            "The busiest expert of each band: its tokens in the time range, over the layer's mean. 1 is even.",
             relative,
             row="layer",
-            column="expert",
+            column="band",
             hottest=3,
         ),
         heat_over_time("Experts of layer $layer", "Tokens a second.", in_layer),
@@ -113,6 +132,7 @@ def experts() -> list[Panel]:
 ROWS = {
     "Overview": overview,
     "Requests": requests,
+    "Keys": keys,
     "Shards": shards,
     "Recoveries and rollouts": recoveries_and_rollouts,
     "Experts": experts,

@@ -6,7 +6,7 @@ import gc
 import logging
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
@@ -19,6 +19,9 @@ from router.link.directory import Keys
 from router.link.messages import Process
 from shards.runtime.hardware import M_MMAP_THRESHOLD
 
+if TYPE_CHECKING:
+    from router.api.traces import Tracer
+
 
 class FrontEnd:
     async def __init__(self, settings: Settings, router: Any) -> None:  # type: ignore[misc]
@@ -28,11 +31,16 @@ class FrontEnd:
             _import_transformers_without_torch()
         # Imported here, since the builder and Serve's controller load this module too.
         from lapstrake.model.info import read_model
+        from lapstrake.placement.pending import PendingDeployments
         from router.api.access import Access
         from router.api.app import make_app
         from router.api.controls import Controls
         from router.api.generation import Service
         from router.api.info import Info
+        from router.api.keys_file import KeysFile
+        from router.api.origin import allow_origins
+        from router.api.recorder import Recorder
+        from router.api.request_log import send_log_to
         from router.frontend.client import EngineClient
         from router.frontend.finder import RouterFinder
         from router.frontend.watchdog import watch
@@ -40,10 +48,14 @@ class FrontEnd:
         _return_large_buffers()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("lapstrake").setLevel(logging.INFO)
+        if settings.request_log_file:
+            send_log_to(settings.request_log_file)
+        keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
         model, tokenizer = read_model(settings)
+        service_name = serve.get_replica_context().app_name
         process = Process(os.getpid(), ray.get_runtime_context().get_node_id())
         finder = RouterFinder(
-            service=serve.get_replica_context().app_name,
+            service=service_name,
             model=model,
             model_digest=settings.model_digest,
             node_id=process.node_id,
@@ -53,8 +65,15 @@ class FrontEnd:
         self.engine = EngineClient(finder.connect, process, settings.limits)
         service = Service(model, tokenizer, self.engine)
         own_keys = Keys.of_environment()
-        access = Access(lambda: finder.keys.or_else(own_keys), settings.open_controls)
-        self.routes = make_app(service, Info(service), Controls(self.engine), access)
+        access = Access(lambda: finder.keys.or_else(own_keys), settings.open_controls, keys_file)
+        self.engine.key_names = access.names
+        if keys_file:
+            self.engine.spawn(keys_file.watch(on_change=self.engine.announce_keys))
+        self.tracer = _tracer(settings.otlp_traces_endpoint, model.name)
+        recorder = Recorder(self.engine, access, settings.log_requests, self.tracer)
+        info = Info(service, PendingDeployments(service_name).get)
+        routes = make_app(service, info, Controls(self.engine), access, recorder)
+        self.routes = allow_origins(routes, settings.allowed_origins)
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
         gc.enable()
         await finder.has_keys.wait()  # it must take no request before it knows which keys guard the service
@@ -74,6 +93,16 @@ class FrontEnd:
     def __del__(self) -> None:
         if engine := getattr(self, "engine", None):
             engine.close()
+        if tracer := getattr(self, "tracer", None):
+            tracer.flush()
+
+
+def _tracer(endpoint: str | None, model_name: str) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    from router.api.traces import Tracer  # OpenTelemetry's SDK takes memory that few services need
+
+    return Tracer(endpoint, model_name)
 
 
 def _import_transformers_without_torch() -> None:

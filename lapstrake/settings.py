@@ -27,6 +27,7 @@ from shards.protocol.options import ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
+ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 STORE_SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -85,6 +86,21 @@ def _check_store(location: str) -> str:
     if not has_address:
         raise ValueError("the URL needs a host, and a number if it has a port, as in redis://HOST:6379")
     return f"{STORE_SCHEMES[scheme.lower()]}://{rest}"
+
+
+def _check_origin(origin: str) -> str:
+    """Spells it as a browser does, since CORS compares the text."""
+    origin = origin.strip().lower().removesuffix("/")
+    if origin != "*" and not ORIGIN.fullmatch(origin):
+        raise ValueError(f"{origin!r} is no origin: write one as https://chat.example.com, without a path, or as *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _check_otlp_endpoint(endpoint: str) -> str:
+    parts = urlsplit(endpoint.strip())
+    if parts.scheme not in ("http", "https", "grpc", "grpcs") or not parts.hostname or parts.port == 0:
+        raise ValueError("write it as http://HOST:4318, or as grpc://HOST:4317")
+    return parts.geturl()
 
 
 Positive = Annotated[int, Field(ge=1)]
@@ -282,6 +298,11 @@ class Settings(ModelSettings):
     max_expert_series: Positive = 8192
     max_answer_mib: Positive = 384
     open_controls: bool = False
+    keys_file: Text | None = None
+    allowed_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
+    log_requests: bool = True
+    request_log_file: Text | None = None
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_check_otlp_endpoint)] | None = None
     weight_folders: list[Text] = []
     weights_archive: Text | None = "~/.cache/lapstrake/weights"
     router: ReplicatedPlacement = ReplicatedPlacement()

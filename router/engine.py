@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 
 from router.cluster.front_ends import FrontEnds
 from router.cluster.gauges import Gauges
+from router.cluster.key_usage import KeyUsage
 from router.cluster.membership import Membership
 from router.cluster.status import Status
 from router.cluster.step_loop import StepLoop
@@ -65,6 +66,8 @@ class Engine:
         self._admission = Admission(model.num_layers, options.enable_prefix_caching, options.move_hand_overs)
         self._scheduler = Scheduler(self._admission, self.metrics, clock=clock)
         self.table = RequestTable(self._scheduler)
+        self.incidents = self._scheduler.journal.incidents
+        self.key_usage = KeyUsage(model.name, self.table.quotas)
         self._front_ends = FrontEnds(self, self.table, self._tasks)
         self._steps = StepLoop(self._scheduler, transport, self._front_ends, self._tasks)
         self._membership = Membership(self._steps, directory, options.settings_digest, model.max_model_len)
@@ -72,6 +75,8 @@ class Engine:
         self.status = Status(self._membership)
         self._gauges = Gauges(self._membership, options.limits.max_expert_series)
         self.metrics.registry.register(self._gauges)
+        self.metrics.registry.register(self.key_usage)
+        self.metrics.config_errors.set_function(lambda: len(self._config_errors()))
         self._overrides = {"api": Overrides(), "router": Overrides()}  # by deployment; the later wins
         self._apply_limits()
 
@@ -114,6 +119,9 @@ class Engine:
         self._membership.workers_hang_timeout = changed.get("hang_timeout_s")
         self._front_ends.refresh_state()
 
+    def _config_errors(self) -> list[str]:
+        return [each.error for each in self._overrides.values() if each.error] + self._front_ends.keys_errors()
+
     # For the links
 
     def wake(self) -> None:
@@ -126,11 +134,13 @@ class Engine:
             pause=self._membership.pause,
             capacity=self._scheduler.capacity(),
             is_full=not self._scheduler.has_room(1),
+            incidents=self.incidents.recent,
         )
 
     def greet(self, hello: Hello) -> None:
         self._membership.learn_weights(hello.weights)
         self._membership.learn_pause(hello.pause)
+        self.incidents.merge(hello.incidents)
 
     def submit(self, session: Session, submit: Submit) -> None:
         now = self._scheduler.clock()
@@ -148,7 +158,7 @@ class Engine:
                 request.restarts += 1
                 request.interrupted_at = request.token_at
                 self.metrics.recoveries.inc()
-        self.table.add(session, requests, submit.resume_key, submit.is_new)
+        self.table.add(session, requests, submit.resume_key, submit.is_new, submit.quota)
 
     # What a front end may ask. Each is safe to ask again, as it is when a router dies before it has answered.
 
@@ -171,7 +181,7 @@ class Engine:
             "router": self._process._asdict(),
             "front_ends": self._front_ends.describe(),
             "limits": asdict(self._limits),
-            "config_errors": [each.error for each in self._overrides.values() if each.error],
+            "config_errors": self._config_errors(),
         }
 
     async def metrics_text(self) -> bytes:

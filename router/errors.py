@@ -4,11 +4,12 @@
 class RequestError(Exception):
     """The message names the cause, and never quotes a prompt or a key."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, *, retry_after: int = 1) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.status = status
+        self.retry_after = retry_after  # seconds, for a 429 or a 503
 
 
 def context_exceeded(detail: str, max_tokens: int, param: str) -> RequestError:

@@ -1,7 +1,7 @@
 """The limits and timeouts that can change while a service runs."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,17 @@ class Limits:
     recovery_timeout_s: float
     resume_timeout_s: float
     hang_timeout_s: float
+
+
+class Quota(NamedTuple):
+    """A key's name and its limits, as the keys file has them. None is no limit."""
+
+    key: str = "anonymous"
+    max_running_requests: int | None = None
+    tokens_per_minute: int | None = None
+
+
+NO_QUOTA = Quota()
 
 
 @dataclass(frozen=True)

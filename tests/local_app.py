@@ -12,6 +12,7 @@ from router.api.app import make_app
 from router.api.controls import Controls
 from router.api.generation import Service
 from router.api.info import Info
+from router.api.recorder import Recorder
 from router.limits import Overrides
 from router.link.directory import Keys
 from router.model_info import ModelInfo
@@ -59,13 +60,14 @@ class BlankShard:
 
 
 class LocalApp:
-    def __init__(self, folder, defaults, shard=None, keys=("", "")):
+    def __init__(self, folder, defaults, shard=None, keys=("", ""), keys_file=None):
         write_tokenizer(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.model = ModelInfo(
             "m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults
         )
-        self.access = Access(lambda: Keys(*keys), open_controls=True)
+        self.access = Access(lambda: Keys(*keys), open_controls=True, keys_file=keys_file)
+        self.recorders = []  # one for each front end
         self.added = []  # the latest call's requests
         self.services = []  # one for each front end
         self.runner = asyncio.Runner()
@@ -87,10 +89,13 @@ class LocalApp:
 
         engine = self.cluster.front_end()
         engine.add = add
+        engine.key_names = self.access.names
         service = Service(self.model, self.tokenizer, engine)
         self.services.append(service)
+        recorder = Recorder(engine, self.access)
+        self.recorders.append(recorder)
         await until(lambda: engine.state.capacity)
-        return make_app(service, Info(service), Controls(engine), self.access)
+        return make_app(service, Info(service), Controls(engine), self.access, recorder)
 
     def limit(self, **values):
         """As `user_config` does. Each call replaces the last."""

@@ -1,5 +1,6 @@
 """What /metrics says, from a real scheduler and no Ray."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -148,3 +149,23 @@ def test_series_stay_bounded_for_61_layers_of_384_experts(limit, last):
     assert len(series) <= max(limit, 61) and len(watched.samples()) < len(series) + 1000
     assert sum(series.values()) == rows.size
     assert series[f"060 {last}"] == (rows[:, 60] >= int(last[:3])).sum()
+
+
+@pytest.mark.parametrize(("num_experts", "limit"), [(8, LIMIT), (60, LIMIT), (256, LIMIT), (384, 50)])
+def test_the_dashboards_table_has_at_most_16_bands_of_whole_series(num_experts, limit):
+    def numbers(label):
+        return range(int(label[:3]), int(label[-3:]) + 1)
+
+    series = Watched({"a": (0, 0)}, 1, num_experts, limit=limit).read("expert_tokens_total", "expert", "band")
+    pairs = [key.split() for key in series]
+    bands = sorted({band for _, band in pairs})
+    assert 8 <= len(bands) <= 16 and [at for band in bands for at in numbers(band)] == list(range(num_experts))
+    assert all(set(numbers(expert)) <= set(numbers(band)) for expert, band in pairs)
+
+
+def test_a_shard_that_fell_back_shows():
+    watched = Watched({"a": (0, 7), "b": (0, 7)})
+    watched.shards["a"].info = replace(watched.shards["a"].info, lost_kernels=True)
+    watched.shards["b"].info = replace(watched.shards["b"].info, fallbacks=("Layers 0 run", "The logits"))
+    assert watched.read("shard_kernels_lost", "shard") == {"a": 1, "b": 0}
+    assert watched.read("shard_fallbacks", "shard") == {"a": 0, "b": 2}

@@ -42,6 +42,15 @@ def test_wrong_experts_fall_back_loudly(checkpoint, monkeypatch, caplog, family,
     assert "of the reference's experts" in caplog.text
 
 
+def test_a_shard_says_that_it_has_lost_its_kernels_unless_it_asked_for_none(checkpoint, monkeypatch):
+    def lost(**options):
+        return hops.load(checkpoint("granitemoe"), (2, 3), **options).info.lost_kernels
+
+    assert not lost() and not lost(backend="transformers")
+    choose_with(monkeypatch, lambda ids: [0, 1])
+    assert lost()
+
+
 def test_ties_may_go_either_way(tmp_path):
     config, tensors = shortened("mixtral")
     tensors = {key: torch.zeros_like(tensor) if is_router(key) else tensor for key, tensor in tensors.items()}

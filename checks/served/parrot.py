@@ -49,7 +49,7 @@ def parrot(site, folder):
     server = site.start(
         "parrot",
         write_parrot(folder),
-        ["0-39", "30-60"],
+        ["0-39", "30-60", {"layers": "0-60", "name": "unplaced", "resources": {"<i>crane</i>": 2}}],
         ParrotWorker,
         prefix="/under/here",
         key=KEY,
@@ -58,7 +58,10 @@ def parrot(site, folder):
         move_hand_overs=False,
         speculation=False,
         max_expert_series=LAYERS,
+        allowed_origins=[f"http://localhost:{site.port}"],
+        wait=False,  # for a shard that no node can hold
     )
+    server.wait_for(2)
     yield server, without
     site.stop("parrot")
     site.cluster.remove_node(node)

@@ -1,5 +1,6 @@
 """The parrot's worker. It has a module of its own, so that its process loads no torch."""
 
+import logging
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +20,13 @@ class ParrotWorker(Worker):
     """It does not load while the model's folder holds a file named "gate"."""
 
     def open(self, options):
+        logging.getLogger("lapstrake").info("%s: waiting for <b>the gate</b>", options.name)
         while (Path(options.model) / "gate").exists():
             time.sleep(0.05)
         info = ToyShard(options.layers, blocks=1024, step_tokens=options.max_step_tokens, name=options.name).info
         runner = SimpleNamespace(step=say_token_zero, sequences={}, progress_at=None)
-        return SimpleNamespace(info=replace(info, model_identity={"precision": "float32"}), runner=runner)
+        info = replace(info, model_identity={"precision": "float32"}, lost_kernels=options.layers.first == 0)
+        return SimpleNamespace(info=info, runner=runner)
 
 
 def say_token_zero(step, previous):

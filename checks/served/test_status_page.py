@@ -165,4 +165,39 @@ def test_a_killed_shard_shows_until_it_is_back(page, service):
         expect(page.locator("#shards .row").nth(1)).to_contain_text("loading")
         expect(page.locator("#routes")).to_have_text("No route")
         assert spans(page, "coverage") == [(0, 39), (40, 60)]
+        expect(page.locator("#shards .row").nth(1)).to_contain_text("Its log says: waiting for <b>the gate</b>")
+        expect(page.locator(".incident").first).to_contain_text("failureThe shard layers-30-60 was lost.")
     expect(page.locator("#health")).to_have_text("Serving")
+    expect(page.locator(".incident").first).to_contain_text("recoveryThe shard layers-30-60 is back.")
+
+
+def test_a_shard_that_fell_back_says_so(page):
+    notes = [row.locator("small.warn").all_text_contents() for row in page.locator("#shards .row").all()]
+    assert [len(each) for each in notes] == [1, 0] and "slower layers" in notes[0][0]
+
+
+def test_a_replica_without_a_node_says_what_it_waits_for(page):
+    expect(page.locator("#pending")).to_contain_text("unplaced pendingA replica waits for a node with 2 <i>crane</i>.")
+
+
+def test_an_answer_shows_its_request_id(page):
+    with page.expect_response("**/chat/completions") as answered:
+        say(page, "hello")
+    expect(page.locator("#request-id")).to_have_text(f"Request {answered.value.headers['x-request-id']}")
+
+
+def test_only_a_page_of_a_listed_origin_can_call_the_api(browser, service):
+    script = """async ([url, key]) => {
+        const headers = {Authorization: `Bearer ${key}`, "Content-Type": "application/json", "X-Request-Id": "mine"};
+        const response = await fetch(url, {method: "POST", headers, body: '{"prompt": "a", "stream": true}'});
+        return [response.headers.get("X-Request-Id"), await response.text()];
+    }"""
+    url = service[0].url
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(url.replace("127.0.0.1", "localhost") + "/health")  # the same server under another origin
+        request_id, text = page.evaluate(script, [f"{url}/v1/completions", KEY])
+        assert request_id == "mine" and text.endswith("data: [DONE]\n\n")
+        page.goto(f"{url}/health")
+        with pytest.raises(Error, match="Failed to fetch"):
+            page.evaluate(script, [url.replace("127.0.0.1", "localhost") + "/v1/completions", KEY])

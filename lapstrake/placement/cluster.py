@@ -111,6 +111,26 @@ def read_actor_overrides(deployment: str, args: Json | None) -> Json:
     return next((each.get("ray_actor_options") or {} for each in overrides if each["name"] == deployment), {})
 
 
+def read_unstarted(service: str) -> list[tuple[Demand, str]]:
+    """The deployments of a service, and of the shards that join it, that lack a replica.
+
+    With each, the replicas that have no node yet, and what Serve says of it.
+    """
+    found = []
+    for name, app in _applications().items():
+        config = _config(app)
+        is_spare = config.get("import_path", "").endswith("build_shard")
+        if service != ((config.get("args") or {}).get("service", "lapstrake") if is_spare else name):
+            continue
+        for deployment in app["deployments"].values():
+            if deployment["status"] != "HEALTHY":
+                unplaced = [
+                    each for each in deployment["replicas"] if each["state"] == "STARTING" and not each["node_id"]
+                ]
+                found.append((replace(_demand(deployment), copies=len(unplaced)), deployment["message"]))
+    return found
+
+
 def _applications() -> dict[str, Json]:
     client = _get_global_client(raise_if_no_controller_running=False)
     return client.get_serve_details()["applications"] if client else {}

@@ -1,6 +1,7 @@
 """The table of routes."""
 
 import asyncio
+from dataclasses import replace
 from functools import cache
 
 from starlette.applications import Starlette
@@ -22,6 +23,7 @@ from router.api.info import Info
 from router.api.openai import OpenAIResponder
 from router.api.page import page
 from router.api.preparer import make_responder
+from router.api.recorder import Recorder, record_of
 from router.api.resumption import HEADER, Ticket
 from router.api.schemas import (
     ChatCompletionRequest,
@@ -35,7 +37,7 @@ from router.api.sglang import GenerateResponder
 from router.errors import RequestError
 
 
-def make_app(service: Service, info: Info, controls: Controls, access: Access) -> Starlette:
+def make_app(service: Service, info: Info, controls: Controls, access: Access, recorder: Recorder) -> Starlette:
     def generating(
         path: str,
         responder_class: type[OpenAIResponder | GenerateResponder],
@@ -52,9 +54,10 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
                 responder: OpenAIResponder | GenerateResponder = await service.preparer.run(
                     upload, make_responder, responder_class, schema, ticket
                 )
+            responder.ticket = replace(responder.ticket, record=record_of(raw_request))
             return await responder.respond(service)
 
-        return Endpoint("POST", path, handler, summary, schema)
+        return Endpoint("POST", path, handler, summary, schema, generates=True)
 
     async def describe(raw_request: HttpRequest) -> Response:
         return Response(await asyncio.to_thread(description), media_type="application/json")
@@ -84,8 +87,13 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access) -
     for_admins = [Endpoint(*row) for row in controls.routes()]
 
     description = cache(lambda: openapi.describe(public=public, for_users=for_users, for_admins=for_admins))
+
+    def handler_of(endpoint: Endpoint, check: AccessCheck) -> Handler:
+        guarded = _guarded(endpoint.handler, check)
+        return recorder.recorded(guarded) if endpoint.generates else guarded
+
     routes = [
-        Route(path, _guarded(endpoint.handler, check), methods=endpoint.methods.split())
+        Route(path, handler_of(endpoint, check), methods=endpoint.methods.split())
         for endpoints, check in ((public, access.anyone), (for_users, access.user), (for_admins, access.admin))
         for endpoint in endpoints
         for path in endpoint.paths.split()
@@ -113,11 +121,12 @@ def _guarded(handler: Handler, check: AccessCheck) -> Handler:
         try:
             check(raw_request)
             return await handler(raw_request)
-        except RequestError as error:
-            return error_response(error)
         except ClientDisconnect:
             return Response(status_code=499)
         except Exception as error:
-            return error_response(unexpected(error))
+            refusal = error if isinstance(error, RequestError) else unexpected(error)
+            if record := record_of(raw_request):
+                record.error = refusal
+            return error_response(refusal)
 
     return guarded

@@ -43,7 +43,10 @@ class Call:
         """Returns at the first token, so that an earlier failure still gets a status code of its own."""
         for index, choice in enumerate(self.choices):
             choice.notify = partial(self._note, index)
-        self._submission = self._engine.add(self.choices, self.ticket.resume_key, is_new)
+        self._submission = self._engine.add(self.choices, self.ticket.resume_key, is_new, self.ticket.caller.quota)
+        if record := self.ticket.record:
+            first_of_each_prompt = {id(choice.params): choice for choice in reversed(self.choices)}
+            record.opened(self.choices, list(first_of_each_prompt.values()), is_resumed=bool(self.ticket.cursor))
         try:
             if self.ticket.cursor:
                 await self._catch_up(self.ticket.cursor)
@@ -123,5 +126,7 @@ class Call:
         for choice in self.choices:
             choice.notify = lambda: None  # breaks the cycle, so the memory goes at once
         if self._submission:
+            if record := self.ticket.record:
+                record.closed(self._size.error)
             self._engine.drop(self._submission, may_resume=not self._has_failed)
             self._submission = None

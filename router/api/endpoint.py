@@ -18,3 +18,4 @@ class Endpoint(NamedTuple):
     body: type[BaseModel] | None = None
     query: type[BaseModel] | None = None
     media_type: str = "application/json"  # of the response
+    generates: bool = False  # each call then gets a log line and a trace

@@ -51,6 +51,8 @@ class Service:
         size = ResponseSize(per_prompt, self.model, self.engine.state.limits.max_answer_mib << 20)
         constraints = await self.preparer.constraints(per_prompt)
         claimed = await self.engine.claim(ticket.resume_key) if ticket.cursor else None
+        for params in per_prompt:
+            params.salt = ticket.caller.salt(params.salt)
         making = self._choices(per_prompt, constraints, claimed)
         num_tokens = sum(params.fields.n * (len(params.tokens) + CHOICE_TOKENS) for params in per_prompt)
         if num_tokens <= SMALL_CALL_TOKENS and not claimed:

@@ -92,7 +92,7 @@ def error_body(error: RequestError) -> Json:
 def error_response(error: RequestError) -> Response:
     response = json_response(error_body(error), error.status)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(error.retry_after)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

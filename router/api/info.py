@@ -1,7 +1,7 @@
 """The routes that describe the service and change nothing."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -17,7 +17,9 @@ from shards.protocol.messages import BLOCK
 
 
 class Info:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, pending: Callable[[], Awaitable[list[Json]]] | None = None) -> None:
+        """`pending` gives the deployments that have yet to start a replica, which the router cannot know of."""
+        self.pending = pending
         self.service = service
         self.model = service.model
         self.engine = service.engine
@@ -57,7 +59,8 @@ class Info:
 
     async def status(self, raw_request: HttpRequest) -> Response:
         model = {"model": self.model.name, "num_layers": self.model.num_layers}
-        return json_response(model | await self.engine.overview())
+        pending = await self.pending() if self.pending else []
+        return json_response(model | await self.engine.overview() | {"pending": pending})
 
     async def metrics(self, raw_request: HttpRequest) -> Response:
         return Response(await self.engine.metrics_text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,6 +1,24 @@
-"""Tells a request that a foreign web page made a browser send (cross-site request forgery)."""
+"""Web pages of other origins: which may read our answers (CORS), and how to tell a request that one has forged."""
+
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+
+def allow_origins(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """A page sends its key in a header, so no cookies are allowed. Controls refuse these origins all the same."""
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),  # the SDKs send many of their own
+        allow_private_network=True,
+        expose_headers=("X-Request-Id", "Retry-After"),
+    )
 
 
 def from_another_origin(headers: Headers) -> bool:

@@ -23,6 +23,7 @@ class ResponseSize:
     def __init__(self, per_prompt: Sequence[GenerationParams], model: ModelInfo, limit: int) -> None:
         self._limit = limit
         self.bytes = 0
+        self.error: RequestError | None = None  # once it has been raised
         self._per_token: list[int] = []  # by choice
         certain_bytes = 0
         for params in per_prompt:
@@ -50,10 +51,11 @@ class ResponseSize:
 
     def _check(self, size: int) -> None:
         if size > self._limit:
-            raise RequestError(
+            self.error = RequestError(
                 f"The answer would take more than {self._limit >> 20} MiB, the server's `max_answer_mib`. "
                 "Ask for fewer choices, logprobs, kept ids or routed experts in one call."
             )
+            raise self.error
 
 
 def _prompt_bytes(params: GenerationParams) -> int:

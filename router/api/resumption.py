@@ -18,6 +18,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from router.api.callers import ANONYMOUS, Caller
+from router.api.records import CallRecord
 from router.errors import RequestError
 from router.json_types import Json
 from router.scheduling.request import Request
@@ -54,6 +56,7 @@ class Ticket:
     signature: str  # of the token, by the caller's key
     body_digest: str = ""  # empty unless it is resumable
     cursor: Cursor | None = None  # None unless it is resumed
+    record: CallRecord | None = None  # added once the body is read, since it cannot travel to a helper process
 
     @classmethod
     def of(cls, last_event_id: str | None, key: str) -> "Ticket":
@@ -80,6 +83,10 @@ class Ticket:
         if self.cursor and digest != self.body_digest:
             raise RequestError(f"{HEADER} belongs to another request: send the same body again.", HEADER)
         return replace(self, body_digest=digest)
+
+    @property
+    def caller(self) -> Caller:
+        return (self.record and self.record.caller) or ANONYMOUS
 
     @property
     def resume_key(self) -> str:

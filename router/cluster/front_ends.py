@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from router.cluster.key_usage import KeyUsage
 from router.cluster.relay import Listener, Relay
 from router.errors import RequestError
+from router.history import Incidents
 from router.json_types import Json
 from router.limits import Overrides
 from router.link.links import Link
@@ -21,9 +23,11 @@ from router.link.messages import (
     Command,
     End,
     Hello,
+    KeyNames,
     Mask,
     Park,
     Process,
+    Report,
     State,
     Submit,
     ToFrontEnd,
@@ -40,6 +44,8 @@ class Core(Protocol):
     """What links need of the engine."""
 
     metrics: Metrics
+    key_usage: KeyUsage
+    incidents: Incidents
 
     def state(self) -> State: ...
 
@@ -60,6 +66,7 @@ class Peer:
     answers: list[Answer] = field(default_factory=list)
     listener: Listener = field(default_factory=Listener)
     state: State | None = None  # as last sent
+    keys_error: str | None = None
     silent_seconds: float = 0.0  # counted in ticks, so that a pause of this process is not held against it
     quiet_seconds: float = 0.0  # since it was last sent anything
 
@@ -90,6 +97,9 @@ class FrontEnds:
         ]
         return sorted(entries, key=lambda entry: (entry["node_id"], entry["pid"]))
 
+    def keys_errors(self) -> list[str]:
+        return sorted({peer.keys_error for peer in self._peers if peer.keys_error})
+
     # Receiving
 
     async def _serve(self, peer: Peer) -> None:
@@ -101,6 +111,8 @@ class FrontEnds:
         self._relay.leave(peer.listener)
         self._settle_masks(peer)
         peer.link.close()
+        if peer.session.calls:
+            self._core.incidents.note("failure", f"A front end was lost. Its open requests: {len(peer.session.calls)}.")
         self._table.close(peer.session)
         self._core.wake()
 
@@ -131,6 +143,13 @@ class FrontEnds:
                 self._relay.on_answer(peer.listener, command)
             case Overrides():
                 self._core.configure("api", command)
+            case Report():
+                self._core.key_usage.add(command)
+                for failure in command.failures:
+                    self._core.incidents.add(failure)
+            case KeyNames():
+                peer.keys_error = command.error
+                self._core.key_usage.expect(command.names)
             case Hello():
                 peer.process = command.process
                 self._core.greet(command)
@@ -161,15 +180,23 @@ class FrontEnds:
             session = peer.session
             is_outdated = peer.state is not state and peer.state != state
             questions = peer.listener.questions
-            has_news = session.updates or peer.answers or questions or is_outdated
+            has_news = session.updates or session.milestones or peer.answers or questions or is_outdated
             if not (peer.process and (has_news or peer.quiet_seconds >= HEARTBEAT_SECONDS)):
                 continue
             new_state = state if is_outdated else None
-            message = ToFrontEnd(session.updates, peer.answers, new_state, session.wants_masks, tuple(questions))
+            message = ToFrontEnd(
+                session.updates,
+                peer.answers,
+                new_state,
+                session.wants_masks,
+                tuple(questions),
+                tuple(session.milestones),
+            )
             peer.link.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
             if session.wants_masks:
                 self._owing_masks.add(peer)
             session.updates = []
+            session.milestones.clear()
             session.wants_masks = False
             peer.answers = []
             questions.clear()
@@ -202,6 +229,7 @@ class FrontEnds:
     def tick(self, seconds: float, hang_timeout: float) -> None:
         self._state = None
         self._table.parking.expire()
+        self._table.quotas.tick()
         self._relay.tick(seconds)
         for peer in self._peers:
             peer.quiet_seconds += seconds

@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 from router.cluster.membership import Membership
 from shards.protocol.messages import cdiv
 
+MAX_BANDS = 16  # the columns of the dashboard's table
+
 
 class Gauges(Collector):
     def __init__(self, membership: Membership, max_expert_series: int) -> None:
@@ -64,6 +66,14 @@ class Gauges(Collector):
                 "The largest step that it is sent",
                 {each.name: each.step_limit.tokens for each in shards},
             ),
+            "kernels_lost": (
+                "1 where it fell back from its kernels to the transformers backend",
+                {each.name: each.info.lost_kernels for each in shards},
+            ),
+            "fallbacks": (
+                "Kinds of block for which it has no kernel",
+                {each.name: len(each.info.fallbacks) for each in shards},
+            ),
             "link_seconds": ("Half a ping", {each.name: each.link_seconds for each in shards}),
         }
         running_by_route = sorted(self.admission.running_by_route.items(), key=lambda on_route: len(on_route[1]))
@@ -76,20 +86,27 @@ class Gauges(Collector):
         yield from self.metrics.of_shards(ranges.keys() | {shard.name for shard in shards})
 
     def _experts(self) -> Iterator[Metric]:
-        """Past the limit on series, neighbouring experts share one. Numbers are padded, so labels sort."""
+        """Past the limit on series, neighbouring experts share one. A band is a run of whole series."""
         layers = self.membership.expert_layers()
         tokens = self.metrics.expert_tokens
         family = CounterMetricFamily(
-            "lapstrake_expert_tokens", "Tokens routed to an expert", labels=["model_name", "layer", "expert"]
+            "lapstrake_expert_tokens", "Tokens routed to an expert", labels=["model_name", "layer", "expert", "band"]
         )
         if layers:
             count = tokens.shape[1]
             width = cdiv(count, max(1, self.max_expert_series // len(layers)))
             firsts = range(0, count, width)
-            names = [f"{at:03d}" if width == 1 else f"{at:03d}-{min(at + width, count) - 1:03d}" for at in firsts]
+            band_width = width * cdiv(len(firsts), MAX_BANDS)
+            names = [(_run_name(at, width, count), _run_name(at, band_width, count)) for at in firsts]
             for layer, sums in zip(layers, np.add.reduceat(tokens[layers], list(firsts), 1).tolist()):
-                for name, total in zip(names, sums):
-                    family.add_metric([self.metrics.model_name, f"{layer:03d}", name], total)
+                for (name, band), total in zip(names, sums):
+                    family.add_metric([self.metrics.model_name, f"{layer:03d}", name, band], total)
         yield family
         imbalance = {(f"{layer:03d}",): value for layer, value in self.metrics.imbalance(layers).items()}
         yield self._gauge("expert_imbalance", "The busiest expert's recent tokens over the mean", imbalance, "layer")
+
+
+def _run_name(expert: int, width: int, num_experts: int) -> str:
+    """Of the run of `width` experts that holds this one. Numbers are padded, so labels sort."""
+    first = expert // width * width
+    return f"{first:03d}" if width == 1 else f"{first:03d}-{min(first + width, num_experts) - 1:03d}"

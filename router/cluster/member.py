@@ -45,7 +45,9 @@ class Member:
             return "It does not answer, or makes no progress."
         if self.refusal:
             return self.refusal
-        if self.is_loading:
+        if self.heartbeat and self.is_loading:
+            if activity := self.heartbeat.activity.removeprefix(f"{self.heartbeat.name}: "):
+                return f"It is loading. Its log says: {activity}"
             return "It is loading its weights and compiling its kernels."
         return self.waits_for or "It is about to join."
 

@@ -103,6 +103,8 @@ class Membership:
         latest = max((each.heartbeat.epoch for each in members if each.heartbeat), default="")
         latest = max([latest, *self.dead_epochs])
         self.steps.epoch = epoch_after(latest)
+        if latest:
+            self.scheduler.journal.recovery("A new router has taken over.")
         self.steps.tasks.spawn(self._settle(had_router=bool(latest)))
         return True
 
@@ -210,6 +212,7 @@ class Membership:
         if refusal:
             if refusal != member.refusal:
                 log.error("Refused the shard %s. %s", info.name, refusal)
+                self.scheduler.journal.failure(f"The shard {info.name} was refused. {refusal}")
             member.refuse(refusal, self.weights.serial, self.scheduler.clock())
         else:
             self._join(member, info, linked)
@@ -218,6 +221,8 @@ class Membership:
         member.refusal = None
         self.digests |= info.digests
         info = replace(info, name=self._free_name(info.name))
+        if info.name in self.ranges:
+            self.scheduler.journal.recovery(f"The shard {info.name} is back.")
         self.ranges[info.name] = info.layers
         self.has_experts |= {layer: layer not in info.dense for layer in info.layers.layers}
         member.shard = ShardState(info, member.worker)

@@ -5,7 +5,16 @@ from router.cluster.membership import Membership
 from router.json_types import Json
 from router.scheduling.routes import Route
 
-SHARD_FIELDS = ("device", "dtype", "quantization", "backend", "fallbacks", "weight_bytes", "cache_bytes")
+SHARD_FIELDS = (
+    "device",
+    "dtype",
+    "quantization",
+    "backend",
+    "fallbacks",
+    "lost_kernels",
+    "weight_bytes",
+    "cache_bytes",
+)
 
 
 class Status:
@@ -43,6 +52,7 @@ class Status:
             "shards": self.shards(),
             "next_route": self.next_route(),
             "routes": [{"nodes": _hops(route), "running": len(running)} for route, running in routes.items()],
+            "incidents": [incident._asdict() for incident in self._scheduler.journal.incidents.recent],
             "experts": {"layers": layers, "tokens": self._scheduler.metrics.expert_tokens[layers].tolist()},
         }
 

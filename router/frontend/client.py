@@ -6,15 +6,16 @@ import math
 import pickle
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from router.errors import RequestError, queue_full
 from router.frontend.outputs import OutputProcessor, RequestStream, Submission
+from router.frontend.reports import PendingReport
 from router.json_types import Json
-from router.limits import Limits, Overrides
+from router.limits import NO_QUOTA, Limits, Overrides, Quota
 from router.link.links import Link
 from router.link.messages import (
     ASK_FRONT_ENDS,
@@ -24,6 +25,7 @@ from router.link.messages import (
     Ask,
     Command,
     Hello,
+    KeyNames,
     PackedRequest,
     Process,
     Question,
@@ -57,6 +59,8 @@ class EngineClient:
         self.clock = clock
         self.state = State(limits)
         self.outputs = OutputProcessor(clock)
+        self.pending_report = PendingReport()  # it leaves with the next message, or at the next tick
+        self.key_names: Callable[[], KeyNames] = KeyNames
         # Answers another front end's `ask_front_ends`, or returns None.
         self.on_question: Callable[[Any], Awaitable[object]] | None = None
         self._connect = connect
@@ -91,11 +95,20 @@ class EngineClient:
         self._overrides = overrides
         self._send(overrides)
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs it for as long as the front end lives."""
+        self._tasks.spawn(work)
+
+    def announce_keys(self) -> None:
+        self._send(self.key_names())
+
     # Requests
 
-    def add(self, streams: Sequence[RequestStream], resume_key: str = "", is_new: bool = True) -> Submission:
+    def add(
+        self, streams: Sequence[RequestStream], resume_key: str = "", is_new: bool = True, quota: Quota = NO_QUOTA
+    ) -> Submission:
         """The requests of one call. Each reports its tokens, or that the queue is full, through its `notify`."""
-        submission = self.outputs.add(streams, resume_key, is_new)
+        submission = self.outputs.add(streams, resume_key, is_new, quota)
         self._flush()
         return submission
 
@@ -206,7 +219,8 @@ class EngineClient:
             linked_at = self.clock()
             self._silent_seconds = 0.0
             self._is_linked.set()
-            self._commands = [Hello(self._process, self.state.weights, self.state.pause)]
+            self._commands = [Hello(self._process, self.state.weights, self.state.pause, self.state.incidents)]
+            self._commands.append(self.key_names())
             if self._overrides:
                 self._commands.append(self._overrides)
             self._flush()
@@ -221,6 +235,7 @@ class EngineClient:
         for data in messages:
             message: ToFrontEnd = pickle.loads(data)
             self.state = message.state or self.state
+            self.outputs.on_milestones(message.milestones)
             self.outputs.on_updates(message.updates)
             for answer in message.answers:
                 self._resolve(answer.id, answer)
@@ -268,6 +283,9 @@ class EngineClient:
         commands = self._commands + self.outputs.take_commands()
         if not (commands or has_masks or even_if_empty):
             return
+        if self.pending_report.calls:
+            commands.append(self.pending_report.message())
+            self.pending_report = PendingReport()
         self._counts["generation_tokens"] += self.outputs.num_generated
         self._link.send(pickle.dumps(ToRouter(commands, dict(self._counts), has_masks), pickle.HIGHEST_PROTOCOL))
         self.outputs.num_generated = 0
@@ -291,5 +309,5 @@ class EngineClient:
             self._quiet_seconds += TICK_SECONDS
             if self._silent_seconds > max(limits.hang_timeout_s, LEAST_SILENCE_SECONDS):
                 self._link.close()
-            elif self._quiet_seconds >= HEARTBEAT_SECONDS:
+            elif self._quiet_seconds >= HEARTBEAT_SECONDS or self.pending_report.calls:
                 self._flush(even_if_empty=True)

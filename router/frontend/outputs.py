@@ -5,13 +5,16 @@ next mask. It does no I/O: it takes the router's updates, and leaves commands fo
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from router.errors import RequestError
+from router.frontend.timeline import Timeline
+from router.history import Milestone
+from router.limits import NO_QUOTA, Quota
 from router.link.messages import Command, End, Mask, Park, RequestUpdate, Submit
 from router.link.packing import apply, mirrors_of, pack
 from router.scheduling.request import Finish, Request
@@ -46,6 +49,7 @@ class RequestStream:
     constraint: TokenMatcher | None = None
     notify: Callable[[], None] = lambda: None  # called when there are new tokens, and at the end
     num_processed: int = 0  # output tokens
+    timeline: Timeline = field(default_factory=Timeline, kw_only=True)
 
     def read_tokens(self) -> None:
         """Reads the new tokens. The router may have run past a stop string, so what follows one is trimmed."""
@@ -79,6 +83,7 @@ class Submission:
     streams: dict[int, RequestStream]  # by key
     resume_key: str
     is_new: bool  # no router has let it into the queue
+    quota: Quota
     interrupted_at: float | None = None  # when its router was lost
 
 
@@ -111,9 +116,11 @@ class OutputProcessor:
     def has_resting_grammars(self) -> bool:
         return bool(self._awaiting_mask)
 
-    def add(self, streams: Sequence[RequestStream], resume_key: str = "", is_new: bool = True) -> Submission:
+    def add(
+        self, streams: Sequence[RequestStream], resume_key: str = "", is_new: bool = True, quota: Quota = NO_QUOTA
+    ) -> Submission:
         """The streams of a resumed call have read the tokens that they come with, and some may have finished."""
-        submission = Submission({next(self._keys): stream for stream in streams}, resume_key, is_new)
+        submission = Submission({next(self._keys): stream for stream in streams}, resume_key, is_new, quota)
         for mirror in mirrors_of(_requests_of(submission)):
             stream = submission.streams[mirror.key]
             if stream.request.finish is None:
@@ -142,6 +149,11 @@ class OutputProcessor:
                 for key in submission.streams.keys() & self._entries.keys():
                     self._end(key, Finish("error", error=error))
                 del self._unsent[submission]
+
+    def on_milestones(self, milestones: Iterable[tuple[int, Milestone]]) -> None:
+        for key, milestone in milestones:
+            if entry := self._entries.get(key):
+                entry.stream.timeline.note(self._clock(), milestone)
 
     def on_updates(self, updates: Iterable[RequestUpdate]) -> None:
         for update in updates:
@@ -183,7 +195,9 @@ class OutputProcessor:
         for submission in self._unsent:
             interrupted_for = None if submission.interrupted_at is None else now - submission.interrupted_at
             requests = pack(_requests_of(submission), now)
-            commands.append(Submit(requests, submission.resume_key, submission.is_new, interrupted_for))
+            commands.append(
+                Submit(requests, submission.resume_key, submission.is_new, interrupted_for, submission.quota)
+            )
             submission.is_new = False
         self._unsent.clear()
         return commands
@@ -194,6 +208,7 @@ class OutputProcessor:
         submissions = dict.fromkeys(entry.submission for entry in self._entries.values())
         for submission in submissions.keys() - self._unsent.keys():
             submission.interrupted_at = self._clock()
+            self.on_milestones((key, Milestone("interrupted", "The router was lost.")) for key in submission.streams)
         self._unsent = submissions
 
     def _end(self, key: int, finish: Finish) -> None:
@@ -206,6 +221,7 @@ class OutputProcessor:
     def _close(self, key: int) -> None:
         stream, submission, _ = self._entries.pop(key)
         self._awaiting_mask.pop(key, None)
+        stream.timeline.ended_at = self._clock()
         assert stream.request.finish
         if submission not in self._unsent:
             self._commands.append(End(key, stream.num_processed, stream.request.finish))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from router.errors import RequestError
-from router.limits import Limits, Overrides
+from router.history import Incident, Milestone
+from router.limits import NO_QUOTA, Limits, Overrides, Quota
 from router.scheduling.request import Finish
 from shards.protocol.heartbeat import Pause
 from shards.protocol.messages import Sampling, Token, Weights
@@ -74,6 +75,7 @@ class Hello(NamedTuple):
     process: Process
     weights: Weights
     pause: Pause
+    incidents: tuple[Incident, ...] = ()
 
 
 class Submit(NamedTuple):
@@ -83,6 +85,7 @@ class Submit(NamedTuple):
     resume_key: str = ""  # under which the router keeps them for a client that comes back
     is_new: bool = True  # else it has passed the queue's limit before
     interrupted_for: float | None = None  # seconds since its router was lost
+    quota: Quota = NO_QUOTA
 
 
 class Mask(NamedTuple):
@@ -113,7 +116,22 @@ class Ask(NamedTuple):
     args: tuple[object, ...]
 
 
-Command = Hello | Submit | Mask | End | Park | Ask | Answer | Overrides
+class Report(NamedTuple):
+    """The calls that have ended since the last report."""
+
+    calls: dict[tuple[str, int], int]  # by the key's name and the status
+    tokens: dict[tuple[str, str], int]  # by the key's name and their kind
+    failures: tuple[Incident, ...]
+
+
+class KeyNames(NamedTuple):
+    """Of the keys that a front end takes."""
+
+    names: tuple[str, ...] = ()
+    error: str | None = None  # why it has refused its keys file
+
+
+Command = Hello | Submit | Mask | End | Park | Ask | Answer | Overrides | Report | KeyNames
 
 
 class ToRouter(NamedTuple):
@@ -133,6 +151,7 @@ class State(NamedTuple):
     pause: Pause = Pause()
     capacity: int = 0  # the most tokens of one request that a route can hold; 0 while there is none
     is_full: bool = False  # the queue
+    incidents: tuple[Incident, ...] = ()  # only to pass on to the next router
 
 
 class Question(NamedTuple):
@@ -148,3 +167,4 @@ class ToFrontEnd(NamedTuple):
     state: State | None = None  # None: unchanged
     wants_masks: bool = False  # the next step waits a moment for those of the updated requests
     questions: tuple[Question, ...] = ()
+    milestones: tuple[tuple[int, Milestone], ...] = ()  # each with its request's key

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from itertools import count
 
+from router.history import Milestone
 from router.scheduling.allocation import Allocation, Prefix, cached_prefix, fits
 from router.scheduling.balancer import TYPICAL_ANSWER, Balancer
 from router.scheduling.fairness import Shares
@@ -13,6 +14,7 @@ from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import BLOCK, Span
 
 LONE_STEP_TOKENS = 4  # a step of its own costs a request at least as much as this many prompt tokens
+PREEMPTED = Milestone("preempted")
 
 
 class Admission:
@@ -22,6 +24,7 @@ class Admission:
         self.balancer = Balancer(num_layers, move_hand_overs)
         self.shards: list[ShardState] = []
         self.on_preemption: Callable[[], None] = lambda: None
+        self.on_requeue: Callable[[Request, Milestone], None] = lambda request, why: None
         self.waiting: list[Request] = []  # by `order`
         self.orders = count()
         self.running: dict[Request, Allocation] = {}
@@ -255,10 +258,11 @@ class Admission:
             self.on_preemption()
         return not allocation.closed
 
-    def requeue(self, request: Request) -> None:
+    def requeue(self, request: Request, why: Milestone = PREEMPTED) -> None:
         if request in self.running:
             self.leave(request)
             request.restarts += 1
+            self.on_requeue(request, why)
             self.enqueue(request)
 
     def leave(self, request: Request) -> None:

@@ -90,6 +90,7 @@ class Allocation:
         self.loading = False  # from the prefix store, so it gets no step yet
         self.num_transfers = 0  # to or from the prefix store; as chunks in flight do, they pin its cache
         self.backlog = 0  # the peak prefill backlog of its route, in tokens, while it was prefilling
+        self.has_sampled = False
         self.closed = False  # its results are ignored, and its cache is freed once no chunk is in flight
         self.hops = [HopAllocation(shard, span, shard.seq_slots.take()) for shard, span in route]
         self.takes_snapshots = caching and any(shard.states.size for shard, _ in route)

@@ -5,7 +5,15 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.registry import Collector
 
 from router.scheduling.request import Request
@@ -51,7 +59,7 @@ class Metrics:
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
         self.store_hits = counter("prefix_store_hits", "Tokens loaded from the prefix store")
         self.preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of cache")
-        self.rejections = counter("admission_rejections", "Calls answered with 429")
+        self.rejections = counter("admission_rejections", "Calls answered with 429 for a full queue")
         self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard, or a lost router")
         self.drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted by prompt lookup")
         self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
@@ -68,6 +76,7 @@ class Metrics:
         self.answer_lengths = histogram("request_generation_tokens", "Answer length", TOKENS)
         self.step_tokens = histogram("iteration_tokens", "Tokens in a step", TOKENS)
         self.trip = histogram("step_seconds", "From sending a step to its result")
+        self.config_errors = family(Gauge, "config_errors", "Changes that were refused").labels(model_name)
         self._finishes = family(Counter, "request_success", "Ended requests", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
             self._finishes.labels(model_name, reason)

@@ -12,8 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from router.errors import RequestError, context_exceeded, queue_full
+from router.history import Milestone
 from router.scheduling.admission import Admission
 from router.scheduling.allocation import ScheduledChunk
+from router.scheduling.journal import Journal
 from router.scheduling.metrics import Metrics
 from router.scheduling.quarantine import GUILTY, SUSPECT, Quarantine
 from router.scheduling.request import CallShare, Finish, Request
@@ -61,7 +63,9 @@ class Scheduler:
         self.store = StorePlanner(admission, metrics, clock)
         self._absent: dict[str, tuple[ShardState, float]] = {}  # by name: shards that may come back, and when they went
         self._ticked_at = clock()
+        self.journal = Journal()
         admission.on_preemption = metrics.preemptions.inc
+        admission.on_requeue = self.journal.note
 
     @property
     def requests(self) -> list[Request]:
@@ -151,6 +155,7 @@ class Scheduler:
         for allocation in self.admission.admit():
             request = allocation.request
             request.stranded_at = None
+            self.journal.admitted(allocation)
             self.store.on_admission(allocation, is_first=request.cached_tokens is None)
             if request.cached_tokens is None:
                 request.cached_tokens = allocation.start
@@ -229,8 +234,11 @@ class Scheduler:
             self.metrics.accepted.inc(num_new - 1)
         if num_new:
             self.updated[request] = None
-            if not before:  # its call has had a prompt computed, so the others' prompts come next
-                request.call.turn = next(self.admission.orders)
+            if not chunk.allocation.has_sampled:
+                chunk.allocation.has_sampled = True
+                self.journal.sampled(request, now)
+                if not before:  # its call has had a prompt computed, so the others' prompts come next
+                    request.call.turn = next(self.admission.orders)
         if not finish and len(request.tokens) > positions_of(chunk.allocation.route) and self._too_long(request):
             finish = Finish("length")
         if finish:
@@ -242,8 +250,10 @@ class Scheduler:
     def _failed(self, step: PendingStep, error: BaseException) -> list[PendingStep]:
         """A step failed, and its shards live. Its requests start over from their cached prefixes."""
         blamed = [chunk.allocation.request for chunk in step.chunks if not chunk.allocation.closed]
-        dropped = self._drop([step.route])
         shards = [shard for shard, span in step.route if not isinstance(error, StepError) or span == error.span]
+        kind = error.kind if isinstance(error, StepError) else type(error).__name__
+        cause = self.journal.failure(f"A step failed with {kind} on {', '.join(shard.name for shard in shards)}.")
+        dropped = self._drop([step.route], cause)
         out_of_memory = isinstance(error, StepError) and error.out_of_memory
         lost = isinstance(error, TimeoutError)  # perhaps too large for a slow link
         log.error("A step of %d tokens failed on %s: %s", step.tokens, shards, error)
@@ -254,7 +264,6 @@ class Scheduler:
                 return dropped
         if isinstance(error, StaleStep):  # the shard did not look at them
             blamed = [request for request in blamed if not self.quarantine.excuse(request)]
-        kind = error.kind if isinstance(error, StepError) else type(error).__name__
         for request in blamed:
             if self.quarantine.strike(request, 1 if lost else SUSPECT, shards):
                 for shard in (*request.failed_on, *shards) if out_of_memory or lost else ():
@@ -265,14 +274,14 @@ class Scheduler:
     def _give_up(self, request: Request, cause: str) -> None:
         self.fail(request, RequestError(f"The request was given up: {cause}.", status=500))
 
-    def _drop(self, routes: list[Route]) -> list[PendingStep]:
+    def _drop(self, routes: list[Route], cause: str) -> list[PendingStep]:
         """Their cache is free at once: a shard refuses a dropped step after any later one (see `Step.live`)."""
         dropped = [step for route in routes for step in self.pending.pop(route)]
         for step in dropped:
             step.dropped = True
             for chunk in step.chunks:
                 if not chunk.allocation.closed:
-                    self.admission.requeue(chunk.allocation.request)
+                    self.admission.requeue(chunk.allocation.request, Milestone("interrupted", cause))
                 chunk.allocation.settle(chunk)
                 self.admission.sweep(chunk.allocation)
         return dropped
@@ -291,9 +300,10 @@ class Scheduler:
             and allocation.chunks
             and not (allocation.recomputing and self.quarantine.excuse(allocation.request))
         ]
+        cause = self.journal.lost(shard, has_failed=blame)
         for allocation in allocations:
-            self._move(allocation.request)
-        dropped = self._drop([route for route in self.pending if shard in chain_of(route)])
+            self._move(allocation.request, cause)
+        dropped = self._drop([route for route in self.pending if shard in chain_of(route)], cause)
         for request in blamed:
             if self.quarantine.strike(request, 1):
                 self._give_up(request, f"shards died {GUILTY} times in a row while computing it")
@@ -302,17 +312,19 @@ class Scheduler:
     def cut_link(self, sender: ShardState, receiver: ShardState) -> list[PendingStep]:
         """Activations do not get from one healthy shard to another. No route takes that link until it is mended."""
         sender.unreachable.add(receiver)
+        cause = self.journal.failure(f"The link from {sender.name} to {receiver.name} broke.")
         for request, allocation in list(self.admission.running.items()):
             if not is_connected(allocation.route):
-                self._move(request)
-        return self._drop([route for route in self.pending if not is_connected(route)])
+                self._move(request, cause)
+        return self._drop([route for route in self.pending if not is_connected(route)], cause)
 
     def mend_link(self, sender: ShardState, receiver: ShardState) -> None:
         sender.unreachable.discard(receiver)
+        self.journal.recovery(f"The link from {sender.name} to {receiver.name} works again.")
         self.admission.retry()
 
-    def _move(self, request: Request) -> None:
-        self.admission.requeue(request)
+    def _move(self, request: Request, cause: str) -> None:
+        self.admission.requeue(request, Milestone("interrupted", cause))
         self.metrics.recoveries.inc()
         if request.interrupted_at is None:
             request.interrupted_at = self.clock()
@@ -330,7 +342,7 @@ class Scheduler:
             shard.step_limit.grow(now)
             for allocation in admission.on(shard) if shard.draining and not self.paused else ():
                 if len(allocation.request.tokens) <= capacity:  # else it may still finish where it is
-                    self._move(allocation.request)
+                    self._move(allocation.request, f"The shard {shard.name} is stopping.")
         for request in list(admission.waiting):
             if len(request.tokens) <= capacity:
                 request.stranded_at = None

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.errors import RequestError
+from router.history import Milestone
+from router.limits import NO_QUOTA, Quota
 from router.link.messages import Details, End, Mask, Park, RequestUpdate
 from router.link.packing import Mirror, mirrors_of
 from router.scheduling.request import Finish, Request
 from router.scheduling.scheduler import Scheduler
 from router.sessions.parking import Parking
+from router.sessions.quotas import Quotas
 
 CLAIMED_MESSAGE = "The stream was resumed on another connection."
 
@@ -20,6 +23,7 @@ class Session:
 
     calls: dict[int, "OpenCall"] = field(default_factory=dict)  # by the key of each request that has had no `End`
     updates: list[RequestUpdate] = field(default_factory=list)  # to send
+    milestones: list[tuple[int, Milestone]] = field(default_factory=list)  # to send, each with its request's key
     wants_masks: bool = False  # some of the updated requests cannot go on without one
 
 
@@ -39,21 +43,33 @@ class Owner(NamedTuple):
 class RequestTable:
     def __init__(self, scheduler: Scheduler) -> None:
         self.parking = Parking(scheduler.metrics, scheduler.clock)
+        self.quotas = Quotas(scheduler.clock)
         self._scheduler = scheduler
         self._owners: dict[Request, Owner] = {}
         self._resumable: dict[str, OpenCall] = {}
 
-    def add(self, session: Session, requests: Mapping[int, Request], resume_key: str = "", is_new: bool = True) -> None:
+    def add(
+        self,
+        session: Session,
+        requests: Mapping[int, Request],
+        resume_key: str = "",
+        is_new: bool = True,
+        quota: Quota = NO_QUOTA,
+    ) -> None:
         """Takes all the requests of one call, or refuses them all. Of a resumable call, some may have finished."""
         unfinished = {key: request for key, request in requests.items() if request.finish is None}
+        mirrors = mirrors_of(requests)
+        prompt_tokens = sum(mirror.request.prompt_len for mirror in mirrors if is_new and mirror.twin is None)
         if is_new:
             try:
+                self.quotas.require_room(quota, len(unfinished), prompt_tokens)
                 self._scheduler.require_room(len(unfinished))
             except RequestError as error:
                 session.updates += [_failure(key, error) for key in unfinished]
                 return
         call = OpenCall(session, requests, resume_key, num_open=len(unfinished))
-        for mirror in mirrors_of(requests):
+        self.quotas.add(quota, unfinished.values(), prompt_tokens)
+        for mirror in mirrors:
             mirror.skip()
             if mirror.key in unfinished:
                 session.calls[mirror.key] = call
@@ -124,6 +140,10 @@ class RequestTable:
         """Turns the scheduler's news into each session's `updates`."""
         scheduler = self._scheduler
         now = scheduler.clock()
+        for request, milestone in scheduler.journal.milestones:
+            if owner := self._owners.get(request):
+                owner.session.milestones.append((owner.mirror.key, milestone))
+        scheduler.journal.milestones.clear()
         for request in scheduler.updated:
             if owner := self._owners.get(request):
                 session, mirror = owner

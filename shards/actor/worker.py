@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import ray
 
 from shards.actor.compute_thread import ComputeThread
+from shards.actor.latest_line import LatestLine
 from shards.actor.load_watch import LoadWatch
 from shards.actor.weight_swap import WeightSwap
 from shards.protocol.errors import StaleStep, StepError
@@ -71,6 +72,7 @@ class Worker:
         self.recent_steps: deque[tuple[int, float]] = deque(maxlen=256)  # (id, when it ended)
         self.running_step: int | None = None
         self.load_watch = LoadWatch()
+        self.latest_line = LatestLine()
         self.compute_thread = ComputeThread(self._run_pickled)
 
     @_on_compute_thread
@@ -79,7 +81,7 @@ class Worker:
         log.setLevel(logging.INFO)
         threads, hardware = claim(self.options, self.gpus)
         gc.disable()  # the imports make millions of objects, and all of them stay
-        with self.load_watch.loading():
+        with self.load_watch.loading(), self.latest_line.following(log):
             self.weight_swap = WeightSwap(self.options.model)
             shard = self.open(replace(self.options, threads=threads))
         gc.freeze()
@@ -110,6 +112,7 @@ class Worker:
             steps.append(running)
         return self.heartbeat._replace(
             loaded=self.is_loaded,
+            activity=self.latest_line.text,
             stalled=self._stalled(),
             epoch=self.fence.epoch,
             router_alive=bool(self.fence.epoch) and now - self.router_seen_at < LEASE_SECONDS,

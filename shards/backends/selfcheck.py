@@ -31,6 +31,7 @@ def choose_backend(reference: ReferenceBackend, setting: str, threads: int) -> B
     if setting == "transformers":
         return reference
     device = reference.model.device
+    log.info("Compiling and checking the kernels of layers %s", reference.model.span)
     try:
         tuned = tuned_backend(reference, threads)
         check(tuned, reference)

@@ -22,6 +22,7 @@ class Heartbeat(NamedTuple):
     settings_digest: str  # digest of the model settings under which it was built, or last accepted by a router
     loaded: bool = False
     stalled: bool = False  # a step or a load has stopped making progress
+    activity: str = ""  # while it loads, the latest line of its log
     draining: bool = False
     epoch: str = ""  # of the router that it obeys
     router_alive: bool = False  # it has just heard from that router

@@ -157,6 +157,7 @@ class ShardInfo:
     hardware: str = ""  # equal for workers that compete for the same cores or GPU
     address: str = ""  # of its local socket
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
+    lost_kernels: bool = False  # it runs the `transformers` backend, though its settings ask for the kernels
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
     joined: tuple[int, ...] = ()  # the model's layers at which no hop may start, since they read an earlier one's cache

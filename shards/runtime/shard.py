@@ -167,6 +167,7 @@ class Shard:
             dtype=dtype,
             backend=self.runner.backend.name,
             fallbacks=self.runner.backend.fallbacks,
+            lost_kernels=options.backend == "auto" and self.runner.backend is self.reference,
             has_store=self.prefixes is not None,
             weight_bytes=model.weight_bytes,
             cache_bytes=cache_size.nbytes,
