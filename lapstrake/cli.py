@@ -12,6 +12,7 @@ COMMANDS = {
     "plan": "choose layer ranges for a model and some devices, without its weights",
     "status": "show a running service's shards, routes and load",
     "chat": "talk to a running service",
+    "batch": "run a file of requests in OpenAI's batch format, and resume it if it is interrupted",
     "bench": "measure any OpenAI server",
 }
 

@@ -9,6 +9,7 @@ from `AsyncConversation`. That is why the two classes do not share one library.
 
 import asyncio
 import base64
+import copy
 import http.client
 import json
 import time
@@ -17,15 +18,16 @@ import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import aiohttp
 import numpy as np
 
+from lapstrake.collation import Batch, collate
 from lapstrake.resuming import DONE, MAX_RESENDS, RETRY_SECONDS, ResumingReader, is_from_a_proxy
 
-__all__ = ["AsyncConversation", "Conversation", "RoutingError", "ServerError", "Turn"]
+__all__ = ["AsyncConversation", "Batch", "Conversation", "RoutingError", "ServerError", "Turn", "collate"]
 
 _Json = dict[str, Any]
 _FIRST_AND_LAST = 1 << 31  # a `stream_interval` that leaves only those two events
@@ -59,10 +61,17 @@ class Turn:
 class _Exchange(ResumingReader):
     """One turn's request, through all its connections."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_choices: int) -> None:
         super().__init__()
-        self.answer: _Json | None = None  # once it is whole
+        self._num_choices = num_choices
+        self._finished: dict[int, _Json] = {}  # by choice
         self._num_restarts = 0
+
+    @property
+    def answers(self) -> list[_Json]:
+        """Empty until every choice is whole."""
+        is_whole = len(self._finished) == self._num_choices
+        return [self._finished[index] for index in range(self._num_choices)] if is_whole else []
 
     def on_chunk(self, chunk: bytes) -> None:
         for data in self.feed(chunk):
@@ -72,15 +81,17 @@ class _Exchange(ResumingReader):
             if "error" in event:
                 raise ServerError(event["error"]["code"], event["error"]["message"])
             if event["meta_info"]["finish_reason"]:
-                self.answer = event
+                self._finished[event.get("index", 0)] = event
 
     def on_plain_response(self, status: int, data: bytes) -> None:
         """For a response that is no stream. It returns without an answer if the request is to be sent again."""
         if status == 200:
-            self.answer = json.loads(data)
+            answer = json.loads(data)
+            self._finished = dict(enumerate(answer if isinstance(answer, list) else [answer]))
         elif status in _CANNOT_RESUME and self.last_id and self._num_restarts < MAX_RESENDS:
             self._num_restarts += 1
             self.last_id = ""  # the caller has seen nothing yet, so the turn can start over
+            self._finished = {}
         elif not (is_from_a_proxy(status, data) and self.may_retry(was_connected=True)):
             raise ServerError(status, _error_message(data))
 
@@ -90,6 +101,8 @@ class _History:
         self, url: str, *, api_key: str | None = None, routed_experts: bool = True, timeout: float | None = None
     ) -> None:
         self.tokens: list[int] = []
+        self.logprobs: list[float | None] = []  # of each token that was sampled; None for those that were given
+        self.turns: list[Turn] = []
         self._url = f"{url.rstrip('/')}/generate"
         self._timeout = timeout
         self._wants_experts = routed_experts
@@ -109,12 +122,26 @@ class _History:
     def _num_rows(self) -> int:
         return sum(map(len, self._parts))
 
-    def _body(self, tokens: Sequence[int], sampling_params: _Json) -> _Json:
+    def _fork(self) -> Self:
+        fork = copy.copy(self)
+        fork.tokens = list(self.tokens)
+        fork.logprobs = list(self.logprobs)
+        fork.turns = list(self.turns)
+        fork._parts = list(self._parts)
+        return fork
+
+    def _branches(self, body: _Json, answers: list[_Json]) -> list[Self]:
+        forks = [self._fork() for _ in answers]
+        for fork, answer in zip(forks, answers):
+            fork._accept(body, answer)
+        return forks
+
+    def _body(self, tokens: Sequence[int], sampling_params: _Json, n: int = 1) -> _Json:
         if sampling_params.get("n", 1) != 1:
-            raise ValueError("A conversation follows one answer: use one conversation for each, in place of `n`.")
+            raise ValueError("A conversation follows one answer: for `n` of them, use `sample`.")
         body = {
             "input_ids": [*self.tokens, *map(int, tokens)],
-            "sampling_params": sampling_params | {"stream_interval": _FIRST_AND_LAST},
+            "sampling_params": sampling_params | {"n": n, "stream_interval": _FIRST_AND_LAST},
             "return_logprob": True,
             "stream": True,
             "resumable": True,
@@ -135,10 +162,14 @@ class _History:
             weight_versions=meta["weight_versions"],
         )
         if turn.finish_reason == "abort" and not turn.tokens:
+            self.turns.append(turn)
             return turn  # nothing was computed, so the same tokens can be sent again
         tokens = body["input_ids"] + turn.tokens
         if self._wants_experts:
             self._parts.append(self._new_rows(meta, end=len(tokens) - 1))
+        self.logprobs += [None] * (len(body["input_ids"]) - len(self.logprobs))
+        self.logprobs += turn.logprobs
+        self.turns.append(turn)
         self.tokens = tokens
         return turn
 
@@ -159,7 +190,15 @@ class Conversation(_History):
     def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
         """Appends `tokens`, then the model's answer. The keywords are /generate's `sampling_params`."""
         body = self._body(tokens, sampling_params)
-        exchange = _Exchange()
+        return self._accept(body, self._answers(body)[0])
+
+    def sample(self, tokens: Sequence[int] = (), *, n: int, **sampling_params: Any) -> list[Self]:
+        """A group: `n` copies of this conversation, each with `tokens` and another answer. This one stays as it is."""
+        body = self._body(tokens, sampling_params, n)
+        return self._branches(body, self._answers(body))
+
+    def _answers(self, body: _Json) -> list[_Json]:
+        exchange = _Exchange(body["sampling_params"]["n"])
         while True:
             try:
                 self._send(body, exchange)
@@ -167,10 +206,10 @@ class Conversation(_History):
                 cause = getattr(error, "reason", error)  # urllib wraps what happens before the request is sent
                 was_connected = isinstance(cause, ConnectionResetError | BrokenPipeError | http.client.HTTPException)
                 may_retry = not isinstance(cause, TimeoutError) and exchange.may_retry(was_connected=was_connected)
-                if not (exchange.answer or may_retry):
+                if not (exchange.answers or may_retry):
                     raise
-            if exchange.answer:
-                return self._accept(body, exchange.answer)
+            if exchange.answers:
+                return exchange.answers
             time.sleep(RETRY_SECONDS)
 
     def _send(self, body: _Json, exchange: _Exchange) -> None:
@@ -184,7 +223,7 @@ class Conversation(_History):
                 return exchange.on_plain_response(response.status, response.read())
             while chunk := response.read1(_READ_BYTES):
                 exchange.on_chunk(chunk)
-        if not exchange.answer:
+        if not exchange.answers:
             raise http.client.IncompleteRead(b"")
 
 
@@ -194,22 +233,32 @@ class AsyncConversation(_History):
     async def generate(self, tokens: Sequence[int] = (), **sampling_params: Any) -> Turn:
         """As `Conversation.generate`. Turns of one conversation run one after another."""
         self._lock = self._lock or asyncio.Lock()
-        async with self._lock, aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        async with self._lock:
             body = self._body(tokens, sampling_params)
-            async with asyncio.timeout(self._timeout or None):
-                return self._accept(body, await self._answer(session, body))
+            return self._accept(body, (await self._answers(body))[0])
 
-    async def _answer(self, session: aiohttp.ClientSession, body: _Json) -> _Json:
-        exchange = _Exchange()
+    async def sample(self, tokens: Sequence[int] = (), *, n: int, **sampling_params: Any) -> list[Self]:
+        """As `Conversation.sample`, from the conversation as it is now."""
+        start = self._fork()
+        start._lock = None  # each branch gets its own
+        body = start._body(tokens, sampling_params, n)
+        return start._branches(body, await start._answers(body))
+
+    async def _answers(self, body: _Json) -> list[_Json]:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+            return await asyncio.wait_for(self._exchange(session, body), self._timeout or None)
+
+    async def _exchange(self, session: aiohttp.ClientSession, body: _Json) -> list[_Json]:
+        exchange = _Exchange(body["sampling_params"]["n"])
         while True:
             try:
                 await self._send(session, body, exchange)
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
                 was_connected = not isinstance(error, aiohttp.ClientConnectorError)
-                if not (exchange.answer or exchange.may_retry(was_connected=was_connected)):
+                if not (exchange.answers or exchange.may_retry(was_connected=was_connected)):
                     raise
-            if exchange.answer:
-                return exchange.answer
+            if exchange.answers:
+                return exchange.answers
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _send(self, session: aiohttp.ClientSession, body: _Json, exchange: _Exchange) -> None:
@@ -218,7 +267,7 @@ class AsyncConversation(_History):
                 return exchange.on_plain_response(response.status, await response.read())
             async for chunk in response.content.iter_any():
                 exchange.on_chunk(chunk)
-        if not exchange.answer:
+        if not exchange.answers:
             raise aiohttp.ClientPayloadError("The stream broke off")
 
 
@@ -249,3 +298,13 @@ def _require_no_gap(gap: int, side: str) -> None:
     if gap:
         kind = "a gap" if gap > 0 else "an overlap"
         raise RoutingError(f"The turn's rows leave {kind} of {abs(gap)} at their {side}.")
+
+
+def post_json(url: str, body: _Json, api_key: str | None) -> Any:
+    """One plain call, for the package's other clients."""
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    try:
+        with _opener().open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        raise ServerError(error.code, _error_message(error.read())) from None

@@ -15,6 +15,7 @@ from router.cluster.key_usage import KeyUsage
 from router.cluster.membership import Membership
 from router.cluster.status import Status
 from router.cluster.step_loop import StepLoop
+from router.cluster.weight_transfers import WeightTransfers
 from router.cluster.weight_updates import Updater
 from router.cluster.workers import Directory, Transport
 from router.errors import RequestError
@@ -30,6 +31,7 @@ from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.scheduler import Scheduler
 from router.sessions.table import RequestTable, Session
 from router.tasks import Tasks
+from shards.protocol.trainers import Bucket, Group
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Engine:
         self._steps = StepLoop(self._scheduler, transport, self._front_ends, self._tasks)
         self._membership = Membership(self._steps, directory, options.settings_digest, model.max_model_len)
         self._updater = Updater(self._membership, options.weight_folders, options.weights_archive)
+        self._transfers = WeightTransfers(self._membership, self._updater)
+        self._tasks.spawn(self._transfers.tend())
         self.status = Status(self._membership)
         self._gauges = Gauges(self._membership, options.limits.max_expert_series)
         self.metrics.registry.register(self._gauges)
@@ -209,12 +213,20 @@ class Engine:
 
     async def pause(self, mode: str) -> None:
         await self._membership.settled()
+        await self._transfers.start_over()
         await self._updater.pause(mode)
         if mode == "abort":
             self.table.abort(None)
 
-    async def resume(self) -> None:
+    async def resume(self, call_id: str = "") -> None:
+        """It first commits what a trainer has broadcast. If that is refused, the old weights go on."""
         await self._membership.settled()
+        try:
+            await self._transfers.end_pause(call_id)
+        except RequestError as error:
+            if error.status != 503:
+                await self._updater.resume()
+            raise
         await self._updater.resume()
 
     async def update_weights(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
@@ -227,4 +239,25 @@ class Engine:
 
     async def rename_weights(self, version: str) -> None:
         await self._membership.settled()
-        await self._updater.rename(version)
+        if not await self._transfers.rename(version):
+            await self._updater.rename(version)
+
+    async def join_group(self, call_id: str, group: Group) -> None:
+        await self._membership.settled()
+        await self._transfers.join(call_id, group)
+
+    async def leave_group(self, name: str) -> None:
+        await self._membership.settled()
+        await self._transfers.leave(name)
+
+    async def begin_update(self) -> None:
+        await self._membership.settled()
+        await self._transfers.begin()
+
+    async def receive_bucket(self, call_id: str, bucket: Bucket, version: str | None, may_commit: bool) -> None:
+        await self._membership.settled()
+        await self._transfers.receive(call_id, bucket, version, may_commit)
+
+    async def commit_update(self, call_id: str) -> None:
+        await self._membership.settled()
+        await self._transfers.commit(call_id)

@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import copy
 import os
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,13 @@ import pytest
 import ray
 import torch
 
-from lapstrake.client import AsyncConversation, Conversation, RoutingError, ServerError
+import lapstrake
+from lapstrake.client import AsyncConversation, Conversation, RoutingError, ServerError, collate
 from tests import oracle, workers
 from tests.cases import sample
 from tests.checkpoints import build, write_checkpoint
 from tests.serving import kill_router_replica, rows_of, until, workers_of
+from tests.trainer import Trainer, halves
 
 PROMPT = oracle.prompt(37)
 FAMILY = "deepseek_v3"  # its first layer is dense
@@ -36,7 +40,12 @@ def exchange(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def service(site, folder, exchange, tmp_path_factory):
+def archive(tmp_path_factory):
+    return tmp_path_factory.mktemp("archive")
+
+
+@pytest.fixture(scope="module")
+def service(site, folder, exchange, archive, tmp_path_factory):
     yield site.start(
         "rl",
         folder,
@@ -45,14 +54,15 @@ def service(site, folder, exchange, tmp_path_factory):
         open_controls=True,
         speculation=False,
         weight_folders=[str(exchange)],
-        weights_archive=str(tmp_path_factory.mktemp("archive")),
+        weights_archive=str(archive),
         prefix_store=str(tmp_path_factory.mktemp("store")),
     )
     site.stop("rl")
 
 
 @pytest.fixture
-def server(service):
+def server(service, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     yield service
     service.call("/continue_generation", {})
     service.wait_until_idle()
@@ -104,6 +114,20 @@ def test_logprobs_are_scaled_and_normalised_over_the_kept_ids(server, folder):
         order = np.argsort(-row)
         assert set(kept) == set(order[: np.searchsorted(np.exp(row[order]).cumsum(), 0.6) + 1])
         assert logprob == pytest.approx(row[token] - np.log(np.exp(row[kept]).sum()), abs=1e-4)
+
+
+def test_named_ids_are_scored_as_miles_reads_them(server, folder):
+    named = [[7, 200, 3], [9]]
+    fields = body([PROMPT, PROMPT], 2, {"logprob_start_len": 0, "token_ids_logprob": named})
+    truth = oracle.greedy(folder, PROMPT, 2).logprobs
+    for ids, answer in zip(named, server.call("/generate", fields)):
+        first, *rows = (
+            answer["meta_info"]["input_token_ids_logprobs"] + answer["meta_info"]["output_token_ids_logprobs"]
+        )
+        assert first is None and all([entry[1] for entry in row] == ids for row in rows)
+        np.testing.assert_allclose([[entry[0] for entry in row] for row in rows], truth[:, ids], atol=1e-4)
+    refusal = server.call("/generate", body(extra={"token_ids_logprob": [999]}), 400)
+    assert refusal["error"]["param"] == "token_ids_logprob"
 
 
 def test_a_stream_is_cumulative(server, folder):
@@ -161,6 +185,25 @@ def test_twenty_turns_merge_into_the_full_echo_and_replay(server, folder, kill):
     assert abs(replay(model, conversation.tokens, (rows + 1) % 8)[list(logprobs)] - [*logprobs.values()]).max() > 0.1
 
 
+@pytest.mark.parametrize(("client", "side"), [(Conversation, "right"), (AsyncConversation, "left")])
+def test_groups_make_a_batch_whose_logprobs_the_trainer_repeats(server, folder, client, side):
+    def done(result):
+        return asyncio.run(result) if client is AsyncConversation else result
+
+    start = client(server.url)
+    group = done(start.sample(PROMPT[:9], n=3, max_new_tokens=4, sampling_seed=0, ignore_eos=True))
+    done(group[1].generate([5, 6], max_new_tokens=2, sampling_seed=0, ignore_eos=True))
+    assert start.tokens == [] and len({tuple(each.turns[0].tokens) for each in group}) == 3
+    batch = collate(group, padding_side=side)
+    assert batch.loss_mask[1].tolist() == [False] * 9 + [True] * 4 + [False] * 2 + [True] * 2
+    assert batch.loss_mask.sum(1).tolist() == [4, 6, 4] and batch.attention_mask.sum(1).tolist() == [13, 17, 13]
+    model, tokens, mask = oracle.load(str(folder)), torch.tensor(batch.tokens), torch.tensor(batch.attention_mask)
+    with torch.no_grad(), lapstrake.replay(model, batch.routed_experts):
+        logits = model(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    logprobs = logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0].numpy()
+    np.testing.assert_allclose(logprobs * batch.loss_mask[:, 1:], batch.logprobs[:, 1:], atol=1e-4)
+
+
 def test_the_async_client_and_errors(server, folder):
     async def talk():
         conversation = AsyncConversation(server.url)
@@ -190,51 +233,54 @@ def test_the_client_loads_neither_torch_nor_ray():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
-def wait_for_tokens(server):
+HELD = 4  # tokens that a request has when it is held
+
+
+@contextmanager
+def under_way(server, folder):
+    """The request "r", with the step for its next token held. Yields its answer, and `pause(mode)`."""
+
+    def pause(mode):
+        paused = pool.submit(server.call, "/pause_generation", {"mode": mode})
+        until(lambda: server.status()["paused"])
+        move_hold(1 << 20)  # a pause waits for the step in flight
+        paused.result()
+
     before = server.metric("generation_tokens_total")
-    until(lambda: server.metric("generation_tokens_total") > before + 2)
+    with ThreadPoolExecutor() as pool, workers.held_at(folder, len(PROMPT) + HELD - 1) as move_hold:
+        answer = pool.submit(server.call, "/generate", body(count=8, extra={"rid": "r"}))
+        until(lambda: server.metric("generation_tokens_total") == before + HELD)
+        yield answer, pause
 
 
-def under_way(server, pool):
-    """The request "r". It would fill the context, so the test must abort it."""
-    answer = pool.submit(server.call, "/generate", body(count=4000, extra={"rid": "r"}))
-    wait_for_tokens(server)
-    return answer
-
-
-def resume_and_abort(server):
-    server.call("/continue_generation", {})
-    wait_for_tokens(server)
-    server.call("/abort_request", {"rid": "r"})
-
-
-@pytest.mark.parametrize(
-    ("path", "fields"),
-    [("/abort_request", {"rid": "r"}), ("/abort_request", {"abort_all": True}), ("/pause_generation", {})],
-)
-def test_an_abort_returns_what_was_made_with_its_rows(server, folder, path, fields):
-    with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool)
+@pytest.mark.parametrize("fields", [{"rid": "r"}, {"abort_all": True}, None])
+def test_an_abort_returns_what_was_made_with_its_rows(server, folder, fields):
+    with under_way(server, folder) as (answer, pause):
         server.call("/abort_request", {"rid": "other"})
         assert server.call("/v1/loads?include=core")["loads"][0]["num_running_reqs"] == 1
-        server.call(path, fields)
+        if fields:
+            server.call("/abort_request", fields)
+        else:
+            pause("abort")
         assert answer.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    assert len(answer.result()["output_ids"]) == (HELD if fields else HELD + 1)
     assert_from(folder, answer.result())
     assert server.call("/v1/loads")["loads"][0]["num_reqs"] == 0
 
 
 @pytest.mark.parametrize(("mode", "admitted"), [("retract", 0), ("in_place", 1)])
 def test_a_pause_holds_requests(server, folder, mode, admitted):
-    with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool)
-        server.call("/pause_generation", {"mode": mode})
-        made, late = server.metric("generation_tokens_total"), pool.submit(server.call, "/generate", body())
+    before = server.metric("generation_tokens_total")
+    with ThreadPoolExecutor() as pool, under_way(server, folder) as (answer, pause):
+        pause(mode)
+        late = pool.submit(server.call, "/generate", body())
         until(lambda: server.metric("num_requests_waiting") == 2 - admitted)
         server.call("/flush_cache")
-        assert server.metric("generation_tokens_total") == made and server.shards()["layers-0-4"]["running"] == admitted
-        resume_and_abort(server)
-        for each in (answer, late):
-            assert_from(folder, each.result())
+        assert server.metric("generation_tokens_total") == before + HELD + 1
+        assert server.shards()["layers-0-4"]["running"] == admitted
+        server.call("/continue_generation", {})
+    for each in (answer, late):
+        assert_from(folder, each.result())
 
 
 def trained(exchange, name, **changes):
@@ -271,28 +317,81 @@ def test_a_bad_update_leaves_the_old_weights(server, folder, exchange):
 
 
 @pytest.mark.parametrize("mode", ["in_place", "retract"])
-def test_an_update_reaches_all_shards_and_outdates_the_cache(server, exchange, mode):
+def test_an_update_reaches_all_shards_and_outdates_the_cache(server, folder, exchange, mode):
     (path, twin), before = trained(exchange, mode), server.call("/get_weight_version")["weight_version"]
-    with ThreadPoolExecutor() as pool:
-        answer = under_way(server, pool)
-        server.call("/pause_generation", {"mode": mode})
+    with under_way(server, folder) as (answer, pause):
+        pause(mode)
         assert update(server, path, mode)["num_paused_requests"] == 1
         shutil.rmtree(path)
-        resume_and_abort(server)
+        server.call("/continue_generation", {})
     tokens = answer.result()["output_ids"]
-    old, new = answer.result()["meta_info"]["weight_versions"]
-    assert (old["version"], old["start"], new["version"], new["end"]) == (before, 0, mode, len(tokens))
-    assert 0 < old["end"] == new["start"]
+    assert answer.result()["meta_info"]["weight_versions"] == [
+        {"version": before, "start": 0, "end": HELD + 1},
+        {"version": mode, "start": HELD + 1, "end": 8},
+    ]
     prompt = PROMPT + tokens
     after = server.call("/generate", body(prompt))
     assert (after["meta_info"]["cached_tokens"], after["meta_info"]["weight_version"]) == (0, mode)
     assert_from(twin, after, prompt)
 
 
-def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(server, exchange):
-    path, twin = trained(exchange, "lasting")
-    update(server, path, "7")
+@pytest.fixture
+def slime(server):
+    """Its group stays, as a trainer's does, and with it the receiving process."""
+    return Trainer(server, "slime-pp_0")
+
+
+def test_slimes_broadcast_is_committed_when_generation_goes_on(server, folder, exchange, slime):
+    path, twin = trained(exchange, "slime's")
+    before = server.call("/get_weight_version")["weight_version"]
+    with under_way(server, folder) as (answer, pause):
+        pause("retract")
+        for bucket in halves(path):
+            slime.send(bucket, weight_version="s1", flush_cache=False)
+        assert server.call("/get_weight_version")["weight_version"] == before
+        server.call("/continue_generation", {})
+    assert [each["version"] for each in answer.result()["meta_info"]["weight_versions"]] == [before, "s1"]
+    assert_from(twin, server.call("/generate", body()))
+
+    server.call("/pause_generation", {})
+    slime.send(halves(folder)[0], weight_version="s2", flush_cache=False)
+    assert "has no tensor for" in server.call("/continue_generation", {}, 400)["error"]["message"]
+    answer = server.call("/generate", body(extra={"cache_salt": "incomplete"}))
+    assert answer["meta_info"]["weight_version"] == "s1"
+    assert_from(twin, answer)
+
+
+def test_a_trainer_that_dies_in_a_broadcast_is_followed_by_trl(server, folder, exchange):
+    """TRL sends packed `named_parameters()`: fused experts, and no router's bias."""
+    path, twin = trained(exchange, "before TRL")
+    update(server, path, "before")
+    with Trainer(server, "doomed") as doomed:
+        server.call("/begin_weight_update", {"selector": "all"})
+        assert "The broadcast failed" in doomed.die_in(halves(folder)[0])["message"]
+    assert_from(twin, server.call("/generate", body()))
+
+    model = copy.deepcopy(oracle.load(str(twin)))
+    for parameter in model.parameters():
+        parameter.data *= 1.25
+    model.save_pretrained(exchange / "trl")
+    with Trainer(server, "vllm") as trl:
+        server.call("/start_weight_update", {})
+        trl.send_packed(dict(model.named_parameters()), pack_bytes=100_000)
+        server.call("/finish_weight_update", {})
+    assert server.call("/reset_prefix_cache", {})
+    assert_from(exchange / "trl", server.call("/generate", body()))
+
+
+@pytest.mark.parametrize("way", sample(["disk", "broadcast"], ["broadcast"]))
+def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(server, exchange, archive, way):
+    path, twin = trained(exchange, f"lasting {way}")
+    if way == "disk":
+        update(server, path, "7")
+    else:
+        with lapstrake.WeightSender(server.url) as sender:
+            sender.send(oracle.load(str(twin)).state_dict(), version=7)
     shutil.rmtree(path)
+    until(lambda: [each.name[:8] for each in archive.iterdir()] == ["weights-"])
     server.call("/update_weight_version", {"new_version": "8"})
     assert server.call("/generate", body(extra={"cache_salt": "stored"}))["meta_info"]["cached_tokens"] == 0
     server.wait_until_idle()
@@ -306,12 +405,16 @@ def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(s
     assert_from(twin, answer)
 
 
-def test_the_manuals_example_runs(server, folder, exchange, tmp_path):
+def test_the_manuals_example_runs(server, folder, exchange, capsys):
+    update(server, shutil.copytree(folder, exchange / "first"), "0")
     manual = (Path(__file__).parent.parent / "docs" / "rollouts.md").read_text()
-    (tmp_path / "example.py").write_text(manual.split("```python\n")[1].split("```")[0])
-    output = subprocess.check_output([sys.executable, tmp_path / "example.py", server.url, folder, exchange], text=True)
-    assert output.splitlines()[1].startswith("1 -")
-    assert_from(exchange / "step-1", server.call("/generate", body()))
+    names = {"url": server.url, "name": folder}
+    exec(manual.split("```python\n")[1].split("```")[0], names)
+    assert float(capsys.readouterr().out) < 1e-4
+    names["model"].save_pretrained(exchange / "step-1")
+    answer = server.call("/generate", body())
+    assert answer["meta_info"]["weight_version"] == "1"
+    assert_from(exchange / "step-1", answer)
 
 
 def test_the_values_that_slime_checks_when_it_attaches(server):
@@ -319,3 +422,6 @@ def test_the_values_that_slime_checks_when_it_attaches(server):
     assert (info["tp_size"], info["pp_size"], info["dtype"]) == (1, 1, "float32")
     assert info["enable_return_routed_experts"] is True and info["enable_memory_saver"] is False
     assert server.call("/health_generate")
+    assert server.call("/list_workers")["urls"] == [server.url]
+    server.call("/workers", {"url": server.url, "worker_type": "regular"})
+    assert [each["url"] for each in server.call("/workers")["workers"]] == [server.url]

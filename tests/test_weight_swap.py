@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from shards.actor.transfer.staging import Staging
 from shards.actor.weight_swap import MIXED, WeightSwap
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
@@ -30,7 +31,7 @@ class RecordingShard:
 
 def test_the_same_tensors_load_again_only_if_asked_and_their_files_changed(tmp_path):
     shard = RecordingShard()
-    swap = WeightSwap(str(tmp_path))
+    swap = WeightSwap(str(tmp_path), Staging(tmp_path))
     renamed = Weights(serial=1, version="renamed")
     swap.hold(shard, renamed, if_changed=True)
     (tmp_path / "model.safetensors").write_bytes(b"new")
@@ -43,7 +44,7 @@ def test_the_same_tensors_load_again_only_if_asked_and_their_files_changed(tmp_p
 
 def test_the_archive_is_preferred_where_this_machine_sees_it(tmp_path):
     shard = RecordingShard()
-    swap = WeightSwap(str(tmp_path))
+    swap = WeightSwap(str(tmp_path), Staging(tmp_path))
     here = str(tmp_path)
     absent = str(tmp_path / "absent")
     swap.hold(shard, Weights(loaded_at=1, folder=absent, archive=here), if_changed=False)
@@ -56,5 +57,7 @@ def test_the_archive_is_preferred_where_this_machine_sees_it(tmp_path):
 def test_a_failed_load_leaves_the_weights_marked_as_mixed(tmp_path):
     shard = RecordingShard()
     with pytest.raises(OSError, match="disk"):
-        WeightSwap(str(tmp_path)).hold(shard, Weights(version="breaks", loaded_at=1), if_changed=False)
+        WeightSwap(str(tmp_path), Staging(tmp_path)).hold(
+            shard, Weights(version="breaks", loaded_at=1), if_changed=False
+        )
     assert shard.info.weights == MIXED

@@ -73,11 +73,11 @@ class Holding(Worker):
         return any(chunk.position >= position for chunk in message.chunks)
 
 
-class Fragile(Worker):
+class Fragile(Holding):
     """A real worker. The last shard fails halfway through loading weights whose version says so."""
 
-    def open(self, options):
-        shard = super().open(options)
+    def open_shard(self, options):
+        shard = super().open_shard(options)
         load = shard.load_weights
 
         def fragile(weights):

@@ -38,7 +38,7 @@ class Remote:
         self.key = os.environ.get("LAPSTRAKE_API_KEY", "").strip()
         if not self.key.isprintable():
             raise SetupError("LAPSTRAKE_API_KEY holds a control character: correct it.")
-        self._proxy = None if direct else _proxy_for(self.url)
+        self.proxy = None if direct else _proxy_for(self.url)
 
     def status(self) -> Json:
         status = asyncio.run(self._get("/v1/status"))
@@ -99,7 +99,7 @@ class Remote:
         timeout: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         async with (
-            open_session(self.key, timeout, self._proxy) as session,
+            open_session(self.key, timeout, self.proxy) as session,
             session.request(method, self.url + path, json=body, headers=headers, allow_redirects=False) as response,
         ):
             yield response

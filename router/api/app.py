@@ -84,7 +84,7 @@ def make_app(service: Service, info: Info, controls: Controls, access: Access, r
         Endpoint("GET", "/v1/loads /get_load", info.loads, "The numbers of running and waiting requests"),
         Endpoint("GET", "/openapi.json", describe, "This description"),
     ]
-    for_admins = [Endpoint(*row) for row in controls.routes()]
+    for_admins = controls.routes()
 
     description = cache(lambda: openapi.describe(public=public, for_users=for_users, for_admins=for_admins))
 

@@ -1,14 +1,16 @@
-"""The routes with which a trainer steers the server. They answer as SGLang's do."""
+"""The routes with which a trainer steers the server. They answer as SGLang's do, or as vLLM's where TRL calls them."""
 
-from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
-from router.api.http import Body, json_response, parse
+from router.api.endpoint import Endpoint
+from router.api.http import Body, json_response, parse, validate
 from router.api.schemas import BaseSchema, Name
+from router.api.transfers import Transfers
 from router.api.uploads import SMALL_BODY_BYTES, Uploads
+from router.api.workers import Workers
 from router.errors import RequestError
 from router.frontend.client import EngineClient
 
@@ -20,6 +22,13 @@ class AbortRequest(BaseSchema):
 
 class PauseRequest(BaseSchema):
     mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class PauseQuery(BaseSchema):
+    """vLLM's. Its `wait`, which lets running requests finish first, is not offered."""
+
+    mode: Literal["abort", "keep"] = "abort"
+    clear_cache: Name = ""  # an update empties the cache either way
 
 
 class UpdateWeightsRequest(BaseSchema):
@@ -41,15 +50,18 @@ class Controls:
         self.engine = engine
         self._uploads = Uploads()
 
-    def routes(self) -> list[tuple[str, str, Callable[[HttpRequest], Awaitable[Response]]]]:
-        """Methods, paths and handler."""
+    def routes(self) -> list[Endpoint]:
         return [
-            ("POST", "/abort_request", self.abort_request),
-            ("POST", "/pause_generation", self.pause_generation),
-            ("POST", "/continue_generation", self.continue_generation),
-            ("GET POST", "/flush_cache", self.flush_cache),
-            ("POST", "/update_weights_from_disk", self.update_weights_from_disk),
-            ("POST", "/update_weight_version", self.update_weight_version),
+            Endpoint("POST", "/abort_request", self.abort_request, "Ends one request, or all", AbortRequest),
+            Endpoint("POST", "/pause_generation", self.pause_generation, "Pauses generation", PauseRequest),
+            Endpoint("POST", "/pause", self.pause, "Pauses generation, in vLLM's words", query=PauseQuery),
+            Endpoint("POST", "/continue_generation /resume", self.resume, "Commits any update, and ends the pause"),
+            Endpoint("GET POST", "/flush_cache", self.flush_cache, "Empties the prefix cache", media_type="text/plain"),
+            Endpoint("POST", "/reset_prefix_cache", self.reset_prefix_cache, "Empties the prefix cache"),
+            Endpoint("POST", "/update_weights_from_disk", self.load_folder, "Loads a checkpoint", UpdateWeightsRequest),
+            Endpoint("POST", "/update_weight_version", self.rename, "Names the weights", UpdateVersionRequest),
+            *Transfers(self.engine, self._uploads).routes(),
+            *Workers(self._uploads).routes(),
         ]
 
     async def _read(self, raw_request: HttpRequest, schema: type[Body]) -> Body:
@@ -68,7 +80,12 @@ class Controls:
         await self.engine.pause(body.mode)
         return json_response({"message": "Generation is paused.", "status": "ok"})
 
-    async def continue_generation(self, raw_request: HttpRequest) -> Response:
+    async def pause(self, raw_request: HttpRequest) -> Response:
+        query = validate(dict(raw_request.query_params), PauseQuery)
+        await self.engine.pause("retract" if query.mode == "keep" else "abort")
+        return json_response({"status": "paused"})
+
+    async def resume(self, raw_request: HttpRequest) -> Response:
         await self.engine.resume()
         return json_response({"message": "Generation goes on.", "status": "ok"})
 
@@ -76,7 +93,11 @@ class Controls:
         await self.engine.flush_cache()
         return PlainTextResponse("The prefix cache is empty.\n")
 
-    async def update_weights_from_disk(self, raw_request: HttpRequest) -> Response:
+    async def reset_prefix_cache(self, raw_request: HttpRequest) -> Response:
+        await self.engine.flush_cache()
+        return json_response({"success": True})
+
+    async def load_folder(self, raw_request: HttpRequest) -> Response:
         body = await self._read(raw_request, UpdateWeightsRequest)
         version = None if body.weight_version is None else str(body.weight_version)
         try:
@@ -87,7 +108,7 @@ class Controls:
             return json_response({"success": False, "message": error.message, "num_paused_requests": 0}, error.status)
         return json_response({"success": True, "message": "The weights are updated.", "num_paused_requests": paused})
 
-    async def update_weight_version(self, raw_request: HttpRequest) -> Response:
+    async def rename(self, raw_request: HttpRequest) -> Response:
         body = await self._read(raw_request, UpdateVersionRequest)
         if body.abort_all_requests:
             await self.engine.abort(None)

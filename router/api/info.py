@@ -115,8 +115,23 @@ class Info:
             "enable_memory_saver": False,
             "page_size": BLOCK,
             "max_total_num_tokens": state.capacity,
+            "vllm_config": self._vllm_config(),
         }
         return json_response(self._model_info(state) | topology | settings)
+
+    def _vllm_config(self) -> Json:
+        """What TRL reads."""
+        model = self.model
+        return {
+            "model_config": {
+                "dtype": f"torch.{model.dtype}",
+                "logprobs_mode": model.logprobs_mode,
+                "return_sampling_mask": False,
+            },
+            "weight_transfer_config": {"backend": "nccl"},
+            "parallel_config": {"data_parallel_size": 1},
+            "lora_config": None,
+        }
 
     async def loads(self, raw_request: HttpRequest) -> Response:
         running, waiting = await self.engine.load()

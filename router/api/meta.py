@@ -53,6 +53,9 @@ def logprobs(request: Request, input_from: int | None, vocabulary: Vocabulary | 
     def top(token: Token) -> list[JsonValue] | None:
         return [entry(*pair) for pair in token.top] or None
 
+    def named(token: Token) -> list[JsonValue] | None:
+        return [entry(*pair) for pair in zip(request.sampling.logprob_ids, token.named)] or None
+
     sides = {"input": [], "output": request.output_tokens}
     if input_from is not None and input_from < request.prompt_len:
         sides["input"] = [Token(request.tokens[input_from]), *request.prompt_logprobs]
@@ -61,6 +64,8 @@ def logprobs(request: Request, input_from: int | None, vocabulary: Vocabulary | 
         fields[f"{side}_token_logprobs"] = array(tokens, lambda token: entry(token.id, token.logprob))
         if request.sampling.logprobs:
             fields[f"{side}_top_logprobs"] = array(tokens, top, weight=request.sampling.logprobs)
+        if request.sampling.logprob_ids:
+            fields[f"{side}_token_ids_logprobs"] = array(tokens, named, weight=len(request.sampling.logprob_ids))
     return fields
 
 

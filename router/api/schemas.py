@@ -259,6 +259,7 @@ class GenerateRequest(GeneratingRequest, RolloutFields):
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Field(ge=-1)] = -1
     top_logprobs_num: NumLogprobs = 0
+    token_ids_logprob: TokenIds | List[TokenIds] = []
     return_text_in_logprobs: bool = False
     rid: Name | List[Name] | None = None
     extra_key: Name = ""

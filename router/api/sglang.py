@@ -4,6 +4,7 @@ import json
 import uuid
 from array import array
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import TypeVar, cast
 
 from starlette.responses import Response
@@ -22,6 +23,7 @@ from router.text.replies.grammar import Grammar
 T = TypeVar("T")
 
 DEFAULT_MAX_TOKENS = 128
+MAX_NAMED_IDS = 1 << 15  # they travel with the request to each hop
 # SGLang's stream is cumulative: each chunk repeats the whole output. A chunk for every token would take quadratic time,
 # so a chunk is sent only when the output has grown by 1/GROWTH_DIVISOR.
 GROWTH_DIVISOR = 64
@@ -51,11 +53,12 @@ class GenerateResponder:
         rids: list[str] = _per_prompt("" if body.rid is None else body.rid, len(prompts), "rid")
         encoded = processor.encode_prompts(prompts, fields, add_special_tokens=True, param=self.param)
         grammars = _grammars(processor, fields, encoded)
+        named_ids = _named_ids(processor, body, len(prompts))
         self.per_prompt = [
             self._generation_params(processor, index, *each)
-            for index, each in enumerate(zip(encoded, fields, rids, grammars))
+            for index, each in enumerate(zip(encoded, fields, rids, grammars, named_ids))
         ]
-        body.drop("text", "input_ids")
+        body.drop("text", "input_ids", "token_ids_logprob")
 
     def _generation_params(
         self,
@@ -65,6 +68,7 @@ class GenerateResponder:
         fields: SamplingParams,
         rid: str,
         grammar: Grammar | None,
+        named_ids: tuple[int, ...],
     ) -> GenerationParams:
         body = self.body
         if (self.input_from or 0) > len(tokens):
@@ -91,7 +95,7 @@ class GenerateResponder:
             tokens=tokens,
             param=self.param,
             fields=fields,
-            sampling=sampling,
+            sampling=replace(sampling, logprob_ids=named_ids),
             max_tokens=max_tokens,
             id=rid or uuid.uuid5(uuid.UUID(self.ticket.token), str(index)).hex,
             salt=json.dumps([body.cache_salt, body.extra_key]) if body.extra_key else body.cache_salt,
@@ -122,7 +126,8 @@ class GenerateResponder:
         return await long_json_response(response, service.writer, call.is_small)
 
     async def _stream(self, call: Call) -> AsyncGenerator[list[Event], None]:
-        entries_per_token = 1 + self.body.top_logprobs_num
+        num_named = max(len(params.sampling.logprob_ids) for params in self.per_prompt)
+        entries_per_token = 1 + self.body.top_logprobs_num + num_named
         repeated_entries = 0
         async for changed in call.changes():
             chunks = []
@@ -164,6 +169,18 @@ def _per_prompt(value: T | list[T], num_prompts: int, param: str) -> list[T]:
     if len(value) != num_prompts:
         raise RequestError(f"`{param}` must have one entry for each prompt.", param)
     return value
+
+
+def _named_ids(processor: InputProcessor, body: GenerateRequest, num_prompts: int) -> list[tuple[int, ...]]:
+    """`token_ids_logprob`, for each prompt. As in SGLang, it does nothing without `return_logprob`."""
+    param = "token_ids_logprob"
+    if not (body.return_logprob and body.token_ids_logprob):
+        return [()] * num_prompts
+    given, is_per_prompt = as_batch(body.token_ids_logprob)
+    if any(len(ids) > MAX_NAMED_IDS for ids in given):
+        raise RequestError(f"`{param}` takes at most {MAX_NAMED_IDS} ids for a prompt.", param)
+    checked = [tuple(processor.vocabulary.check(cast(list[int], ids), param)) for ids in given]
+    return _per_prompt(checked if is_per_prompt else checked[0], num_prompts, param)
 
 
 def _grammars(

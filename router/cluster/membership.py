@@ -7,6 +7,7 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from router.cluster.member import Member
 from router.cluster.step_loop import StepLoop
@@ -282,8 +283,11 @@ class Membership:
             self.steps.wake()
 
     async def set_pause(self, is_held: bool) -> None:
-        """Returns once the workers know, so that it outlives this router. A slow one hears with its next ping."""
-        self.pause = Pause(self.pause.serial + 1, is_held)
+        await self.announce(is_held=is_held)
+
+    async def announce(self, **fields: Any) -> None:
+        """Changes the `Pause`, and returns once the workers know. A slow one hears with its next ping."""
+        self.pause = self.pause._replace(serial=self.pause.serial + 1, **fields)
         self.steps.front_ends.refresh_state()
         serving = [member.worker for member in self.members.values() if member.shard]
         calls = (worker.ping(router=self.steps.epoch, pause=self.pause) for worker in serving)

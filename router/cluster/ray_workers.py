@@ -9,6 +9,7 @@ from ray.exceptions import RayError, RayTaskError
 from router.cluster.workers import CallFailed, WorkerHandle, WorkerLost
 from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.messages import NAMESPACE, ShardInfo, Weights
+from shards.protocol.trainers import Bucket, Group
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 
@@ -34,6 +35,28 @@ class RayWorker:
 
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo:
         return await _result(self.actor.hold_weights.remote(weights, if_changed=if_changed))
+
+    async def join_group(self, call_id: str, group: Group) -> None:
+        await _result(self.actor.join_group.remote(call_id, group))
+
+    async def leave_group(self, name: str) -> None:
+        await _result(self.actor.leave_group.remote(name))
+
+    async def receive_bucket(self, call_id: str, update: str, bucket: Bucket) -> None:
+        await _result(self.actor.receive_bucket.remote(call_id, update, bucket))
+
+    async def fetch_staged(self, update: str, source: WorkerHandle, is_complete: bool) -> None:
+        assert isinstance(source, RayWorker)
+        await _result(self.actor.fetch_staged.remote(update, source.actor, is_complete))
+
+    async def seal_staged(self, update: str) -> None:
+        await _result(self.actor.seal_staged.remote(update))
+
+    async def archive_staged(self, weights: Weights) -> None:
+        await _result(self.actor.archive_staged.remote(weights))
+
+    async def tidy_staged(self, weights: Weights, before: int) -> None:
+        await _result(self.actor.tidy_staged.remote(weights, before))
 
     async def save_blocks(self, jobs: list[SaveJob]) -> None:
         await _result(self.actor.save_blocks.remote(jobs))

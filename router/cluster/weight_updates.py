@@ -3,19 +3,19 @@
 import asyncio
 import logging
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from router.cluster.archive import replace_links, take_copy
 from router.cluster.member import Member
 from router.cluster.membership import Membership
 from router.cluster.workers import WorkerLost
 from router.errors import RequestError
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.messages import ShardInfo, Span, Weights
-from shards.protocol.paths import lies_inside
 
 log = logging.getLogger("lapstrake")
+POLL_SECONDS = 0.25
 
 
 class Updater:
@@ -57,29 +57,52 @@ class Updater:
             await self._commit(old._replace(serial=old.serial + 1, version=version))
 
     async def update(self, path: str, version: str | None, abort: bool, keep_pause: bool) -> int:
-        """Returns how many requests waited through it."""
+        """From a folder. Returns how many requests waited through it."""
         folder = self._permitted(path)
         async with self.membership.lock:
-            old = self.membership.weights
-            members = self._participants()
-            serial = old.serial + 1
-            new = Weights(
-                serial=serial, version=old.version if version is None else version, folder=str(folder), loaded_at=serial
-            )
-            members = await self._validate(members, new)
-            new = new._replace(archive=await asyncio.to_thread(self._copy, folder))
-            try:
-                keeping_requests = "in_place" if self.held else "retract"  # a pause has chosen its own mode
-                await self._stop("abort" if abort else keeping_requests)
-                await self._overwrite(members, old, new)
-                if keep_pause:
-                    await self.membership.set_pause(True)
-            finally:
-                self.scheduler.paused = self.held
-                self.steps.wake()
-                for archive in {old.archive, new.archive} - {None, self.membership.weights.archive}:
-                    await asyncio.to_thread(shutil.rmtree, str(archive), True)
+            new = self._next_weights(version)._replace(folder=str(folder))
+            members = await self._prepare(self._participants(), "check_weights", new)
+            if self.archive and folder.is_dir():  # in a trainer's pause it is only linked, and copied afterwards
+                new = new._replace(archive=await asyncio.to_thread(take_copy, folder, self.archive, link=self.held))
+            await self._replace(members, new, abort=abort, keep_pause=keep_pause)
+            if new.archive and self.held:
+                self.steps.tasks.spawn(asyncio.to_thread(replace_links, new.archive))
             return len(self.scheduler.requests)
+
+    async def load_staged(self, update: str, version: str | None, source: Member) -> None:
+        """From the files that `source`'s node has received. Their archive is written later."""
+        async with self.membership.lock:
+            archive = str(self.archive / f"weights-{update}") if self.archive else None
+            new = self._next_weights(version)._replace(staged=update, archive=archive)
+            members = await self._prepare(self._participants(), "fetch_staged", update, source.worker, True)
+            members = await self._prepare(members, "seal_staged", update)
+            members = await self._prepare(members, "check_weights", new)
+            await self._replace(members, new, abort=False, keep_pause=False)
+
+    async def await_layers(self) -> None:
+        """For as long as a request would wait for a shard that is starting again."""
+        deadline = self.scheduler.clock() + self.scheduler.recovery_timeout
+        while self._gaps(self._candidates()) and self.scheduler.clock() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _next_weights(self, version: str | None) -> Weights:
+        old = self.membership.weights
+        serial = old.serial + 1
+        return Weights(serial=serial, version=old.version if version is None else version, loaded_at=serial)
+
+    async def _replace(self, members: list[Member], new: Weights, abort: bool, keep_pause: bool) -> None:
+        old = self.membership.weights
+        try:
+            keeping_requests = "in_place" if self.held else "retract"  # a pause has chosen its own mode
+            await self._stop("abort" if abort else keeping_requests)
+            await self._overwrite(members, old, new)
+            if keep_pause:
+                await self.membership.set_pause(True)
+        finally:
+            self.scheduler.paused = self.held
+            self.steps.wake()
+            for archive in {old.archive, new.archive} - {None, self.membership.weights.archive}:
+                self.steps.tasks.spawn(asyncio.to_thread(shutil.rmtree, str(archive), True))
 
     def _permitted(self, path: str) -> Path:
         folder = Path(path).resolve() if "\0" not in path else None
@@ -87,14 +110,17 @@ class Updater:
             raise RequestError("`model_path` is not inside a folder that `weight_folders` names.", "model_path")
         return folder
 
-    def _participants(self) -> list[Member]:
+    def _candidates(self) -> list[Member]:
         """Includes shards that were refused for lack of the current weights: the new ones bring them back."""
         membership = self.membership
-        members = [
+        return [
             member
             for member in membership.members.values()
             if member.shard or (member.refusal and member.info and not membership.mismatch(member.info))
         ]
+
+    def _participants(self) -> list[Member]:
+        members = self._candidates()
         if gaps := self._gaps(members):
             raise RequestError(f"No shard holds layers {format_spans(gaps)}, so nothing can check them.", status=503)
         return members
@@ -103,35 +129,17 @@ class Updater:
         ranges = [member.info.layers for member in members if member.info]
         return held_by_fewer(1, ranges, self.membership.admission.num_layers)
 
-    async def _validate(self, members: list[Member], weights: Weights) -> list[Member]:
-        """Returns the members that are still there."""
-        results = await self._each(members, "check_weights", weights)
+    async def _prepare(self, members: list[Member], method: str, *arguments: object) -> list[Member]:
+        """Makes a call that changes no weight. Returns the members that are still there."""
+        results = await call_each(members, method, *arguments)
         survivors = [member for member, result in zip(members, results) if not isinstance(result, WorkerLost)]
         for result in results:
             if isinstance(result, BaseException) and (self._gaps(survivors) or not isinstance(result, WorkerLost)):
                 raise RequestError(f"The old weights still serve. {result}", "model_path")
         return survivors
 
-    def _copy(self, folder: Path) -> str | None:
-        """Trainers delete their folders, and a shard that restarts must still find the current weights."""
-        if self.archive is None or not folder.is_dir():
-            return None
-        target = None
-        try:
-            self.archive.mkdir(parents=True, exist_ok=True)
-            target = Path(tempfile.mkdtemp(prefix="weights-", dir=self.archive))
-            for file in [*folder.glob("*.json"), *folder.rglob("*.safetensors")]:
-                if lies_inside(folder, file.relative_to(folder).as_posix()):
-                    (target / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, target / file.relative_to(folder))
-            return str(target)
-        except OSError as error:
-            if target:
-                shutil.rmtree(target, True)
-            raise RequestError(f"The old weights still serve: `weights_archive` took no copy ({error}).") from None
-
     async def _overwrite(self, members: list[Member], old: Weights, new: Weights) -> None:
-        results = await self._each(members, "hold_weights", new)
+        results = await call_each(members, "hold_weights", new)
         errors = [result for result in results if isinstance(result, BaseException)]
         infos = [result for result in results if isinstance(result, ShardInfo)]
         digests = {index: digest for info in infos for index, digest in info.digests.items()}
@@ -149,7 +157,7 @@ class Updater:
         restored = old._replace(serial=new.serial + 1)
         self.membership.set_weights(restored)
         stopped = []
-        for member, result in zip(members, await self._each(members, "hold_weights", restored)):
+        for member, result in zip(members, await call_each(members, "hold_weights", restored)):
             if not (isinstance(result, ShardInfo) and result.digests.items() <= self.membership.digests.items()):
                 stopped += [member.shard.name] if member.shard else []
                 self.membership.dismiss(member)
@@ -166,7 +174,7 @@ class Updater:
             return True
         if not (covered or only_lost):
             return False
-        checks = await self._each(updated, "check_weights", old)
+        checks = await call_each(updated, "check_weights", old)
         return any(isinstance(result, BaseException) for result in checks)
 
     def _outdate_caches(self) -> None:
@@ -177,25 +185,24 @@ class Updater:
     async def _commit(self, weights: Weights) -> None:
         self.membership.set_weights(weights)
         serving = [member for member in self.membership.members.values() if member.shard]
-        for member, result in zip(serving, await self._each(serving, "hold_weights", weights)):
+        for member, result in zip(serving, await call_each(serving, "hold_weights", weights)):
             if isinstance(result, BaseException):
                 self.membership.dismiss(member)
 
-    async def _each(
-        self, members: list[Member], method: str, weights: Weights
-    ) -> list[ShardInfo | BaseException | None]:
-        """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
 
-        async def call(member: Member) -> ShardInfo | BaseException | None:
-            answer = asyncio.ensure_future(getattr(member.worker, method)(weights))
-            while not answer.done() and not member.silent:
-                await asyncio.wait([answer], timeout=0.25)
-            if not answer.done():
-                answer.cancel()
-                return WorkerLost()
-            if error := answer.exception():
-                return error
-            member.info = answer.result() or member.info
-            return answer.result()
+async def call_each(members: list[Member], method: str, *arguments: object) -> list[ShardInfo | BaseException | None]:
+    """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
 
-        return await asyncio.gather(*map(call, members))
+    async def call(member: Member) -> ShardInfo | BaseException | None:
+        answer = asyncio.ensure_future(getattr(member.worker, method)(*arguments))
+        while not answer.done() and not member.silent:
+            await asyncio.wait([answer], timeout=POLL_SECONDS)
+        if not answer.done():
+            answer.cancel()
+            return WorkerLost()
+        if error := answer.exception():
+            return error
+        member.info = answer.result() or member.info
+        return answer.result()
+
+    return await asyncio.gather(*map(call, members))

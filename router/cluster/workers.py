@@ -6,6 +6,7 @@ from typing import Protocol
 from router.scheduling.steps import PendingStep
 from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.messages import Output, ShardInfo, Weights
+from shards.protocol.trainers import Bucket, Group
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 Outcome = Output | BaseException
@@ -25,7 +26,7 @@ class CallFailed(WorkerError):
 
 
 class WorkerHandle(Protocol):
-    """One incarnation of a worker. shards/actor/worker.py describes the calls, which raise only `WorkerError`."""
+    """One incarnation of a worker. shards/actor/ describes the calls, which raise only `WorkerError`."""
 
     async def ping(self, **news: object) -> Heartbeat: ...
 
@@ -34,6 +35,20 @@ class WorkerHandle(Protocol):
     async def check_weights(self, weights: Weights) -> None: ...
 
     async def hold_weights(self, weights: Weights, if_changed: bool = False) -> ShardInfo: ...
+
+    async def join_group(self, call_id: str, group: Group) -> None: ...
+
+    async def leave_group(self, name: str) -> None: ...
+
+    async def receive_bucket(self, call_id: str, update: str, bucket: Bucket) -> None: ...
+
+    async def fetch_staged(self, update: str, source: "WorkerHandle", is_complete: bool) -> None: ...
+
+    async def seal_staged(self, update: str) -> None: ...
+
+    async def archive_staged(self, weights: Weights) -> None: ...
+
+    async def tidy_staged(self, weights: Weights, before: int) -> None: ...
 
     async def save_blocks(self, jobs: list[SaveJob]) -> None: ...
 

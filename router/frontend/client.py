@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 import time
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ from router.link.messages import (
     ToRouter,
 )
 from router.tasks import Tasks
+from shards.protocol.trainers import Bucket, Group
 
 log = logging.getLogger("lapstrake")
 TICK_SECONDS = 0.25
@@ -175,13 +177,32 @@ class EngineClient:
         await self._control("pause", mode)
 
     async def resume(self) -> None:
-        await self._control("resume")
+        await self._control_once("resume")
 
     async def update_weights(self, path: str, version: str | None, *, abort: bool, keep_pause: bool) -> int:
         return await self._control("update_weights", path, version, abort, keep_pause)
 
     async def rename_weights(self, version: str) -> None:
         await self._control("rename_weights", version)
+
+    async def join_group(self, group: Group) -> None:
+        await self._control_once("join_group", group)
+
+    async def leave_group(self, name: str) -> None:
+        await self._control("leave_group", name)
+
+    async def begin_update(self) -> None:
+        await self._control("begin_update")
+
+    async def receive_bucket(self, bucket: Bucket, version: str | None, *, may_commit: bool) -> None:
+        await self._control_once("receive_bucket", bucket, version, may_commit)
+
+    async def commit_update(self) -> None:
+        await self._control_once("commit_update")
+
+    async def _control_once(self, method: str, *args: object) -> None:
+        """With an id, by which the next router knows a call that is sent again."""
+        await self._control(method, uuid.uuid4().hex, *args)
 
     async def _control(self, method: str, *args: object) -> Any:
         return await self._ask(method, args, self.state.limits.recovery_timeout_s)

@@ -17,6 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.config import AutoscalingContext
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shards.actor.transfer.calls import CONCURRENCY_GROUPS
 from shards.actor.worker import LOAD_TIMEOUTS, Worker
 from shards.protocol.errors import SetupError
 from shards.protocol.heartbeat import Heartbeat
@@ -40,7 +41,7 @@ class ShardReplica:
         self.options = options
         self.service = service or serve.get_replica_context().app_name
         self.settings_digest = settings_digest
-        self.actor_class = ray.remote(concurrency_groups={"control": 1, "store": 2})(worker_class)
+        self.actor_class = ray.remote(concurrency_groups={"control": 1, "store": 2} | CONCURRENCY_GROUPS)(worker_class)
         self.heartbeat: Heartbeat | None = None
         self.watching: asyncio.Task[None] | None = None
         await self._spawn()

@@ -17,6 +17,7 @@ import ray
 from shards.actor.compute_thread import ComputeThread
 from shards.actor.latest_line import LatestLine
 from shards.actor.load_watch import LoadWatch
+from shards.actor.transfer.calls import TransferCalls
 from shards.actor.weight_swap import WeightSwap
 from shards.protocol.errors import StaleStep, StepError
 from shards.protocol.fence import Fence
@@ -54,11 +55,12 @@ def _on_compute_thread(
     return call
 
 
-class Worker:
+class Worker(TransferCalls):
     shard: "Shard"  # both are set by `load`
     weight_swap: WeightSwap
 
     def __init__(self, options: ShardOptions, gpus: str, settings_digest: str) -> None:
+        super().__init__()
         assert options.layers
         self.options = options
         self.gpus = gpus
@@ -82,7 +84,7 @@ class Worker:
         threads, hardware = claim(self.options, self.gpus)
         gc.disable()  # the imports make millions of objects, and all of them stay
         with self.load_watch.loading(), self.latest_line.following(log):
-            self.weight_swap = WeightSwap(self.options.model)
+            self.weight_swap = WeightSwap(self.options.model, self.staging)
             shard = self.open(replace(self.options, threads=threads))
         gc.freeze()
         gc.enable()

@@ -21,6 +21,7 @@ from transformers.integrations.moe import _default_apply_gate
 from shards.protocol.errors import SetupError
 
 Module = Any  # one of transformers' modules, whose attributes differ by family
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # the attribute through which a checkpointed layer runs
 Attend = Callable[[Module, Tensor, Tensor, Tensor], Tensor]  # takes the attention module, q, k and v
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from shards.protocol.messages import Span
+from shards.protocol.trainers import Transfer
 
 
 class Pause(NamedTuple):
@@ -10,6 +11,7 @@ class Pause(NamedTuple):
 
     serial: int = 0  # counts changes
     is_held: bool = False
+    transfer: Transfer = Transfer()
 
 
 class Heartbeat(NamedTuple):

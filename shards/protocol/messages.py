@@ -129,6 +129,7 @@ class Weights(NamedTuple):
     archive: str | None = None  # our own copy of the folder
     loaded_at: int = 0  # the serial at which the tensors last changed; -1: they are a mix
     digests: tuple[tuple[int, str], ...] = ()  # of all layers, once an update is complete
+    staged: str = ""  # in place of `folder`: the update that a trainer has broadcast
 
 
 @dataclass(frozen=True)
