@@ -396,9 +396,11 @@ def test_restarted_shards_and_routers_keep_the_version_and_the_stored_prefixes(s
     assert server.call("/generate", body(extra={"cache_salt": "stored"}))["meta_info"]["cached_tokens"] == 0
     server.wait_until_idle()
     ray.get([worker.flush_store.remote() for worker in workers_of("rl")])
-    os.kill(server.shards()["layers-0-4"]["pid"], signal.SIGKILL)
+    router, worker = server.status()["router"], server.shards()["layers-0-4"]["pid"]
+    os.kill(worker, signal.SIGKILL)
     kill_router_replica("rl")
-    until(lambda: len(server.shards()) == 2 and server.metric("prompt_tokens_total") == 0)
+    until(lambda: (status := server.status()) and status["router"] != router)
+    server.wait_for(2)
     answer = server.call("/generate", body(extra={"cache_salt": "stored"}))
     assert answer["meta_info"]["cached_tokens"] == server.metric("prefix_store_hits_total") == 32
     assert answer["meta_info"]["weight_version"] == server.call("/model_info")["weight_version"] == "8"
