@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 
 import psutil
 import pytest
@@ -47,10 +48,10 @@ def record_reads(monkeypatch):
     reads = []
     read_bytes = Checkpoint._read_bytes
 
-    def record(self, key, start, size):
-        stored = self.locate(key)
-        reads.append((stored.path, stored.offset + start, size))
-        return read_bytes(self, key, start, size)
+    def record(self, piece, out):
+        stored = self.locate(piece.key)
+        reads.append((stored.path, stored.offset + piece.start, piece.size))
+        return read_bytes(self, piece, out)
 
     monkeypatch.setattr(Checkpoint, "_read_bytes", record)
     return reads
@@ -300,3 +301,23 @@ def test_direct_reads_fall_back_where_the_filesystem_refuses_them(checkpoint, as
     monkeypatch.setattr(os, "open", refuse)
     assert_serves(checkpoint(FAMILY), load_strategy="direct")
     assert caplog.text.count("refuses direct I/O") == 1
+
+
+def test_tensors_are_read_on_several_threads_and_not_far_ahead(tmp_path, monkeypatch):
+    written = {f"t{number:03}": torch.full((10,), number) for number in range(64)}
+    save_file(written, tmp_path / SINGLE)
+    found = open_folder(tmp_path, "read")
+    read, together, offsets = tensors.RANGE_READERS["read"], threading.Barrier(4, timeout=60), []
+
+    def watched(path, offset, out):
+        offsets.append(offset)
+        if offset <= found.locate("t003").offset:
+            together.wait()
+        return read(path, offset, out)
+
+    monkeypatch.setitem(tensors.RANGE_READERS, "read", watched)
+    monkeypatch.setattr("shards.checkpoint.read_ahead.LEAST_BYTES", 0)
+    with found.reading_ahead(written, "Loading"):
+        for number in (0, 1, 2, 3, 20, 10, 63):  # what is skipped, or taken late, is right too
+            assert torch.equal(found.read(f"t{number:03}"), written[f"t{number:03}"])
+            assert number > 3 or len(offsets) <= number + 5

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 import psutil
 
+from shards.checkpoint.threads import THREAD_NAME
+
 PROGRESS_BYTES = 1 << 20  # more than Ray's own threads read and write meanwhile
 
 
 class LoadWatch:
-    """A load progresses while its thread computes, or while the process moves data: downloads use other threads."""
+    """A load progresses while one of its threads computes, or while the process moves data."""
 
     def __init__(self) -> None:
         self._cpu_clock: int | None = None  # of the loading thread
@@ -37,7 +39,7 @@ class LoadWatch:
         clock = self._cpu_clock
         if clock is None:
             return 0.0
-        cpu_seconds = time.clock_gettime(clock)
+        cpu_seconds = time.clock_gettime(clock) + _io_threads_seconds()
         counters = psutil.Process().io_counters()
         moved = counters.read_chars + counters.write_chars
         if cpu_seconds != self._cpu_seconds or moved - self._bytes > PROGRESS_BYTES:
@@ -45,3 +47,9 @@ class LoadWatch:
             self._cpu_seconds = cpu_seconds
             self._bytes = moved
         return time.monotonic() - self._progress_at
+
+
+def _io_threads_seconds() -> float:
+    """Their CPU time. One that waits for another shard to download a file polls its lock, and so counts as busy."""
+    ids = {thread.native_id for thread in threading.enumerate() if thread.name.startswith(THREAD_NAME)}
+    return sum(thread.user_time + thread.system_time for thread in psutil.Process().threads() if thread.id in ids)

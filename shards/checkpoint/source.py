@@ -1,13 +1,18 @@
-"""A checkpoint's files, from a folder or the Hugging Face hub, fetched one by one as they are needed."""
+"""A checkpoint's files, from a folder or the Hugging Face hub, fetched as they are needed."""
 
 import json
 import os
+from collections.abc import Iterable
+from concurrent.futures import as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
 
-from shards.checkpoint.hub import download
+from shards.checkpoint.hub import DownloadError, OnBytes, download, size
+from shards.checkpoint.progress import Progress
+from shards.checkpoint.threads import io_threads
 from shards.protocol.errors import SetupError
 from shards.protocol.paths import lies_inside
 
@@ -27,7 +32,7 @@ class Source:
         if config is None:
             at = f" at revision {revision!r}" if revision else ""
             cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "set HF_TOKEN if it is private"
-            raise SetupError(
+            raise DownloadError(
                 f"The model {model!r} is neither a folder nor readable on the hub{at}: correct `model`, or {cure}."
             )
         self.folder = config.parent
@@ -62,6 +67,19 @@ class Source:
             raise SetupError(f"The file {name!r} is missing from {self.model!r}: {cure}.")
         return path
 
+    def prefetch(self, names: Iterable[str], label: str) -> None:
+        """Downloads several files at once. One that the hub lacks is left for `find` and `path` to report."""
+        missing = sorted({name for name in names if self.on_hub and not self.local(name)} - self._absent)
+        if not missing or constants.HF_HUB_OFFLINE:
+            return
+        with io_threads() as pool:
+            sizes = dict(zip(missing, pool.map(lambda name: size(self.model, name, self.revision), missing)))
+            progress = Progress(label, total=sum(sizes.values()))
+            downloads = {pool.submit(self._download, name, partial(progress.set, name)): name for name in missing}
+            for done in as_completed(downloads):
+                if done.result():  # perhaps by another shard, which shares the cache
+                    progress.set(downloads[done], sizes[downloads[done]])
+
     def json(self, name: str) -> dict[str, Any]:
         """The file's object; empty where there is no such file. Whole numbers are ints, also if written as `8.0`."""
         path = self.find(name)
@@ -78,10 +96,10 @@ class Source:
             raise SetupError(f"The file {name!r} of {self.model!r} must hold a JSON object: repair it.")
         return content
 
-    def _download(self, name: str) -> Path | None:
+    def _download(self, name: str, on_bytes: OnBytes | None = None) -> Path | None:
         if name in self._absent:
             return None
-        path = download(self.model, name, self.revision)
+        path = download(self.model, name, self.revision, on_bytes)
         if path is None:
             self._absent.add(name)
         return path

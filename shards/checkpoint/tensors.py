@@ -5,17 +5,20 @@ import logging
 import math
 import mmap
 import os
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from huggingface_hub import HfApi, constants
 from safetensors import SafetensorError, safe_open
 
 from shards.checkpoint.index import INDEX, SINGLE, read_index, saved_files, summarize_files, weight_files
+from shards.checkpoint.read_ahead import Piece, ReadAhead, buffer_for
 from shards.checkpoint.source import Source
+from shards.checkpoint.threads import io_threads
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import cdiv
 
@@ -64,7 +67,7 @@ def read_header(path: Path, name: str) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as plain:  # safetensors would report any failure to open as a missing file
             end = plain.seek(0, os.SEEK_END)
-        file = _open(path)
+        file = safe_open(path, framework="pt", backend="pread")
     except OSError as error:
         cause = error.strerror or error
         raise SetupError(f"The file {name!r} could not be read ({cause}): check its permissions.") from None
@@ -95,7 +98,7 @@ class Checkpoint:
         self.strategy = strategy
         self._headers: dict[str, dict[str, StoredTensor]] = {}
         self.transposed: set[str] = set()  # the tensors to give with their last two axes swapped
-        self._open = lru_cache(maxsize=2)(_open)  # a weight's file, and perhaps another with its scales
+        self._ahead: ReadAhead | None = None
         indexed = read_index(source, skip_files)
         self._indexed = indexed is not None
         self.files = self._list_by_headers() if indexed is None else indexed  # tensor key -> file name
@@ -143,6 +146,21 @@ class Checkpoint:
         names = filter(self.source.local, sorted(set(self.files.values())))
         return next((key for name in names for key in self._header(name) if key not in self.files), None)
 
+    def download(self, keys: Iterable[str], label: str) -> None:
+        """Fetches the files of these tensors, several at once."""
+        self.source.prefetch({self.files[key] for key in keys}, label)
+
+    @contextmanager
+    def reading_ahead(self, keys: Iterable[str], label: str) -> Iterator[None]:
+        """Inside this block, other threads read the `slices` of these tensors, which should be taken in this order."""
+        pieces = [piece for key in dict.fromkeys(keys) for _, piece in self._pieces(key)]
+        with io_threads() as pool:
+            self._ahead = ReadAhead(pieces, self._read_bytes, pool, label)
+            try:
+                yield
+            finally:
+                self._ahead = None
+
     def locate(self, key: str) -> StoredTensor:
         """Downloads the tensor's file if need be."""
         name = self.files[key]
@@ -162,59 +180,62 @@ class Checkpoint:
 
     def read(self, key: str) -> torch.Tensor:
         stored = self.locate(key)
-        return self._shaped(key, self._read_bytes(key, 0, stored.nbytes).view(stored.dtype), stored.shape)
+        return self._shaped(key, self._take(Piece(key, 0, stored.nbytes)).view(stored.dtype), stored.shape)
 
     def slices(self, key: str) -> Iterator[tuple[slice, torch.Tensor]]:
         """The tensor in slices of its first axis."""
         stored = self.locate(key)
-        num_rows, *row_shape = stored.shape
+        for rows, piece in self._pieces(key):
+            shape = (rows.stop - rows.start, *stored.shape[1:])
+            yield rows, self._shaped(key, self._take(piece).view(stored.dtype), shape)
+
+    def _pieces(self, key: str) -> Iterator[tuple[slice, Piece]]:
+        stored = self.locate(key)
+        num_rows, *row_shape = stored.shape or (1,)
         row_bytes = math.prod(row_shape) * stored.dtype.itemsize
         stride = max(1, SLICE_BYTES // max(1, row_bytes))
         for first in range(0, num_rows, stride):
             count = min(stride, num_rows - first)
-            data = self._read_bytes(key, first * row_bytes, count * row_bytes)
-            yield slice(first, first + count), self._shaped(key, data.view(stored.dtype), (count, *row_shape))
+            yield slice(first, first + count), Piece(key, first * row_bytes, count * row_bytes)
+
+    def _take(self, piece: Piece) -> torch.Tensor:
+        return self._ahead.take(piece) if self._ahead else self._read_bytes(piece, buffer_for(piece))
 
     def _shaped(self, key: str, values: torch.Tensor, shape: Shape) -> torch.Tensor:
         return values.view(_swapped(shape)).mT if key in self.transposed else values.view(shape)
 
-    def _read_bytes(self, key: str, start: int, size: int) -> torch.Tensor:
-        """uint8 [size], from `start` bytes into the tensor."""
-        stored = self.locate(key)
-        if size == 0:
-            return torch.empty(0, dtype=torch.uint8)
+    def _read_bytes(self, piece: Piece, out: torch.Tensor) -> torch.Tensor:
+        """Fills `out`, uint8 [size], and returns it. Any thread may call it."""
+        stored = self.locate(piece.key)
+        strategy = self.strategy
+        if piece.size == 0:
+            return out
         try:
-            if self.strategy == "read" and size == stored.nbytes:
-                return self._open(stored.path).get_tensor(key).flatten().view(torch.uint8)
-            return RANGE_READERS[self.strategy](stored.path, stored.offset + start, size)
-        except (OSError, ValueError, SafetensorError) as error:
+            RANGE_READERS[strategy](stored.path, stored.offset + piece.start, out.numpy().data)
+            return out
+        except (OSError, ValueError) as error:
             refused = isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.ENOTSUP)
-            if self.strategy != "direct" or not refused:
+            if strategy != "direct" or not refused:
                 raise SetupError(f"The file {stored.path.name!r} could not be read ({error}): restore it.") from None
-        log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
-        self.strategy = "read"
-        return self._read_bytes(key, start, size)
+        if self.strategy == "direct":
+            self.strategy = "read"
+            log.warning("The filesystem of %s refuses direct I/O, so plain reads are used", stored.path)
+        return self._read_bytes(piece, out)
 
 
 def _swapped(shape: Shape) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def _open(path: Path) -> safe_open:
-    return safe_open(path, framework="pt", backend="pread")
-
-
-def _read_plain(path: Path, offset: int, size: int) -> torch.Tensor:
+def _read_plain(path: Path, offset: int, out: memoryview) -> None:
     """By hand: safetensors 0.8 reads the whole tensor again for each slice, which took 50 times as long on 512 MiB."""
-    data = torch.empty(size, dtype=torch.uint8)
     with path.open("rb") as file:
         file.seek(offset)
-        if file.readinto(data.numpy().data) != size:
+        if file.readinto(out) != len(out):
             raise ValueError("it is cut short")
-    return data
 
 
-def _read_mapped(path: Path, offset: int, size: int) -> torch.Tensor:
+def _read_mapped(path: Path, offset: int, out: memoryview) -> None:
     """Copies out of a mapping of this range alone: weights must not change when their file is overwritten.
 
     By hand: safetensors 0.8 maps the whole file as writable, which fails for a file larger than the machine's memory.
@@ -222,23 +243,28 @@ def _read_mapped(path: Path, offset: int, size: int) -> torch.Tensor:
     """
     skip = offset % PAGE
     with path.open("rb") as file:
-        view = mmap.mmap(file.fileno(), skip + size, access=mmap.ACCESS_COPY, offset=offset - skip)
-    return torch.frombuffer(view, dtype=torch.uint8)[skip:].clone()
+        view = mmap.mmap(file.fileno(), skip + len(out), access=mmap.ACCESS_READ, offset=offset - skip)
+    _copy(view, skip, out)
 
 
-def _read_direct(path: Path, offset: int, size: int) -> torch.Tensor:
+def _read_direct(path: Path, offset: int, out: memoryview) -> None:
     """O_DIRECT bypasses the page cache. safetensors has no such reader."""
     if not hasattr(os, "O_DIRECT"):
         raise OSError(errno.ENOTSUP, "no direct I/O")
     skip = offset % PAGE
-    buffer = mmap.mmap(-1, cdiv(skip + size, PAGE) * PAGE)  # page-aligned, as direct I/O requires
+    buffer = mmap.mmap(-1, cdiv(skip + len(out), PAGE) * PAGE)  # page-aligned, as direct I/O requires
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     try:
-        if os.preadv(descriptor, [buffer], offset - skip) < skip + size:
+        if os.preadv(descriptor, [buffer], offset - skip) < skip + len(out):
             raise ValueError("it is cut short")
     finally:
         os.close(descriptor)
-    return torch.frombuffer(buffer, dtype=torch.uint8)[skip : skip + size].clone()
+    _copy(buffer, skip, out)
+
+
+def _copy(source: mmap.mmap, skip: int, out: memoryview) -> None:
+    """By numpy, which releases the GIL, and unlike torch starts no team of threads for each reader."""
+    np.copyto(np.asarray(out), np.frombuffer(source, np.uint8, count=len(out), offset=skip))
 
 
 RANGE_READERS = {"read": _read_plain, "mmap": _read_mapped, "direct": _read_direct}  # by `load_strategy`

@@ -1,8 +1,6 @@
 """Fills a layer range from a checkpoint: maps each key, keeps the range's, and requires that nothing is left out."""
 
-import logging
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -18,9 +16,6 @@ from shards.model import hf
 from shards.model.layer_range import HEAD, FileVersion, LayerRange
 from shards.model.mapped_table import TableSource
 from shards.protocol.errors import SetupError
-
-log = logging.getLogger("lapstrake")
-PROGRESS_SECONDS = 2
 
 Destination = Tensor | QuantizedWeight
 Quantize = Callable[[str, Tensor, Tensor, Tensor], None]  # format name and values, then the codes and scales to fill
@@ -70,6 +65,10 @@ class LoadPlan:
 
         For an update it also checks the values, since `fill` would find a NaN only after overwriting old weights.
         """
+        sources = [source for each in self.sources.values() for source in each]
+        keys = [source.key for source in sources] + [source.scales.key for source in sources if source.scales]
+        keys += [key for table in self.tables for key in table.keys]
+        self.checkpoint.download(keys, f"Downloading layers {self.model.span}")
         for name, destination in self._destinations().items():
             for source in self.sources[name]:
                 self._check_header(source, destination)
@@ -82,12 +81,9 @@ class LoadPlan:
 
     def fill(self) -> None:
         copies = self._in_file_order()
-        logged_at = time.monotonic()
-        for done, (source, destination) in enumerate(copies):
-            self._copy(source, destination)
-            if time.monotonic() - logged_at > PROGRESS_SECONDS:
-                logged_at = time.monotonic()
-                log.info("Loading layers %s: %d%%", self.model.span, 100 * done // len(copies))
+        with self.checkpoint.reading_ahead([source.key for source, _ in copies], f"Loading layers {self.model.span}"):
+            for source, destination in copies:
+                self._copy(source, destination)
         for table in self.tables:
             table.attach()
 
