@@ -12,33 +12,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from checks.programs import program, run
+from checks.machines import HEAD, add_machine, become_head, forward
 from tests import oracle
 from tests.serving import ON_HEAD, site, until
 
-HEAD = "10.77.0.1"
 PROMPTS, PROMPT_TOKENS = 6, 300
 # Ray sends objects below 100 KiB through the router. A tiny model's activations must go from node to node too.
 SMALL_OBJECTS = {"max_direct_call_object_size": 4096}
 
 
-def forward(on):
-    Path("/proc/sys/net/ipv4/ip_forward").write_text(str(int(on)))
-
-
 def add_node(name, subnet, cluster):
-    """A Ray node with the resource `name`, in a new namespace at the other end of a cable."""
-    ip, address, gateway = program("ip"), f"10.77.{subnet}.2", f"10.77.{subnet}.1"
-    holder = subprocess.Popen([program("unshare"), "--net", "sleep", "infinity"])
-    until(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n")
-    inside = [program("nsenter"), "--net", "--target", str(holder.pid)]
-    run(ip, "link", "add", name, "type", "veth", "peer", "name", "eth0", "netns", holder.pid)
-    run(ip, "address", "add", f"{gateway}/24", "dev", name)
-    run(ip, "link", "set", name, "up")
-    run(*inside, ip, "address", "add", f"{address}/24", "dev", "eth0")
-    for device in ("lo", "eth0"):
-        run(*inside, ip, "link", "set", device, "up")
-    run(*inside, ip, "route", "add", "10.77.0.0/16", "via", gateway)
+    """A Ray node with the resource `name`, on a machine of its own."""
+    address, inside = add_machine(name, subnet)
     options = {
         "address": cluster.address,
         "node-ip-address": address,
@@ -65,11 +50,7 @@ def complete(server, folder, seed):
 
 
 def main(folder):
-    ip = program("ip")
-    assert all("UP" not in link["flags"] for link in json.loads(run(ip, "-json", "link"))), "this is no fresh namespace"
-    run(ip, "link", "set", "lo", "up")
-    run(ip, "address", "add", f"{HEAD}/32", "dev", "lo")
-    forward(True)
+    become_head()
     with site(node_ip_address=HEAD, _system_config=SMALL_OBJECTS) as head, ThreadPoolExecutor() as pool:
         add_node("sender", 1, head.cluster)
         add_node("receiver", 2, head.cluster)

@@ -34,3 +34,8 @@ def groups(service):
 
 def container(group):
     return group["template"]["spec"]["containers"][0]
+
+
+def environment(group):
+    """The variables whose values stand in the manifest."""
+    return {variable["name"]: variable["value"] for variable in container(group)["env"] if "value" in variable}

@@ -1,7 +1,9 @@
 """The manifests, before a real API server that holds KubeRay's CRD. There is no operator, so no pod starts."""
 
+import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +11,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from checks.manifests import container, groups, render, render_with_components
+from checks.manifests import container, environment, groups, render, render_with_components
 from checks.programs import ROOT, program, run, running
+from checks.test_published_configs import PUBLISHED, keys_of
+from deploy import generate
 from lapstrake.config_file import applications
 from router.scheduling.routes import held_by_fewer
+from shards.checkpoint.index import INDEX
+from tests.cases import sample
 from tests.ports import free_port
 from tests.serving import until
 
@@ -126,8 +132,47 @@ def test_only_the_router_is_scraped_and_with_its_key(name, tmp_path):
     ports = {port["name"]: port["containerPort"] for port in container(head)["ports"]}
     config = yaml.safe_load(documents["RayService"]["spec"]["serveConfigV2"])
     assert ports[endpoint["port"]] == config["http_options"]["port"]
-    sources = {variable["name"]: variable["valueFrom"] for variable in container(head)["env"]}
+    sources = {variable["name"]: variable.get("valueFrom") for variable in container(head)["env"]}
     assert sources["LAPSTRAKE_API_KEY"]["secretKeyRef"] == endpoint["authorization"]["credentials"]
+
+
+def weightless_qwen(folder):
+    """The model that deploy/gpu's was tuned from, with the published tensor names of its smaller sibling."""
+    config = PUBLISHED / "configs/Qwen--Qwen3-235B-A22B-FP8.json"
+    if not config.is_file():
+        pytest.skip(f"no published configs in {PUBLISHED}")
+    shutil.copy(config, folder / "config.json")
+    entries = json.loads((PUBLISHED / "shapes/Qwen3-30B-A3B-2507-FP8.json").read_text())["tensors"]
+    keys = [key for entry in entries for key in keys_of(entry | {"layers": entry["layers"] and range(94)})]
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(keys, "absent.safetensors")}))
+    return folder
+
+
+@pytest.mark.parametrize("name", sample(NUM_LAYERS, ["cpu"]))
+def test_the_manifests_are_the_planners(name, tmp_path):
+    planned = generate.manifest(name, weightless_qwen(tmp_path) if name == "gpu" else None)
+    assert (ROOT / "deploy" / name / "rayservice.yaml").read_text() == planned, "run python -m deploy.generate"
+
+
+@pytest.mark.parametrize("name", NUM_LAYERS)
+def test_only_the_head_can_be_behind_the_serve_service(name):
+    """KubeRay makes it of the ready pods, and of the head's ports whose names begin with "serve"."""
+    head, *workers = groups(render(ROOT / "deploy" / name)["RayService"])
+    assert all(group["template"]["spec"]["readinessGates"] for group in workers)
+    assert "readinessGates" not in head["template"]["spec"]
+    assert [port["containerPort"] for port in container(head)["ports"] if port["name"].startswith("serve")] == [8000]
+
+
+@pytest.mark.parametrize("name", NUM_LAYERS)
+def test_what_a_new_pod_would_have_to_make_again_lies_on_the_volume(name):
+    service = render(ROOT / "deploy" / name)["RayService"]
+    ((_, settings),) = applications(yaml.safe_load(service["spec"]["serveConfigV2"]))
+    for group in groups(service):
+        (claim,) = [each["name"] for each in group["template"]["spec"]["volumes"] if "persistentVolumeClaim" in each]
+        (volume,) = [each["mountPath"] for each in container(group)["volumeMounts"] if each["name"] == claim]
+        variables = environment(group)
+        folders = [variables[name] for name in ("HF_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR")]
+        assert all(Path(folder).is_relative_to(volume) for folder in [*folders, settings.weights_archive])
 
 
 def test_a_misspelt_field_is_refused(kubectl):

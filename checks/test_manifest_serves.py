@@ -22,7 +22,7 @@ def add_pod(cluster, group, **options):
     """What KubeRay passes to `ray start`."""
     limits = container(group)["resources"]["limits"]
     cpus = int(group.get("rayStartParams", {}).get("num-cpus", limits["cpu"]))
-    memory = int(limits["memory"].removesuffix("Gi")) << 30
+    memory = int(limits["memory"][:-2]) << {"Mi": 20, "Gi": 30}[limits["memory"][-2:]]
     with own_cluster.patient_raylets():
         return cluster.add_node(
             num_cpus=cpus, memory=memory, labels=group["labels"], object_store_memory=100 << 20, **options
@@ -58,14 +58,14 @@ def test_the_cpu_manifest_answers_from_its_nodes(tmp_path, monkeypatch):
         server.wait_for(len(pods))
 
         shards = server.shards().values()
-        placed = {shard["node_id"]: "{}-{}".format(*shard["layers"]) for shard in shards}
-        assert placed == {node: group["labels"]["lapstrake/layers"] for node, (group, _) in pods.items()}
+        placed = {shard["node_id"]: shard["shard"] for shard in shards}
+        assert placed == {node: f"{group['groupName']}-cpu0" for node, (group, _) in pods.items()}
         details = serve.context._get_global_client().get_serve_details()
         (router,) = details["applications"]["lapstrake"]["deployments"]["router"]["replicas"]
         assert [router["node_id"]] == list(details["proxies"]) == [head.node_id]
         for group, agent in pods.values():  # the kubelet has no token
             path = container(group)["readinessProbe"]["httpGet"]["path"]
-            assert Server(f"http://127.0.0.1:{agent}").call(path) == "success"
+            assert Server(f"http://127.0.0.1:{agent}").call(path).startswith("raylet: success")
 
         question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
         server.call("/v1/chat/completions", question, status=401, key="")

@@ -3,8 +3,10 @@
 #   docker build -f deploy/Dockerfile --target cuda -t lapstrake:cuda .
 FROM python:3.11-slim-bookworm AS base
 ARG TORCH=2.13.0
-ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/etc/lapstrake/constraints.txt HF_HOME=/models
-# KubeRay's probes run wget where they are not HTTP probes. Numba's threads need libgomp.
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/etc/lapstrake/constraints.txt
+# A volume at /models keeps the downloads and the compiled kernels.
+ENV HF_HOME=/models NUMBA_CACHE_DIR=/models/kernels/numba TRITON_CACHE_DIR=/models/kernels/triton
+# A RayService with no readiness probe of its own gets one that runs wget. Numba's threads need libgomp.
 RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 lapstrake && install -d -o lapstrake -g lapstrake /models
 # Ray's head would report its usage, and without this file ask the clouds' metadata addresses.

@@ -3,11 +3,13 @@
 import argparse
 import importlib
 import sys
+from importlib.metadata import version
 
 from shards.protocol.errors import SetupError
 
 COMMANDS = {
     "serve": "start a service from a model or a Serve config, and say when it is ready",
+    "join": "add this machine to a running service, with the layers that most need a copy",
     "check": "tell what is wrong with a Serve config, without starting Ray",
     "plan": "choose layer ranges for a model and some devices, without its weights",
     "status": "show a running service's shards, routes and load",
@@ -20,6 +22,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="lapstrake", description="Serve a model over overlapping layer shards.")
+    parser.add_argument("--version", action="version", version=f"lapstrake {version('lapstrake')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
@@ -27,8 +30,8 @@ def main(argv: list[str] | None = None) -> int:
             module = importlib.import_module(f"lapstrake.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
     try:
+        args = parser.parse_args(argv)
         return int(args.run(args))
     except SetupError as error:
         print(f"lapstrake: {error}", file=sys.stderr)

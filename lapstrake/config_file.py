@@ -6,8 +6,7 @@ from pathlib import Path
 import yaml
 
 from lapstrake.settings import JoinSettings, ModelSettings, Settings
-from lapstrake.user_config import check_user_config
-from router.json_types import Json
+from router.json_types import Json, JsonValue
 from shards.protocol.errors import SetupError
 
 BUILDERS: dict[str, type[ModelSettings]] = {"build": Settings, "build_shard": JoinSettings}
@@ -59,6 +58,12 @@ def read_config(path: str | Path) -> Json:
     return config
 
 
+def settings_class(app: JsonValue) -> type[ModelSettings] | None:
+    """Of an application that Lapstrake builds."""
+    match = IMPORT_PATH.fullmatch(str(app.get("import_path"))) if isinstance(app, dict) else None
+    return BUILDERS.get(match[1]) if match else None
+
+
 def applications(config: Json) -> list[tuple[Json, ModelSettings]]:
     """Validates the config. Returns the applications that Lapstrake builds, each with its settings."""
     from pydantic import ValidationError
@@ -86,9 +91,6 @@ def applications(config: Json) -> list[tuple[Json, ModelSettings]]:
             raise SetupError(f"There is no {match[0]}: set `import_path` to lapstrake:build.")
         if builder == "build_shard" and app.get("route_prefix", "/") is not None:
             raise SetupError("An application of lapstrake:build_shard takes no HTTP: set `route_prefix: null`.")
-        for deployment in app.get("deployments") or ():
-            if deployment["name"] in ("api", "router") and deployment.get("user_config") is not None:
-                check_user_config(deployment["user_config"], deployment["name"])
         found.append((app, BUILDERS[builder].read(app.get("args") or {})))
     if not found:
         raise SetupError("No application is Lapstrake's: set `import_path` to lapstrake:build.")

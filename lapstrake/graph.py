@@ -1,6 +1,7 @@
 """Builds the Serve applications. It runs as a Ray task on any node, so it imports no torch and reads no weights."""
 
 import logging
+from functools import partial
 
 from ray import serve
 
@@ -10,15 +11,17 @@ from lapstrake.placement.cluster import Cluster, Demand, read_actor_overrides, r
 from lapstrake.placement.front import place_front
 from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
 from lapstrake.placement.packing import why_unplaceable, why_unsure
+from lapstrake.retries import UNLIMITED, until_downloaded
 from lapstrake.router_replica import RouterReplica
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
 from router.json_types import Json
-from shards.actor.deployment import DRAIN_SECONDS, ShardReplica
+from shards.actor.deployment import ShardReplica
 from shards.actor.worker import Worker
 from shards.protocol.errors import SetupError
+from shards.protocol.timeouts import DRAIN_SECONDS, FINISH_SECONDS
 
 log = logging.getLogger("ray.serve")
-FINISH_SECONDS = 600  # for the streams of a front end that is stopping
+TRIES = {"max_constructor_retry_count": UNLIMITED}  # only Serve's limit for each replica then counts
 
 
 def build(args: Json) -> serve.Application:
@@ -28,18 +31,19 @@ def build(args: Json) -> serve.Application:
 
 def build_shard(args: Json) -> serve.Application:
     """One more shard for a running service, as an application of its own, so that nothing else restarts."""
-    settings, shards = pin_model(JoinSettings.read(args))
+    settings, shards = until_downloaded(lambda: pin_model(JoinSettings.read(args)))
     placed = _place(settings, shards, [], args)
     return _bind_shards(settings, placed, service=settings.service, worker_class=Worker)[0]
 
 
 def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json | None = None) -> serve.Application:
     """`args` are the settings as the Serve config has them. They identify this application among Serve's others."""
-    settings, shards = pin_model(settings)
+    settings, shards = until_downloaded(partial(pin_model, settings))
     front = place_front(settings, shards, read_actor_overrides("router", args))
     placed = _place(settings, shards, [front.router.demand, front.api.demand], args)
     router = serve.deployment(RouterReplica).options(
         **front.router.options,
+        **TRIES,
         user_config={},
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
@@ -47,6 +51,7 @@ def assemble(settings: Settings, worker_class: type[Worker] = Worker, args: Json
     )
     api = serve.deployment(serve.ingress()(FrontEnd)).options(
         **front.api.options,
+        **TRIES,
         user_config={},
         max_ongoing_requests=1_000_000,  # the router keeps the queue
         health_check_period_s=1,
@@ -75,6 +80,10 @@ def _place(
             log.info("The shard %s takes %g of a GPU.", shard.name, gpus)
         else:
             log.info("The shard %s runs on the CPU%s.", shard.name, why_cpu and f", since {why_cpu}")
+        if why_cpu and cluster.managed and not cluster.gpus:
+            log.warning(
+                "The shard %s runs on the CPU for good: if GPU nodes join later, set `device: cuda`.", shard.name
+            )
         if cluster.nodes and isinstance(shard.replicas, Autoscaling):
             others = [other for other in demands if other is not demand]
             room = most_replicas(demand, shard.replicas.max, others, cluster)
@@ -127,6 +136,7 @@ def _bind_shards(
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=DRAIN_SECONDS + 5,
+            **TRIES,
             **options,
         )
         shard_options = settings.options(shard, device="cuda" if share else "cpu", gpu_share=share or 1.0)

@@ -1,9 +1,9 @@
-"""How we start a Ray cluster of our own, on one machine, and Serve on it."""
+"""How we start a Ray cluster of our own and Serve on it, or add this machine to a cluster."""
 
 import os
 import random
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 START_SECONDS = 300
@@ -23,15 +23,42 @@ ENVIRONMENT = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",  # there is no other node to tell
+    "RAY_raylet_report_resources_period_milliseconds": "1000",  # a shard is placed once
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # or it looks for new log files ten times a second
     "LOG_NAME_UPDATE_INTERVAL_S": "2",
 }
 
 
-def prepare() -> None:
-    """Sets `ENVIRONMENT`, which Ray reads when it is imported. A variable that the user has set is kept."""
+def prepare(networked: bool = False, port: int | None = None) -> None:
+    """Sets `ENVIRONMENT`, which Ray reads when it is imported. A variable that the user has set is kept.
+
+    A `networked` node takes connections from other machines. `port` is that of a head.
+    """
     os.environ.update(ENVIRONMENT | dict(os.environ))
+    if networked:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+    if port:
+        os.environ["RAY_GCS_SERVER_PORT"] = str(port)
+
+
+@contextmanager
+def joined_node(head: str, own_ip: str) -> Iterator[Callable[[], bool]]:
+    """Inside this block, this machine is a node of the cluster at `head`. Yields a test of whether the node lives.
+
+    Unlike a node of `ray start`, it ends with this process however that ends, and its faults arrive as exceptions.
+    """
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+    with patient_raylets():
+        parameters = RayParams(gcs_address=head, node_ip_address=own_ip, node_name=own_ip)
+        node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=True)
+    try:
+        yield lambda: all(kind != "raylet" for kind, _ in node.dead_processes())
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
 @contextmanager

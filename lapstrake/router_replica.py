@@ -23,8 +23,7 @@ from router.json_types import JsonValue
 from router.limits import Overrides
 from router.link.directory import ROUTER_NAMESPACE, RouterInfo
 from router.link.messages import LEAST_SILENCE_SECONDS
-from shards.actor.deployment import DRAIN_SECONDS
-from shards.protocol.timeouts import wait_for_ticks
+from shards.protocol.timeouts import DRAIN_SECONDS, wait_for_ticks
 
 log = logging.getLogger("ray.serve")
 WATCH_SECONDS = 1.0
@@ -44,6 +43,10 @@ class RouterReplica:
     async def reconfigure(self, user_config: JsonValue) -> None:
         self.overrides = read_overrides(user_config, "router", self.overrides)
         self.actor.configure.remote(self.overrides)
+
+    async def pinned_settings(self) -> Settings:
+        """For a machine that joins."""
+        return self.settings
 
     async def _spawn(self) -> None:
         options = _router_options(self.settings, serve.get_replica_context().app_name)

@@ -1,9 +1,10 @@
-"""The `args` of a Serve config. docs/settings.md describes each."""
+"""The `args` of a Serve config. Each is also a flag, whose help is its description. docs/settings.md says more."""
 
 import dataclasses
 import difflib
 import hashlib
 import re
+from decimal import Decimal
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -23,11 +24,13 @@ from router.limits import Limits
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
-from shards.protocol.options import ShardOptions
+from shards.protocol.options import GPU_MEMORY_UTILIZATION, ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
+TOKENS = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])\s*")
+TOKEN_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # as vLLM reads them
 STORE_SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
 DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -62,6 +65,12 @@ def parse_dtype(value: JsonValue) -> JsonValue:
 
 def parse_quantization(value: JsonValue) -> JsonValue:
     return None if _lowercase(value) == "none" else _lowercase(value)
+
+
+def parse_tokens(value: JsonValue) -> JsonValue:
+    """32k is 32,000, and 32K is 32,768."""
+    match = TOKENS.fullmatch(value) if isinstance(value, str) else None
+    return int(Decimal(match[1]) * TOKEN_UNITS[match[2]]) if match else value
 
 
 def _parse_device(value: JsonValue) -> JsonValue:
@@ -105,7 +114,16 @@ def _check_otlp_endpoint(endpoint: str) -> str:
 
 Positive = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens)]
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)]
+Quantization = Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)]
+Backend = Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)]
+LoadStrategy = Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)]
+Store = Annotated[Text, AfterValidator(_check_store)]
+Origin = Annotated[str, AfterValidator(_check_origin)]
+OtlpEndpoint = Annotated[str, AfterValidator(_check_otlp_endpoint)]
 
 
 class Section(BaseModel):
@@ -156,10 +174,10 @@ def _yaml_hint(spans: list[Span]) -> str:
 class Placement(Section):
     """Passed to Ray."""
 
-    num_cpus: Annotated[float, Field(ge=0)] = 0
-    memory: Amount | None = None
-    resources: dict[str, Amount] | None = None
-    label_selector: dict[str, str] | None = None
+    num_cpus: float = Field(default=0, ge=0, description="cores to reserve")
+    memory: Amount | None = Field(default=None, description="bytes to reserve")
+    resources: dict[str, Amount] | None = Field(default=None, description="Ray's custom resources to reserve")
+    label_selector: dict[str, str] | None = Field(default=None, description="the labels of the nodes to run on")
 
     def actor_options(self) -> Json:
         options = {name: getattr(self, name) for name in Placement.model_fields}
@@ -169,16 +187,16 @@ class Placement(Section):
 class ReplicatedPlacement(Placement):
     """Of the router or the front ends."""
 
-    replicas: Positive = 1
-    max_replicas_per_node: Positive | None = None
+    replicas: Positive = Field(default=1, description="how many run")
+    max_replicas_per_node: Positive | None = Field(default=None, description="how many may share a node")
 
 
 class Autoscaling(Section):
     min: Positive = 1
     max: Positive
     target_requests: Amount = 32
-    upscale_delay_s: Annotated[float, Field(ge=0)] = 30
-    downscale_delay_s: Annotated[float, Field(ge=0)] = 600
+    upscale_delay_s: Seconds = 30
+    downscale_delay_s: Seconds = 600
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -192,6 +210,7 @@ class ShardSettings(Placement):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")] | None = None
     replicas: Positive | Autoscaling = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_parse_device)] = "auto"
+    standby: bool = False
     cache_gib: Amount | None = None
     host_cache_gib: Annotated[float, Field(ge=0)] | None = None
     threads: Positive | None = None
@@ -211,21 +230,32 @@ class ShardSettings(Placement):
         return self
 
 
+def api_name(shards: list[ShardSettings]) -> str:
+    """Of the front ends' deployment. A shard could have this name first."""
+    name = "api"
+    while any(shard.name == name for shard in shards):
+        name += "_"
+    return name
+
+
 class ModelSettings(Section):
     """What the shards need."""
 
     model: Text
-    revision: Text | None = None
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)] = "auto"
-    quantization: Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)] = None
-    backend: Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)] = "auto"
-    load_strategy: Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)] = "read"
-    max_model_len: Annotated[int, Field(ge=2)] | None = None
-    max_num_seqs: Positive = 256
-    max_num_batched_tokens: Positive = 512
-    hang_timeout_s: Annotated[float, Field(ge=0.5)] = 10
-    prefix_store: Annotated[Text, AfterValidator(_check_store)] | None = Field(None, repr=False)
-    prefix_store_gib: Annotated[Amount, Field(allow_inf_nan=False)] = 16
+    revision: Text | None = Field(default=None, description="a hub model's branch, tag or commit")
+    dtype: Dtype = Field(default="auto", description="of weights and cache; auto follows the checkpoint")
+    quantization: Quantization = Field(default=None, description="converts the weights while they load")
+    backend: Backend = Field(default="auto", description="the tuned kernels, or transformers' own layers")
+    load_strategy: LoadStrategy = Field(default="read", description="how the weights' files are read")
+    max_model_len: Tokens | None = Field(default=None, ge=2, description="tokens of a prompt and its answer, as in 32K")
+    max_num_seqs: Positive = Field(default=256, description="requests that a shard runs at once")
+    max_num_batched_tokens: Tokens = Field(default=512, ge=1, description="the most tokens in a step")
+    gpu_memory_utilization: Amount = Field(
+        default=GPU_MEMORY_UTILIZATION, le=1, description="the share of a GPU's free memory that shards take"
+    )
+    hang_timeout_s: float = Field(default=10, ge=0.5, description="a shard that is silent for this long is lost")
+    prefix_store: Store | None = Field(default=None, repr=False, description="a folder or Redis URL for prefixes")
+    prefix_store_gib: Amount = Field(default=16, description="the most that the prefix store holds")
     shards: list[ShardSettings] = []
 
     @field_validator("shards", mode="before")
@@ -267,6 +297,8 @@ class ModelSettings(Section):
             backend=self.backend,
             device=device,
             gpu_share=gpu_share,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            standby=shard.standby,
             cache_gib=shard.cache_gib,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
@@ -284,27 +316,29 @@ class ModelSettings(Section):
 class Settings(ModelSettings):
     """The `args` of `lapstrake:build`."""
 
-    served_model_name: Text | None = None
-    trust_remote_code: bool = False
-    chat_template: Text | None = None
-    allow_control_tokens: bool = False
-    enable_prefix_caching: bool = True
-    speculation: bool = True
-    move_hand_overs: bool = True
-    local_links: bool = True
-    max_queued_requests: Annotated[int, Field(ge=0)] = 1024
-    recovery_timeout_s: Annotated[float, Field(ge=0)] = 120
-    resume_timeout_s: Annotated[float, Field(ge=0)] = 60
-    max_expert_series: Positive = 8192
-    max_answer_mib: Positive = 384
-    open_controls: bool = False
-    keys_file: Text | None = None
-    allowed_origins: list[Annotated[str, AfterValidator(_check_origin)]] = []
-    log_requests: bool = True
-    request_log_file: Text | None = None
-    otlp_traces_endpoint: Annotated[str, AfterValidator(_check_otlp_endpoint)] | None = None
-    weight_folders: list[Text] = []
-    weights_archive: Text | None = "~/.cache/lapstrake/weights"
+    served_model_name: Text | None = Field(default=None, description="the name that clients use")
+    trust_remote_code: bool = Field(default=False, description="lets the tokenizer run the checkpoint's code")
+    chat_template: Text | None = Field(default=None, description="a template's text, or its file")
+    allow_control_tokens: bool = Field(default=False, description="lets users' text spell control tokens")
+    enable_prefix_caching: bool = Field(default=True, description="reuses the cache of prompts that begin alike")
+    speculation: bool = Field(default=True, description="drafts tokens by prompt lookup")
+    move_hand_overs: bool = Field(default=True, description="moves layers to the faster shard where ranges overlap")
+    local_links: bool = Field(default=True, description="sends small steps within a node over Unix sockets")
+    max_queued_requests: int = Field(default=1024, ge=0, description="further requests get a 429")
+    recovery_timeout_s: Seconds = Field(default=120, description="how long a request waits for missing layers")
+    resume_timeout_s: Seconds = Field(default=60, description="how long a resumable stream waits for its client")
+    max_expert_series: Positive = Field(default=8192, description="beyond it, neighbouring experts share a metric")
+    max_answer_mib: Positive = Field(default=384, description="memory for one call's logprobs and routed experts")
+    open_controls: bool = Field(default=False, description="lets the controls be called without the admin key")
+    keys_file: Text | None = Field(default=None, description="a file of named keys, with their limits")
+    allowed_origins: list[Origin] = Field(default=[], description="the web pages that may call the API")
+    log_requests: bool = Field(default=True, description="logs a line for each request, without its text")
+    request_log_file: Text | None = Field(default=None, description="a file for those lines")
+    otlp_traces_endpoint: OtlpEndpoint | None = Field(default=None, description="where traces are sent")
+    weight_folders: list[Text] = Field(default=[], description="where weight updates may come from")
+    weights_archive: Text | None = Field(
+        default="~/.cache/lapstrake/weights", description="where the current weight update is copied to"
+    )
     router: ReplicatedPlacement = ReplicatedPlacement()
     api: ReplicatedPlacement = ReplicatedPlacement()
 

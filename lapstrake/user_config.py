@@ -1,6 +1,7 @@
-"""Serve's `user_config` of the deployments `api` and `router`: the limits that change in place."""
+"""A config's `deployments`, and the `user_config` of `api` and `router`: the limits that change in place."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import fields, replace
 
 from lapstrake.settings import Settings
@@ -10,6 +11,20 @@ from shards.protocol.errors import SetupError
 
 log = logging.getLogger("ray.serve")
 NAMES = [field.name for field in fields(Limits)]
+
+
+def check_deployments(entries: list[Json], front: Collection[str], shards: Collection[str]) -> None:
+    """`front` and `shards` are the names of the application's deployments. Serve would find these faults later."""
+    for entry in entries:
+        name = entry["name"]
+        if name not in front and name not in shards:
+            raise SetupError(f"`deployments` names {name!r}, which is not built: use {', '.join([*front, *shards])}.")
+        if entry.get("user_config") is None:
+            continue
+        if name in shards:
+            advice = f"move it to {' or '.join(front)}" if front else "remove it"
+            raise SetupError(f"The shard {name} takes no `user_config`: {advice}.")
+        check_user_config(entry["user_config"], name)
 
 
 def check_user_config(user_config: JsonValue, deployment: str) -> Json:

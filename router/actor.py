@@ -16,6 +16,7 @@ import ray
 from router.cluster.ray_workers import RayDirectory
 from router.cluster.transport import RayTransport
 from router.engine import Engine, EngineOptions
+from router.json_types import Json
 from router.limits import Overrides
 from router.link.directory import Keys, RouterInfo
 from router.link.links import QueuedLink, SocketLink
@@ -60,6 +61,10 @@ class Router:
             keys=self._keys,
             num_requests=engine.status.num_running if engine else 0,
         )
+
+    async def shards(self) -> list[Json] | None:
+        """As in /v1/shards, for a machine that joins. None while it stands by."""
+        return self._engine.status.shards() if self._engine and self._engine.epoch else None
 
     async def wait_forever(self) -> None:
         """Its caller hears of this actor's death at once."""

@@ -6,7 +6,9 @@ import pytest
 
 from router.scheduling import admission
 from router.scheduling.request import Finish
+from shards.protocol.messages import Span
 from tests.driver import Driver
+from tests.toy import ToyShard
 from tests.toy_requests import assert_complete, assert_right, join, request
 
 OPEN_ENDED = 4000  # the rest of the context, which is what a chat without `max_tokens` asks for
@@ -172,3 +174,22 @@ def test_a_twin_shares_the_digests_of_the_prompt_only():
     twin, stranger = request([1] * 40, 20, twin=first), request([1] * 40 + [3] * 20, 1)
     twin.tokens += [3] * 20
     assert [twin.digest(block) for block in range(3)] == [stranger.digest(block) for block in range(3)]
+
+
+def test_a_standby_shard_serves_only_what_the_others_cannot():
+    driver = Driver()
+    main = join(driver, 0, 7, blocks=4, seq_slots=2)
+    toy = ToyShard(Span(0, 7))
+    standby = driver.join(toy.info, toy, standby=True)
+
+    def shards_used(*requests):
+        driver.sent.clear()
+        assert_complete(*driver.finish(requests))
+        return {hop.shard for step in driver.sent for hop in step.route}
+
+    assert shards_used(*(request([seed] * 4, 3) for seed in range(9))) == {main}  # though most had to wait
+    assert shards_used(request([1] * 100, 3)) == {standby}
+    driver.kill(main)
+    assert shards_used(request([2] * 40, 3)) == {standby}
+    again = join(driver, 0, 7)
+    assert shards_used(request([2] * 40, 3)) == {again}

@@ -115,3 +115,8 @@ def test_two_halves_fit_beside_another_program(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 24 * GIB))
         budgets.append(free_bytes(torch.device("cuda"), 0.5))
     assert budgets == [8 * GIB] * 3
+
+
+def test_the_share_of_the_free_memory_is_a_setting(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (20 * GIB, 24 * GIB))
+    assert free_bytes(torch.device("cuda"), utilization=0.5) == 9 * GIB

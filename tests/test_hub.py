@@ -3,15 +3,20 @@
 import errno
 import hashlib
 import json
+import logging
 import os
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
+from lapstrake import build as build_service
+from lapstrake.retries import TRIES_VARIABLE
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.source import Source
@@ -52,6 +57,7 @@ class Handler(BaseHTTPRequestHandler):
                 status, body = 206, body[first : last + 1]
             elif self.command == "GET":
                 hub.downloads.append(name)
+                hub.on_download(name)
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
@@ -71,6 +77,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
     server.folder = shutil.copytree(checkpoint("mixtral"), tmp_path / "remote")
     server.downloads, server.outages = [], {}
     server.asked = []
+    server.on_download = lambda name: None
     server.refusal = None  # or the status and headers of every answer
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
@@ -95,11 +102,45 @@ def test_a_shard_downloads_only_its_files_and_then_needs_no_hub(hub, checkpoint,
     assert hub.downloads == ["config.json", INDEX, FILES[0]]
     assert head.info.model_identity["revision"] == COMMIT
     hops.load(MODEL, (2, 7))
-    assert hub.downloads[3:] == FILES[1:]
+    assert sorted(hub.downloads[3:]) == FILES[1:]
     hub.shutdown()
     hub.server_close()
     route = [(head, (0, 1)), (hops.load(MODEL, (2, 7)), (2, 7))]
     hops.assert_like_transformers(checkpoint("mixtral"), route, PROMPTS[:1], 2)
+
+
+def test_files_download_at_once_under_one_bar(hub, checkpoint, monkeypatch, caplog):
+    all_begun = threading.Barrier(len(FILES), timeout=60)
+    hub.on_download = lambda name: name in FILES and all_begun.wait()
+    monkeypatch.setattr("shards.checkpoint.progress.LEAST_SECONDS", 0)
+    monkeypatch.setattr("shards.checkpoint.read_ahead.LEAST_BYTES", 0)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 50_000)
+    with caplog.at_level(logging.INFO, "lapstrake"):
+        shard = hops.load(MODEL)
+    assert not all_begun.broken
+    for label in ("Downloading", "Loading"):
+        percents = [int(each) for each in re.findall(rf"{label} layers 0-7: +(\d+)%\|.* left", caplog.text)]
+        assert len(percents) > len(FILES) and percents == sorted(percents) and percents[-1] == 100
+    hops.assert_like_transformers(checkpoint("mixtral"), [(shard, (0, 7))], PROMPTS[:1], 2)
+
+
+def test_the_builder_outlasts_a_refusal_where_serve_is_told_to_keep_trying(hub, monkeypatch):
+    pauses = []
+
+    def pause(seconds):
+        pauses.append(seconds)
+        hub.refusal = BAD_TOKEN if len(pauses) < 8 else None
+
+    monkeypatch.setattr("lapstrake.retries.time", SimpleNamespace(sleep=pause))
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    hub.refusal = BAD_TOKEN
+    with pytest.raises(SetupError, match="Invalid credentials"):
+        build_service({"model": MODEL})
+    monkeypatch.setenv(TRIES_VARIABLE, "1000")
+    build_service({"model": MODEL})
+    assert pauses == [1, 2, 4, 8, 16, 32, 60, 60]
+    with pytest.raises(SetupError, match="end it at 7"):  # trying again would not mend this
+        build_service({"model": MODEL, "shards": [{"layers": "0-8"}]})
 
 
 def test_offline_mode_names_the_file_it_lacks(hub, monkeypatch):
@@ -166,7 +207,7 @@ def test_a_cache_of_shared_blobs_serves_at_every_start(hub, checkpoint, tmp_path
     shards.append(hops.load(MODEL))
     for shard in shards:
         hops.assert_like_transformers(checkpoint("mixtral"), [(shard, (0, 7))], PROMPTS[:1], 2)
-    assert hub.downloads == ["config.json", INDEX, *FILES]
+    assert sorted(hub.downloads) == sorted(["config.json", INDEX, *FILES])
 
 
 def test_a_snapshot_of_shared_blobs_serves_as_a_weight_update(hub, tmp_path):

@@ -8,17 +8,17 @@ import pytest
 import torch
 import yaml
 
-import lapstrake.planning.plan  # noqa: F401  before a test swaps `amount`
 from lapstrake.cli import main
 from lapstrake.config_file import applications, read_config
 from lapstrake.planning.devices import MIB, PROCESS_BYTES
+from lapstrake.settings import parse_span
 from shards.protocol.messages import BLOCK
 from shards.runtime.shard import Shard
 from tests import quantised
 from tests.checkpoints import LAYERS, build, write_checkpoint
 
 # At this load the tiny qwen3_moe needs 16 MiB for each layer, nearly all of it cache.
-LOAD = ["--context", "4096", "--concurrency", "16"]
+LOAD = ["--context", "4096", "--typical-length", "4K", "--concurrency", "16"]
 
 
 def cpu(mib, machine=""):
@@ -53,6 +53,12 @@ def shards_of(config):
     return applications(config)[0][1].shards
 
 
+def rows_of(printed):
+    """By shard: its layers, their drawing, weights, cache, usable memory, tokens and what it runs."""
+    rows = [re.split(" {2,}", line) for line in printed.splitlines() if "█" in line]
+    return {name: cells for name, *cells in rows}
+
+
 def held_bytes():
     """Of all live tensors, each piece of memory once."""
     gc.collect()
@@ -75,21 +81,20 @@ def held_bytes():
 )
 def test_the_estimate_is_what_shards_report_and_hold(plan, checkpoint, wide, monkeypatch, name, more):
     model = wide if name == "wide" else checkpoint(name)
-    monkeypatch.setattr("lapstrake.planning.devices.amount", str)  # the table, in bytes
-    more = [*more, "--context", 1000, "--concurrency", 3]
+    monkeypatch.setattr("lapstrake.commands.plan_report.amount", str)  # the table, in bytes
+    more = [*more, "--context", 1000, "--typical-length", 400, "--concurrency", 3]
     printed, _ = plan([cpu(1000)], *more, model=model)
-    whole = sum(map(int, printed.splitlines()[3].split()[3:5]))
+    whole = sum(map(int, rows_of(printed)["machine-1-cpu0"][2:4]))
     room = f"cpu:{(PROCESS_BYTES + 0.7 * whole) / MIB + 1.1:.3f}MiB"  # cache_gib comes in steps of about 1 MiB
     printed, config = plan([room] * 2, *more, model=model)
     settings = applications(config)[0][1]
-    rows = {words[0]: words for line in printed.splitlines() if (words := line.split())}
     for each in settings.shards:
-        weights, cache, usable = map(int, rows[each.name][3:6])
+        weights, cache, usable, tokens = (int(cell.replace(",", "")) for cell in rows_of(printed)[each.name][2:6])
         shard = Shard(settings.model_copy(update={"backend": "transformers"}).options(each))
         info = shard.info
         assert (info.weight_bytes, info.cache_bytes) == (weights, cache)
         assert weights + each.cache_gib * 2**30 < usable
-        assert info.blocks * BLOCK >= 3 * 1000
+        assert info.blocks * BLOCK == tokens >= 1000 + 2 * 400
         assert info.states >= 3 or name not in ("qwen3_5_moe", "gpt_oss")
     if name == "granitemoe":  # walking the heap is slow
         before = held_bytes()
@@ -102,7 +107,7 @@ def test_quantization_shrinks_the_estimate_and_reaches_the_config(plan, wide):
     for more in ([], ["--quantization", "int8"], ["--quantization", "int4"]):
         printed, config = plan(["cpu:24GiB"], *more, model=wide)
         assert applications(config)[0][1].quantization == (more[1] if more else None)
-        sizes.append(float(printed.splitlines()[3].split()[3]))
+        sizes.append(float(rows_of(printed)["machine-1-cpu0"][2].split()[0]))
     assert sizes[0] > sizes[1] > sizes[2]
 
 
@@ -138,12 +143,63 @@ def test_copies_lie_on_different_machines(plan):
         assert {layer for shard in left for layer in shard.layers.layers} == set(range(LAYERS))
 
 
-def test_what_is_said_to_be_missing_is_enough(plan, checkpoint, capsys):
-    assert main(command(checkpoint("qwen3_moe"), [cpu(40)] * 2, *LOAD)) == 1
-    total, each = map(float, re.search(r"not fit by (\S+) MiB, or (\S+) MiB on each", capsys.readouterr().err).groups())
-    assert total == 2 * each
-    assert main(command(checkpoint("qwen3_moe"), [cpu(39 + int(each))] * 2, *LOAD)) == 1
-    assert len(shards_of(plan([cpu(40 + int(each))] * 2, *LOAD)[1])) == 2
+def test_the_cache_holds_one_full_context_beside_typical_requests(plan):
+    """Full contexts for all would take 128 MiB."""
+    printed, _ = plan([cpu(20)], "--context", 4096, "--typical-length", 256, "--concurrency", 16)
+    assert "16 requests at once, one of 4,096 tokens and the others of 256" in printed
+    assert int(rows_of(printed)["machine-1-cpu0"][5].replace(",", "")) >= 4096 + 15 * 256
+
+
+def test_a_cpu_beside_gpus_that_suffice_is_a_spare(plan):
+    printed, config = plan(["cpu:64GiB:2TB/s@a", "24GiB@b"])
+    assert {shard.device: shard.standby for shard in shards_of(config)} == {"cpu": True, "cuda": False}
+    assert "Main route: b-gpu0 [0-7]\n" in printed
+    assert "Without b: streams go on over the spare a-cpu0" in printed
+    assert applications(config)[0][1].max_num_batched_tokens == 2048
+
+
+def test_each_loss_is_told(plan):
+    printed, config = plan([cpu(90, "@a"), cpu(90, "@b")], *LOAD)
+    assert [str(shard.layers) for shard in shards_of(config)] == ["0-4", "3-7"]
+    assert "Without a: requests wait for layers 0-2.\nWithout b: requests wait for layers 5-7." in printed
+
+
+def test_the_bound_on_speed_counts_the_weights_that_a_token_reads(plan, checkpoint):
+    fields, tensors = build("qwen3_moe")
+    chosen = fields["num_experts_per_tok"] / fields["num_experts"]
+    shares = {key: chosen if ".experts." in key else "embed_tokens" not in key for key in tensors}
+    read = sum(4 * tensors[key].numel() * share for key, share in shares.items())
+    printed, _ = plan(["24GiB:100MB/s"], "--dtype", "float32")
+    assert f"One stream decodes at most {1e8 / read:.0f} tokens/s" in printed
+
+
+def test_the_faster_device_runs_more_layers(plan):
+    printed, _ = plan(["24GiB:1TB/s@slow", "24GiB:3TB/s@fast"])
+    runs = {name: len(parse_span(cells[6]).layers) for name, cells in rows_of(printed).items()}
+    assert runs == {"slow-gpu0": 2, "fast-gpu0": 6}
+
+
+def test_gpu_memory_utilization_sizes_the_plan_and_reaches_the_shards(plan):
+    printed, config = plan(["20.75GiB"], "--gpu-memory-utilization", 0.5)
+    assert rows_of(printed)["machine-1-gpu0"][4] == "9.0 GiB"
+    settings = applications(config)[0][1]
+    assert settings.options(settings.shards[0]).gpu_memory_utilization == 0.5
+
+
+def test_each_remedy_that_is_named_fits_and_none_is_too_cautious(checkpoint, capsys):
+    def fits(devices, *more):
+        return main(command(checkpoint("qwen3_moe"), devices, *LOAD, "--survive", 1, *more)) == 0
+
+    assert not fits([cpu(70)] * 2)
+    told = capsys.readouterr().err
+    mib = int(re.search(r"(\d+) MiB more on each device", told)[1])
+    assert fits([cpu(70 + mib)] * 2) and not fits([cpu(69 + mib)] * 2)
+    count = int(re.search(r"(\d+) more CPU", told)[1])
+    assert fits([cpu(70)] * (2 + count)) and not fits([cpu(70)] * (1 + count))
+    steps = {"--concurrency": 1, "--max-model-len": 256, "--survive": 1}
+    for flag, step in steps.items():
+        value = int(re.search(rf"{flag} (\d+)", told)[1])
+        assert fits([cpu(70)] * 2, flag, value) and not fits([cpu(70)] * 2, flag, value + step)
 
 
 def test_a_device_too_small_is_left_out(plan):
@@ -196,6 +252,8 @@ def test_a_ray_service_has_a_pod_of_the_right_size_for_each_shard(plan, tmp_path
         (["--survive", 2], "at least 3 machines, not 2"),
         (["--survive", -1], "--survive is -1"),
         (["--concurrency", 0], "--concurrency is 0"),
+        (["--concurrency", 9, "--max-num-seqs", 8], "lets only 8 run"),
+        (["--gpu-memory-utilization", 90], "--gpu-memory-utilization is wrong"),
         (["--context", 5000], "the model's context is 4096"),
         (["--quantization", "int8"], "on the CPU only"),
         (["--kuberay"], "add --output"),

@@ -1,4 +1,5 @@
-# The hub's cache, for all pods: a shard that replaces a preempted one downloads nothing.
+# For all pods: the hub's cache, the compiled kernels and the weights archive.
+# So a shard that replaces a preempted one downloads and compiles nothing.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -4,7 +4,8 @@ import argparse
 
 from lapstrake.config_file import applications, read_config
 from lapstrake.model.pin import fitted_shards
-from lapstrake.settings import Settings, ShardSettings
+from lapstrake.settings import Settings, ShardSettings, api_name
+from lapstrake.user_config import check_deployments
 from router.json_types import Json
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig
@@ -25,8 +26,12 @@ def run(args: argparse.Namespace) -> int:
 
 def check(config: Json, local: bool) -> list[str]:
     """Raises `SetupError` at the first fault, or returns lines that describe the service."""
-    apps = [(settings, Source(settings.model, settings.revision)) for _, settings in applications(config)]
+    found = applications(config)
+    apps = [(settings, Source(settings.model, settings.revision)) for _, settings in found]
     shards = [fitted_shards(settings, source) for settings, source in apps]
+    for (app, settings), app_shards in zip(found, shards):
+        front = ["router", api_name(app_shards)] if isinstance(settings, Settings) else []
+        check_deployments(app.get("deployments") or [], front, [str(shard.name) for shard in app_shards])
 
     import torch  # late, so that the faults above are reported without waiting for its import
 

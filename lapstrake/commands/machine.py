@@ -56,7 +56,8 @@ class Machine:
             return GpuShare(0, self._why_no_gpu)
         if not planned.gpus:
             return planned
-        budget = max(gpu_budget(card.free_bytes * planned.gpus) for card in self._cards)
+        most_free = max(card.free_bytes for card in self._cards)
+        budget = gpu_budget(most_free * planned.gpus, settings.gpu_memory_utilization)
         reason = why_too_large(settings.options(shard, "cuda", planned.gpus), need, budget)
         if reason and shard.device == "cuda":
             raise SetupError(

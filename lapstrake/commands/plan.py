@@ -1,81 +1,69 @@
 """`lapstrake plan MODEL --device SIZE ...`. It downloads the config and the index, but no weights."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import yaml
 
-from lapstrake.commands.check import describe_spares
-from lapstrake.commands.terminal import bar, escape_controls, table
-from lapstrake.settings import Settings, ShardSettings, parse_dtype, parse_quantization
+from lapstrake.commands.flags import VLLM_NAMES, add_flags, read_flags, read_settings
+from lapstrake.commands.terminal import escape_controls
+from lapstrake.settings import Settings, parse_tokens
 from router.json_types import Json
-from router.scheduling.routes import format_spans, held_by_fewer
-from shards.checkpoint.config import DTYPES, ModelConfig
+from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import Span
 
 if TYPE_CHECKING:
     from lapstrake.planning.plan import Plan
 
 CONTEXT = 8192
+LEAST = {"concurrency": 1, "typical_length": 1, "survive": 0, "cores": 1}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub id or a folder")
-    add("--device", action="append", required=True, metavar="[cpu:]SIZE[@MACHINE]", help="a GPU, or a CPU's memory")
-    add("--context", type=int, metavar="TOKENS", help=f"of one request; default: {CONTEXT}, or the model's if less")
-    add("--concurrency", type=int, default=16, metavar="N", help="requests at once, at full context; default: 16")
+    add(
+        "--device",
+        action="append",
+        metavar="[COUNTx][cpu:]SIZE[:BANDWIDTH][@MACHINE]",
+        help="a GPU or a CPU's memory, as in 24GiB, cpu:64GiB or 4x80GB:3350GB/s@a; default: this machine's",
+    )
+    add("--concurrency", type=int, metavar="N", help="requests at once; default: 16")
+    add("--typical-length", type=tokens, metavar="TOKENS", help="of a prompt and its answer; default: 2048")
     add("--survive", type=int, default=0, metavar="N", help="machines that may be lost at once; default: 0")
-    add("--dtype", type=parse_dtype, choices=("auto", *DTYPES), default="auto")
-    add("--quantization", type=parse_quantization, choices=("int8", "int4", None), metavar="{int8,int4}")
-    add("--revision", help="of a hub model")
     add("--output", metavar="FILE", help="write a Serve config")
     add("--kuberay", action="store_true", help="write a RayService instead")
     add("--image", help="of the RayService's pods")
+    add("--cores", type=int, metavar="N", help="that a pod has for each device; default: 2, and more where idle")
+    note = f"They go into the config. Here --max-model-len is at most {CONTEXT} by default, and --max-num-seqs is the "
+    aliases = VLLM_NAMES | {"max_model_len": ["--context"]}
+    add_flags(parser, Settings, note + "concurrency.", aliases, show_defaults=False)
+
+
+def tokens(text: str) -> int:
+    return int(str(parse_tokens(text)))
 
 
 def run(args: argparse.Namespace) -> int:
-    for name, least in (("context", 2), ("concurrency", 1), ("survive", 0)):
-        value = getattr(args, name)
-        if value is not None and value < least:
-            raise SetupError(f"--{name} is {value}: make it at least {least}.")
-    if args.kuberay and not args.output:
-        raise SetupError("--kuberay writes a file: add --output FILE.")
-    if args.image and not args.kuberay:
-        raise SetupError("--image is for a RayService: add --kuberay.")
+    _refuse_wrong_options(args)
+    config, plan, fields = make_plan(args)
 
-    # These load torch, for which --help should not wait.
-    from lapstrake.planning.devices import read_devices
-    from lapstrake.planning.footprint import Footprint
+    from lapstrake.commands.plan_report import describe, headline
     from lapstrake.planning.kuberay import ray_service
-    from lapstrake.planning.plan import MACHINE_LABEL, Plan
+    from lapstrake.planning.plan import MACHINE_LABEL
 
-    devices = read_devices(args.device)
-    config = ModelConfig.read(Source(args.model, args.revision))
-    fields = _model_settings(args, config)
-    # What GPUs cannot run, such as --quantization, is then refused here and not when a shard starts.
-    kind = "cuda" if any(device.kind == "gpu" for device in devices) else "cpu"
-    options = Settings.read(fields).options(ShardSettings(layers=Span(0, config.num_layers - 1)), kind)
-    plan = Plan.make(Footprint.measure(config, options), devices, args.survive)
-    precision = " and ".join(filter(None, [config.dtype(args.dtype), args.quantization]))
-    print(
-        f"{escape_controls(args.model)}: {config.num_layers} layers in {precision}, "
-        f"for {args.concurrency} requests of {fields['max_model_len']} tokens\n"
-    )
-    print("\n".join(_describe(plan)))
+    print("\n".join([headline(args.model, Settings.read(fields), config), *describe(plan)]))
     if not args.output:
         return 0
-    # Ray gives each shard any whole GPU. Shards need pinning to machines only where the GPUs are not interchangeable.
-    equal_gpus = all(device.kind == "gpu" and device.size == devices[0].size for device in devices)
-    interchangeable = equal_gpus and not args.survive
-    names_machines = any("@" in text for text in args.device)
-    several_machines = len({device.machine for device in devices}) > 1
-    pinned = several_machines and (names_machines or not interchangeable)
-    document = ray_service(plan, fields, args.image) if args.kuberay else plan.serve_config(fields, pinned)
-    _write(args.output, document)
+    pinned = _needs_labels(plan, names_machines=any("@" in text for text in args.device or ()))
+    document = ray_service(plan, fields, args.image, args.cores) if args.kuberay else plan.serve_config(fields, pinned)
+    try:
+        Path(args.output).write_text(as_yaml(document))
+    except OSError as error:
+        raise SetupError(f"The file {args.output!r} cannot be written ({error.strerror}): change --output.") from None
     print(f"\nWrote {escape_controls(args.output)}.")
     if pinned and not args.kuberay:
         print("Each shard waits for a Ray node with its machine's label:")
@@ -83,44 +71,69 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _model_settings(args: argparse.Namespace, config: ModelConfig) -> Json:
+def _refuse_wrong_options(args: argparse.Namespace) -> None:
+    for name, least in LEAST.items():
+        value = getattr(args, name)
+        if value is not None and value < least:
+            raise SetupError(f"--{name.replace('_', '-')} is {value}: make it at least {least}.")
+    if args.kuberay and not args.output:
+        raise SetupError("--kuberay writes a file: add --output FILE.")
+    for name in ("image", "cores"):
+        if getattr(args, name) and not args.kuberay:
+            raise SetupError(f"--{name} is for a RayService: add --kuberay.")
+
+
+def make_plan(args: argparse.Namespace) -> tuple[ModelConfig, "Plan", Json]:
+    """Also returns the `args` of the plan's config, but for its shards."""
+    flags = read_flags(args, Settings)
+    given = read_settings(Settings, {"model": args.model} | flags, flags)
+
+    # These load torch, for which --help and a wrong flag should not wait.
+    from lapstrake.planning.advice import misfit
+    from lapstrake.planning.automatic import goal_of, quantized_footprints
+    from lapstrake.planning.devices import read_devices
+    from lapstrake.planning.discovery import local_devices
+    from lapstrake.planning.footprint import CONCURRENCY, TYPICAL_LENGTH
+    from lapstrake.planning.plan import with_gpu_steps
+
+    devices = read_devices(args.device) if args.device else local_devices()[0]
+    config = ModelConfig.read(Source(given.model, given.revision))
+    concurrency = args.concurrency or min(CONCURRENCY, given.max_num_seqs)
+    fields = _settings_fields(given, config, concurrency)
+    if concurrency > fields["max_num_seqs"]:
+        raise SetupError(f"--concurrency is {concurrency}, but --max-num-seqs lets only {given.max_num_seqs} run.")
+    settings = Settings.read(fields)
+    goal = goal_of(settings, config, devices)
+    footprint = goal.footprint.under(concurrency=concurrency, typical=args.typical_length or TYPICAL_LENGTH)
+    goal = replace(goal, footprint=footprint, survive=args.survive)
+    plan = goal.solve()
+    if plan is None:
+        raise misfit(goal, quantized_footprints(settings, config, goal))
+    if "max_num_batched_tokens" not in flags:
+        plan = with_gpu_steps(plan)
+    return config, plan, fields | {"max_num_batched_tokens": plan.goal.footprint.load.max_num_batched_tokens}
+
+
+def _settings_fields(given: Settings, config: ModelConfig, concurrency: int) -> Json:
     source = config.source
-    limit = config.max_model_len(None)
-    if args.context and args.context > limit:
-        raise SetupError(f"--context is {args.context}, but the model's context is {limit} tokens: lower it.")
-    fields = {
-        "model": args.model if source.on_hub else str(source.folder.absolute()),
-        "revision": source.revision if source.on_hub else None,  # the commit that was sized
-        "dtype": args.dtype,
-        "quantization": args.quantization,
-        "max_model_len": args.context or min(CONTEXT, limit),
-        "max_num_seqs": args.concurrency,
-    }
-    return {name: value for name, value in fields.items() if value is not None}
+    fields = given.model_dump(mode="json", exclude_unset=True)
+    if source.on_hub:
+        fields["revision"] = source.revision  # the commit that was sized
+    else:
+        fields["model"] = str(source.folder.absolute())
+    limit = config.max_model_len(given.max_model_len)
+    fields["max_model_len"] = given.max_model_len or min(CONTEXT, limit)
+    fields.setdefault("max_num_seqs", concurrency)
+    return fields
 
 
-def _describe(plan: "Plan") -> list[str]:
-    from lapstrake.planning.devices import amount
-    from lapstrake.planning.plan import failure_groups
-
-    footprint = plan.footprint
-    num_layers = len(plan.footprint.layers)
-    rows = [["shard", "layers", "", "weights", "cache", "usable", "device"]]
-    for index, span in plan.ranges.items():
-        sizes = footprint.weights(span), footprint.cache(span), plan.devices[index].usable, plan.devices[index].size
-        rows.append([plan.name(index), str(span), bar(span, num_layers), *map(amount, sizes)])
-    lines = [*table(rows), ""]
-    for layer, nbytes in footprint.mapped.items():
-        holders = ", ".join(plan.name(index) for index, span in plan.ranges.items() if layer in span.layers)
-        lines.append(f"Layer {layer} maps a table of {amount(nbytes)}, which needs a fast local disk on {holders}.")
-    idle = [plan.name(index) for index in range(len(plan.devices)) if index not in plan.ranges]
-    if idle:
-        lines.append(f"Too small for any layer, and left out: {', '.join(idle)}.")
-    if plan.survive:
-        unit, _ = failure_groups(plan.devices)
-        plural = "s" if plan.survive > 1 else ""
-        return [*lines, f"Every layer outlives the loss of any {plan.survive} {unit}{plural}."]
-    return [*lines, describe_spares(format_spans(held_by_fewer(2, plan.ranges.values(), num_layers)))]
+def _needs_labels(plan: "Plan", names_machines: bool) -> bool:
+    """Ray gives each shard any whole GPU. Shards need pinning only where the GPUs are not interchangeable."""
+    devices = plan.goal.devices
+    equal_gpus = len({device._replace(machine="") for device in devices}) == 1 and devices[0].is_gpu
+    interchangeable = equal_gpus and not plan.goal.survive
+    several_machines = len({device.machine for device in devices}) > 1
+    return several_machines and (names_machines or not interchangeable)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -133,8 +146,5 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
-def _write(path: str, document: Json) -> None:
-    try:
-        Path(path).write_text(yaml.dump(document, Dumper=_Dumper, sort_keys=False))
-    except OSError as error:
-        raise SetupError(f"The file {path!r} cannot be written ({error.strerror}): change --output.") from None
+def as_yaml(document: Json) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)

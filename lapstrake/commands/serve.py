@@ -3,26 +3,27 @@
 import argparse
 import json
 import os
-import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections import deque
-from collections.abc import Iterable
-from contextlib import chdir, suppress
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
 from lapstrake import own_cluster
 from lapstrake.commands.check import check, describe_spares
+from lapstrake.commands.flags import add_flags, refuse_vllm_only
+from lapstrake.commands.head_address import HeadAddress
+from lapstrake.commands.log_relay import LogRelay, setup_error_in
 from lapstrake.commands.remote import Remote
-from lapstrake.config_file import applications, read_config
+from lapstrake.commands.serve_config import HEAD_LABELS, add_plan, keep_on_head, make_config, make_paths_absolute
+from lapstrake.config_file import applications
 from lapstrake.settings import Settings
 from router.json_types import Json
 from router.scheduling.routes import format_spans
@@ -31,105 +32,73 @@ from shards.protocol.messages import Span
 
 POLL_SECONDS = 1.0
 SERVING_POLL_SECONDS = 30  # one poll of Serve's status costs the shards' cores as much time as a token
-HELD_LINES = 2000
-PROGRESS = re.compile(
-    rb"\(Worker pid=|-- The (shard \S+ (runs on|takes|has room)|service waits|GPU shares)|to be scheduled"
-)
-
-
-class _LogRelay:
-    """Relays the output of `serve run`. During the start only progress passes: retries' tracebacks bury the cause."""
-
-    def __init__(self, lines: Iterable[bytes]) -> None:
-        self.starting = True
-        self._held: deque[bytes] = deque(maxlen=HELD_LINES)
-        self._reader = threading.Thread(target=self._read, args=(lines,), daemon=True)
-        self._reader.start()
-
-    def _read(self, lines: Iterable[bytes]) -> None:
-        for line in lines:
-            if self.starting and not PROGRESS.search(line):
-                self._held.append(line)
-            else:
-                self._write(line)
-
-    def _write(self, line: bytes) -> None:
-        with suppress(OSError):  # a closed terminal must not block the child
-            os.write(2, line)
-
-    def show_held(self) -> None:
-        self._reader.join(2 * POLL_SECONDS)  # for the last lines to arrive
-        while self._held:
-            self._write(self._held.popleft())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="a hub id or a folder")
-    parser.add_argument("--layers", action="append", default=[], metavar="FIRST-LAST", help="one shard's range")
-    parser.add_argument("--config", help="a Serve config file, in place of MODEL")
-    parser.add_argument("--host", help="default: the config's, or 127.0.0.1")
-    parser.add_argument("--port", type=int, help="default: the config's, or 8000")
-    parser.add_argument("--address", default=os.environ.get("RAY_ADDRESS"), help="a Ray cluster; default: start one")
-    parser.add_argument("--no-check", action="store_true", help="start some seconds sooner, and hear of faults later")
+    add = parser.add_argument
+    add("model", nargs="?", help="a hub id or a folder")
+    add("--layers", action="append", default=[], metavar="FIRST-LAST", help="one shard's range; default: a plan")
+    add("--device", choices=("auto", "cuda", "cpu"), help="the kind of device to use; default: all that are found")
+    add("--config", help="a Serve config file, which MODEL and the flags override")
+    add("--host", help="default: the config's, or 127.0.0.1")
+    add("--port", type=int, help="default: the config's, or 8000")
+    add("--address", default=os.environ.get("RAY_ADDRESS"), help="a Ray cluster; default: start one")
+    add("--accept-joins", metavar="IP[:PORT]", help="this machine's address for `lapstrake join`; default: none")
+    add("--no-check", action="store_true", help="start some seconds sooner, and hear of faults later")
+    add_flags(parser, Settings, "They override a config's.")
+    refuse_vllm_only(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = _config(args)
-    local = args.address in (None, "local")
-    if local:
-        own_cluster.prepare()
+    address = None if args.address == "local" else args.address
+    head = _head_address(args.accept_joins, address)
+    if address is None:
+        own_cluster.prepare(networked=bool(head), port=head.port if head else None)
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one shard's progress hides the other's
+    config = make_config(args)
+    # A cluster is planned from here, and with --no-check its model need not be on this machine.
+    wants_plan = not (args.layers or args.config or (address and args.no_check))
+    is_planned = wants_plan and address is None and add_plan(config, args.device, on_cluster=False)
     if not args.no_check:
-        print("\n".join(check(config, local)), flush=True)
-    _make_paths_absolute(config)
-    if local:
-        _require_port(config["http_options"]["host"], int(config["http_options"]["port"]))
+        lines = check(config, local=address is None and not is_planned)
+        if not (is_planned or (wants_plan and address)):
+            print("\n".join(lines), flush=True)
+    make_paths_absolute(config)
+    if address is None:
+        _require_port(config["http_options"]["host"], int(config["http_options"]["port"]), "`host` or `port`")
+    if head:
+        keep_on_head(config)
     # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
-    with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder):
+    with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder), _cluster(address, head) as started:
+        if wants_plan and address:
+            add_plan(config, args.device, on_cluster=True)
         Path("serve_config.yaml").write_text(yaml.safe_dump(config))
-        return _serve(config, None if local else args.address)
+        return _serve(config, started, own_ray=address is None, head=head)
 
 
-def _config(args: argparse.Namespace) -> Json:
-    if bool(args.model) == bool(args.config) or (args.config and args.layers):
-        raise SetupError("Give either a MODEL, with any --layers, or --config.")
-    settings = {"model": args.model, "shards": [{"layers": layers} for layers in args.layers]}
-    app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": settings}
-    config: Json = read_config(args.config) if args.config else {"applications": [app]}
-    flags = {"host": args.host, "port": args.port}
-    given = {name: value for name, value in flags.items() if value is not None}
-    http = config.get("http_options") or {}
-    if isinstance(http, dict):
-        config["http_options"] = {"host": "127.0.0.1", "port": 8000} | http | given
-    return config
+def _head_address(typed: str | None, address: str | None) -> HeadAddress | None:
+    if typed is None:
+        return None
+    if address:
+        raise SetupError("--accept-joins starts a cluster, and --address names one: machines join that one as it is.")
+    head = HeadAddress.read(typed)
+    if not head.is_remote_ip:
+        raise SetupError(f"--accept-joins is {typed!r}: give the IP address at which other machines reach this one.")
+    _require_port(head.host, head.port, "--accept-joins")
+    return head
 
 
-def _make_paths_absolute(config: Json) -> None:
-    for app, settings in applications(config):
-        fields = app["args"]
-        if isinstance(settings, Settings):
-            fields["served_model_name"] = settings.served_model_name or settings.model
-            fields["weight_folders"] = [_absolute(folder) for folder in settings.weight_folders]
-            fields["weights_archive"] = settings.weights_archive and _absolute(settings.weights_archive)
-            if settings.chat_template and os.path.isfile(settings.chat_template):
-                fields["chat_template"] = _absolute(settings.chat_template)
-        if os.path.isdir(settings.model):
-            fields["model"] = _absolute(settings.model)
-
-
-def _absolute(path: str) -> str:
-    return path if path.startswith("~") else os.path.abspath(path)
-
-
-def _require_port(host: str, port: int) -> None:
+def _require_port(host: str, port: int, setting: str) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-        raise SetupError(f"Cannot listen on {host}:{port} ({cause}): choose another `host` or `port`.") from None
+        raise SetupError(f"Cannot listen on {host}:{port} ({cause}): choose another {setting}.") from None
 
 
-def _serve(config: Json, address: str | None) -> int:
+@contextmanager
+def _cluster(address: str | None, head: HeadAddress | None) -> Iterator[str]:
+    """Connects to the cluster at `address`, or starts one. Yields the address of its control store."""
     import ray
 
     try:
@@ -139,34 +108,41 @@ def _serve(config: Json, address: str | None) -> int:
                 include_dashboard=None if address else False,
                 logging_level="warning",
                 log_to_driver=False,
+                **({"_node_ip_address": head.host, "labels": HEAD_LABELS} if head else {}),
             )
     except ConnectionError:
         if address is None:
             raise
         raise SetupError(f"No Ray cluster answers at {address!r}: start one, or leave out --address.") from None
+    try:
+        yield started.address_info["gcs_address"]
+    finally:
+        ray.shutdown()
+
+
+def _serve(config: Json, address: str, own_ray: bool, head: HeadAddress | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = "from lapstrake.own_cluster import patient_serve_command; patient_serve_command()"
     command = [sys.executable, "-c", code, "run", "serve_config.yaml"]
     child = subprocess.Popen(
-        [*command, "--address", started.address_info["gcs_address"]],
+        [*command, "--address", address],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=os.environ | {"PYTHONUNBUFFERED": "1"},
     )
-    log = _LogRelay(child.stdout or ())
+    log = LogRelay(child.stdout or ())
     try:
-        _watch(config, child, log, own_ray=address is None)
+        _watch(config, child, log, own_ray, head)
     except KeyboardInterrupt:
         return 0
     finally:
-        child.send_signal(signal.SIGINT if address else signal.SIGKILL)  # on a cluster that stays, Serve must wind down
+        child.send_signal(signal.SIGKILL if own_ray else signal.SIGINT)  # on a cluster that stays, Serve must wind down
         child.wait()
-        ray.shutdown()
     log.show_held()
     raise SetupError(f"`serve run` ended with status {child.returncode}: see its output above.")
 
 
-def _watch(config: Json, child: subprocess.Popen, log: _LogRelay, own_ray: bool) -> None:
+def _watch(config: Json, child: subprocess.Popen, log: LogRelay, own_ray: bool, head: HeadAddress | None) -> None:
     """Announces readiness, raises if a deployment fails, and returns when `serve run` ends."""
     from ray import serve
 
@@ -192,20 +168,19 @@ def _watch(config: Json, child: subprocess.Popen, log: _LogRelay, own_ray: bool)
             if cause:
                 raise SetupError(cause)
         if not announced and all(name in known and known[name].status == "RUNNING" for name in names):
-            announced = _announce(config)
+            announced = _announce(config, head)
             log.starting = not announced
 
 
-def _cause(messages: str, log: _LogRelay) -> str:
-    setup_errors = re.findall(r"SetupError: (.+)", messages)
-    if setup_errors:
-        return setup_errors[-1]
+def _cause(messages: str, log: LogRelay) -> str:
+    if cause := setup_error_in(messages):
+        return cause
     log.show_held()
     print(messages.strip(), file=sys.stderr)
     return "The deployment failed: see Ray Serve's messages above."
 
 
-def _announce(config: Json) -> bool:
+def _announce(config: Json, head: HeadAddress | None) -> bool:
     """Prints how to call each service, once all have a complete route. Returns whether they do."""
     http = config["http_options"]
     lines = []
@@ -235,5 +210,7 @@ def _announce(config: Json) -> bool:
             f"  curl {shlex.quote(url + '/v1/chat/completions')}{auth} --json {shlex.quote(body)}",
             describe_spares(format_spans(Span(*span) for span in status["layers_without_spare"])),
         ]
+    if head:
+        lines += ["To add a machine, give it this one's ~/.ray/auth_token, and run there:", f"  lapstrake join {head}"]
     print("\n".join(lines), flush=True)
     return True

@@ -1,12 +1,17 @@
-"""Text for a terminal: tables, ranges as bars, and escaping of untrusted text."""
+"""Text for a terminal: tables, ranges as bars, progress, and escaping of untrusted text."""
 
 import re
+import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from shards.protocol.messages import Span, cdiv
 
 BAR_WIDTH = 48
+PROGRESS_BAR = re.compile(r"(.*?) +[0-9]+%\|")  # of shards/checkpoint/progress.py
+COLOUR = re.compile("\x1b\\[[0-9;]*m")
 # C0 and C1 controls, the marks that reorder a line, and halves of surrogate pairs, which cannot be printed.
 CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -31,3 +36,24 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[escape_controls(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+class ProgressLines:
+    """At a terminal each bar keeps one line, which is drawn again. Anywhere else every state gets a line."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._bars: dict[str, str] = {}  # those that end the output so far, by their label
+
+    def show(self, line: str) -> None:
+        match = PROGRESS_BAR.match(line)
+        if match and self._stream.isatty():
+            back = f"\x1b[{len(self._bars)}A" if self._bars else ""
+            self._bars[match[1]] = COLOUR.sub("", line)[: shutil.get_terminal_size().columns - 1]
+            text = back + "".join(f"{each}\x1b[K\n" for each in self._bars.values())
+        else:
+            self._bars = {}
+            text = line + "\n"
+        with suppress(OSError):  # a closed terminal must not stop the service
+            self._stream.write(text)
+            self._stream.flush()

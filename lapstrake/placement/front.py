@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lapstrake.placement.cluster import Demand
-from lapstrake.settings import ReplicatedPlacement, Settings, ShardSettings
+from lapstrake.settings import ReplicatedPlacement, Settings, ShardSettings, api_name
 from router.json_types import Json
 
 API_ENVIRONMENT = {
@@ -42,10 +42,7 @@ def place_front(settings: Settings, shards: list[ShardSettings], router_override
     environment = router_overrides.get("runtime_env") or {}
     api["runtime_env"] = environment | {"env_vars": environment.get("env_vars", {}) | API_ENVIRONMENT}
 
-    api_name = "api"
-    while any(shard.name == api_name for shard in shards):  # a shard could have this name first
-        api_name += "_"
-    return Front(_deployment("router", settings.router, router), _deployment(api_name, settings.api, api))
+    return Front(_deployment("router", settings.router, router), _deployment(api_name(shards), settings.api, api))
 
 
 def _deployment(name: str, placement: ReplicatedPlacement, actor_options: Json) -> Deployment:

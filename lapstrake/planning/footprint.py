@@ -1,86 +1,132 @@
-"""The memory that any range of a model needs, from its config and the names of its tensors."""
+"""The memory that any range of a model needs and reads, from its config and the names of its tensors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 from shards.checkpoint.config import ModelConfig
-from shards.model.range_cache import STATES_PER_SEQUENCE, LayerLayout, layout_of, size_cache
+from shards.checkpoint.cuts import Cuts
+from shards.model.range_cache import STATES_PER_SEQUENCE, CacheSize, LayerLayout, layout_of, size_cache
 from shards.protocol.messages import BLOCK, Span, cdiv
 from shards.protocol.options import ShardOptions
 from shards.runtime.memory import GIB
 from shards.runtime.shard import plan_range
 
+CONCURRENCY = 16  # what a plan assumes unless it is told, as is the next
+TYPICAL_LENGTH = 2048
+
+
+class Load(NamedTuple):
+    """What each shard's cache must hold: `concurrency` requests, one of `longest` tokens and the rest `typical`."""
+
+    concurrency: int
+    typical: int
+    longest: int
+    max_model_len: int  # the settings of these names, which shape the cache too
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @property
+    def blocks(self) -> int:
+        return cdiv(self.longest, BLOCK) + (self.concurrency - 1) * cdiv(min(self.typical, self.longest), BLOCK)
+
 
 @dataclass(frozen=True)
 class Footprint:
     layers: Sequence[int]  # bytes of weights
+    active: Sequence[int]  # of those, what one token reads: all but the experts that it does not choose
     embedding: int
     head: int
     whole: int  # less than the sum where the head is tied to the embeddings
-    layouts: Sequence[LayerLayout]
-    context: int
-    concurrency: int
-    joined: tuple[int, ...] = ()  # the layers at which no range may start
-    mapped: Mapping[int, int] = field(default_factory=dict)  # bytes that stay on disk, by layer
+    cuts: Cuts
+    mapped: Mapping[int, int]  # bytes that stay on disk, by layer
+    layouts_for: Callable[[int, int], Sequence[LayerLayout]]  # by `max_model_len` and `max_num_batched_tokens`
+    load: Load
 
     @classmethod
-    def measure(cls, config: ModelConfig, options: ShardOptions) -> "Footprint":
-        context = config.max_model_len(options.max_model_len)
-        last = config.num_layers - 1
+    def measure(cls, config: ModelConfig, options: ShardOptions, load: Load) -> "Footprint":
         groups = config.cuts.groups
-        plan = plan_range(config, replace(options, layers=Span(0, last)))
+        plan = plan_range(config, replace(options, layers=Span(0, config.num_layers - 1)))
         model = plan.model
         with_embedding = plan_range(config, replace(options, layers=groups[0])).model
         with_head = plan_range(config, replace(options, layers=groups[-1])).model
         layers = [sum(tensor.nbytes for tensor in layer.state_dict().values()) for layer in model.layers.values()]
+        active = list(layers)
+        for name, experts in model.experts():
+            nbytes = sum(tensor.nbytes for tensor in experts.state_dict().values())
+            active[int(name.split(".")[2])] -= nbytes - nbytes * config.top_k // config.num_experts
+
+        @cache
+        def layouts_for(max_len: int, step_tokens: int) -> list[LayerLayout]:
+            return [layout_of(model, index, max_len, step_tokens) for index in model.layers]
+
         return cls(
             layers=layers,
+            active=active,
             embedding=with_embedding.weight_bytes - sum(layers[: groups[0].last + 1]),
             head=with_head.weight_bytes - sum(layers[groups[-1].first :]),
             whole=model.weight_bytes,
-            layouts=[layout_of(model, index, context, options.max_step_tokens) for index in model.layers],
-            context=context,
-            concurrency=options.max_num_seqs,
-            joined=config.cuts.joined,
+            cuts=config.cuts,
             mapped=plan.mapped_bytes,
+            layouts_for=layouts_for,
+            load=load,
         )
 
-    @cached_property
-    def _weights_before(self) -> list[int]:
-        """Prefix sums over the layers, in bytes."""
-        return [0, *accumulate(self.layers)]
+    def under(self, **changes: int) -> "Footprint":
+        """The same model, with these fields of the load changed."""
+        return replace(self, load=self.load._replace(**changes))
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def layouts(self) -> Sequence[LayerLayout]:
+        return self.layouts_for(self.load.max_model_len, self.load.max_num_batched_tokens)
 
     @cached_property
-    def _cache_before(self) -> list[int]:
-        """Prefix sums over the layers, in bytes, with every request at the full context."""
-        blocks = cdiv(self.context, BLOCK)
-        per_request = [each.slot_bytes * STATES_PER_SEQUENCE + each.block_bytes * blocks for each in self.layouts]
-        return [0, *accumulate(nbytes * self.concurrency for nbytes in per_request)]
+    def _prefix_sums(self) -> dict[str, list[int]]:
+        by_layer = {
+            "weights": self.layers,
+            "active": self.active,
+            "block": [layout.block_bytes for layout in self.layouts],
+            "slot": [layout.slot_bytes for layout in self.layouts],
+        }
+        return {name: [0, *accumulate(sizes)] for name, sizes in by_layer.items()}
+
+    def _sum(self, name: str, span: Span) -> int:
+        sums = self._prefix_sums[name]
+        return sums[span.last + 1] - sums[span.first]
 
     def weights(self, span: Span) -> int:
         has_embedding = span.first == 0
-        has_head = span.last == len(self.layers) - 1
+        has_head = span.last == self.num_layers - 1
         if has_embedding and has_head:
             return self.whole
-        nbytes = self._weights_before[span.last + 1] - self._weights_before[span.first]
-        if has_embedding:
-            nbytes += self.embedding
-        if has_head:
-            nbytes += self.head
-        return nbytes
+        return self._sum("weights", span) + self.embedding * has_embedding + self.head * has_head
 
-    def cache_gib(self, span: Span) -> float:
-        """The setting that lets every request reach the full context on this shard, to the next 0.001 above."""
-        nbytes = self._cache_before[span.last + 1] - self._cache_before[span.first]
-        return (nbytes * 1000 // GIB + 1) / 1000
+    def read_per_token(self, span: Span) -> int:
+        """The weights that decoding one token reads. Of the embeddings that is a single row, which is left out."""
+        return self._sum("active", span) + self.head * (span.last == self.num_layers - 1)
 
-    def cache(self, span: Span) -> int:
-        """What a shard takes of `cache_gib`."""
+    def least_cache(self, span: Span) -> int:
+        """The budget that holds the load. State slots take up to half of any budget, and blocks the rest."""
+        blocks = self._sum("block", span) * self.load.blocks
+        per_request = self._sum("slot", span) * STATES_PER_SEQUENCE
+        return blocks + min(per_request * self.load.max_num_seqs, max(blocks, per_request * self.load.concurrency))
+
+    def cache(self, span: Span, budget: int) -> CacheSize:
+        """What a shard makes of this budget."""
         layouts = [self.layouts[index] for index in span.layers]
-        return size_cache(layouts, int(self.cache_gib(span) * GIB), self.concurrency, self.context).nbytes
+        return size_cache(layouts, budget, self.load.max_num_seqs, self.load.max_model_len)
 
     def need(self, span: Span) -> int:
-        """What must be free for a shard to start."""
-        return self.weights(span) + int(self.cache_gib(span) * GIB) + 1
+        """What must be free for a shard to start and hold the load."""
+        return self.weights(span) + int(as_cache_gib(self.least_cache(span)) * GIB) + 1
+
+
+def as_cache_gib(nbytes: int) -> float:
+    """To the next 0.001 above."""
+    return (nbytes * 1000 // GIB + 1) / 1000

@@ -1,106 +1,94 @@
-"""Chooses a range for each device: first the fewest layers that give enough copies, then as much overlap as fits."""
+"""Chooses a range for each device: first its part of the work, by its speed, then as much overlap as fits."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Collection
 from typing import NamedTuple
 
-from lapstrake.planning.devices import MIB
+from lapstrake.planning.cover import Cover, Limit, Problem, Ranges, extend
 from shards.protocol.messages import Span
 
-BEAM = 80  # the beam search's width, which makes it exhaustive for up to eight different machines
-Ranges = dict[int, Span]  # by device
+EMPTY = Cover(end=0, ranges={})
+TIME_STEPS = 1000  # a stage's time is searched in steps of one per cent, which spans a factor of 20,000
 
 
-@dataclass(frozen=True)
-class Problem:
-    num_layers: int
-    need: Callable[[Span], int]  # bytes; never less for a range than for a part of it
-    rooms: Sequence[int]  # bytes, by device
-    groups: Sequence[Sequence[int]]  # devices that fail together
-    copies: int  # of each layer, in different groups; at most their number
+class Choice(NamedTuple):
+    ranges: Ranges  # a device too small for any layer has none
+    parts: Ranges  # within those, the layers that each device runs when all are busy
+    spares: frozenset[int]  # the CPUs that no route needs while the GPUs live
 
 
-class _PartialCover(NamedTuple):
-    end: int  # layers taken so far, counted through all copies of the model
-    ranges: Ranges
+def fits(problem: Problem) -> bool:
+    return any(_fullest(*way).is_whole(problem) for way in _ways(problem))
 
 
-def choose(problem: Problem) -> Ranges | None:
-    """None where the model does not fit. A device too small for any layer gets no range."""
-
-    def filled_to(percent: int) -> Ranges | None:
-        return _cover(problem, [room * percent // 100 for room in problem.rooms])
-
-    full = filled_to(100)
-    if full is None:
+def choose(problem: Problem) -> Choice | None:
+    """None where the model does not fit."""
+    parts = _parts(problem)
+    if parts is None:
         return None
-    # The emptiest cover spreads the layers in proportion to the devices, and so leaves each some room to overlap.
-    least = bisect_left(range(100), True, key=lambda percent: filled_to(percent) is not None)
-    return _widen(problem, filled_to(least) or full)
+    gpus = set(problem.gpus)
+    cpus = set(range(len(problem.rooms))) - gpus
+    if not gpus & parts.keys():
+        return Choice(_widen(problem, parts, gpus | cpus), parts, frozenset())
+    ranges = _widen(problem, parts, gpus)
+    on_gpus = {layer for device in gpus & ranges.keys() for layer in ranges[device].layers}
+    # A hop runs to the end of its range until the router has measured it, so a CPU on the route gets no overlap.
+    spares = {device for device in cpus if device not in parts or on_gpus.issuperset(parts[device].layers)}
+    ranges = _widen(problem, ranges, spares)
+    return Choice(ranges, parts, frozenset(spares & ranges.keys()))
 
 
-def shortfall(problem: Problem) -> int:
-    """The bytes, in whole MiB, that every device would need more."""
-    enough = problem.need(Span(0, problem.num_layers - 1)) - min(problem.rooms)
+def _ways(problem: Problem) -> list[tuple[Problem, list[list[int]]]]:
+    """Orders in which to fill the devices, best first. Each is a list of tiers: a later one takes what is left."""
+    devices = list(range(len(problem.rooms)))
+    gpus = [device for device in devices if device in problem.gpus]
+    cpus = [device for device in devices if device not in problem.gpus]
+    if not gpus or not cpus:
+        return [(problem, [devices])]
+    # The GPUs fill from the last layer: each token reads all of the head, but only one row of the embeddings.
+    return [(problem, [gpus]), (problem.mirrored(), [gpus, cpus]), (problem, [devices])]
 
-    def fits(extra: int) -> bool:
-        return _cover(problem, [room + extra * MIB for room in problem.rooms]) is not None
 
-    return MIB * bisect_left(range(max(0, enough) // MIB + 1), True, key=fits)
-
-
-def _cover(problem: Problem, rooms: Sequence[int]) -> Ranges | None:
-    """Lays the copies of the model end to end, and lets one group after another take what it can of that line.
-
-    The order of the groups is found by beam search. Groups with equal devices are of one kind, and need no order
-    among them. So a search state is the number of groups used of each kind.
-    """
-    kinds: dict[tuple[int, ...], list[Sequence[int]]] = {}  # by the devices' rooms
-    for group in problem.groups:
-        kinds.setdefault(tuple(sorted(rooms[device] for device in group)), []).append(group)
-
-    def bytes_per_layer(entry: tuple[tuple[int, ...], _PartialCover]) -> float:
-        used, cover = entry
-        return sum(num_used * sum(kind) for num_used, kind in zip(used, kinds)) / (cover.end + 1e-9)
-
-    beam = {(0,) * len(kinds): _PartialCover(end=0, ranges={})}
-    for _ in problem.groups:
-        extended: dict[tuple[int, ...], _PartialCover] = {}
-        for used, cover in beam.items():
-            for kind, groups in enumerate(kinds.values()):
-                if used[kind] == len(groups):
-                    continue
-                end, taken = _take(problem, rooms, groups[used[kind]], cover.end)
-                if end == problem.copies * problem.num_layers:
-                    return cover.ranges | taken
-                state = (*used[:kind], used[kind] + 1, *used[kind + 1 :])
-                if state not in extended or end > extended[state].end:
-                    extended[state] = _PartialCover(end, cover.ranges | taken)
-        beam = dict(sorted(extended.items(), key=bytes_per_layer)[:BEAM])
+def _parts(problem: Problem) -> Ranges | None:
+    for view, tiers in _ways(problem):
+        fullest = _fullest(view, tiers)
+        if fullest.is_whole(problem):
+            balanced = _balanced(view, tiers[-1], start=_fullest(view, tiers[:-1]))
+            ranges = (balanced if balanced.is_whole(problem) else fullest).ranges  # a beam search may miss it
+            return ranges if view is problem else {device: problem.mirror(span) for device, span in ranges.items()}
     return None
 
 
-def _take(problem: Problem, rooms: Sequence[int], group: Sequence[int], at: int) -> tuple[int, Ranges]:
-    """Fills a group's devices from position `at` of the line. Returns the position reached, and their ranges.
+def _fullest(problem: Problem, tiers: list[list[int]]) -> Cover:
+    cover = EMPTY
+    for devices in tiers:
+        cover = extend(problem, {device: Limit(problem.rooms[device]) for device in devices}, cover)
+    return cover
 
-    A group stops one model's length after its start, where it would begin to hold a layer twice.
+
+def _balanced(problem: Problem, devices: list[int], start: Cover) -> Cover:
+    """The whole cover whose slowest device is quickest, since that one sets a pipeline's pace.
+
+    Of those it is the emptiest, which leaves each device some room to overlap.
     """
-    num_layers = problem.num_layers
-    taken = {}
-    stop = min(at + num_layers, problem.copies * num_layers)
-    for device in group:
-        first = at % num_layers
-        spans = [Span(first, last) for last in range(first, min(num_layers, first + stop - at))]
-        length = bisect_right(spans, rooms[device], key=problem.need)
-        if length:
-            taken[device] = spans[length - 1]
-            at += length
-    return at, taken
+    slowest = min(problem.speeds[device] for device in devices)
+    most_seconds = 1.01 * problem.work(Span(0, problem.num_layers - 1)) / slowest
+
+    def within(time_step: int, percent: int) -> Cover:
+        seconds = most_seconds * 0.99 ** (TIME_STEPS - time_step)
+        limits = {
+            device: Limit(problem.rooms[device] * percent // 100, work=problem.speeds[device] * seconds)
+            for device in devices
+        }
+        return extend(problem, limits, start)
+
+    time_step = bisect_left(range(TIME_STEPS), True, key=lambda step: within(step, 100).is_whole(problem))
+    percent = bisect_left(range(100), True, key=lambda percent: within(time_step, percent).is_whole(problem))
+    return within(time_step, percent)
 
 
-def _widen(problem: Problem, ranges: Ranges) -> Ranges:
-    """Each device in turn takes one more layer: the one within reach that the fewest other groups hold."""
+def _widen(problem: Problem, ranges: Ranges, devices: Collection[int]) -> Ranges:
+    """Each of the devices in turn takes one more layer: the one within reach that the fewest other groups hold."""
     ranges = dict(ranges)
     num_layers = problem.num_layers
     group_of = {device: index for index, group in enumerate(problem.groups) for device in group}
@@ -111,7 +99,7 @@ def _widen(problem: Problem, ranges: Ranges) -> Ranges:
         groups = [group_of[other] for other, span in ranges.items() if span.first <= layer <= span.last]
         return len({*groups, group_of[device]}), len(groups), abs(layer - middles.get(device, layer))
 
-    growing = list(range(len(problem.rooms)))
+    growing = sorted(devices)
     while growing:
         for device in list(growing):
             # The device's possible next ranges, by the layer that each adds.

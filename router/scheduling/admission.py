@@ -1,7 +1,7 @@
 """Decides which requests run, and on which route: the queue, admission and preemption."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 
 from router.history import Milestone
@@ -51,12 +51,23 @@ class Admission:
     def ready(self) -> list[ShardState]:
         return [shard for shard in self.shards if not shard.draining]
 
+    def _standing_by(self, positions: int = 1, avoided: Collection[ShardState] = ()) -> set[ShardState]:
+        """The `standby` shards, while a route without them and without `avoided` could hold this many positions."""
+        standby = {shard for shard in self.ready if shard.info.standby}
+        others = (shard for shard in self.ready if shard not in standby and shard not in avoided)
+        return standby if standby and largest_cache(others, self.num_layers) >= positions else set()
+
+    @property
+    def _on_duty(self) -> list[ShardState]:
+        standing_by = self._standing_by()
+        return [shard for shard in self.ready if shard not in standing_by]
+
     def missing(self, copies: int = 1) -> list[Span]:
         return held_by_fewer(copies, (shard.layers for shard in self.ready), self.num_layers)
 
     def _holders(self) -> Iterator[list[ShardState]]:
         """The shards that hold each stretch of layers."""
-        ready = self.ready
+        ready = self._on_duty
         edges = {0} | {edge for shard in ready for edge in (shard.layers.first, shard.layers.last + 1)}
         return ([shard for shard in ready if layer in shard.layers.layers] for layer in edges - {self.num_layers})
 
@@ -92,7 +103,7 @@ class Admission:
     def next_route(self) -> Route | None:
         """The route that a short new request would take."""
         load = self._load()
-        routes, _ = self.balancer.propose(self.ready, load, 1, TYPICAL_ANSWER)
+        routes, _ = self.balancer.propose(self._on_duty, load, 1, TYPICAL_ANSWER)
         return min(routes, key=lambda route: self.balancer.cost(route, load, 1, TYPICAL_ANSWER), default=None)
 
     def _load(self) -> dict[Route, int]:
@@ -205,9 +216,10 @@ class Admission:
         avoided = set(self._starved.values())
         positions = len(request.tokens)
         if request.failed_on and self.can_avoid(request, request.failed_on):
-            avoided |= request.failed_on
+            avoided |= request.failed_on | self._standing_by(positions, request.failed_on)
         else:
             positions = max(positions, min(request.wanted_positions, capacity))
+            avoided |= self._standing_by(positions)
         shards = [
             shard
             for shard in self.ready

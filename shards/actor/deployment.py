@@ -23,12 +23,11 @@ from shards.protocol.errors import SetupError
 from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.messages import NAMESPACE
 from shards.protocol.options import ShardOptions
-from shards.protocol.timeouts import wait_for_ticks
+from shards.protocol.timeouts import DRAIN_SECONDS, wait_for_ticks
 from shards.runtime.gpus import GpuUnfit
 
 log = logging.getLogger("ray.serve")
 WATCH_SECONDS = 1.0
-DRAIN_SECONDS = 25.0
 NOTICE_SECONDS = 2.5  # for the router to hear of a drain, and say what runs here
 
 

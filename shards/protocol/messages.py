@@ -159,6 +159,7 @@ class ShardInfo:
     address: str = ""  # of its local socket
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
     lost_kernels: bool = False  # it runs the `transformers` backend, though its settings ask for the kernels
+    standby: bool = False  # it serves only what the other shards cannot
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
     joined: tuple[int, ...] = ()  # the model's layers at which no hop may start, since they read an earlier one's cache

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from shards.protocol.messages import Span
 
+GPU_MEMORY_UTILIZATION = 0.9
+
 
 @dataclass(frozen=True)
 class ShardOptions:
@@ -17,6 +19,8 @@ class ShardOptions:
     backend: str = "auto"
     device: str = "cpu"
     gpu_share: float = 1.0
+    gpu_memory_utilization: float = GPU_MEMORY_UTILIZATION  # of its share of the free memory
+    standby: bool = False
     cpu_fallback: bool = False  # `device: auto`: a GPU that will not do raises GpuUnfit
     cache_gib: float | None = None
     max_model_len: int | None = None

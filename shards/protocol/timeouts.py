@@ -1,10 +1,12 @@
-"""A timeout that does not blame the other side for this process's own pauses."""
+"""How long a process may take to stop, and a timeout that does not blame the other side for our own pauses."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 TICK_SECONDS = 0.25
+DRAIN_SECONDS = 25.0  # for a shard or a router that is stopping, to hand its requests over
+FINISH_SECONDS = 600  # for the streams of a front end that is stopping
 
 
 async def wait_for_ticks(answer: Awaitable[Any], seconds: float, waiting: Callable[[float], None] | None = None) -> Any:

@@ -9,24 +9,23 @@ import psutil
 import torch
 
 from shards.protocol.errors import SetupError
-from shards.protocol.options import ShardOptions
+from shards.protocol.options import GPU_MEMORY_UTILIZATION, ShardOptions
 
 GIB = 2**30
 # A CPU shard's default cache is the smaller of these two, since other shards may use the same memory.
 CPU_CACHE_BYTES = 4 * GIB
 CPU_CACHE_SHARE = 0.25  # of what the weights leave free
-GPU_USABLE = 0.9  # of the free memory
 GPU_WORKSPACE_BYTES = GIB  # for activations, cuBLAS and CUDA graphs
 
 
-def free_bytes(device: torch.device, gpu_share: float = 1.0) -> int:
+def free_bytes(device: torch.device, gpu_share: float = 1.0, utilization: float = GPU_MEMORY_UTILIZATION) -> int:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         pool = free
         if gpu_share < 1:
             card = torch.cuda.get_device_properties(device).uuid
             pool = shared_pool(Path(tempfile.gettempdir()) / f"lapstrake-{os.getuid()}-gpu-{card}", free)
-        return gpu_budget(min(free, pool * gpu_share))
+        return gpu_budget(min(free, pool * gpu_share), utilization)
     free = psutil.virtual_memory().available
     try:  # a container's own limit
         group = Path("/sys/fs/cgroup")
@@ -36,9 +35,9 @@ def free_bytes(device: torch.device, gpu_share: float = 1.0) -> int:
         return free
 
 
-def gpu_budget(available: float) -> int:
+def gpu_budget(available: float, utilization: float = GPU_MEMORY_UTILIZATION) -> int:
     """What weights and cache may take of a shard's part of a card."""
-    return max(0, int(available * GPU_USABLE) - GPU_WORKSPACE_BYTES)
+    return max(0, int(available * utilization) - GPU_WORKSPACE_BYTES)
 
 
 def shared_pool(record: Path, free: int) -> int:
@@ -76,7 +75,9 @@ def cache_budget(options: ShardOptions, weight_bytes: int, free: int, on_gpu: bo
             f"The shard {options.name} needs {weight_bytes / GIB:.2f} GiB for weights{cache}, but {free / GIB:.2f} GiB "
             f"is free: give it fewer layers{smaller_cache} or a larger device."
         )
-    if wanted:
-        return wanted
-    spare = free - weight_bytes
+    return wanted or default_cache_bytes(free - weight_bytes, on_gpu)
+
+
+def default_cache_bytes(spare: int, on_gpu: bool) -> int:
+    """`spare` is what the weights leave free."""
     return spare if on_gpu else min(CPU_CACHE_BYTES, int(spare * CPU_CACHE_SHARE))

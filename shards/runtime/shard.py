@@ -116,7 +116,7 @@ class Shard:
         max_len = config.max_model_len(options.max_model_len)
         layouts = _layouts(model, options, max_len)
 
-        free = free_bytes(device, options.gpu_share)
+        free = free_bytes(device, options.gpu_share, options.gpu_memory_utilization)
         on_gpu = device.type == "cuda"
         if on_gpu:
             reason = why_too_large(options, least_bytes(model, options), free)
@@ -168,6 +168,7 @@ class Shard:
             backend=self.runner.backend.name,
             fallbacks=self.runner.backend.fallbacks,
             lost_kernels=options.backend == "auto" and self.runner.backend is self.reference,
+            standby=options.standby,
             has_store=self.prefixes is not None,
             weight_bytes=model.weight_bytes,
             cache_bytes=cache_size.nbytes,

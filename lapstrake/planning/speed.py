@@ -1,0 +1,40 @@
+"""A bound on one stream's speed: each token must read its weights from memory, on one device after another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lapstrake.planning.cover import Ranges
+from lapstrake.planning.devices import Device
+from lapstrake.planning.footprint import Footprint
+from shards.protocol.messages import Span
+
+HOP_SECONDS = 1e-6  # only so that of two equal routes the one with fewer hops wins
+
+
+class PlannedRoute(NamedTuple):
+    seconds: float  # for a token
+    hops: tuple[tuple[int, Span], ...]  # a device, and the layers that it runs
+
+
+def fastest_route(footprint: Footprint, devices: Sequence[Device], ranges: Ranges) -> PlannedRoute | None:
+    """A shortest path over the legal cuts. As in the router, each hop's range ends after the one before."""
+    cuts = [group.first for group in footprint.cuts.groups] + [footprint.num_layers]
+    unlike = {(span, devices[device].bandwidth): device for device, span in reversed(ranges.items())}
+    ranges = {device: ranges[device] for device in sorted(unlike.values())}
+    reaching = {0: PlannedRoute(0.0, ())}  # by the layer that comes next
+    for last in sorted({span.last for span in ranges.values()}):
+        before = dict(reaching)
+        for device in (device for device, span in ranges.items() if span.last == last):
+            inside = [cut for cut in cuts if ranges[device].first <= cut <= last + 1]
+            for first in filter(before.__contains__, inside):
+                for end in (cut for cut in inside if cut > first):
+                    span = Span(first, end - 1)
+                    seconds = footprint.read_per_token(span) / devices[device].bandwidth
+                    route = PlannedRoute(before[first].seconds + seconds, (*before[first].hops, (device, span)))
+                    reaching[end] = min(reaching.get(end, route), route, key=_cost)
+    return reaching.get(footprint.num_layers)
+
+
+def _cost(route: PlannedRoute) -> tuple[float, list[int]]:
+    """Among equals, a hop runs as far as it can."""
+    return round(route.seconds + HOP_SECONDS * len(route.hops), 12), [-span.last for _, span in route.hops]
