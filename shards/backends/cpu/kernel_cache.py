@@ -1,10 +1,12 @@
 """The on-disk cache of compiled kernels. The shards on a machine share it, and compile under one file lock."""
 
+import ast
 import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numba
@@ -14,13 +16,13 @@ from numba.core import caching, event
 
 CPU_NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = binding.get_host_cpu_features().flatten() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+PACKAGE = Path(__file__).parent
 
 
 def _cache_folder() -> str:
-    """Named after the CPU and all the kernel sources, since Numba notices changes to a function's own file only."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    """Named after the CPU. Each source file has a folder of its own in it: see `Locator`."""
     target = CPU_NAME, FEATURES, numba.__version__
-    digest = hashlib.sha256(sources + repr(target).encode()).hexdigest()
+    digest = hashlib.sha256(repr(target).encode()).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or os.path.join(home, "lapstrake")
     folder = os.path.join(root, f"kernels-{digest[:12]}")
@@ -35,12 +37,32 @@ def _cache_folder() -> str:
 FOLDER = _cache_folder()
 
 
+@cache
+def _with_imports(source: Path) -> frozenset[Path]:
+    """The file, and the files of this package that it imports, directly or not. All do so with `from`."""
+    found = {source}
+    for statement in ast.parse(source.read_bytes()).body:
+        if isinstance(statement, ast.ImportFrom) and str(statement.module).startswith(__package__):
+            module = PACKAGE.joinpath(*str(statement.module).removeprefix(__package__).split("."))
+            modules = [module / alias.name for alias in statement.names] if module.is_dir() else [module]
+            found.update(*(_with_imports(each.with_suffix(".py")) for each in modules))
+    return frozenset(found)
+
+
 class Locator(caching.UserProvidedCacheLocator):
-    """Leaves the package's path out of the cache's, or each install would compile the same kernels again."""
+    """Names a file's folder after all that its kernels are compiled from, since Numba notices its own changes only.
+
+    The package's path is left out, or each install would compile the same kernels again.
+    """
 
     @classmethod
+    @cache
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
-        return ""
+        source = Path(py_file)
+        # `struct_ref` is compiled for the tuples of the modules that import it.
+        sources = PACKAGE.rglob("*.py") if source.stem == "struct_refs" else _with_imports(source)
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+        return f"{source.stem}-{digest[:12]}"
 
 
 @contextmanager
