@@ -1,6 +1,8 @@
 """Published models' shapes with generated weights, made on the device: no download, and no disk."""
 
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.families import FAMILIES, family_name
 from shards.checkpoint.formats import PREQUANTIZED
+from shards.checkpoint.tensors import StoredTensor
 from shards.model.layer_range import LayerRange
 from shards.protocol.messages import Span
 
@@ -32,6 +35,22 @@ QWEN3 = dict(
     norm_topk_prob=True,
     vocab_size=151936,
 )
+QWEN3_5 = dict(
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    head_dim=256,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    vocab_size=248320,
+)
 MODELS = {
     "granite-3.1-1b-a400m": Shapes(
         "granitemoe",
@@ -50,23 +69,100 @@ MODELS = {
     ),
     "Qwen3-30B-A3B": Shapes("qwen3_moe", QWEN3),
     "Qwen3-30B-A3B-FP8": Shapes("qwen3_moe", QWEN3, packing=("fp8", 128)),
-    "Qwen3.5-35B-A3B": Shapes(
-        "qwen3_5_moe_text",
+    "Qwen3.5-35B-A3B": Shapes("qwen3_5_moe_text", QWEN3_5),
+    # The first model of Qwen4's design. The n-gram table is a thousandth of the real one; a token reads as many rows.
+    "Qwen3.8-Flash-Next": Shapes(
+        "qwen4_exp_text",
         dict(
-            hidden_size=2048,
-            num_hidden_layers=40,
+            QWEN3_5,
+            hidden_size=2560,
+            num_hidden_layers=48,
+            num_attention_heads=24,
+            partial_rotary_factor=0.25,
+            num_experts=512,
+            num_experts_per_tok=10,
+            moe_intermediate_size=640,
+            shared_expert_intermediate_size=640,
+            linear_num_value_heads=48,
+            output_gate_type="sigmoid",
+            indexer_n_heads=4,
+            indexer_head_dim=128,
+            indexer_budget=2048,
+            indexer_compress_ratio=4,
+            indexer_kv_heads=1,
+            hc_lowrank=320,
+            ple_layer_ids=[2],
+            ngram_vocab_size_base=20_000,
+            eos_token_id=0,
+        ),
+    ),
+    "gemma-4-26B-A4B": Shapes(
+        "gemma4_text",
+        dict(
+            hidden_size=2816,
+            num_hidden_layers=30,
             num_attention_heads=16,
-            num_key_value_heads=2,
+            num_key_value_heads=8,
             head_dim=256,
-            num_experts=256,
+            num_global_key_value_heads=2,
+            global_head_dim=512,
+            attention_k_eq_v=True,
+            sliding_window=1024,
+            enable_moe_block=True,
+            num_experts=128,
+            top_k_experts=8,
+            moe_intermediate_size=704,
+            intermediate_size=2112,
+            hidden_size_per_layer_input=0,
+            final_logit_softcapping=30.0,
+            tie_word_embeddings=True,
+            vocab_size=262144,
+        ),
+    ),
+    "GLM-5": Shapes(
+        "glm_moe_dsa",
+        dict(
+            hidden_size=6144,
+            num_hidden_layers=78,
+            num_attention_heads=64,
+            num_key_value_heads=64,
+            q_lora_rank=2048,
+            kv_lora_rank=512,
+            qk_nope_head_dim=192,
+            qk_rope_head_dim=64,
+            v_head_dim=256,
+            index_n_heads=32,
+            index_head_dim=128,
+            index_topk=2048,
+            first_k_dense_replace=3,
+            intermediate_size=12288,
+            n_routed_experts=256,
             num_experts_per_tok=8,
-            moe_intermediate_size=512,
-            shared_expert_intermediate_size=512,
-            linear_num_key_heads=16,
-            linear_num_value_heads=32,
-            linear_key_head_dim=128,
-            linear_value_head_dim=128,
-            vocab_size=248320,
+            moe_intermediate_size=2048,
+            n_group=1,
+            topk_group=1,
+            vocab_size=154880,
+        ),
+    ),
+    "Nemotron-3-Nano-30B-A3B": Shapes(
+        "nemotron_h",
+        dict(
+            hidden_size=2688,
+            num_hidden_layers=52,
+            hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+            num_attention_heads=32,
+            num_key_value_heads=2,
+            head_dim=128,
+            mamba_num_heads=64,
+            mamba_head_dim=64,
+            ssm_state_size=128,
+            n_groups=8,
+            chunk_size=128,
+            n_routed_experts=128,
+            num_experts_per_tok=6,
+            moe_intermediate_size=1856,
+            moe_shared_expert_intermediate_size=3712,
+            vocab_size=131072,
         ),
     ),
     "gpt-oss-20b": Shapes(
@@ -109,9 +205,9 @@ MODELS = {
 }
 
 
-def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
+def empty_range(shapes: Shapes, dtype: str, span: Span | None = None) -> LayerRange:
     """On the meta device."""
-    model_type, fields, packing = MODELS[name]
+    model_type, fields, packing = shapes
     family = family_name(model_type)
     config = ModelConfig(None, family, FAMILIES[family], AutoConfig.for_model(model_type, **fields), dtype, None)  # type: ignore[arg-type]
     model = LayerRange(config, span or Span(0, config.num_layers - 1), dtype)
@@ -124,21 +220,33 @@ def empty_range(name: str, dtype: str, span: Span | None = None) -> LayerRange:
     return model
 
 
-def generated_range(name: str, dtype: str, device: torch.device) -> LayerRange:
-    model = empty_range(name, dtype)
+def generated_range(shapes: Shapes, dtype: str, device: torch.device) -> LayerRange:
+    model = empty_range(shapes, dtype)
     model.allocate(device)
     _fill(model.tensors(), model.config.family.centred_norm)
+    for table in model.tables.values():
+        rows = torch.randn(table.weight.shape).half()
+        with tempfile.NamedTemporaryFile() as file:  # the mapping outlives the name
+            rows.numpy().tofile(file.name)
+            table.attach([StoredTensor(Path(file.name), 0, rows.dtype, tuple(rows.shape))], scale=1.0)
     return model
 
 
-def generated_peer(name: str, dtype: str, device: torch.device) -> PreTrainedModel:
+def generated_peer(shapes: Shapes, dtype: str, device: torch.device) -> PreTrainedModel:
     """transformers' model of the same shapes. Its experts are not compressed."""
-    model_type, fields, _ = MODELS[name]
     with device:
-        config = AutoConfig.for_model(model_type, **fields)
+        config = AutoConfig.for_model(shapes.model_type, **shapes.fields)
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    _fill(model.state_dict(), FAMILIES[family_name(model_type)].centred_norm)
+    _fill(model.state_dict(), FAMILIES[family_name(shapes.model_type)].centred_norm)
     return model
+
+
+def peer_over(model: LayerRange, shapes: Shapes) -> PreTrainedModel:
+    """transformers' model on the very tensors of a whole range, loaded as it would load them from a checkpoint."""
+    tensors = model.module.state_dict()
+    tensors |= {key: table(torch.arange(len(table.weight))) for key, table in model.tables.items()}
+    config = AutoConfig.for_model(shapes.model_type, **shapes.fields)
+    return type(model.module).from_pretrained(None, config=config, state_dict=tensors, dtype=model.dtype)
 
 
 def _fill(tensors: dict[str, Tensor], centred_norms: bool) -> None:
@@ -151,7 +259,13 @@ def _fill(tensors: dict[str, Tensor], centred_norms: bool) -> None:
                 codes &= 0xBF  # an FP8 below 2, and no NaN
         elif key.endswith(".scales"):
             tensor.fill_(118 if tensor.dtype == torch.uint8 else 0.02)
-        elif key.endswith("norm.weight"):
+        elif not tensor.is_floating_point():  # it follows from the config
+            continue
+        elif "norm" in key and key.endswith(".weight"):
             tensor.fill_(0 if centred_norms and "linear_attn" not in key else 1)
+        elif key.endswith(("scale", "scalar")):
+            tensor.fill_(1)
+        elif ".experts." in key and tensor.is_cpu:  # drawing every value would take a CPU minutes
+            tensor[1:] = tensor[0].normal_(0, 0.01)
         else:
-            tensor.normal_(0, 1 if "embed_tokens" in key else 0.01)
+            tensor.normal_(0, 1 if "embed" in key or "conv1d" in key else 0.01)

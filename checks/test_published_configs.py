@@ -12,7 +12,9 @@ from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.families import ALIASES, FAMILIES
 from shards.checkpoint.index import INDEX
 from shards.checkpoint.source import Source
+from shards.model.describe.layers import BLOCKS, describe_head, describe_layer
 from shards.model.layer_range import LayerRange
+from shards.model.spec import Undescribed
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 from shards.protocol.options import ShardOptions
@@ -51,6 +53,15 @@ def true_cause(config):
     return None
 
 
+def undescribed(model):
+    """What would run transformers' code instead of the tuned kernels."""
+    parts = [describe_head(model)]
+    for index, layer in model.layers.items():
+        spec = describe_layer(layer, index, model.config)
+        parts += [spec] if isinstance(spec, Undescribed) else [block for _, block in spec.blocks]
+    return {part for part in parts if isinstance(part, Undescribed)}
+
+
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     if cause := true_cause(config):
@@ -62,7 +73,10 @@ def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     layers = text.get("num_hidden_layers") or len(text["layers_block_type"])
     assert found.num_layers == count_layers(found.source) == layers
     assert (found.quantization is not None) == states_a_format(config)
-    assert LayerRange(found, Span(layers - 1, layers - 1), found.dtype("auto")).weight_bytes > 0
+    model = LayerRange(found, Span(0, layers - 1), found.dtype("auto"))
+    assert model.weight_bytes > 0
+    if found.family.plain or found.name in BLOCKS:
+        assert not undescribed(model)
 
 
 def keys_of(entry):

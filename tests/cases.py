@@ -15,7 +15,24 @@ DESIGNS = [
     "minimax_m3_vl",  # blocks chosen for each head
     "mistral_large4",  # keys shared between layers, which forbids cuts
 ]
-# The models in which transformers' own code runs a part, and what a shard then reports.
+# Of the families that are not plain, those whose layers run on the tuned kernels alone.
+TUNED = [
+    "qwen4_moe",
+    "qwen4_exp",
+    "qwen4",
+    "gemma4",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "nemotron_h",
+    "nemotron_h_latent",
+    "granitemoehybrid",
+    "lfm2_moe",
+    "kimi_linear",
+    "glm5_next",
+    "deepseek_v4",
+    "minimax_m3_vl",
+]
+# The plain models in which transformers' own code runs a part, and what a shard then reports.
 FALLBACKS = {
     "deepseek_v2_grouped": ["DeepseekV2Moe: it ranks groups by their best expert (the experts stay"],
     "ernie4_5_moe": ["MoeBlock: no kernel uses its gate.moe_statics.e_score_correction_bias (the experts stay"],
@@ -29,6 +46,7 @@ MODELS = [*checkpoints.FAMILIES, *checkpoints.VARIANTS]
 
 def assert_fallbacks(backend, name):
     if not backend.model.config.family.plain:
+        assert bool(backend.fallbacks) == (backend.name != "transformers" and name not in TUNED), backend.fallbacks
         return
     expected = [] if backend.name == "transformers" else FALLBACKS.get(name, [])
     assert len(backend.fallbacks) == len(expected), backend.fallbacks

@@ -98,9 +98,10 @@ def greedy(folder, prompt, count):
 def _greedy(folder, prompt, count):
     model = load(folder)
     ids = torch.tensor([prompt])
-    tokens = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
-    )[0].tolist()
+    options = dict(max_new_tokens=count, do_sample=False, eos_token_id=None)
+    if model.config.model_type == "nemotron_h":  # transformers' cache needs a layer of attention, which it may lack
+        options["use_cache"] = False
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
     return Truth(tokens[len(prompt) :], *forward(model, tokens[:-1]))
 
 

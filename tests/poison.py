@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from shards.backends.batch import Batch
-from shards.model.cache import RecurrentCache
 from tests import oracle
 
 TOKEN = 263  # in no prompt of `oracle.prompt`
@@ -19,7 +18,7 @@ def run(shard, chunks, positions):
     for seq_slot in seq_slots[np.array(positions) == 0]:
         shard.runner.cache.copy_state(layers, -1, seq_slot)
     experts = np.full((len(layers), starts[-1], shard.model.config.top_k), -1)
-    batch = Batch(places, starts, np.stack([2 * seq_slots, 2 * seq_slots + 1], 1), seq_slots)
+    batch = Batch(places, starts, np.stack([2 * seq_slots, 2 * seq_slots + 1], 1), seq_slots, np.concatenate(chunks))
     hidden = backend.run(layers, backend.embed(np.concatenate(chunks)), batch, experts, lambda: None)
     return backend.logits(hidden).cpu().split(np.diff(starts).tolist()), experts
 
@@ -27,12 +26,11 @@ def run(shard, chunks, positions):
 def assert_contained(folder, shard, value, tolerance=1e-4):
     """The cache starts full of NaN, as if broken requests had held all of it. TOKEN's embedding holds `value`."""
     with torch.inference_mode():
-        shard.model.module.model.embed_tokens.weight[TOKEN, 3] = value
-        for cache in shard.runner.cache.layers.values():
-            for tensor in (
-                (cache.conv, cache.state) if isinstance(cache, RecurrentCache) else (cache.keys, cache.values)
-            ):
-                tensor.fill_(torch.nan)
+        shard.model.embedding.weight[TOKEN, 3] = value
+        for parts in shard.runner.cache.parts.values():
+            for tensor in (value for cache in parts.values() for value in vars(cache).values()):
+                if torch.is_tensor(tensor) and tensor.is_floating_point():
+                    tensor.fill_(torch.nan)
     before, after = oracle.prompt(6), oracle.prompt(19)
     prefill, first_experts = run(shard, [before[:-1], [5, TOKEN, 6], after[:-1]], [0, 0, 0])
     decode, last_experts = run(shard, [before[-1:], [7], after[-1:]], [5, 3, 18])

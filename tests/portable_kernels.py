@@ -8,7 +8,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from shards.backends.cpu import attention, matmul, quantize
+from shards.backends.cpu import attention, matmul, quantize, recurrence, state_space
 
 RANDOM = np.random.default_rng(0)
 ROWS, COLUMNS = 29, 256
@@ -63,6 +63,26 @@ def check_products():
             np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
 
 
+def check_recurrences(width=80):
+    """One token and one head, in whole register tiles and a rest."""
+    state, (q, k, v), decay = normal(width, width), normal(3, width), RANDOM.random(width, np.float32)
+    one_request = np.array([0, 1]), np.array([0])
+    qkv, half = np.concatenate([q, k, v])[None], np.full((1, 1), 0.5, np.float32)
+
+    found_state = state.copy()[None, None]
+    found = recurrence.delta_rule(qkv, decay[None, None], half, found_state, *one_request)
+    key, expected = k / np.linalg.norm(k), decay[:, None] * state
+    expected += np.outer(key, (v - key @ expected) / 2)
+    np.testing.assert_allclose(found_state[0, 0], expected, atol=1e-4)
+    np.testing.assert_allclose(found[0], q / np.linalg.norm(q) @ expected / width**0.5, atol=1e-4)
+
+    found_state = state[1:].copy()[None, None]
+    found = state_space.scan(qkv[:, 1:], half, half / 2, half[0] * 4, found_state, *one_request)
+    expected = state[1:] / 4 + np.outer(q[1:] / 2, k)
+    np.testing.assert_allclose(found_state[0, 0], expected, atol=1e-4)
+    np.testing.assert_allclose(found[0], expected @ v + 2 * q[1:], atol=1e-4)
+
+
 def check_attention(length=300, heads=4, width=80, window=200):
     q, (_, k), (_, v) = normal(length, heads * width), *(bfloat16(normal(length, 2 * width)) for _ in range(2))
     table, positions, sinks = RANDOM.permutation(19), np.arange(length), normal(heads)
@@ -83,5 +103,6 @@ def check_attention(length=300, heads=4, width=80, window=200):
 
 if __name__ == "__main__":
     check_products()
+    check_recurrences()
     check_attention()
     print("The kernels agree with numpy.")

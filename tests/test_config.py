@@ -160,6 +160,7 @@ def compressed(**weights):
         (dict(model_type="deepseek_v4", expert_dtype="fp4", quantization_config=quantised.BY_BLOCK), "'FP4 experts'"),
         (dict(model_type="glm_moe_dsa", indexer_types=["shared"] * 8), "first indexed layer .* shares an indexer"),
         (dict(model_type="gemma4", use_bidirectional_attention="all"), "`use_bidirectional_attention` 'all'"),
+        (dict(model_type="nemotron_h", time_step_limit=[0.1, 9.0]), r"`time_step_limit` \[0.1, 9.0\] is not served"),
         (dict(model_type=None), "no `model_type`"),
         (dict(model_type="deepseek_v2", topk_method="noaux_tc"), "`topk_method` 'noaux_tc'"),
         (dict(model_type="deepseek_v2", topk_method="group_limited_greedy", n_group=3, topk_group=1), "`n_group`"),
@@ -253,7 +254,7 @@ def test_options_reach_the_parts_that_fall_back(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "options", "told"),
     [
-        ("qwen3_moe", dict(hidden_act="gelu"), "Qwen3MoeSparseMoeBlock: its activation is gelu"),
+        ("qwen3_moe", dict(hidden_act="gelu"), "Qwen3MoeSparseMoeBlock: its activation is GELU"),
         ("llama", dict(head_dim=24), "LlamaAttention: a width of 24"),
         ("deepseek_v3", dict(kv_lora_rank=24), "DeepseekV3Attention: a width of 24"),
         ("qwen3_5", dict(hidden_act="gelu"), "Qwen3_5GatedDeltaNet: its activation is gelu"),

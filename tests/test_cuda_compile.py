@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.language import target_info
 from triton.runtime import jit
 
-from benchmarks.shapes import empty_range
+from benchmarks.shapes import MODELS, Shapes, empty_range
 from shards.backends.batch import Batch
 from shards.backends.cuda import pdl
 from shards.backends.cuda.backend import CudaBackend
@@ -31,15 +31,36 @@ pytestmark = [
 # Bytes that one block may take. sm_80 has 163 KiB, but sm_86 and sm_89 get the same kernels and have less.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 CONTEXT = 32768
-SPANS = {"Qwen3.5-35B-A3B": Span(2, 3), "DeepSeek-V3/5": Span(2, 3), "gpt-oss-20b": Span(2, 3)}  # a layer of each kind
-KERNELS = {"_rms_norm", "_rotate_and_cache", "_attend", "_merge", "_route", "_sort", "_grouped_gemm"}
+DENSE = {"_rotate_and_cache", "_attend", "_merge"}
+SPARSE = {"_rotate_and_cache", "_attend_chosen", "_score_entries", "_store_entries"}
+POOLING = {"_pool", "_advance_tails"}
+DELTA = {"_convolve", "_delta_rule"}
+EVERY = {"_rms_norm", "_route", "_sort", "_grouped_gemm"}
+# Layers of each kind, and their kernels. The last three have transformers' default sizes, which are the published ones.
+SPANS = {
+    "Qwen3.5-35B-A3B": (Span(2, 3), DENSE | DELTA),
+    "DeepSeek-V3/5": (Span(2, 3), DENSE),
+    "gpt-oss-20b": (Span(2, 3), DENSE),
+    "Qwen3.8-Flash-Next": (Span(1, 3), SPARSE | POOLING | DELTA | {"_rotate"}),
+    "gemma-4-26B-A4B": (Span(4, 5), DENSE),
+    "GLM-5": (Span(2, 3), SPARSE | {"_rotate"}),
+    "Nemotron-3-Nano-30B-A3B": (Span(4, 6), DENSE | {"_convolve", "_scan"}),
+    "glm5_next_text": (Span(2, 3), SPARSE | POOLING | DELTA | {"_sinkhorn"}),
+    "deepseek_v4": (Span(1, 4), SPARSE | POOLING | {"_rotate", "_sinkhorn"}),
+    "minimax_m3_vl_text": (Span(3, 3), SPARSE | {"_rotate"}),
+}
+M3_LAYERS = dict(num_hidden_layers=5, layer_types=["indexed_attention"] * 5)
 
 
 def backend_of(name, dtype):
-    model = empty_range(name, dtype, SPANS[name])
-    model.module.model.rotary_emb.to("meta")
+    shapes = MODELS.get(name) or Shapes(name, M3_LAYERS if "minimax" in name else {})
+    model = empty_range(shapes, dtype, SPANS[name][0])
+    model.module.to("meta")
     layouts = {index: layout_of(model, index, CONTEXT, 1024) for index in model.layers}
-    return CudaBackend(ReferenceBackend(model, Cache(model, layouts, CacheSize(CONTEXT, 8, 0))))
+    backend = CudaBackend(ReferenceBackend(model, Cache(model, layouts, CacheSize(CONTEXT, 8, 0))))
+    for layer in backend.needs.lookups:  # the host's part needs values
+        backend.needs.lookups[layer] = lambda batch: backend.inputs._x.new_empty((len(batch.positions), 2560))
+    return backend
 
 
 def run(backend, *requests):
@@ -47,7 +68,9 @@ def run(backend, *requests):
     model, positions = backend.model, np.concatenate([np.arange(at, at + count) for at, count in requests])
     blocks = np.zeros((len(requests), positions.max() // BLOCK + 1), int)
     batch = Batch(positions, np.cumsum([0, *(count for _, count in requests)]), blocks, np.arange(len(requests)))
-    layout = backend.inputs.upload(batch, np.full((len(model.layers), len(positions), model.config.top_k), -1))
+    layout = backend.inputs.upload(
+        batch, np.full((len(model.layers), len(positions), model.config.top_k), -1), model.span.layers
+    )
     backend.launch_layers(model.span.layers, backend.inputs.view(layout), lambda: None)
 
 
@@ -78,22 +101,24 @@ def compile_for(monkeypatch):
 CASES = [(name, "bfloat16", capability) for name in SPANS for capability in SHARED_MEMORY]
 
 
-@pytest.mark.parametrize(("name", "dtype", "capability"), [*CASES, ("DeepSeek-V3/5", "float32", 80)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "capability"), [*CASES, ("DeepSeek-V3/5", "float32", 80), ("GLM-5", "float32", 80)]
+)
 def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, capability):
     backend, compiled = backend_of(name, dtype), compile_for(capability)
     assert not backend.fallbacks
     run(backend, (0, 520))  # as the start-up check does
     run(backend, (520, 1))
     kernels = list(compiled.values())
-    recurrent = {"_convolve", "_delta_rule"} if "Qwen" in name else set()
-    assert {kernel.name for kernel in kernels} == KERNELS | recurrent
+    assert {kernel.name for kernel in kernels} == EVERY | SPANS[name][1]
     for kernel in kernels:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
         assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability >= 90)
         assert "tf32" not in kernel.asm["ptx"], kernel.name
-        if kernel.name in ("_attend", "_grouped_gemm"):
+        if kernel.name in ("_attend", "_attend_chosen", "_score_entries", "_grouped_gemm"):
             assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32"), kernel.name
+        if kernel.name in ("_attend", "_attend_chosen", "_grouped_gemm"):
             assert "cp.async" in kernel.asm["ptx"] or dtype == "float32", f"{kernel.name} does not prefetch"
 
     run(backend, (0, 1))

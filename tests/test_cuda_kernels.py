@@ -16,12 +16,13 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from shards.backends.batch import Batch
-from shards.backends.cuda import attention, moe_gemm, recurrence, rotary, routing, split_kv
-from shards.backends.cuda.input_buffers import InputBuffers
-from shards.backends.cuda.norms import BlockOutput, Norm, rms_norm
+from shards.backends.cuda import attention, moe_gemm, recurrence, rotary, routing, sparse_attention, split_kv
+from shards.backends.cuda.input_buffers import InputBuffers, Needs
+from shards.backends.cuda.norms import BlockOutput, rms_norm
 from shards.model.cache import PagedCache
 from shards.model.layer_range import zeros
 from shards.model.routing import Routing
+from shards.model.spec import Activation, RopeSpec
 from shards.protocol.messages import BLOCK, cdiv
 from tests import gpu
 from tests.cases import sample
@@ -46,11 +47,9 @@ def batch_of(requests, first_block=0, first_state=0):
 
 
 def upload(batch, *geometries):
-    inputs = InputBuffers(geometries, torch.empty(0, 1, device=DEVICE))
-    device_batch = inputs.view(inputs.upload(batch, np.empty((0, len(batch.positions), 0))))
-    device_batch.cos, device_batch.sin = (
-        torch.full((len(device_batch.x), 1), value, device=DEVICE) for value in (1.0, 0.0)
-    )  # rotates nothing
+    inputs = InputBuffers(Needs(set(geometries), sparse_rings={0}), torch.empty(0, 1, device=DEVICE))
+    device_batch = inputs.view(inputs.upload(batch, np.empty((0, len(batch.positions), 0)), range(0)))
+    device_batch.frequencies = lambda name: RopeSpec(torch.zeros(1, device=DEVICE), 1.0)  # rotates nothing
     return device_batch
 
 
@@ -157,13 +156,9 @@ def test_experts_in_each_format(format, dtype, tokens):
     x, weights = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 2)
     ids = torch.stack([torch.full((tokens,), 3), torch.randint(2, (tokens,)) * 4], 1)  # one crowded, two idle
     chosen = routing.sort_by_expert(ids.int().to(DEVICE), count)
-    outputs = moe_gemm.grouped_gemm(
-        moe_gemm.grouped_gemm(x.to(DEVICE), gate_up, chosen, moe_gemm.Gating(1.0, 0.0)), down, chosen
-    )
+    outputs = moe_gemm.grouped_gemm(moe_gemm.grouped_gemm(x.to(DEVICE), gate_up, chosen, Activation()), down, chosen)
     found = torch.zeros(x.shape, dtype=dtype, device=DEVICE)
-    rms_norm(
-        found, Norm(found[0].clone(), 1.0, 0.0), BlockOutput(expert_outputs=outputs, expert_weights=weights.to(DEVICE))
-    )
+    rms_norm(found, None, BlockOutput(expert_outputs=outputs, expert_weights=weights.to(DEVICE)))
     assert_near(found, module(x.float(), ids, weights).detach())
 
 
@@ -183,7 +178,9 @@ def test_gpt_oss_clamps_its_gate_from_above_and_its_up_on_both_sides():
         "plain", (1, 6, 16), (rows / 16).view(1, 6, 1).repeat(1, 1, 16).to(DEVICE), None, 0, None
     )
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
-    found = moe_gemm.grouped_gemm(torch.ones(1, 16, device=DEVICE), matrices, chosen, moe_gemm.Gating(0.1, 7.0))
+    found = moe_gemm.grouped_gemm(
+        torch.ones(1, 16, device=DEVICE), matrices, chosen, Activation(0.1, limit=7.0, up_offset=1.0, alternating=True)
+    )
     gate, up = torch.tensor([[7.0, -9.0, 2.0], [7.0, -7.0, 3.0]])
     assert_near(found[0], gate * torch.sigmoid(0.1 * gate) * (up + 1))
 
@@ -225,6 +222,10 @@ def test_a_page_past_two_to_the_31():
     assert torch.equal(pages[-1, 0, :3].cpu(), x[:, 0])
     found = attention.attend(x.to(DEVICE), cache, geometry, device_batch, 0.1)
     assert_near(found, attention_by_transformers(x, x, x, 0.1, None, 0))
+    chosen = torch.arange(3, dtype=torch.int32, device=DEVICE).repeat(3, 1, 1)
+    entries = sparse_attention.Entries(pages, None)
+    found = sparse_attention.attend_chosen(x.to(DEVICE), entries, chosen, device_batch, 0.1).out
+    assert_near(found, attention_by_transformers(x, x, x, 0.1, None, 0))
 
 
 def test_an_expert_past_two_to_the_31():
@@ -239,6 +240,6 @@ def test_an_expert_past_two_to_the_31():
 def test_a_state_past_two_to_the_31():
     states, qkv = huge((1, 16, 16), torch.float32), torch.randn(1, 48)
     device_batch, zero = upload(batch_of([(0, 1)], first_state=len(states) - 1)), torch.zeros(1, device=DEVICE)
-    recurrence.delta_rule(qkv.to(DEVICE), torch.zeros(1, 2, device=DEVICE), zero, zero, states, device_batch)
+    recurrence.delta_rule(qkv.to(DEVICE), zero[None], zero[None], zero, zero, None, states, device_batch)
     _, k, v = qkv.view(3, 16)
     assert_near(states[-1, 0], torch.outer(k / k.norm(), v / 2))  # from an empty state, with beta = 1/2

@@ -14,9 +14,10 @@ from router.scheduling.shard_state import ShardState
 from shards.checkpoint.config import ModelConfig, read_cuts
 from shards.checkpoint.source import Source
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import Span
+from shards.protocol.messages import BLOCK, Span
 from shards.protocol.options import ShardOptions
 from tests import hops, oracle
+from tests.cases import MODELS, sample
 
 GROUPS = [(0, 0), (1, 2), (3, 3), (4, 6), (7, 7)]
 
@@ -74,3 +75,23 @@ def test_a_plan_uses_only_legal_cuts_and_true_sizes(folder):
         assert span.first in firsts and span.last in lasts
         loaded = hops.load(folder, span, backend="transformers").info
         assert loaded.weight_bytes == pytest.approx(footprint.weights(span), abs=32)  # each holds the learned rope
+
+
+@pytest.mark.parametrize("family", sample(MODELS, ["deepseek_v4"]))
+def test_the_planner_knows_the_bytes_that_a_shard_allocates(checkpoint, family):
+    folder = str(checkpoint(family))
+    options = dict(dtype="bfloat16", max_model_len=256, max_num_seqs=2, max_step_tokens=16)
+    config = ModelConfig.read(Source(folder))
+    footprint = Footprint.measure(config, ShardOptions(folder, **options))
+    for span in (Span(0, 3), Span(4, 7)):
+        shard = hops.load(folder, span, backend="transformers", cache_gib=footprint.cache_gib(span), **options)
+        cache = shard.runner.cache
+        allocated = sum(
+            tensor.nbytes
+            for layer, layout in cache.layouts.items()
+            for name, part in layout.parts.items()
+            for tensor in part.tensors(cache.parts[layer][name])
+        )
+        assert allocated == shard.info.cache_bytes == footprint.cache(span)
+        assert shard.info.blocks == 2 * 256 // BLOCK
+        assert shard.info.weight_bytes == pytest.approx(footprint.weights(span), abs=32)

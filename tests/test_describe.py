@@ -6,31 +6,53 @@ from torch import nn
 from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 from shards.backends.cpu.backend import CpuBackend
-from shards.model.describe import describe_layer
+from shards.model.describe.feed_forward import describe_experts
+from shards.model.describe.layers import describe_layer
 from shards.model.parts import experts_of, feed_forward_of
 from shards.model.routing import Routing
 from shards.model.spec import Undescribed
 from tests import hops, oracle
-from tests.cases import FALLBACKS, KINDS, sample
+from tests.cases import FALLBACKS, KINDS, MODELS, TUNED, assert_fallbacks, sample
 from tests.checkpoints import shortened, write_checkpoint
 
 
-@pytest.mark.parametrize("family", [*KINDS, "qwen3_next"])
+@pytest.mark.parametrize("family", sample([*KINDS, "qwen3_next", *TUNED], [*KINDS, "qwen3_next", "qwen4_moe"]))
 def test_a_tensor_that_no_spec_claims_is_noticed_in_every_module(checkpoint, family):
-    model = hops.load(checkpoint(family), (2, 3), backend="transformers").model
+    model = hops.load(checkpoint(family), (1, 3), backend="transformers").model
 
     def undescribed(index):
         spec = describe_layer(model.layers[index], index, model.config)
-        return [part.reason for part in vars(spec).values() if isinstance(part, Undescribed)]
+        parts = [spec] if isinstance(spec, Undescribed) else [block for _, block in spec.blocks]
+        return [part.reason for part in parts if isinstance(part, Undescribed)]
 
     for index, layer in model.layers.items():
         assert not undescribed(index)
-        for module in layer.modules():
+        for name, module in layer.named_modules():
+            if name.endswith(("rotary_emb", "ngram_embedding")):  # claimed whole
+                continue
             for tensor in (nn.Parameter(torch.ones(1)), nn.Buffer(torch.ones(1), persistent=False)):
                 module.novel = tensor
                 (reason,) = undescribed(index)
                 assert reason.endswith("novel")
                 del module.novel
+
+
+@pytest.mark.parametrize("family", sample(MODELS, []))
+def test_in_half_precision_too_the_experts_of_every_family_have_a_kernel(checkpoint, family):
+    shard = hops.load(checkpoint(family), dtype="bfloat16")
+    assert_fallbacks(shard.runner.backend, family)
+    for index, layer in shard.model.layers.items():
+        if experts_of(feed_forward_of(layer)) is not None:
+            assert describe_experts(layer), f"the experts of layer {index} run transformers' loop"
+
+
+def test_a_block_without_a_kernel_takes_its_whole_layer_along_where_it_cannot_run_alone(tmp_path):
+    """Granite's shared MLP lies outside its block of experts, so that block alone would leave it out."""
+    folder = write_checkpoint(tmp_path, *shortened("granitemoehybrid", shared_intermediate_size=24))
+    shard = hops.load(folder)
+    (fallback,) = shard.runner.backend.fallbacks
+    assert "DecoderLayer: a width of 24 is not a multiple of 16 (the experts stay" in fallback
+    hops.assert_like_transformers(folder, [(shard, (0, 1))], [oracle.prompt(9)], count=2)
 
 
 @pytest.mark.parametrize("family", FALLBACKS)

@@ -20,9 +20,16 @@ def test_every_family_has_a_fixture():
     assert set(FAMILIES) == set(checkpoints.FAMILIES)
 
 
+@pytest.mark.parametrize("family", [name for name in MODELS if name not in (*KINDS, *DESIGNS)])
+def test_two_layers_of_every_other_family_equal_transformers(tmp_path, family):
+    folder = checkpoints.write_checkpoint(tmp_path, *checkpoints.shortened(family))
+    shard = hops.load(folder)
+    assert_fallbacks(shard.runner.backend, family)
+    hops.assert_like_transformers(folder, hops.at_every_cut(shard), PROMPTS[:1], count=2, chunk=27)
+
+
 @pytest.mark.parametrize(
-    ("family", "backend"),
-    sample(product(MODELS, BACKENDS), [*product(MODELS, ["auto"]), *product([*KINDS, *DESIGNS], ["transformers"])]),
+    ("family", "backend"), sample(product(MODELS, BACKENDS), [*product([*KINDS, *DESIGNS], BACKENDS)])
 )
 def test_a_hand_over_at_every_cut_equals_transformers(checkpoint, family, backend):
     """The long prompt passes every window and every indexer's budget."""

@@ -7,7 +7,7 @@ from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.request import Request
 from shards.protocol.messages import Sampling
 from tests import hops, oracle, quantised
-from tests.cases import KINDS, MODELS, sample
+from tests.cases import DESIGNS, KINDS, MODELS, sample
 from tests.driver import Driver
 
 
@@ -59,7 +59,7 @@ def test_a_hybrid_snapshots_where_prompts_part(checkpoint, driver):
     assert_true(checkpoint("qwen3_5_moe"), *requests)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS], KINDS))
 def test_preemption_changes_nothing(checkpoint, driver, family):
     split(driver, checkpoint(family), blocks=6)
     requests = driver.run([greedy(oracle.prompt(14, seed), 40) for seed in range(3)])
@@ -100,7 +100,10 @@ class Hinted(NgramDrafter):
         return self.whole[len(self.tokens) :][: min(most, 5)]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+REWINDING = ["qwen3_moe", "gpt_oss", "deepseek_v3"]
+
+
+@pytest.mark.parametrize("family", sample([*REWINDING, "gemma4", "glm_moe_dsa", "minimax_m3_vl"], REWINDING))
 @pytest.mark.parametrize("sampling", [hops.GREEDY, Sampling(seed=3, top_p=0.9, presence_penalty=1, logprobs=0)])
 def test_speculation_changes_nothing(checkpoint, driver, family, sampling):
     split(driver, checkpoint(family))

@@ -16,7 +16,7 @@ from shards.backends.cpu.jit import USE_BFLOAT16_DOT
 from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle
-from tests.cases import sample
+from tests.cases import TUNED, sample
 from tests.checkpoints import build, write_checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +25,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 1
 PROMPTS = [oracle.prompt(150), oracle.prompt(9)]
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", sample([*KINDS, *TUNED], [*KINDS, "qwen4_moe", "deepseek_v4"]))
 def test_in_bfloat16_a_token_gets_the_same_bits_in_any_batch(checkpoint, family):
     route = [(hops.load(checkpoint(family), dtype="bfloat16"), (0, 7))]
     alone, batched = hops.generate(route, PROMPTS[:1], 8)[0], hops.generate(route, PROMPTS, 8, chunk=7)[0]
@@ -45,10 +45,11 @@ for folder in sys.argv[1:]:
 """
 
 
-def test_no_request_waits_for_the_compiler(checkpoint):
+@pytest.mark.parametrize("families", [KINDS, pytest.param(TUNED, marks=pytest.mark.exhaustive)], ids=["plain", "other"])
+def test_no_request_waits_for_the_compiler(checkpoint, families):
     """In a process of its own, since this one holds whatever kernels the other tests needed."""
-    command = [sys.executable, "-c", FIRST_REQUESTS, *map(checkpoint, KINDS)]
-    assert subprocess.check_output(command, cwd=ROOT, text=True).split() == ["0"] * len(KINDS)
+    command = [sys.executable, "-c", FIRST_REQUESTS, *map(checkpoint, families)]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).split() == ["0"] * len(families)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +142,24 @@ def test_shards_that_start_together_compile_each_kernel_once_wherever_they_are_i
         print(dtypes, file=child.stdin, flush=True)
     counts = [np.array(child.communicate()[0].split(), int) for child in children.values()]
     assert sum(counts).tolist() == [6, 3]
+
+
+FOLDERS = """
+from shards.backends.cpu.kernel_cache import PACKAGE, Locator
+print(*(Locator.get_suitable_cache_subpath(str(PACKAGE / f"{name}.py")) for name in input().split()))
+"""
+
+
+def test_a_change_to_a_file_renews_the_kernels_that_are_compiled_from_it_and_no_others(tmp_path):
+    shutil.copytree(ROOT / "shards", tmp_path / "shards")
+    with (tmp_path / "shards/backends/cpu/codegen/gemm_tile.py").open("a") as file:
+        print("# changed", file=file)
+    renewed = dict(matmul=True, mixers=True, struct_refs=True, pointwise=False, recurrence=False)
+    before, after = (
+        subprocess.check_output([sys.executable, "-c", FOLDERS], cwd=home, input=" ".join(renewed), text=True).split()
+        for home in (ROOT, tmp_path)
+    )
+    assert dict(zip(renewed, map(str.__ne__, before, after))) == renewed
 
 
 ATTENDS = """

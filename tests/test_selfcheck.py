@@ -6,6 +6,9 @@ import torch
 
 from shards.backends import selfcheck
 from shards.backends.cpu.feed_forward import Moe
+from shards.protocol.messages import Span
+from shards.protocol.options import ShardOptions
+from shards.runtime.shard import Shard
 from tests import hops
 from tests.checkpoints import is_router, shortened, write_checkpoint
 
@@ -44,7 +47,9 @@ def test_wrong_experts_fall_back_loudly(checkpoint, monkeypatch, caplog, family,
 
 def test_a_shard_says_that_it_has_lost_its_kernels_unless_it_asked_for_none(checkpoint, monkeypatch):
     def lost(**options):
-        return hops.load(checkpoint("granitemoe"), (2, 3), **options).info.lost_kernels
+        return Shard(
+            ShardOptions(str(checkpoint("granitemoe")), Span(2, 3), max_model_len=64, **options)
+        ).info.lost_kernels
 
     assert not lost() and not lost(backend="transformers")
     choose_with(monkeypatch, lambda ids: [0, 1])

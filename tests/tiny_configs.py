@@ -124,7 +124,7 @@ FAMILIES: dict[str, Config] = {
     "qwen3_5_moe": dict(HYBRID, model_type="qwen3_5_moe_text", rope_parameters=MROPE, mtp_num_hidden_layers=1),
     "qwen3_next": dict(HYBRID, norm_topk_prob=True),
     "qwen3_moe": dict(QWEN, head_dim=32, norm_topk_prob=True),
-    "qwen2_moe": dict(QWEN, shared_expert_intermediate_size=80, norm_topk_prob=False),
+    "qwen2_moe": dict(QWEN, shared_expert_intermediate_size=112, norm_topk_prob=False),
     "mixtral": dict(TOP2, num_local_experts=8),
     "granitemoe": dict(TOP2, **GRANITE, num_local_experts=8),
     "olmoe": dict(TOP2, num_experts=8, num_key_value_heads=4, norm_topk_prob=False),

@@ -1,7 +1,8 @@
 """What the tuned backends share: the layer loop, and the choice between a device's blocks and transformers' code.
 
 A block that is undescribed, or that the device has no kernel for, runs transformers' own module. If the residual
-connections are undescribed, the whole layer does. In both cases the routed experts stay on the device's kernels.
+connections are undescribed, or transformers cannot run that block alone, the whole layer does. In both cases the
+routed experts stay on the device's kernels.
 """
 
 import logging
@@ -16,14 +17,14 @@ from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.reference import ReferenceBackend, RunExperts
-from shards.model.cache import LayerCache
-from shards.model.describe import describe_head, describe_layer
+from shards.model.cache import LayerCache, PooledCache, SlotCache
+from shards.model.describe.feed_forward import describe_experts
+from shards.model.describe.layers import describe_head, describe_layer
 from shards.model.spec import (
     BlockSpec,
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
-    LayerSpec,
     MixerSpec,
     ResidualSpec,
     Undescribed,
@@ -38,6 +39,7 @@ Spec = TypeVar("Spec", bound=BlockSpec)
 Built = TypeVar("Built")
 
 Block = Callable[[Stream, Metadata, Ids], None]
+Caches = dict[str, LayerCache]  # a layer's, by name
 Head = Callable[[Tensor], Tensor]  # as `Backend.logits`
 TorchCode = Callable[[Tensor, Batch, np.ndarray], Tensor]  # transformers' code, on [T, hidden] and the experts' ids
 
@@ -53,8 +55,8 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
             log.warning("%s", fallback)
 
     @abstractmethod
-    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> Block[Stream, Metadata, Ids]:
-        """Attention, MLA or GatedDeltaNet, in its residual connection."""
+    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, caches: Caches) -> Block[Stream, Metadata, Ids]:
+        """A block that mixes positions, in its residual connection."""
 
     @abstractmethod
     def feed_forward_block(self, spec: FeedForwardSpec, residual: ResidualSpec) -> Block[Stream, Metadata, Ids]:
@@ -89,43 +91,62 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
         self._fallen_back: dict[str, list[int]] = defaultdict(list)  # layer indices, by module and reason
         # The old blocks go first, or each fused matrix would be held twice.
         self.layers: dict[int, tuple[Block[Stream, Metadata, Ids], ...]] = {}
-        for index, layer in model.layers.items():
-            self.layers[index] = self._layer(index, describe_layer(layer, index, model.config))
+        for index in model.layers:
+            self.layers[index] = self._layer(index)
         fallbacks = [
             f"Layers {', '.join(map(str, layers))} run transformers' own {what}"
             for what, layers in self._fallen_back.items()
         ]
         self._head: Head = self.reference.logits
         if model.module.lm_head is not None:
-            head = _build_or_explain(self.head_kernel, describe_head(model.module, model.config.family))
+            head = _build_or_explain(self.head_kernel, describe_head(model))
             if isinstance(head, Undescribed):
                 fallbacks.append(f"The logits come from transformers' own {head.name}: {head.reason}")
             else:
                 self._head = head
         self.fallbacks = tuple(fallbacks)
 
-    def _layer(self, index: int, spec: LayerSpec) -> tuple[Block[Stream, Metadata, Ids], ...]:
+    def _layer(self, index: int) -> tuple[Block[Stream, Metadata, Ids], ...]:
+        layer = self.model.layers[index]
+        spec = describe_layer(layer, index, self.model.config)
+        experts = describe_experts(layer)
+        if isinstance(spec, Undescribed):
+            return (self._whole_layer(index, spec, experts),)
+        blocks = []
+        for residual, block_spec in spec.blocks:
+            block = _build_or_explain(partial(self._block, index, residual), block_spec)
+            if not isinstance(block, Undescribed):
+                blocks.append(block)
+            elif not spec.separable:
+                return (self._whole_layer(index, Undescribed(spec.name, block.reason), experts),)
+            elif not blocks:
+                blocks.append(self._mixer_alone(index, block, residual))
+            else:
+                blocks.append(self._feed_forward_alone(index, block, residual, experts))
+        return tuple(blocks)
+
+    def _block(
+        self, index: int, residual: ResidualSpec, spec: MixerSpec | FeedForwardSpec
+    ) -> Block[Stream, Metadata, Ids]:
+        if isinstance(spec, FeedForwardSpec):
+            return self.feed_forward_block(spec, residual)
+        return self.mixer_block(spec, residual, self.reference.cache.parts[index])
+
+    def _whole_layer(self, index: int, why: Undescribed, experts: ExpertsSpec | None) -> Block[Stream, Metadata, Ids]:
+        kernel = self._fall_back(index, why, experts)
+        return self.torch_block(partial(self.reference.run_layer, index, run_experts=kernel), None)
+
+    def _mixer_alone(self, index: int, why: Undescribed, residual: ResidualSpec) -> Block[Stream, Metadata, Ids]:
+        self._fall_back(index, why, None)
         reference = self.reference
-        if isinstance(spec.residuals, Undescribed):
-            experts = self._fall_back(index, spec.residuals, spec.experts)
-            return (self.torch_block(partial(reference.run_layer, index, run_experts=experts), None),)
-        mixer_residual, feed_forward_residual = spec.residuals
+        return self.torch_block(lambda x, batch, ids: reference.run_mixer(index, x, batch), residual)
 
-        cache = reference.cache.layers[index]
-        assert cache is not None
-        mixer = _build_or_explain(partial(self.mixer_block, residual=mixer_residual, cache=cache), spec.mixer)
-        if isinstance(mixer, Undescribed):
-            self._fall_back(index, mixer, None)
-            mixer = self.torch_block(lambda x, batch, ids: reference.run_mixer(index, x, batch), mixer_residual)
-
-        build_feed_forward = partial(self.feed_forward_block, residual=feed_forward_residual)
-        feed_forward = _build_or_explain(build_feed_forward, spec.feed_forward)
-        if isinstance(feed_forward, Undescribed):
-            experts = self._fall_back(index, feed_forward, spec.experts)
-            feed_forward = self.torch_block(
-                lambda x, batch, ids: reference.run_feed_forward(index, x, ids, experts), feed_forward_residual
-            )
-        return mixer, feed_forward
+    def _feed_forward_alone(
+        self, index: int, why: Undescribed, residual: ResidualSpec, experts: ExpertsSpec | None
+    ) -> Block[Stream, Metadata, Ids]:
+        kernel = self._fall_back(index, why, experts)
+        reference = self.reference
+        return self.torch_block(lambda x, batch, ids: reference.run_feed_forward(index, x, ids, kernel), residual)
 
     def _fall_back(self, index: int, part: Undescribed, experts: ExpertsSpec | None) -> RunExperts | None:
         """Notes that transformers runs this part. Returns the kernel for the experts inside it, if there is one."""
@@ -136,6 +157,18 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
             return None
         self._fallen_back[f"{what} (the experts stay on the tuned kernels)"].append(index)
         return kernel
+
+
+def entries_of(caches: Caches, name: str) -> Tensor:
+    cache = caches[name]
+    assert isinstance(cache, PooledCache)
+    return cache.entries
+
+
+def slots_of(caches: Caches, name: str) -> Tensor:
+    cache = caches[name]
+    assert isinstance(cache, SlotCache)
+    return cache.values
 
 
 def _build_or_explain(build: Callable[[Spec], Built], spec: Spec | Undescribed) -> Built | Undescribed:

@@ -44,6 +44,7 @@ ROPE_NUMBERS = (
 ROPE_OPTIONS = ("rope_parameters", "rope_scaling")  # a family with a rotary embedding has one of them
 RARE_ROPE_OPTIONS = ("alpha", "short_factor", "short_mscale", "llama_4_scaling_beta")  # most families ignore them
 KV_SHARING = ("kv_source_layers", "num_kv_shared_layers")  # the options with which a model forbids cuts
+NO_TIME_STEP_LIMIT = (0, math.inf)  # of Mamba2
 POSITIVE_SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -117,6 +118,11 @@ class ModelConfig:
                 served = " or ".join(map(repr, values))
                 raise SetupError(f"`{name}` {found!r} is not served for {text.model_type}: use a model with {served}.")
             setattr(text, name, values[values.index(found)])
+        if tuple(self.option("time_step_limit") or NO_TIME_STEP_LIMIT) != NO_TIME_STEP_LIMIT:
+            raise SetupError(
+                f"`time_step_limit` {list(text.time_step_limit)} is not served, since transformers applies it to "
+                "prompts but not to decoded tokens: use a model without one."
+            )
         if "indices" in self.carried_into(0):
             raise SetupError("The first indexed layer in config.json shares an indexer: correct `indexer_types`.")
         if isinstance(self.num_experts, list):

@@ -1,6 +1,6 @@
 """Finds the parts that every layer has, described or not: its mixer, router, experts and cache.
 
-This and describe.py are the only code that knows the attribute names inside transformers' layers.
+This and `describe` are the only code that knows the attribute names inside transformers' layers.
 """
 
 import torch

@@ -77,7 +77,7 @@ def store(cache: Array, x: Array, pages: Array, positions: Array, transposed: bo
 
 
 @kernel()
-def _softmax_update(scores: Array, low: int, high: int, old_max: np.float32) -> tuple[np.float32, np.float32]:
+def softmax_update(scores: Array, low: int, high: int, old_max: np.float32) -> tuple[np.float32, np.float32]:
     """Turns scores[low:high] into exp(score - new max), and the rest into 0. Returns the new max and their sum."""
     low = min(max(low, 0), KEY_TILE)
     high = min(max(high, 0), KEY_TILE)
@@ -148,7 +148,7 @@ def _attend_tile(
                 prefetch(keys, (table[position // BLOCK] * keys.shape[1] + head) * page_size, page_size)
 
         for row in range(rows):
-            new_max, total = _softmax_update(scores[row], ends[row] - window - start, ends[row] - start, maxes[row])
+            new_max, total = softmax_update(scores[row], ends[row] - window - start, ends[row] - start, maxes[row])
             rescale = exp(maxes[row] - new_max)
             maxes[row] = new_max
             sums[row] = sums[row] * rescale + total

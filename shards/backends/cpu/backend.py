@@ -1,6 +1,7 @@
 """The tuned CPU backend. Weights and cache keep the model's dtype; activations are float32 throughout."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numba
 import numpy as np
@@ -8,38 +9,38 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.cpu.feed_forward import Dense, ExpertsKernel, Moe
-from shards.backends.cpu.jit import kernel
+from shards.backends.cpu.connections import CpuBlock, connected, merger_of
+from shards.backends.cpu.feed_forward import Dense, ExpertsKernel, Moe, ParallelMoe
 from shards.backends.cpu.matmul import linear
-from shards.backends.cpu.mixers import Attention, AttentionMetadata, DeltaNet, LatentAttention
+from shards.backends.cpu.metadata import AttentionMetadata, Frequencies
+from shards.backends.cpu.mixers import Attention, LatentAttention
 from shards.backends.cpu.pointwise import rms_norm
-from shards.backends.cpu.residual import add_residual, pre_norm
-from shards.backends.cpu.struct_refs import StructRef, struct_ref
+from shards.backends.cpu.recurrent_mixers import DeltaNet, Mamba, Ngram, ShortConv
+from shards.backends.cpu.residual import Residual, add_residual, pre_norm
+from shards.backends.cpu.sparse_mixers import CompressedAttention, SparseAttention, SparseLatentAttention
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, residual_of
 from shards.backends.reference import ReferenceBackend, RunExperts
-from shards.backends.tuned import Block, Head, TorchCode, TunedBackend
-from shards.model.cache import LayerCache, PagedCache, RecurrentCache
-from shards.model.parts import rope_of
+from shards.backends.tuned import Caches, Head, TorchCode, TunedBackend
+from shards.model.cache import PagedCache, RecurrentCache
 from shards.model.spec import (
+    AttentionSpec,
+    CompressedAttentionSpec,
     DeltaNetSpec,
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
+    MambaSpec,
     MixerSpec,
     MlaSpec,
+    MlpSpec,
     MoeSpec,
+    NgramSpec,
+    ParallelMoeSpec,
     ResidualSpec,
-    RopeSpec,
+    ShortConvSpec,
 )
 
 Array = np.ndarray
-CpuBlock = Block[Array, AttentionMetadata, Array]  # adds to the float32 [T, hidden] residual stream, in place
-
-
-@kernel()
-def _logits(head: StructRef, x: Array) -> Array:
-    norm, matrix, divisor = head.value
-    return linear(matrix, rms_norm(norm, x) / np.float32(divisor))
 
 
 class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
@@ -48,10 +49,7 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
     def __init__(self, reference: ReferenceBackend, threads: int) -> None:
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
-        self.embed_tokens = reference.model.embedding
-        rope = rope_of(reference.model.module) or RopeSpec(torch.zeros(1), 1.0)
-        self.inv_freq = floats(rope.inv_freq)
-        self.rope_scale = np.float32(rope.scale)
+        self.frequencies = Frequencies(reference.model.module)
         super().__init__(reference)
 
     def refresh(self) -> None:
@@ -59,29 +57,43 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
         self.build()
 
     def embed(self, tokens: Array) -> Tensor:
-        embedded = self.embed_tokens(torch.from_numpy(tokens)).float() * self.model.embedding_scale
-        return embedded if self.model.streams == 1 else embedded.repeat(1, self.model.streams)
+        model = self.model
+        embedded = model.embedding(torch.from_numpy(tokens)).float() * model.embedding_scale
+        return embedded.repeat(1, model.streams) if model.streams > 1 else embedded
 
     def run(self, layers: range, hidden: Tensor, batch: Batch, experts: Array, progress: Callable[[], None]) -> Tensor:
         x = floats(hidden)
-        angles = batch.positions.astype(np.float32)[:, None] * self.inv_freq
-        rope = np.cos(angles) * self.rope_scale, np.sin(angles) * self.rope_scale
-        self.run_layers(layers, x, AttentionMetadata(batch, rope), experts, progress)
+        self.run_layers(layers, x, AttentionMetadata(batch, self.frequencies), experts, progress)
         return torch.from_numpy(x)
 
-    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, cache: LayerCache) -> CpuBlock:
-        if isinstance(spec, DeltaNetSpec):
-            assert isinstance(cache, RecurrentCache)
-            return DeltaNet(spec, residual_of(residual), cache, self.threads)
-        assert isinstance(cache, PagedCache)
-        if isinstance(spec, MlaSpec):
-            return LatentAttention(spec, residual_of(residual), cache, self.threads)
-        return Attention(spec, residual_of(residual), cache, self.threads)
+    def mixer_block(self, spec: MixerSpec, residual: ResidualSpec, caches: Caches) -> CpuBlock:
+        return connected(partial(self._mixer, spec, caches), residual, self.threads)
+
+    def _mixer(self, spec: MixerSpec, caches: Caches, residual: Residual) -> CpuBlock:
+        threads = self.threads
+        match spec, caches["mixer"]:
+            case AttentionSpec(indexer=None) as dense, PagedCache() as cache:
+                return Attention(dense, residual, cache, threads)
+            case AttentionSpec() as sparse, PagedCache() as cache:
+                return SparseAttention(sparse, residual, cache, caches, threads)
+            case MlaSpec(indexer=None, reuses_indices=False) as mla, PagedCache() as cache:
+                return LatentAttention(mla, residual, cache, threads)
+            case MlaSpec() as mla, PagedCache() as cache:
+                return SparseLatentAttention(mla, residual, cache, caches, threads)
+            case CompressedAttentionSpec() as compressed, PagedCache() as cache:
+                return CompressedAttention(compressed, residual, cache, caches, threads)
+            case DeltaNetSpec() as delta_net, RecurrentCache() as state:
+                return DeltaNet(delta_net, residual, state, threads)
+            case MambaSpec() as mamba, RecurrentCache() as state:
+                return Mamba(mamba, residual, state, threads)
+            case ShortConvSpec() as conv, RecurrentCache() as state:
+                return ShortConv(conv, residual, state, threads)
+        assert isinstance(spec, NgramSpec)
+        return Ngram(spec, caches, threads)
 
     def feed_forward_block(self, spec: FeedForwardSpec, residual: ResidualSpec) -> CpuBlock:
-        if isinstance(spec, MoeSpec):
-            return Moe(spec, residual_of(residual), self.threads)
-        return Dense(spec, residual_of(residual), self.threads)
+        block = {MlpSpec: Dense, MoeSpec: Moe, ParallelMoeSpec: ParallelMoe}[type(spec)]
+        return connected(partial(block, spec, threads=self.threads), residual, self.threads)
 
     def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CpuBlock:
         def whole_layer(x: Array, metadata: AttentionMetadata, ids: Array) -> None:
@@ -101,5 +113,15 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
         return ExpertsKernel(spec, self.threads)
 
     def head_kernel(self, spec: HeadSpec) -> Head:
-        head = struct_ref((norm_of(spec.norm), matrix_of(spec.linear, self.threads), float(self.model.logit_divisor)))
-        return lambda hidden: torch.from_numpy(_logits(head, floats(hidden)))
+        merge = merger_of(spec.streams, self.model.streams, self.threads)
+        norm = norm_of(spec.norm)
+        matrix = matrix_of(spec.linear, self.threads)
+        divisor = np.float32(self.model.logit_divisor)
+        cap = self.model.logit_cap
+
+        def head(hidden: Tensor) -> Tensor:
+            x = merge(floats(hidden))
+            logits = torch.from_numpy(linear(matrix, (rms_norm(norm, x) if spec.norm else x) / divisor))
+            return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+        return head

@@ -6,27 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shards.backends.cpu import pointwise
 from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import Matrix, grouped_gemm, linear
-from shards.backends.cpu.mixers import AttentionMetadata
-from shards.backends.cpu.pointwise import combine, route, sort_by_expert, swiglu
+from shards.backends.cpu.metadata import AttentionMetadata
+from shards.backends.cpu.pointwise import Activation, activate, combine, rms_norm, route, sort_by_expert
 from shards.backends.cpu.residual import Residual, add_residual, pre_norm
 from shards.backends.cpu.struct_refs import StructRef, struct_ref
-from shards.backends.cpu.weights import floats, matrix_of
+from shards.backends.cpu.weights import floats, matrix_of, norm_of
 from shards.backends.fusion import fuse
-from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec
+from shards.model.routing import Routing
+from shards.model.spec import ExpertsSpec, MlpSpec, MoeSpec, ParallelMoeSpec
 
 Array = np.ndarray
+RoutingArgs = tuple[int, bool, Array, int, int, Array]  # the last arguments of `route`
 
 
 def _mlp_weights(spec: MlpSpec, threads: int) -> StructRef:
-    return struct_ref((matrix_of(fuse(spec.gate, spec.up), threads), matrix_of(spec.down, threads)))
+    return struct_ref((matrix_of(fuse(*spec.gate_up), threads), matrix_of(spec.down, threads), spec.activation[:]))
 
 
 @kernel()
 def _mlp(mlp: StructRef, x: Array) -> Array:
-    gate_up, down = mlp.value
-    return linear(down, swiglu(linear(gate_up, x), 1.0, 0.0))  # a limit of 0: plain SwiGLU
+    gate_up, down, activation = mlp.value
+    return linear(down, activate(linear(gate_up, x), activation))
 
 
 class Dense:
@@ -41,19 +44,18 @@ class Dense:
 class ExpertWeights(NamedTuple):
     gate_up: Matrix
     down: Matrix
-    alpha: float  # see `ExpertsSpec.gating`
-    limit: float
+    activation: Activation
 
 
 def _expert_weights(spec: ExpertsSpec, threads: int) -> ExpertWeights:
-    return ExpertWeights(matrix_of(spec.gate_up, threads), matrix_of(spec.down, threads), *spec.gating)
+    return ExpertWeights(matrix_of(spec.gate_up, threads), matrix_of(spec.down, threads), spec.activation[:])
 
 
 @kernel()
 def _experts(experts: ExpertWeights, x: Array, ids: Array, weights: Array) -> Array:
     """Each token's weighted sum of its experts' outputs, by two grouped GEMMs. ids, weights: [T, top_k]."""
     tokens, bounds, rows = sort_by_expert(ids, len(experts.down.codes))
-    inner = swiglu(grouped_gemm(experts.gate_up, x, tokens, bounds), experts.alpha, experts.limit)
+    inner = activate(grouped_gemm(experts.gate_up, x, tokens, bounds), experts.activation)
     outputs = grouped_gemm(experts.down, inner, np.arange(len(inner)), bounds)
     return combine(outputs, rows, weights)
 
@@ -69,10 +71,21 @@ class ExpertsKernel:
         return torch.from_numpy(output).to(x.dtype)
 
 
+def _routing_args(routing: Routing, num_experts: int) -> RoutingArgs:
+    scoring = pointwise.SIGMOID if routing.sigmoid else pointwise.SOFTMAX
+    if routing.sqrt_softplus:
+        scoring = pointwise.SQRT_SOFTPLUS
+    scales = np.full(num_experts, routing.scale, np.float64)
+    if routing.expert_scales is not None:
+        scales *= floats(routing.expert_scales)
+    correction = np.zeros(num_experts, np.float32) if routing.correction is None else floats(routing.correction)
+    return scoring, routing.renormalise, scales, routing.groups, routing.kept_groups, correction
+
+
 class MoeWeights(NamedTuple):
     residual: Residual
     router: Matrix
-    routing_args: tuple[bool, bool, float, int, int, Array]  # the last arguments of `route`
+    routing_args: RoutingArgs
     experts: ExpertWeights
 
 
@@ -88,32 +101,56 @@ def _add_routed(moe: StructRef, x: Array, ids: Array) -> Array:
 
 class Moe:
     def __init__(self, spec: MoeSpec, residual: Residual, threads: int) -> None:
-        routing = spec.routing
-        correction = np.zeros(spec.router.out_features, np.float32)
-        if routing.correction is not None:
-            correction = floats(routing.correction)
-        weights = MoeWeights(
+        self.weights = MoeWeights(
             residual=residual,
             router=matrix_of(spec.router, threads, exact=True),  # rounding here would flip experts
-            routing_args=(
-                routing.sigmoid,
-                routing.renormalise,
-                routing.scale,
-                routing.groups,
-                routing.kept_groups,
-                correction,
-            ),
+            routing_args=_routing_args(spec.routing, spec.router.out_features),
             experts=_expert_weights(spec.experts, threads),
         )
         self.residual = residual
-        self.routed = struct_ref(weights)
+        self.routed = struct_ref(self.weights)
+        self.table = None if spec.routing.table is None else spec.routing.table.numpy()
+        self.latent = [matrix_of(projection, threads) for projection in spec.latent or ()]
         self.shared = _mlp_weights(spec.shared, threads) if spec.shared else None
         self.shared_gate = matrix_of(spec.shared_gate, threads) if spec.shared_gate else None
 
     def __call__(self, x: Array, metadata: AttentionMetadata, ids: Array) -> None:
-        normed = _add_routed(self.routed, x, ids)
+        if self.table is not None:
+            np.copyto(ids, self.table[metadata.batch.tokens], where=ids < 0)
+        normed = self._add_latent_routed(x, ids) if self.latent else _add_routed(self.routed, x, ids)
         if self.shared:
             shared = _mlp(self.shared, normed)
             if self.shared_gate:
                 shared *= np.exp(-np.logaddexp(0, -linear(self.shared_gate, normed)))  # a sigmoid that cannot overflow
             add_residual(self.residual, x, shared)
+
+    def _add_latent_routed(self, x: Array, ids: Array) -> Array:
+        """As `_add_routed`, with the experts between two projections."""
+        residual, router, routing_args, experts = self.weights
+        down, up = self.latent
+        normed = pre_norm(residual, x)
+        weights = route(linear(router, normed), ids, *routing_args)
+        add_residual(residual, x, linear(up, _experts(experts, linear(down, normed), ids, weights)))
+        return normed
+
+
+class ParallelMoe:
+    def __init__(self, spec: ParallelMoeSpec, residual: Residual, threads: int) -> None:
+        self.residual = residual
+        self.dense = _mlp_weights(spec.dense, threads)
+        self.dense_norms = [norm_of(norm) for norm in spec.dense_norms]
+        self.router_norm = norm_of(spec.router_norm)
+        self.router = matrix_of(spec.router, threads, exact=True)
+        self.logit_scale = np.float32(spec.logit_scale)
+        self.routing_args = _routing_args(spec.routing, spec.router.out_features)
+        self.experts = _expert_weights(spec.experts, threads)
+        self.expert_norms = [norm_of(norm) for norm in spec.expert_norms]
+
+    def __call__(self, x: Array, metadata: AttentionMetadata, ids: Array) -> None:
+        inputs = pre_norm(self.residual, x)
+        before, after = self.dense_norms
+        add_residual(self.residual, x, rms_norm(after, _mlp(self.dense, rms_norm(before, inputs))))
+        logits = linear(self.router, rms_norm(self.router_norm, inputs)) * self.logit_scale
+        weights = route(logits, ids, *self.routing_args)
+        before, after = self.expert_norms
+        add_residual(self.residual, x, rms_norm(after, _experts(self.experts, rms_norm(before, inputs), ids, weights)))

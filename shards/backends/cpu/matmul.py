@@ -39,16 +39,21 @@ def _bytes_by_expert(array: Array) -> Array:
     return (array if array.ndim == 3 else array[None]).view(np.uint8)
 
 
-def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
-    """The dtype of `codes` names their format. `exact` keeps activations in float32 where bfloat16 would be faster."""
+def layout_for(codes: Array, exact: bool) -> int:
+    """The fastest activation layout for these weights. `exact` keeps activations in float32."""
     format = FORMATS[str(codes.dtype)]
-    layout = layouts.FLOAT32
     if format in ("int8", "int4"):
-        layout = layouts.INT16
-    elif format == "bfloat16" and codes.shape[-1] % 32 == 0:
-        layout = layouts.BFLOAT16 if USE_BFLOAT16_DOT and not exact else layouts.DEINTERLEAVED
+        return layouts.INT16
+    if format != "bfloat16" or codes.shape[-1] % 32:
+        return layouts.FLOAT32
+    return layouts.BFLOAT16 if USE_BFLOAT16_DOT and not exact else layouts.DEINTERLEAVED
+
+
+def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
+    """The dtype of `codes` names their format."""
+    layout = layout_for(codes, exact)
     return Matrix(
-        microkernel=microkernel_address(format, layout),
+        microkernel=microkernel_address(FORMATS[str(codes.dtype)], layout),
         layout=layout,
         codes=_bytes_by_expert(codes),
         scales=_bytes_by_expert(scales),

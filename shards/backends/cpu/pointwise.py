@@ -10,11 +10,14 @@ from shards.backends.cpu.jit import MIN_PARALLEL_SIZE, kernel
 
 Array = np.ndarray
 f32 = np.float32
+Activation = tuple[float, float, float, float, bool, bool]  # the fields of `spec.Activation`
+SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)  # how router logits become scores
 
 
 class Norm(NamedTuple):
-    weight: Array
+    weight: Array  # repeats along a row
     eps: float
+    width: int
 
 
 @kernel(inline=True)
@@ -24,14 +27,14 @@ def sigmoid(x: np.float32) -> np.float32:
 
 @kernel()
 def rms_norm(norm: Norm, x: Array) -> Array:
-    """RMSNorm over each run of len(weight) columns: a whole row, or each of its heads."""
-    weight, eps = norm
+    """RMSNorm over each run of `width` columns: a whole row, or each of its heads."""
+    weights, eps, width = norm
     out = np.empty(x.shape, f32)
-    width = len(weight)
     for token in range(len(x)):
         for first in range(0, x.shape[1], width):
             source = x[token, first : first + width]
             target = out[token, first : first + width]
+            weight = weights[first % len(weights) :]
             squares = f32(0)
             for i in range(width):
                 squares += source[i] * source[i]
@@ -42,28 +45,41 @@ def rms_norm(norm: Norm, x: Array) -> Array:
 
 
 @kernel()
-def _swiglu_row(row: Array, out: Array, alpha: np.float32, limit: np.float32) -> None:
-    if limit > 0:  # gpt-oss: gate and up alternate, and both are clamped
+def _activate_row(row: Array, out: Array, activation: Activation) -> None:
+    alpha = f32(activation[0])
+    cubic = f32(activation[1])
+    limit = f32(activation[2])
+    up_offset = f32(activation[3])
+    alternating, gated = activation[4:]
+    ups = row[len(out) :]
+    if not gated:
+        for i in range(len(out)):
+            out[i] = f32(0) if row[i] < 0 else row[i] * row[i]
+    elif alternating:  # gpt-oss
         for i in range(len(out)):
             gate = min(row[2 * i], limit)
             up = max(min(row[2 * i + 1], limit), -limit)
             out[i] = gate * sigmoid(alpha * gate) * (up + f32(1))
-    else:
-        ups = row[len(out) :]
+    elif alpha == 1 and limit == np.inf and not (cubic or up_offset):  # plain SwiGLU
         for i in range(len(out)):
             out[i] = row[i] * sigmoid(row[i]) * ups[i]
+    else:
+        for i in range(len(out)):
+            gate = min(row[i], limit)
+            up = max(min(ups[i], limit), -limit)
+            out[i] = gate * sigmoid(gate * (alpha + cubic * gate * gate)) * (up + up_offset)
 
 
 @kernel(parallel=True)
-def swiglu(gate_up: Array, alpha: float, limit: float) -> Array:
-    """[n, 2 * inner] -> [n, inner]. A positive `limit` selects gpt-oss's clamped form."""
-    out = np.empty((len(gate_up), gate_up.shape[1] // 2), f32)
+def activate(gate_up: Array, activation: Activation) -> Array:
+    """[n, 2 * inner], or [n, inner] where there is no gate -> [n, inner]."""
+    out = np.empty((len(gate_up), gate_up.shape[1] // (1 + activation[5])), f32)
     if out.size < MIN_PARALLEL_SIZE:
         for row in range(len(out)):
-            _swiglu_row(gate_up[row], out[row], f32(alpha), f32(limit))
+            _activate_row(gate_up[row], out[row], activation)
     else:
         for row in prange(len(out)):
-            _swiglu_row(gate_up[row], out[row], f32(alpha), f32(limit))
+            _activate_row(gate_up[row], out[row], activation)
     return out
 
 
@@ -99,12 +115,12 @@ def _mask_groups(scores: Array, groups: int, kept: int) -> None:
 def route(
     logits: Array,  # [T, E]
     ids: Array,  # [T, K]
-    use_sigmoid: bool,  # or else softmax
+    scoring: int,
     renormalise: bool,
-    scale: float,
+    scales: Array,  # [E]: of the weights
     groups: int,
     kept_groups: int,
-    correction: Array,  # [E]: biases the choice among sigmoid scores, but not the weights
+    correction: Array,  # [E]: biases the choice, but not the weights. Softmax has none.
 ) -> Array:
     """Top-k routing. Fills the rows of `ids` that are -1, and returns the weights [T, K] of all rows."""
     weights = np.empty(ids.shape, f32)
@@ -116,8 +132,11 @@ def route(
         max_logit = logits[token].max()
         total = f32(0)
         for e in range(experts):
-            scores[e] = sigmoid(row[e]) if use_sigmoid else exp(row[e] - max_logit)
-            choice[e] = scores[e] + correction[e] if use_sigmoid else row[e]
+            if scoring == SQRT_SOFTPLUS:
+                scores[e] = np.sqrt(max(row[e], f32(0)) + np.log1p(exp(-abs(row[e]))))
+            else:
+                scores[e] = sigmoid(row[e]) if scoring == SIGMOID else exp(row[e] - max_logit)
+            choice[e] = row[e] if scoring == SOFTMAX else scores[e] + correction[e]
             total += scores[e]
         if ids[token, 0] < 0:
             if kept_groups < groups:
@@ -129,12 +148,12 @@ def route(
             chosen += scores[ids[token, k]]
         if renormalise:
             divisor = chosen
-        elif use_sigmoid:
-            divisor = f32(1)
-        else:
+        elif scoring == SOFTMAX:
             divisor = total
+        else:
+            divisor = f32(1)
         for k in range(ids.shape[1]):
-            weights[token, k] = scores[ids[token, k]] / divisor * scale
+            weights[token, k] = scores[ids[token, k]] / divisor * scales[ids[token, k]]
     return weights
 
 

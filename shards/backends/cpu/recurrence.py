@@ -1,4 +1,4 @@
-"""GatedDeltaNet's kernels, batched over requests. Each advances its requests' state slots in place."""
+"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place."""
 
 import numpy as np
 from numba import prange
@@ -12,21 +12,26 @@ TASK_CHANNELS = 512  # of the convolution
 
 
 @kernel()
-def _convolve_channels(x: Array, taps: Array, conv_state: Array, out: Array, first: int, end: int) -> None:
+def _convolve_channels(
+    x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, out: Array, first: int, end: int
+) -> None:
     """Channels first:end of one request. `conv_state` holds the inputs before x, and then the last ones of x."""
     depth = len(conv_state)
+    dilation = depth // max(1, len(taps) - 1)
+    biases = bias[first:end]
     for token in range(len(x)):
         target = out[token, first:end]
         for i in range(len(target)):
-            target[i] = 0
-        for tap in range(depth + 1):
-            position = token + tap - depth
+            target[i] = biases[i]
+        for tap in range(len(taps)):
+            position = token + tap * dilation - depth
             source = x[position, first:end] if position >= 0 else conv_state[depth + position, first:end]
             weight = taps[tap, first:end]
             for i in range(len(target)):
                 target[i] += weight[i] * source[i]
-        for i in range(len(target)):
-            target[i] *= sigmoid(target[i])
+        if silu:
+            for i in range(len(target)):
+                target[i] *= sigmoid(target[i])
     for row in range(depth):
         position = len(x) + row - depth
         source = x[position, first:end] if position >= 0 else conv_state[depth + position, first:end]
@@ -36,17 +41,17 @@ def _convolve_channels(x: Array, taps: Array, conv_state: Array, out: Array, fir
 
 
 @kernel(parallel=True)
-def convolve(x: Array, taps: Array, conv_state: Array, starts: Array, slots: Array) -> Array:
-    """Causal depthwise conv1d, then SiLU. x: [T, C]; taps: [kernel, C]; conv_state: [slots, kernel - 1, C]."""
-    out = np.empty(x.shape, f32)
-    tasks_per_request = cdiv(x.shape[1], TASK_CHANNELS)
+def convolve(x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, starts: Array, slots: Array) -> Array:
+    """Causal depthwise conv1d. x: [T, C or more]; taps: [kernel, C]; conv_state: [slots, depth, C]."""
+    out = np.empty((len(x), len(bias)), f32)
+    tasks_per_request = cdiv(len(bias), TASK_CHANNELS)
     for task in prange(tasks_per_request * len(slots)):
         first = np.int64(task) // len(slots) * TASK_CHANNELS
         request = np.int64(task) % len(slots)
         start = starts[request]
         stop = starts[request + 1]
-        end = min(first + TASK_CHANNELS, x.shape[1])
-        _convolve_channels(x[start:stop], taps, conv_state[slots[request]], out[start:stop], first, end)
+        end = min(first + TASK_CHANNELS, len(bias))
+        _convolve_channels(x[start:stop], taps, bias, silu, conv_state[slots[request]], out[start:stop], first, end)
     return out
 
 
@@ -76,7 +81,14 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
         _l2_normalize(qkv[token, key_dim + key_column :], k, 1.0)
         v = qkv[token, 2 * key_dim + head * value_width :]
         target = out[token, head * value_width :]
-        rescale = decay[token, head]
+        rescale = decay[token, head, 0]
+        if decay.shape[2] > 1:  # KDA: each row decays at its own rate
+            rescale = f32(1)
+            for i in range(key_width):
+                row = state[i]
+                row_decay = decay[token, head, i]
+                for j in range(value_width):
+                    row[j] *= row_decay
         rate = beta[token, head]
         for j in range(value_width):
             delta[j] = 0
@@ -102,7 +114,8 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
 def delta_rule(qkv: Array, decay: Array, beta: Array, states: Array, starts: Array, slots: Array) -> Array:
     """The gated delta rule, token by token. Returns [T, value_dim].
 
-    qkv: [T, 2 * key_dim + value_dim]; decay, beta: [T, heads]; states: [slots, heads, key_width, value_width].
+    qkv: [T, 2 * key_dim + value_dim]; decay: [T, heads, 1 or key_width]; beta: [T, heads];
+    states: [slots, heads, key_width, value_width].
     """
     heads = states.shape[1]
     out = np.empty((len(qkv), heads * states.shape[3]), f32)

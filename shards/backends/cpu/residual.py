@@ -11,13 +11,17 @@ Array = np.ndarray
 
 
 class Residual(NamedTuple):
-    norm: Norm
+    norm: Norm  # of width 0 for none
     scale: float
+    replaces: bool  # x becomes the block's output alone, for a connection in `connections` to add
 
 
 @kernel()
 def pre_norm(residual: Residual, x: Array) -> Array:
-    return rms_norm(residual.norm, x)
+    normed = rms_norm(residual.norm, x) if residual.norm.width else x.copy()
+    if residual.replaces:
+        x.fill(0)
+    return normed
 
 
 @kernel()

@@ -15,6 +15,7 @@ from shards.protocol.errors import NoKernel
 
 WIDTH_MULTIPLE = 16  # the widest vector
 NO_SCALES = np.empty((1, 0, 0), np.float32)
+NO_NORM = Norm(np.empty(0, np.float32), 0.0, 0)
 NO_BIAS = np.empty((0, 0), np.float32)
 # numpy lacks these types, so they travel as integers.
 CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
@@ -61,9 +62,9 @@ def quantize_into(format: str, values: Tensor, codes: Tensor, scales: Tensor) ->
     QUANTIZE_KERNELS[format](*matrices)
 
 
-def norm_of(spec: NormSpec) -> Norm:
-    return Norm(floats(spec.weight) + np.float32(spec.offset), spec.eps)
+def norm_of(spec: NormSpec | None) -> Norm:
+    return Norm(floats(spec.weight) + np.float32(spec.offset), spec.eps, spec.width) if spec else NO_NORM
 
 
-def residual_of(spec: ResidualSpec) -> Residual:
-    return Residual(norm_of(spec.norm), spec.scale)
+def residual_of(spec: ResidualSpec, replaces: bool = False) -> Residual:
+    return Residual(norm_of(spec.norm), spec.scale, replaces)

@@ -1,15 +1,18 @@
-"""The blocks that mix positions, by kind. Each takes the normed [T, hidden]."""
+"""Attention and MLA, as blocks. Each takes the normed [T, hidden]. With an indexer, a token reads only its choice."""
 
 import torch
 from torch import Tensor
 
-from shards.backends.cuda import attention, recurrence
-from shards.backends.cuda.input_buffers import DeviceBatch
+from shards.backends.cuda import attention
+from shards.backends.cuda.indexer import Compressor, Indexer
+from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
-from shards.backends.cuda.rotary import RopeOptions, rotate_and_cache
+from shards.backends.cuda.rotary import RopeOptions, rotate, rotate_and_cache
+from shards.backends.cuda.sparse_attention import Entries, Softmax, attend_chosen
 from shards.backends.cuda.weights import Linear, norm_of
-from shards.model.cache import PagedCache, RecurrentCache
-from shards.model.spec import AttentionSpec, DeltaNetSpec, MlaSpec
+from shards.backends.tuned import Caches
+from shards.model.cache import PagedCache
+from shards.model.spec import AttentionSpec, CompressedAttentionSpec, MlaSpec
 from shards.protocol.errors import NoKernel
 
 
@@ -19,27 +22,28 @@ def _require_head_fits(width: int) -> None:
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, cache: PagedCache) -> None:
+    def __init__(self, spec: AttentionSpec, cache: PagedCache, caches: Caches, needs: Needs) -> None:
         _require_head_fits(spec.head_dim)
         self.spec = spec
         self.cache = cache
-        self.geometry = attention.geometry_of(cache, spec.num_heads)
-        self.qkv = Linear(spec.q, spec.k, spec.v)
+        self.qkv = Linear(*spec.projections)
         self.out = Linear(spec.out)
         norms = [norm_of(norm) for norm in spec.qk_norms or ()]
         # A norm over one head is fused into the rotary kernel. A norm over all heads needs a pass of its own.
         fused = bool(norms) and len(norms[0].weight) == spec.head_dim and spec.clip is None
         self.unfused_norms = [] if fused else norms
-        self.rope = RopeOptions(
-            query_norm=norms[0] if fused else None,
-            key_norm=norms[1] if fused else None,
-            interleaved=spec.rope == "interleaved",
-            rotary=spec.rope != "none",
-        )
+        self.v_norm = norm_of(spec.v_norm) if spec.v_norm else None
+        self.rope = RopeOptions(spec.rotary, *(norms if fused else ()))
+        self.indexer = Indexer(spec.indexer, caches, needs) if spec.indexer else None
+        self.geometry = attention.geometry_of(cache, spec.num_heads)
+        if not self.indexer:
+            needs.geometries.add(self.geometry)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         spec = self.spec
-        q, k, v = self.qkv(x).split(self.qkv.sizes, 1)
+        q, *kv = self.qkv(x).split(self.qkv.sizes, 1)
+        k = kv[0]
+        v = rms_norm(kv[-1], self.v_norm) if self.v_norm else kv[-1]
         if self.unfused_norms:
             q = rms_norm(q, self.unfused_norms[0])
             k = rms_norm(k, self.unfused_norms[1])
@@ -47,7 +51,11 @@ class Attention:
             q, k, v = (part.clamp(-spec.clip, spec.clip) for part in (q, k, v))
         heads = q.view(len(q), spec.num_heads, -1)
         q = rotate_and_cache(heads[..., : spec.head_dim], k, v, self.rope, self.cache, batch)
-        mixed = attention.attend(q, self.cache, self.geometry, batch, spec.scale, spec.sinks)
+        if self.indexer:
+            entries = Entries(self.cache.keys, self.cache.values)
+            mixed = attend_chosen(q, entries, self.indexer(x, x, batch), batch, spec.scale).out
+        else:
+            mixed = attention.attend(q, self.cache, self.geometry, batch, spec.scale, spec.sinks)
         if spec.gated:
             mixed *= heads[..., spec.head_dim :].sigmoid()
         return BlockOutput(self.out(mixed.flatten(1)))
@@ -56,49 +64,88 @@ class Attention:
 class LatentAttention:
     """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
 
-    def __init__(self, spec: MlaSpec, cache: PagedCache) -> None:
+    def __init__(self, spec: MlaSpec, cache: PagedCache, caches: Caches, needs: Needs) -> None:
         _require_head_fits(spec.rank)
         self.spec = spec
         self.cache = cache
-        self.geometry = attention.geometry_of(cache, spec.num_heads)
         self.down = Linear(spec.q, spec.kv_down)
         self.q_up = (norm_of(spec.q_up[0]), Linear(spec.q_up[1])) if spec.q_up else None
-        self.rope = RopeOptions(key_norm=norm_of(spec.kv_norm), key_rope_start=spec.rank, interleaved=spec.interleaved)
+        self.rope = RopeOptions(spec.rotary, key_norm=norm_of(spec.kv_norm))
         kv_up = spec.kv_up.view(spec.num_heads, -1, spec.rank)
         self.k_up = kv_up[:, : spec.nope_dim]  # [heads, width, rank]
         self.v_up = kv_up[:, spec.nope_dim :]
         self.out = Linear(spec.out)
+        self.indexer = Indexer(spec.indexer, caches, needs) if spec.indexer else None
+        self.geometry = attention.geometry_of(cache, spec.num_heads)
+        if spec.reuses_indices:
+            needs.indices = True
+            needs.sparse_rings.add(0)
+        elif not self.indexer:
+            needs.geometries.add(self.geometry)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         spec = self.spec
         q, latent = self.down(x).split(self.down.sizes, 1)
+        low_rank = q
         if self.q_up:
             norm, up = self.q_up
-            q = up(rms_norm(q, norm))
+            low_rank = rms_norm(q, norm)
+            q = up(low_rank)
         q = q.view(len(q), spec.num_heads, -1)
         q_rope = rotate_and_cache(q[..., spec.nope_dim :], latent, None, self.rope, self.cache, batch)
         absorbed = torch.bmm(q[..., : spec.nope_dim].transpose(0, 1), self.k_up).transpose(0, 1)
-        mixed = attention.attend(absorbed, self.cache, self.geometry, batch, spec.scale, q_rope=q_rope)
+        if self.indexer:
+            batch.indices = self.indexer(x, low_rank, batch)[:, 0]
+        if self.indexer or spec.reuses_indices:
+            assert batch.indices is not None
+            queries = torch.cat([absorbed, q_rope], -1)
+            entries = Entries(self.cache.keys, None, spec.rope_dim)
+            mixed = attend_chosen(queries, entries, batch.indices[:, None], batch, spec.scale).out
+        else:
+            mixed = attention.attend(absorbed, self.cache, self.geometry, batch, spec.scale, q_rope=q_rope)
         values = torch.bmm(mixed.transpose(0, 1), self.v_up.mT).transpose(0, 1)
         return BlockOutput(self.out(values.flatten(1)))
 
 
-class DeltaNet:
-    def __init__(self, spec: DeltaNetSpec, cache: RecurrentCache) -> None:
+class CompressedAttention:
+    def __init__(self, spec: CompressedAttentionSpec, cache: PagedCache, caches: Caches, needs: Needs) -> None:
+        _require_head_fits(spec.head_dim)
         self.spec = spec
         self.cache = cache
-        self.project = Linear(*spec.projections)
-        self.order = None if spec.order is None else torch.from_numpy(spec.order).to(cache.state.device)
-        self.sizes = [spec.qkv_dim, spec.value_dim, 2 * spec.num_value_heads]  # qkv; z; b and a
-        self.norm = norm_of(spec.norm)
+        self.down = Linear(spec.q, spec.kv)
+        self.q_norm = norm_of(spec.q_up[0])
+        self.q_up = Linear(spec.q_up[1])
+        self.rope = RopeOptions(spec.rotary, norm_of(spec.head_norm), norm_of(spec.kv_norm))
+        self.out_groups = spec.out_groups.unflatten(0, (spec.num_groups, -1)).mT
         self.out = Linear(spec.out)
+        self.compressor = Compressor(spec.compressor, caches, "compressed", needs) if spec.compressor else None
+        self.indexer = Indexer(spec.indexer, caches, needs) if spec.indexer else None
+        needs.sparse_rings.add(cache.ring)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         spec = self.spec
-        projected = self.project(x)
-        if self.order is not None:
-            projected = projected.index_select(1, self.order)
-        qkv, z, gates = projected.split(self.sizes, 1)
-        qkv = recurrence.convolve(qkv, spec.conv_weight, self.cache.conv, batch)
-        mixed = recurrence.delta_rule(qkv, gates, spec.a_log, spec.dt_bias, self.cache.state, batch)
-        return BlockOutput(self.out(rms_norm(mixed, self.norm, gate=z)))
+        tokens = len(x)
+        q, kv = self.down(x).split(self.down.sizes, 1)
+        low_rank = rms_norm(q, self.q_norm)
+        q = rotate_and_cache(
+            self.q_up(low_rank).view(tokens, spec.num_heads, -1), kv, None, self.rope, self.cache, batch
+        )
+
+        def latest(count: int, ends: Tensor) -> Tensor:
+            return ends[:, None, None] - torch.arange(1, count + 1, dtype=torch.int32, device=x.device)
+
+        sinks = Softmax(torch.zeros_like(q), spec.sinks.float().repeat(tokens, 1))  # first scores that have no value
+        window = Entries(self.cache.keys, None, ring=self.cache.ring)
+        softmax = attend_chosen(q, window, latest(spec.window, batch.positions + 1), batch, spec.scale, sinks)
+        if compressor := self.compressor:
+            compressor.store(x, batch)
+            group = compressor.spec.group
+            if self.indexer:
+                chosen = self.indexer(x, low_rank, batch)
+            else:
+                chosen = latest(max(1, batch.context // group), (batch.positions + 1) // group)
+            softmax = attend_chosen(q, compressor.entries, chosen, batch, spec.scale, softmax)
+        cos, sin = batch.rope(spec.rotary.name)
+        mixed = rotate(softmax.out.flatten(1), spec.head_dim, spec.rotary, cos, -sin)  # values were rotated as keys
+        by_groups = torch.bmm(mixed.view(tokens, spec.num_groups, -1).transpose(0, 1), self.out_groups)
+        return BlockOutput(self.out(by_groups.transpose(0, 1).flatten(1)))

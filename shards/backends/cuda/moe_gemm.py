@@ -1,4 +1,4 @@
-"""The grouped GEMM over all experts, with SwiGLU fused into its epilogue.
+"""The grouped GEMM over all experts, with the activation fused into its epilogue.
 
 fp8 and mxfp4 weights are dequantised in registers; activations keep their dtype (W8A16, W4A16).
 M counts choices (see `ExpertChoices`), N output columns, and K input columns.
@@ -14,6 +14,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.routing import UNSORTED_TOKENS, ExpertChoices
+from shards.model.spec import Activation
 
 MIN_BLOCK_K = 16  # the least K that tl.dot takes
 
@@ -44,13 +45,6 @@ class ExpertMatrices(NamedTuple):
     scales: Tensor | None
     group: int  # columns that share a scale; 0 where the whole row does
     bias: Tensor | None
-
-
-class Gating(NamedTuple):
-    """SwiGLU. With a limit it is gpt-oss's: gate and up rows alternate, both are clamped, and up gains 1."""
-
-    alpha: float
-    limit: float
 
 
 @triton.jit
@@ -122,7 +116,7 @@ def _dot(inputs: tl.tensor, weight: tl.tensor, acc: tl.tensor, SWAP_AB: tl.const
 
 @triton.jit(do_not_specialize=["num_choices"], do_not_specialize_on_alignment=["ids"])
 def _grouped_gemm(
-    x: tl.tensor,  # [T, K] if GATED, else [num_choices, K]
+    x: tl.tensor,  # [T, K] if ACTIVATED, else [num_choices, K]
     codes: tl.tensor,  # [E, N, K]; mxfp4 has two codes a byte
     scales: tl.tensor,  # [E, N, K / GROUP], or None
     bias: tl.tensor,  # [E, N], or None
@@ -137,9 +131,13 @@ def _grouped_gemm(
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
     TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATED: tl.constexpr,
+    GATED: tl.constexpr,  # this and the next five: see `Activation`
+    ALTERNATING: tl.constexpr,
     ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,  # 0: none
+    UP_OFFSET: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -160,10 +158,10 @@ def _grouped_gemm(
 
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     n = tl.minimum(column, N - 1)
-    if GATED and LIMIT == 0:  # interleave the gate and up rows, as gpt-oss stores them
+    if GATED and not ALTERNATING:  # interleave the gate and up rows, as gpt-oss stores them
         n = n // 2 + n % 2 * (N // 2)
     row = expert.to(tl.int64) * N + n
-    source = x + (choice // TOP_K if GATED else choice) * K
+    source = x + (choice // TOP_K if ACTIVATED else choice) * K
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP_AB else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
@@ -198,18 +196,23 @@ def _grouped_gemm(
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
         if LIMIT > 0:
             gate = tl.minimum(gate, LIMIT)
-            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1.0
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
         out_column = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         target = out + choice * (N // 2) + out_column
-        tl.store(target, gate * tl.sigmoid(ALPHA * gate) * up, row_mask & (out_column < N // 2))
+        activated = gate * tl.sigmoid(gate * (ALPHA + CUBIC * gate * gate) if CUBIC != 0 else ALPHA * gate)
+        tl.store(target, activated * (up + UP_OFFSET), row_mask & (out_column < N // 2))
     else:
+        if ACTIVATED:
+            acc = tl.where(acc < 0, 0.0, acc * acc)
         tl.store(out + choice * N + column[None, :], acc, row_mask & (column[None, :] < N))
 
 
-def grouped_gemm(x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, gating: Gating | None = None) -> Tensor:
+def grouped_gemm(
+    x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, activation: Activation | None = None
+) -> Tensor:
     """A row for each choice: its expert's matrix times a row of x.
 
-    With `gating` this is the gate and up projection, and x has a row for each token.
+    With `activation` this is the gate and up projection, and x has a row for each token.
     Without, it is the down projection, and x has a row for each choice.
     """
     experts, n, k = weights.shape
@@ -218,8 +221,8 @@ def grouped_gemm(x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, gat
     is_sorted = choices.order is not None
     tile = FLOAT32_TILE if x.itemsize == 4 else TILES[weights.format][is_sorted]
     block_k = math.gcd(tile.block_k, weights.group) if weights.format == "fp8" else tile.block_k
-    alpha, limit = gating or (1.0, 0.0)
-    out = x.new_empty((num_choices, n // 2 if gating else n))
+    alpha, cubic, limit, up_offset, alternating, gated = activation or Activation(gated=False)
+    out = x.new_empty((num_choices, n // 2 if gated else n))
     full_tiles = num_choices // tile.block_m if is_sorted else 0
     max_tiles = min(num_choices, full_tiles + experts)  # each expert may end in a partial tile
     _grouped_gemm[triton.cdiv(n, tile.block_n), max_tiles](
@@ -238,9 +241,13 @@ def grouped_gemm(x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, gat
         FORMAT=weights.format,
         GROUP=weights.group or k,
         TOP_K=top_k,
-        GATED=gating is not None,
+        ACTIVATED=activation is not None,
+        GATED=gated,
+        ALTERNATING=alternating,
         ALPHA=alpha,
-        LIMIT=limit,
+        CUBIC=cubic,
+        LIMIT=limit if math.isfinite(limit) else 0.0,
+        UP_OFFSET=up_offset,
         BLOCK_E=triton.next_power_of_2(experts),
         BLOCK_TOP_K=triton.next_power_of_2(top_k),
         BLOCK_M=tile.block_m,

@@ -12,11 +12,12 @@ TILE_ELEMENTS = 2048  # that one program takes, unless a single head is wider
 
 
 class Norm(NamedTuple):
-    """Multiplies by `offset + weight`."""
+    """Over each run of `width` columns. It multiplies by `offset + weight`, which repeats along a row."""
 
     weight: Tensor
     eps: float
     offset: float
+    width: int
 
 
 class BlockOutput(NamedTuple):
@@ -39,7 +40,7 @@ def head_tile(heads: int, width: int) -> tuple[int, int]:
 def _rms_norm(
     x: tl.tensor,  # [T, HEADS * WIDTH], strided
     out: tl.tensor,
-    weight: tl.tensor,  # [WIDTH]
+    weight: tl.tensor,  # [WEIGHT_HEADS * WIDTH], or None for the add alone
     dense: tl.tensor,  # this and the next three: see `BlockOutput`
     dense_gate: tl.tensor,
     expert_outputs: tl.tensor,
@@ -51,6 +52,8 @@ def _rms_norm(
     TOP_K: tl.constexpr,
     STRIDE: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
+    SILU_GATE: tl.constexpr,
+    WEIGHT_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -64,7 +67,8 @@ def _rms_norm(
     index = head * WIDTH + column
     mask = (head < HEADS) & (column < WIDTH)
     value = tl.load(x + token * STRIDE + index, mask, 0.0).to(tl.float32)
-    factors = offset + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if weight is not None:
+        factors = offset + tl.load(weight + head % WEIGHT_HEADS * WIDTH + column, mask, 0.0).to(tl.float32)
     if dense is not None or expert_outputs is not None:
         added = tl.zeros((BLOCK_HEADS, BLOCK_D), tl.float32)
         if dense is not None:
@@ -77,40 +81,49 @@ def _rms_norm(
         value += scale * added
         tl.debug_barrier()  # threads may share an element: all must read it before any overwrites it
         tl.store(x + token * STRIDE + index, value, mask)
-    value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None] * factors
-    if gate is not None:
-        z = tl.load(gate + token * GATE_STRIDE + index, mask, 0.0).to(tl.float32)
-        value *= z * tl.sigmoid(z)
-    tl.store(out + token * (HEADS * WIDTH) + index, value, mask)
+    if weight is not None:
+        value *= tl.rsqrt(tl.sum(value * value, 1) / WIDTH + eps)[:, None] * factors
+        if gate is not None:
+            z = tl.load(gate + token * GATE_STRIDE + index, mask, 0.0).to(tl.float32)
+            value *= z * tl.sigmoid(z) if SILU_GATE else tl.sigmoid(z)
+        tl.store(out + token * (HEADS * WIDTH) + index, value, mask)
 
 
 def rms_norm(
-    x: Tensor, norm: Norm, added: BlockOutput | None = None, scale: float = 1.0, gate: Tensor | None = None
+    x: Tensor,
+    norm: Norm | None,
+    added: BlockOutput | None = None,
+    scale: float = 1.0,
+    gate: Tensor | None = None,
+    silu_gate: bool = True,
 ) -> Tensor:
-    """Normalises each run of len(weight) columns of [T, n]: a whole row, or each of its heads.
+    """Normalises [T, n] by rows, or by heads. Without a norm, the result is x itself.
 
-    Before the norm, `scale * added` is added to x in place. After it, the result is multiplied by SiLU of `gate`.
+    Before the norm, `scale * added` is added to x in place. After it, the result is multiplied by SiLU of `gate`, or
+    by its sigmoid.
     """
-    out = x.new_empty(x.shape)
-    width = len(norm.weight)
+    out = x.new_empty(x.shape) if norm else x
+    weight, eps, offset, width = norm or (None, 0.0, 0.0, x.shape[1])
     added = added or BlockOutput()
     heads = x.shape[1] // width
     block_heads, block_d = head_tile(heads, width)
     _rms_norm[len(x), triton.cdiv(heads, block_heads)](
         x=x,
         out=out,
-        weight=norm.weight,
+        weight=weight,
         dense=added.dense,
         dense_gate=added.dense_gate,
         expert_outputs=added.expert_outputs,
         expert_weights=added.expert_weights,
         gate=gate,
-        eps=norm.eps,
-        offset=norm.offset,
+        eps=eps,
+        offset=offset,
         scale=scale,
         TOP_K=0 if added.expert_weights is None else added.expert_weights.shape[1],
         STRIDE=x.stride(0),
         GATE_STRIDE=0 if gate is None else gate.stride(0),
+        SILU_GATE=silu_gate,
+        WEIGHT_HEADS=1 if weight is None else len(weight) // width,
         HEADS=heads,
         WIDTH=width,
         BLOCK_HEADS=block_heads,

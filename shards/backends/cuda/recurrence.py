@@ -1,4 +1,4 @@
-"""GatedDeltaNet's kernels, batched over requests. Each advances its requests' state slots in place."""
+"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place."""
 
 import torch
 import triton
@@ -7,10 +7,17 @@ from torch import Tensor
 
 from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
+from shards.model.spec import ConvSpec
 
 CONV_TOKENS = 16  # in one iteration of the convolution
 CONV_CHANNELS = 128  # for each of its programs
 STATE_COLUMNS = 16  # of a head's state, which one program of the delta rule keeps in its registers
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1.0 + small))  # log1p
 
 
 @triton.jit
@@ -32,6 +39,7 @@ def _load_inputs(
 def _convolve(
     x: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     conv_states: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
@@ -39,11 +47,14 @@ def _convolve(
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    SILU: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Grid: (request, tile of channels). DEPTH is the kernel's size less one."""
+    """Grid: (request, tile of channels). DEPTH is (TAPS - 1) * DILATION."""
     pdl_wait()
     request = tl.program_id(0)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -57,10 +68,15 @@ def _convolve(
         token = start + tl.arange(0, BLOCK_T)[:, None]
         mask = (token < count) & (channel < CHANNELS)
         acc = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        for tap in tl.static_range(DEPTH + 1):
-            weight = tl.load(taps + channel * (DEPTH + 1) + tap, channel < CHANNELS, 0.0).to(tl.float32)
-            acc += weight * _load_inputs(source, conv_state, token + (tap - DEPTH), mask, STRIDE, CHANNELS, DEPTH)
-        tl.store(out + (first + token).to(tl.int64) * CHANNELS + channel, acc * tl.sigmoid(acc), mask)
+        if bias is not None:
+            acc += tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
+        for tap in tl.static_range(TAPS):
+            weight = tl.load(taps + channel * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)
+            earlier = token + (tap * DILATION - DEPTH)
+            acc += weight * _load_inputs(source, conv_state, earlier, mask, STRIDE, CHANNELS, DEPTH)
+        if SILU:
+            acc *= tl.sigmoid(acc)
+        tl.store(out + (first + token).to(tl.int64) * CHANNELS + channel, acc, mask)
     row = tl.arange(0, BLOCK_DEPTH)[:, None]
     state_mask = (row < DEPTH) & (channel < CHANNELS)
     latest = _load_inputs(source, conv_state, count + row - DEPTH, state_mask, STRIDE, CHANNELS, DEPTH)
@@ -68,13 +84,14 @@ def _convolve(
     tl.store(conv_state + row * CHANNELS, latest, state_mask)
 
 
-def convolve(x: Tensor, taps: Tensor, conv_states: Tensor, batch: DeviceBatch) -> Tensor:
-    """Causal depthwise conv1d, then SiLU. x: [T, C]; taps: [C, 1, kernel]; conv_states: [slots, kernel - 1, C]."""
+def convolve(x: Tensor, spec: ConvSpec, conv_states: Tensor, batch: DeviceBatch) -> Tensor:
+    """Causal depthwise conv1d, in float32. x: [T, C]; conv_states: [slots, (kernel - 1) * dilation, C]."""
     out = x.new_empty(x.shape, dtype=torch.float32)
     _, depth, channels = conv_states.shape
     _convolve[len(batch.states), triton.cdiv(channels, CONV_CHANNELS)](
         x=x,
-        taps=taps,
+        taps=spec.weight,
+        bias=spec.bias,
         conv_states=conv_states,
         out=out,
         starts=batch.starts,
@@ -82,6 +99,9 @@ def convolve(x: Tensor, taps: Tensor, conv_states: Tensor, batch: DeviceBatch) -
         STRIDE=x.stride(0),
         CHANNELS=channels,
         DEPTH=depth,
+        TAPS=spec.weight.shape[2],
+        DILATION=spec.dilation,
+        SILU=spec.silu,
         BLOCK_DEPTH=triton.next_power_of_2(depth),
         BLOCK_T=CONV_TOKENS,
         BLOCK_C=CONV_CHANNELS,
@@ -93,14 +113,18 @@ def convolve(x: Tensor, taps: Tensor, conv_states: Tensor, batch: DeviceBatch) -
 @triton.jit
 def _delta_rule(
     qkv: tl.tensor,
-    gates: tl.tensor,
+    b_gates: tl.tensor,
+    a_gates: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
-    GATE_STRIDE: tl.constexpr,
+    B_STRIDE: tl.constexpr,
+    A_STRIDE: tl.constexpr,
+    BY_ROW: tl.constexpr,  # each row of the state has its own decay
+    LOWER_BOUND: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     K: tl.constexpr,
@@ -125,50 +149,65 @@ def _delta_rule(
     mask = (i[:, None] < K) & (j[None, :] < V)
     state = tl.load(state_pointers, mask, 0.0)
     rate = tl.exp(tl.load(a_log + head).to(tl.float32))
-    bias = tl.load(dt_bias + head).to(tl.float32)
+    a_column = head * K + tl.minimum(i, K - 1)[:, None] if BY_ROW else head
+    bias = tl.load(dt_bias + a_column).to(tl.float32)
     key_column = head // (HEADS // KEY_HEADS) * K + i
     value_column = head * V + j
     first = tl.load(starts + request)
     source = qkv + first.to(tl.int64) * (2 * KEY_HEADS * K + HEADS * V)
-    gate = gates + first.to(tl.int64) * GATE_STRIDE + head
+    b_gate = b_gates + first.to(tl.int64) * B_STRIDE + head
+    a_gate = a_gates + first.to(tl.int64) * A_STRIDE
     target = out + first.to(tl.int64) * (HEADS * V)
     for _ in range(first, tl.load(starts + request + 1)):
         q = tl.load(source + key_column, i < K, 0.0)
         k = tl.load(source + KEY_HEADS * K + key_column, i < K, 0.0)
         v = tl.load(source + 2 * KEY_HEADS * K + value_column, j < V, 0.0)
-        beta = tl.sigmoid(tl.load(gate).to(tl.float32))
-        a = tl.load(gate + HEADS).to(tl.float32) + bias
+        beta = tl.sigmoid(tl.load(b_gate).to(tl.float32))
+        a = tl.load(a_gate + a_column).to(tl.float32) + bias
         q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * SCALE
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
-        state *= tl.exp(-rate * (tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))))  # exp(-rate * softplus(a))
+        state *= tl.exp(-rate * softplus(a) if LOWER_BOUND is None else LOWER_BOUND * tl.sigmoid(rate * a))
         state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
         tl.store(target + value_column, tl.sum(state * q[:, None], 0), j < V)
         source += 2 * KEY_HEADS * K + HEADS * V
-        gate += GATE_STRIDE
+        b_gate += B_STRIDE
+        a_gate += A_STRIDE
         target += HEADS * V
     tl.store(state_pointers, state, mask)
 
 
 def delta_rule(
-    qkv: Tensor, gates: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: DeviceBatch
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    lower_bound: float | None,
+    states: Tensor,
+    batch: DeviceBatch,
 ) -> Tensor:
     """Returns [T, heads * V].
 
-    qkv: float32 [T, 2 * key_heads * K + heads * V]; gates: [T, 2 * heads], b then a; states: [slots, heads, K, V].
+    qkv: float32 [T, 2 * key_heads * K + heads * V]; b: [T, heads]; a: likewise, or [T, heads * K];
+    states: [slots, heads, K, V].
     """
     _, heads, key_width, value_width = states.shape
-    out = gates.new_empty((len(qkv), heads * value_width))
+    out = b.new_empty((len(qkv), heads * value_width))
     key_heads = (qkv.shape[1] - heads * value_width) // (2 * key_width)
     _delta_rule[triton.cdiv(value_width, STATE_COLUMNS), heads, len(batch.states)](
         qkv=qkv,
-        gates=gates,
+        b_gates=b,
+        a_gates=a,
         a_log=a_log,
         dt_bias=dt_bias,
         states=states,
         out=out,
         starts=batch.starts,
         slots=batch.states,
-        GATE_STRIDE=gates.stride(0),
+        B_STRIDE=b.stride(0),
+        A_STRIDE=a.stride(0),
+        BY_ROW=a.shape[1] > heads,
+        LOWER_BOUND=lower_bound,
         KEY_HEADS=key_heads,
         HEADS=heads,
         K=key_width,

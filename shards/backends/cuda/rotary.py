@@ -11,17 +11,16 @@ from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.norms import Norm, head_tile
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.model.cache import PagedCache
+from shards.model.spec import Rotary
 from shards.protocol.messages import BLOCK
 
 
 class RopeOptions(NamedTuple):
-    """A norm covers the leading columns of each head. 2 * pairs columns are rotated, and come out as two halves."""
+    """A norm covers the leading columns of each head."""
 
+    rotary: Rotary | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None  # has the same eps and offset
-    key_rope_start: int = 0  # the first rotated column of a key; that of a query is 0
-    interleaved: bool = False  # in the input, a pair is two neighbours (GPT-J style, as against NeoX)
-    rotary: bool = True  # False for NoPE: no column is rotated
 
 
 @triton.jit
@@ -38,11 +37,16 @@ def _norm_and_rotate(
     ROPE_START: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    REGROUPED: tl.constexpr,
 ) -> tl.tensor:
     """Each output column loads its own input, and the other input of its rotary pair."""
     rotated = (column >= ROPE_START) & (column < ROPE_START + 2 * PAIRS)
-    second = column >= ROPE_START + PAIRS
-    pair = column - ROPE_START - tl.where(second, PAIRS, 0)
+    if INTERLEAVED and not REGROUPED:
+        second = (column - ROPE_START) % 2 == 1
+        pair = (column - ROPE_START) // 2
+    else:
+        second = column >= ROPE_START + PAIRS
+        pair = column - ROPE_START - tl.where(second, PAIRS, 0)
     if INTERLEAVED:
         own_column = tl.where(rotated, ROPE_START + 2 * pair + second.to(tl.int32), column)
         other_column = own_column + tl.where(second, -1, 1)
@@ -65,7 +69,7 @@ def _norm_and_rotate(
 
 @triton.jit
 def _rotate_and_cache(
-    q: tl.tensor,  # [T, Q_HEADS, Q_WIDTH], strided
+    q: tl.tensor,  # [T, Q_HEADS, Q_WIDTH], strided, or None
     k: tl.tensor,  # [T, KV_HEADS * KV_WIDTH], strided
     v: tl.tensor,  # likewise, or None
     q_weight: tl.tensor,
@@ -84,6 +88,7 @@ def _rotate_and_cache(
     Q_WIDTH: tl.constexpr,
     Q_BLOCK_HEADS: tl.constexpr,
     Q_BLOCK_D: tl.constexpr,
+    Q_ROPE_START: tl.constexpr,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -94,6 +99,7 @@ def _rotate_and_cache(
     K_ROPE_START: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    REGROUPED: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     """Grid: (token, tile of heads). The tiles of KV heads come first, then those of query heads."""
@@ -110,21 +116,45 @@ def _rotate_and_cache(
         target = ((slot // PAGE * KV_HEADS + head) * PAGE + slot % PAGE) * KV_WIDTH + column
         source = k + token * K_STRIDE + head * KV_WIDTH
         key = _norm_and_rotate(
-            source, k_weight, cos, sin, column, mask, eps, offset, K_NORM_WIDTH, K_ROPE_START, PAIRS, INTERLEAVED
+            source,
+            k_weight,
+            cos,
+            sin,
+            column,
+            mask,
+            eps,
+            offset,
+            K_NORM_WIDTH,
+            K_ROPE_START,
+            PAIRS,
+            INTERLEAVED,
+            REGROUPED,
         )
         if v is not None:
             value_target = value_cache + target
             value = tl.load(v + token * V_STRIDE + head * KV_WIDTH + column, mask)
             tl.store(value_target, value, mask & (slot >= 0))
         tl.store(key_cache + target, key, mask & (slot >= 0))
-    else:
+    elif q is not None:
         q_tile = tile - (KV_HEADS + KV_BLOCK_HEADS - 1) // KV_BLOCK_HEADS
         q_head = q_tile * Q_BLOCK_HEADS + tl.arange(0, Q_BLOCK_HEADS)[:, None]
         q_column = tl.arange(0, Q_BLOCK_D)[None, :]
         q_mask = (q_head < Q_HEADS) & (q_column < Q_WIDTH)
         q_source = q + token * Q_STRIDE + q_head * Q_HEAD_STRIDE
         query = _norm_and_rotate(
-            q_source, q_weight, cos, sin, q_column, q_mask, eps, offset, Q_WIDTH, 0, PAIRS, INTERLEAVED
+            q_source,
+            q_weight,
+            cos,
+            sin,
+            q_column,
+            q_mask,
+            eps,
+            offset,
+            Q_WIDTH,
+            Q_ROPE_START,
+            PAIRS,
+            INTERLEAVED,
+            REGROUPED,
         )
         tl.store(out + (token * Q_HEADS + q_head) * Q_WIDTH + q_column, query, q_mask)
 
@@ -135,14 +165,17 @@ def rotate_and_cache(
     """Returns the rotated q [T, heads, width]. The rotated k, and v, both [T, kv_heads * width], go to the cache."""
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     num_tokens, q_heads, q_width = q.shape
+    rotary = options.rotary or Rotary(None)
+    cos, sin = batch.rope(rotary.name)
+    pairs = cos.shape[1] if options.rotary else 0
     _, kv_heads, _, kv_width = cache.keys.shape
-    q_block_heads, q_block_d = head_tile(q_heads, q_width)
+    q_block_heads, q_block_d = head_tile(q_heads, max(1, q_width))
     kv_block_heads, kv_block_d = head_tile(kv_heads, kv_width)
     q_weight = options.query_norm.weight if options.query_norm else None
-    k_weight, eps, offset = options.key_norm or (None, 0.0, 0.0)
+    k_weight, eps, offset, k_norm_width = options.key_norm or (None, 0.0, 0.0, 0)
     num_tiles = triton.cdiv(kv_heads, kv_block_heads) + triton.cdiv(q_heads, q_block_heads)
     _rotate_and_cache[num_tokens, num_tiles](
-        q=q,
+        q=q if q_width else None,  # MLA may have no rotary columns
         k=k,
         v=v,
         q_weight=q_weight,
@@ -151,8 +184,8 @@ def rotate_and_cache(
         key_cache=cache.keys,
         value_cache=cache.values,
         slot_mapping=batch.slot_mapping(cache.ring),
-        cos=batch.cos,
-        sin=batch.sin,
+        cos=cos,
+        sin=sin,
         eps=eps,
         offset=offset,
         Q_STRIDE=q.stride(0),
@@ -161,18 +194,83 @@ def rotate_and_cache(
         Q_WIDTH=q_width,
         Q_BLOCK_HEADS=q_block_heads,
         Q_BLOCK_D=q_block_d,
+        Q_ROPE_START=q_width - 2 * pairs if rotary.trailing else 0,
         K_STRIDE=k.stride(0),
         V_STRIDE=0 if v is None else v.stride(0),
         KV_HEADS=kv_heads,
         KV_WIDTH=kv_width,
         KV_BLOCK_HEADS=kv_block_heads,
         KV_BLOCK_D=kv_block_d,
-        K_NORM_WIDTH=0 if k_weight is None else len(k_weight),
-        K_ROPE_START=options.key_rope_start,
-        PAIRS=batch.cos.shape[1] if options.rotary else 0,
-        INTERLEAVED=options.interleaved,
+        K_NORM_WIDTH=k_norm_width,
+        K_ROPE_START=kv_width - 2 * pairs if rotary.trailing else 0,
+        PAIRS=pairs,
+        INTERLEAVED=rotary.interleaved,
+        REGROUPED=rotary.regrouped,
         PAGE=BLOCK,
         num_warps=8,
+        launch_pdl=pdl_enabled(),
+    )
+    return out
+
+
+@triton.jit
+def _rotate(
+    x: tl.tensor,  # [T, HEADS * WIDTH], strided
+    weight: tl.tensor,
+    out: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROPE_START: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    REGROUPED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Grid: (token, tile of heads)."""
+    pdl_wait()
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    mask = (head < HEADS) & (column < WIDTH)
+    source = x + token * STRIDE + head * WIDTH
+    cos = cos + token * PAIRS
+    sin = sin + token * PAIRS
+    rotated = _norm_and_rotate(
+        source, weight, cos, sin, column, mask, eps, offset, WIDTH, ROPE_START, PAIRS, INTERLEAVED, REGROUPED
+    )
+    tl.store(out + (token * HEADS + head) * WIDTH + column, rotated, mask)
+
+
+def rotate(x: Tensor, width: int, rotary: Rotary, cos: Tensor, sin: Tensor, norm: Norm | None = None) -> Tensor:
+    """The norm and the rotation alone, of each head of [T, heads * width]."""
+    out = x.new_empty(x.shape)
+    heads = x.shape[1] // width
+    pairs = cos.shape[1]
+    block_heads, block_d = head_tile(heads, width)
+    weight, eps, offset, _ = norm or (None, 0.0, 0.0, 0)
+    _rotate[len(x), triton.cdiv(heads, block_heads)](
+        x=x,
+        weight=weight,
+        out=out,
+        cos=cos,
+        sin=sin,
+        eps=eps,
+        offset=offset,
+        STRIDE=x.stride(0),
+        HEADS=heads,
+        WIDTH=width,
+        ROPE_START=width - 2 * pairs if rotary.trailing else 0,
+        PAIRS=pairs,
+        INTERLEAVED=rotary.interleaved,
+        REGROUPED=rotary.regrouped,
+        BLOCK_HEADS=block_heads,
+        BLOCK_D=block_d,
         launch_pdl=pdl_enabled(),
     )
     return out

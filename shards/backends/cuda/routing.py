@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
+from shards.backends.cuda.recurrence import softplus
 from shards.model.routing import Routing
 
 SORT_BLOCK = 4096  # choices in one iteration of the sort
@@ -18,7 +19,7 @@ UNSORTED_TOKENS = 16  # so many fit in one GEMM tile, which finds its own rows f
 
 
 class ExpertChoices(NamedTuple):
-    """A choice is numbered token * top_k + rank. A token's experts all differ."""
+    """A choice is numbered token * top_k + rank."""
 
     ids: Tensor  # [T, top_k]
     order: Tensor | None = None  # [T * top_k]: the choices, sorted by expert; None for a few tokens
@@ -46,12 +47,14 @@ def _mask_groups(score: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, KEPT_
 def _route(
     logits: tl.tensor,  # [T, E]
     correction: tl.tensor,  # [E], or None: biases the choice, but not the weights
+    expert_scales: tl.tensor,  # [E], or None: multiply the weights
     ids: tl.tensor,  # [T, TOP_K]
     weights: tl.tensor,  # [T, TOP_K]
     scale: tl.tensor,
     E: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SQRT_SOFTPLUS: tl.constexpr,
     RENORMALISE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
@@ -67,6 +70,9 @@ def _route(
     if SIGMOID:
         score = tl.sigmoid(logit)
         log_probs = tl.minimum(logit, 0.0) - tl.log(1.0 + tl.exp(-tl.abs(logit)))
+    elif SQRT_SOFTPLUS:
+        score = tl.sqrt(softplus(logit))
+        log_probs = tl.log(tl.maximum(score, 1e-30))
     else:
         score = logit
         log_probs = logit - tl.max(logit, 0)
@@ -88,6 +94,8 @@ def _route(
     if RENORMALISE:
         log_weights -= tl.max(log_weights, 0)
         log_weights -= tl.log(tl.sum(tl.exp(log_weights), 0))
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + chosen, chosen < E, 0.0).to(tl.float32)
     tl.store(ids + token * TOP_K + rank, chosen, rank < TOP_K)
     tl.store(weights + token * TOP_K + rank, tl.exp(log_weights) * scale, rank < TOP_K)
 
@@ -100,12 +108,14 @@ def route(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
     _route[(len(ids),)](
         logits=logits,
         correction=routing.correction,
+        expert_scales=routing.expert_scales,
         ids=ids,
         weights=weights,
         scale=routing.scale,
         E=experts,
         TOP_K=top_k,
         SIGMOID=routing.sigmoid,
+        SQRT_SOFTPLUS=routing.sqrt_softplus,
         RENORMALISE=routing.renormalise,
         GROUPS=routing.groups,
         KEPT_GROUPS=routing.kept_groups,
@@ -138,8 +148,9 @@ def _sort(ids: tl.tensor, order: tl.tensor, counts: tl.tensor, num_choices: tl.t
     tl.store(counts + expert, end - first)
 
 
-def sort_by_expert(ids: Tensor, experts: int) -> ExpertChoices:
-    if len(ids) <= UNSORTED_TOKENS:
+def sort_by_expert(ids: Tensor, experts: int, distinct: bool = True) -> ExpertChoices:
+    """A few tokens need no sort, provided that each one's experts are `distinct`."""
+    if distinct and len(ids) <= UNSORTED_TOKENS:
         return ExpertChoices(ids)
     order = ids.new_empty(ids.numel())
     counts = ids.new_empty(experts)

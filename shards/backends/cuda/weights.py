@@ -13,7 +13,7 @@ from shards.protocol.errors import NoKernel
 
 
 def norm_of(spec: NormSpec) -> Norm:
-    return Norm(spec.weight, spec.eps, spec.offset)
+    return Norm(spec.weight, spec.eps, spec.offset, spec.width)
 
 
 class Linear:
@@ -28,7 +28,7 @@ class Linear:
         self.sizes = [linear.out_features for linear in linears]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
 
 
 def matrices_of(spec: LinearSpec) -> ExpertMatrices:

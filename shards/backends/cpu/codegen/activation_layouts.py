@@ -22,6 +22,14 @@ INT_GROUP_BYTES = 2 * INT_GROUP + 64  # of one group in the INT16 layout
 
 
 @kernel()
+def aligned(size: int) -> Array:
+    """Bytes that start on a cache line."""
+    memory = np.empty(size + 64, np.uint8)
+    padding = -np.int64(memory.ctypes.data) % 64
+    return memory[padding : padding + size]
+
+
+@kernel()
 def _quantize_row(x: Array, out: Array) -> np.float32:
     """Dynamic per-token quantisation: the largest magnitude becomes 32,767. Returns the dequantisation scale."""
     bits = x.view(np.int32)
@@ -77,10 +85,8 @@ def pack(x: Array, layout: int) -> tuple[Array, Array]:
         row_bytes = columns * 2
     else:
         row_bytes = columns * 4
-    memory = np.empty(count * row_bytes + 64, np.uint8)
+    out = aligned(count * row_bytes).reshape(count, row_bytes)
     scales = np.empty(count, f32)
-    padding = -np.int64(memory.ctypes.data) % 64
-    out = memory[padding : padding + count * row_bytes].reshape(count, row_bytes)
     if x.size < MIN_PARALLEL_SIZE:
         for token in range(count):
             scales[token] = _pack_row(x[token], layout, out[token])

@@ -83,9 +83,12 @@ class Emitter:
         """A variable of LANES zeros, which LLVM keeps in a register."""
         return cgutils.alloca_once_value(self.b, FLOATS([0.0] * LANES))
 
+    def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
     def fma(self, accumulator: ir.Value, a: ir.Value, b: ir.Value) -> None:
         """accumulator += a * b"""
-        self.b.store(self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, self.b.load(accumulator)), accumulator)
+        self.b.store(self.multiply_add(a, b, self.b.load(accumulator)), accumulator)
 
     def prefetch(self, address: ir.Value, into_l1: bool = True) -> None:
         """Into the L1 cache, or else only into L2."""
@@ -159,6 +162,14 @@ class Emitter:
         for value in range(1, maximum + 1):
             with self.b.if_then(self.b.icmp_signed("==", count, I64(value))):
                 emit(value)
+
+    def in_tiles(self, count: ir.Value, size: int, emit: Callable[[ir.Value, int], None]) -> None:
+        """Covers range(count) with `emit(first, size)`, and what is left with `emit(first, 1)`."""
+        tail = self.b.sub(count, self.b.urem(count, I64(size)))
+        with self.loop(0, tail, size) as (first, _):
+            emit(first, size)
+        with self.loop(tail, count) as (first, _):
+            emit(first, 1)
 
     def loop(
         self, start: ir.Value | int, stop: ir.Value, step: int = 1

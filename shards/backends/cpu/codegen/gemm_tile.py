@@ -307,10 +307,6 @@ def emit(e: Emitter, format: str, layout: int, args: Arguments) -> None:
         height = TILE_ROWS[num_tokens]
         if layout == layouts.INT16 and num_tokens > 2:
             height = 2  # an unpacked row takes six registers
-        tail = b.sub(args.num_rows, b.urem(args.num_rows, I64(height)))
-        with e.loop(0, tail, height) as (row, _):
-            emit_tile(row, height, tokens)
-        with e.loop(tail, args.num_rows) as (row, _):
-            emit_tile(row, 1, tokens)
+        e.in_tiles(args.num_rows, height, partial(emit_tile, tokens=tokens))
 
     e.specialize(args.num_tokens, TILE_TOKENS, emit_all_rows)

@@ -1,6 +1,7 @@
 """Numba intrinsics: the small inner loops that Numba would not vectorise, and operations that it lacks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from llvmlite import ir
 from numba import types
@@ -66,12 +67,7 @@ def weighted_sum(
                 e.store(target, b.load(accumulator))
 
         def emit_all_columns(height: int) -> None:
-            num_groups = columns.shape[0]
-            tail = b.sub(num_groups, b.urem(num_groups, I64(SUM_GROUPS)))
-            with e.loop(0, tail, SUM_GROUPS) as (first, _):
-                emit_tile(height, first, SUM_GROUPS)
-            with e.loop(tail, num_groups) as (first, _):
-                emit_tile(height, first, 1)
+            e.in_tiles(columns.shape[0], SUM_GROUPS, partial(emit_tile, height))
 
         e.specialize(p.shape[0], SUM_ROWS, emit_all_columns)
 
