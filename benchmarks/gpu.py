@@ -23,7 +23,8 @@ from shards.backends.reference import ReferenceBackend
 from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
-from shards.model.cache import PagedCache, RecurrentCache
+from shards.model.cache import PagedCache, PooledCache, RecurrentCache
+from shards.model.layer_range import LayerRange
 from shards.model.range_cache import Cache, CacheSize, layout_of
 from shards.protocol.messages import BLOCK, Chunk, Sampling, SequenceInit, Step, cdiv
 from shards.protocol.options import ShardOptions
@@ -62,18 +63,26 @@ def step_bytes(runner: Runner, experts: np.ndarray | None, streams: int, length:
     model = runner.model
     total = float(runner.model.weight_bytes)
     if not model.tied:
-        total -= model.module.model.embed_tokens.weight.nbytes
+        total -= model.embedding.weight.nbytes
     for name, module in model.experts():
         assert experts is not None
         layer = int(name.split(".")[2])  # model.layers.N...
         idle = 1 - len(np.unique(experts[:, layer])) / model.config.num_experts
         total -= idle * sum(tensor.nbytes for tensor in module.state_dict().values())
-    for cache in runner.cache.layers.values():
+    for index, parts in runner.cache.parts.items():
+        cache = parts.get("mixer")
+        positions = length
+        if "index" in parts or model.config.reuses_indices(index):
+            positions = min(
+                length, model.config.option("index_topk") or model.config.option("indexer_budget") or length
+            )
         if isinstance(cache, RecurrentCache):
             total += streams * (cache.state[0].nbytes + cache.conv[0].nbytes)
         elif isinstance(cache, PagedCache):
             tensors = 1 if cache.keys.data_ptr() == cache.values.data_ptr() else 2  # MLA has only the latents
-            total += streams * min(length, cache.window or length) * tensors * cache.keys[0].nbytes / BLOCK
+            total += streams * min(positions, cache.window or length) * tensors * cache.keys[0].nbytes / BLOCK
+        if isinstance(pooled := parts.get("index"), PooledCache):
+            total += streams * (length // pooled.group) * pooled.entries[0, 0].nbytes
     return total
 
 
@@ -83,14 +92,18 @@ def load(name: str, args: argparse.Namespace) -> Runner:
     length = args.prompt + args.new + 1
     streams = max(args.streams)
     if name in shapes.MODELS:
-        model = shapes.generated_range(name, args.dtype, device)
+        model = shapes.generated_range(shapes.MODELS[name], args.dtype, device)
     else:
         plan = plan_range(ModelConfig.read(Source(name)), ShardOptions(name, dtype=args.dtype))
         plan.validate()
         model = plan.model
         model.allocate(device)
         plan.fill()
-    layouts = {index: layout_of(model, index, length, args.step_tokens) for index in model.layers}
+    return runner_of(model, streams, length, args.step_tokens)
+
+
+def runner_of(model: LayerRange, streams: int, length: int, step_tokens: int) -> Runner:
+    layouts = {index: layout_of(model, index, length, step_tokens) for index in model.layers}
     cache = Cache(model, layouts, CacheSize(streams * cdiv(length, BLOCK), streams, 0))
     return Runner(model, cache, choose_backend(ReferenceBackend(model, cache), "auto", torch.get_num_threads()))
 
@@ -186,7 +199,7 @@ def time_peer(name: str, batches: list[np.ndarray], args: argparse.Namespace) ->
     if args.peer == "none":
         return [Timing(np.nan, np.nan)] * len(batches)
     if name in shapes.MODELS:
-        model = shapes.generated_peer(name, args.dtype, torch.device(args.device))
+        model = shapes.generated_peer(shapes.MODELS[name], args.dtype, torch.device(args.device))
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, args.dtype)).to(args.device)
     if args.peer == "compiled":  # with this cache, `generate` compiles its decode step into CUDA graphs
