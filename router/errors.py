@@ -12,9 +12,13 @@ class RequestError(Exception):
         self.retry_after = retry_after  # seconds, for a 429 or a 503
 
 
+class ContextExceeded(RequestError):
+    """A prompt does not fit."""
+
+
 def context_exceeded(detail: str, max_tokens: int, param: str) -> RequestError:
     """LiteLLM and LangChain recognise an overlong prompt by these two phrases, and then trim or summarise it."""
-    return RequestError(
+    return ContextExceeded(
         f"This model's maximum context length is {max_tokens} tokens, but {detail} (context_length_exceeded).", param
     )
 

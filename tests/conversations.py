@@ -9,7 +9,7 @@ import re
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from router.api.conversation import encode_conversation
+from router.api.conversation import conversation_of
 from router.api.schemas import ConversationFields
 from router.text.prompts import kimi
 from router.text.vocabulary import Vocabulary
@@ -146,7 +146,9 @@ def vocabulary_for(template, special=(), ordinary=(), **options):
 
 
 def ids_of(vocabulary, messages, limit=None, **fields):
-    return encode_conversation(ConversationFields.model_validate({"messages": messages, **fields}), vocabulary, limit)
+    return conversation_of(ConversationFields.model_validate({"messages": messages, **fields})).encode(
+        vocabulary, limit
+    )
 
 
 def prompt_of(vocabulary, messages, **fields):

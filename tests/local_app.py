@@ -17,7 +17,7 @@ from router.limits import Overrides
 from router.link.directory import Keys
 from router.model_info import ModelInfo
 from shards.protocol.messages import HopReport, Output, ShardInfo, Span, Token
-from tests.checkpoints import VOCAB, write_tokenizer
+from tests.checkpoints import TEMPLATE, VOCAB, write_tokenizer
 from tests.local_cluster import LocalService, LocalWorker, until
 
 LAYERS, TOP_K, CONTEXT, EOS = 8, 2, 1 << 17, 258
@@ -60,9 +60,9 @@ class BlankShard:
 
 
 class LocalApp:
-    def __init__(self, folder, defaults, shard=None, keys=("", ""), keys_file=None):
+    def __init__(self, folder, defaults, shard=None, keys=("", ""), keys_file=None, template=TEMPLATE):
         write_tokenizer(folder)
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=template)
         self.model = ModelInfo(
             "m", "m", "qwen3", "float32", LAYERS, 8, TOP_K, VOCAB, CONTEXT, frozenset([EOS]), defaults
         )

@@ -137,6 +137,22 @@ def test_echo_scores_the_prompt_even_when_it_is_cached(server, folder, tokenizer
         np.testing.assert_allclose(logprobs, truth.logprobs[np.arange(len(tokens)), tokens], atol=1e-4)
 
 
+def test_prompt_logprobs_bad_words_and_allowed_ids(server, folder, tokenizer):
+    truth = oracle.greedy(folder, PROMPT, 1).logprobs
+    (choice,) = complete(server, logprobs=0, extra={"prompt_logprobs": 2, "return_tokens_as_token_ids": True}).choices
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in oracle.greedy(folder, PROMPT, 8).tokens]
+    first, *positions = choice.prompt_logprobs
+    assert first is None and len(positions) == len(PROMPT) - 1
+    for entries, token, row in zip(positions, PROMPT[1:], truth):
+        order = np.argsort(-row).tolist()
+        assert {int(id): entry["rank"] for id, entry in entries.items()} == {
+            id: order.index(id) + 1 for id in (token, *order[:2])
+        }
+        assert entries[str(token)]["logprob"] == pytest.approx(row[token], abs=1e-4)
+    only = {"allowed_token_ids": tokenizer.encode("ab"), "bad_words": ["aa", "bb"]}
+    assert complete(server, extra=only).choices[0].text in ("abababab", "babababa")
+
+
 def test_stops(server, tokenizer):
     letters = {str(token): 100 for token in tokenizer.encode("abc")}
     fields = dict(logit_bias=letters, temperature=1.5, seed=1, max_tokens=60)
@@ -200,7 +216,7 @@ def test_formats_are_enforced_on_a_random_model(server):
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "secret"}}]}]
 BAD = [
     ({"temperature": -1}, "temperature"), ({"temperature": "secret"}, "temperature"), ({"top_p": 2}, "top_p"),
-    ({"n": 129}, "n"), ({"max_tokens": -1}, "max_tokens"), ({"max_tokens": 4091}, "max_tokens"),
+    ({"n": 129}, "n"), ({"max_tokens": -2}, "max_tokens"), ({"max_tokens": 4091}, "max_tokens"),
     ({"stop": ["a"] * 65}, "stop"), ({"stop": [1]}, "stop.0"), ({"stop_token_ids": [264]}, "stop_token_ids"),
     ({"logit_bias": {"secret": 1}}, "logit_bias"), ({"logit_bias": {"264": 1}}, "logit_bias"),
     ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"), ({"seed": 2**64}, "seed"), ({"best_of": 2}, "best_of"),

@@ -68,10 +68,8 @@ def test_a_blank_unknown_field_is_served_at_any_depth(app, blank):
         ("random_seed", 0),
         ("length_penalty", 0),
         ("do_sample", False),
-        ("enable_thinking", False),
+        ("think", False),
         ("separate_reasoning", False),
-        ("guided_json", {}),
-        ("reasoning", {"enabled": False}),
         ("extra_body", {"chat_template_kwargs": {"enable_thinking": False}}),
     ],
 )

@@ -100,6 +100,20 @@ class TestKills:
 
         until(has_noticed)
 
+    @pytest.mark.exhaustive
+    def test_a_background_response_outlives_the_router_and_any_front_end_has_it(self, server, folder):
+        responses = server.openai.responses
+        fields = dict(model="outlives", input="Héllo " * 5, max_output_tokens=12, temperature=0)
+        with workers.held_at(folder, 16) as move_hold:
+            made = responses.create(background=True, **fields)
+            self.strike(server, ["router"], release=lambda: move_hold(4000))
+        *_, last = responses.retrieve(made.id, stream=True, starting_after=1)
+        calm = server.openai.chat.completions.create(
+            model="outlives", messages=[{"role": "user", "content": fields["input"]}], max_tokens=12, temperature=0
+        )
+        assert last.response.output_text == calm.choices[0].message.content
+        assert {responses.retrieve(made.id).output_text for _ in range(12)} == {last.response.output_text}
+
     CHOSEN = (("router", "front end"), ("front end", "router+shard"), ("", "router+front end"))
     OTHERS = (
         ("shard", "router"),

@@ -16,10 +16,11 @@ import pytest
 from router.errors import RequestError
 from router.text.prompts.messages import normalise
 from router.text.replies.text_formats import TextFormat
-from router.text.tools import read_tool_choice
+from router.text.tools import ToolChoice, read_tool_choice, with_types_only
+from tests import turns
 from tests.cases import sample
 from tests.conversations import ASK, tool, vocabulary_for
-from tests.dialects import DIALECTS, TOOLS, deltas_of, detokenise, model, parse, streamed_calls
+from tests.dialects import DIALECTS, TOOLS, deltas_of, detokenise, model, parse, streamed_calls, summary
 from tests.reply_templates import TEMPLATES
 from tests.templates import LENIENT
 from tests.test_grammar import accepts, build, grammars, walk
@@ -27,6 +28,7 @@ from tests.turns import model_of
 
 SUM = 'start: term ("+" term)?\nterm: DIGIT | "(" DIGIT ")"\n%import common.DIGIT'
 SUM_PATTERN = r"(\d|\(\d\))(\+(\d|\(\d\)))?"
+NO_CALL_TOKEN = ("deepseek-v3.2", "deepseek-v4", "minimax-m3")
 FORMATS = {
     "regex": (lambda: TextFormat.of_regex(r"^[a-c]{2}/\d\n(x|å)$", "regex"), r"[a-c]{2}/\d\n(x|å)"),
     "choice": (lambda: TextFormat.of_choice(["ebb", "ebb.*", 'a "😀"\\', ""], "choice"), r'ebb|ebb\.\*|a "😀"\\|'),
@@ -108,6 +110,35 @@ def test_a_custom_tools_input_follows_its_grammar(name, syntax, definition):
         ((called, given, is_whole),) = streamed_calls(deltas_of(parser, served.format.thought.close + text))
         assert (called, is_whole) == ("add", True)
         assert re.fullmatch(SUM_PATTERN, given)
+
+
+@pytest.mark.parametrize("name", sample(TEMPLATES, ["qwen", "qwen-xml", "harmony", "gemma-4"]))
+def test_a_reply_that_may_be_text_is_held_to_a_custom_tools_grammar(name):
+    served = model_of(TEMPLATES[name], True)
+    tools = [custom("lark", SUM), *map(with_types_only, turns.TOOLS)]
+    prompt = turns.write(TEMPLATES[name], "call").prompt
+    is_enforced = served.grammars.enforces_inputs(tools, ToolChoice(forced=False), prompt)
+    assert is_enforced == (served.format.name not in NO_CALL_TOKEN)
+    if not is_enforced:
+        return
+    choice = ToolChoice(forced=True, allows_text=True)
+
+    def read(tail, offered, text):
+        return deltas_of(served.format.parser(tail, offered, forced=True, allows_text=True, stream_calls=True), text)
+
+    beside = [] if served.format.thought.answer else ["text and call"]
+    for case in ["answer", "reasoned answer", "call", *beside]:
+        tail, reply, _, turn = turns.write(TEMPLATES[name], case)
+        constraint = build(served.grammars, tools=tools, tool_choice=choice, tail=tail)
+        for token in [*served.tokenizer.encode(reply), served.eos[0]]:
+            constraint.advance(token)
+        reasoning, text, calls = summary(read(tail, tools, reply))
+        assert turns.Turn(reasoning, text.strip(), tuple(calls)) == turn
+    constraint = build(served.grammars, tools=tools[:1], tool_choice=choice, tail=prompt)
+    walks = [walk(constraint.copy(), served.tokenizer, seed, served.eos) for seed in range(12)]
+    texts = [detokenise(served.tokenizer, served.format, tokens) for tokens in walks]
+    calls = [call for text in texts for call in streamed_calls(read(prompt, tools[:1], [text]))]
+    assert calls and all(is_whole and re.fullmatch(SUM_PATTERN, given) for _, given, is_whole in calls)
 
 
 def test_a_custom_tool_and_its_past_call_are_shown_as_a_function():
@@ -192,6 +223,13 @@ ADMITTED = [
     (dict[datetime.date, Any], {datetime.date(2026, 1, 2): None}),
     (dict[int, str], {1: "a"}),
     (pydantic.JsonValue, [{}]),
+    (
+        Annotated[
+            Annotated[Yacht, pydantic.Tag("yacht")] | Annotated[Ferry, pydantic.Tag("ferry")],
+            pydantic.Discriminator(lambda vessel: vessel.kind),
+        ],
+        Ferry(),
+    ),
 ]
 
 
@@ -204,7 +242,7 @@ def test_what_pydantics_schema_admits_is_valid(annotation):
         adapter.validate_json(tokenizer.decode(walk(constraint.copy(), tokenizer, seed)))
 
 
-@pytest.mark.parametrize("annotation, value", ADMITTED, ids=[str(annotation) for annotation, _ in ADMITTED])
+@pytest.mark.parametrize("annotation, value", ADMITTED, ids=[str(annotation)[:40] for annotation, _ in ADMITTED])
 def test_what_pydantic_writes_is_admitted(annotation, value):
     adapter = pydantic.TypeAdapter(annotation)
     assert accepts(build(grammars(None), adapter.json_schema()), model(None)[0], adapter.dump_json(value).decode())

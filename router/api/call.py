@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -39,8 +40,8 @@ class Call:
         self._news = asyncio.Event()
         self._has_failed = False
 
-    async def start(self, is_new: bool) -> None:
-        """Returns at the first token, so that an earlier failure still gets a status code of its own."""
+    async def start(self, is_new: bool, patience: float | None = None) -> None:
+        """Returns at the first token, so that an earlier failure gets a status code, or after `patience` seconds."""
         for index, choice in enumerate(self.choices):
             choice.notify = partial(self._note, index)
         self._submission = self._engine.add(self.choices, self.ticket.resume_key, is_new, self.ticket.caller.quota)
@@ -51,7 +52,7 @@ class Call:
             if self.ticket.cursor:
                 await self._catch_up(self.ticket.cursor)
             else:
-                await self._news.wait()
+                await self._await_news(patience)
                 self._raise_failure(list(self._changed))
         except BaseException:
             self.close()
@@ -88,10 +89,18 @@ class Call:
                 self._has_failed = True
                 raise finish.error
 
-    async def changes(self) -> AsyncIterator[list[int]]:
-        """The choices with news. A slow reader gets more at a time, so nothing queues up for it here."""
+    async def _await_news(self, patience: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._news.wait()
+
+    async def changes(self, patience: float | None = None) -> AsyncIterator[list[int]]:
+        """The choices with news, or none after `patience` seconds without any.
+
+        A slow reader gets more at a time, so nothing queues up for it here.
+        """
         while self._running:
-            await self._news.wait()
+            await self._await_news(patience)
             self._news.clear()
             changed = [index for index in self._changed if index in self._running]
             self._changed = {}

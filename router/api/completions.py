@@ -4,11 +4,12 @@ import codecs
 from dataclasses import replace
 
 from router.api import long_json
+from router.api.answer_format import answer_format
 from router.api.call import Choice
 from router.api.input_processor import InputProcessor, as_batch
 from router.api.openai import OpenAIResponder, delta_text
 from router.api.resumption import Ticket
-from router.api.schemas import CompletionRequest
+from router.api.schemas import LARGE_FIELDS, CompletionRequest
 from router.json_types import Json
 from shards.protocol.messages import Token
 
@@ -39,14 +40,15 @@ class CompletionResponder(OpenAIResponder):
         super().__init__(processor, body, ticket)
         self.offsets: dict[int, _TextOffsets] = {}  # by choice, from its first delta on
         prompts, _ = as_batch(body.prompt)
+        kept = self.kept_tokens(processor)
         encoded = processor.encode_prompts(
-            prompts, [body] * len(prompts), add_special_tokens=body.add_special_tokens, param="prompt"
+            prompts, [body] * len(prompts), add_special_tokens=body.add_special_tokens, param="prompt", kept=kept
         )
-        grammars = processor.grammars_for(body.json_schema, encoded)
+        grammars = processor.grammars_for(answer_format(body, body.response_schema), encoded)
         for prompt, tokens, grammar in zip(prompts, encoded, grammars):
             echo = ""
             if body.echo:
-                echo = prompt if isinstance(prompt, str) else processor.vocabulary.decode(prompt)
+                echo = prompt if isinstance(prompt, str) and not kept else processor.vocabulary.decode(list(tokens))
             params = self.generation_params(
                 processor,
                 tokens,
@@ -57,15 +59,17 @@ class CompletionResponder(OpenAIResponder):
             )
             params = replace(
                 params,
-                prompt_logprobs_from=1 if body.echo and body.logprobs is not None else None,
+                prompt_logprobs_from=1 if body.echo and body.logprobs is not None else params.prompt_logprobs_from,
                 echo=echo,
                 returns_prompt=body.return_token_ids or body.return_prompt_token_ids,
             )
             self.per_prompt.append(params)
-        body.drop("prompt", "response_format")
+        body.drop("prompt", "response_format", *LARGE_FIELDS)
 
     def full_choice(self, index: int, choice: Choice) -> Json:
-        return self._delta_choice(index, choice, choice.text, choice.request.output_tokens)
+        return self._delta_choice(index, choice, choice.text, choice.request.output_tokens) | self.prompt_logprobs(
+            choice
+        )
 
     def stream_choice(self, index: int, choice: Choice, position: int, last: bool) -> Json:
         text = delta_text(choice, position, last)
@@ -98,7 +102,7 @@ class CompletionResponder(OpenAIResponder):
             return self.offsets[index].advance(visible)
 
         return {
-            "tokens": long_json.array(tokens, lambda token: vocabulary.text_of(token.id)),
+            "tokens": long_json.array(tokens, lambda token: self.token_text(token.id)),
             "token_logprobs": long_json.array(tokens, lambda token: token.logprob),
             "top_logprobs": long_json.array(tokens, self._top_logprobs, weight=1 + num_top_logprobs),
             "text_offset": long_json.array(tokens, offset),
@@ -110,5 +114,5 @@ class CompletionResponder(OpenAIResponder):
             return None
         by_text: dict[str, float] = {}
         for token_id, logprob in (*token.top, (token.id, token.logprob)):
-            by_text.setdefault(self.service.vocabulary.text_of(token_id), logprob)
+            by_text.setdefault(self.token_text(token_id), logprob)
         return by_text

@@ -1,18 +1,20 @@
 """What all the generating routes share: turning each prompt's parameters into requests, and submitting them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from router.api.call import Call, Choice
 from router.api.experts import ExpertWriter
 from router.api.input_processor import GenerationParams, InputProcessor
-from router.api.preparer import Preparer
+from router.api.preparer import Preparer, Result
 from router.api.response_size import ResponseSize
+from router.api.responses.store import NotStored, ResponseStore
 from router.api.resumption import HEADER, MAX_RESUMABLE_CHOICES, Ticket
-from router.api.uploads import Uploads
+from router.api.uploads import Upload, Uploads
 from router.errors import RequestError, context_exceeded
 from router.frontend.client import EngineClient
 from router.link.messages import PackedRequest
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 SMALL_CALL_TOKENS = 16384  # a call of at most so many is set up on the loop
 CHOICE_TOKENS = 128  # what setting up a choice costs, in prompt tokens
+KEEP_ALIVE_SECONDS = 10.0  # of silence in the stream of a conversation
 
 
 class Service:
@@ -40,12 +43,23 @@ class Service:
         self.uploads = Uploads()
         self.preparer = Preparer(self.processor)
         self.experts = ExpertWriter(model, engine.count_expert_bytes)
+        self.responses = ResponseStore(engine)
+        self.keep_alive_seconds = KEEP_ALIVE_SECONDS
         self.writer = ThreadPoolExecutor(1, "answers")
         self._large_calls = ThreadPoolExecutor(1, "choices")
         self._token_lists = TokenLists(model.vocab_size)
 
-    async def open(self, per_prompt: list[GenerationParams], ticket: Ticket) -> Call:
-        """Returns at the call's first token or, if it is resumed, once it has all that its client has."""
+    async def prepare(self, upload: Upload, key: str, work: Callable[..., Result], *args: object) -> Result:
+        """`Preparer.run`. If the body refers to stored responses, `work` runs again with those as `history`."""
+        try:
+            return await self.preparer.run(upload, work, *args)
+        except NotStored as missing:
+            history = await self.responses.history(missing, key)
+        attached = [history.input, *history.outputs.values()]
+        return await self.preparer.run(upload, partial(work, history=history), *args, attached=attached)
+
+    async def open(self, per_prompt: list[GenerationParams], ticket: Ticket, patience: float | None = None) -> Call:
+        """Returns at the first token or after `patience` seconds; if resumed, once it has all that its client has."""
         _check_resumable(ticket, num_choices=sum(params.fields.n for params in per_prompt))
         self._check_capacity(per_prompt)
         size = ResponseSize(per_prompt, self.model, self.engine.state.limits.max_answer_mib << 20)
@@ -60,7 +74,7 @@ class Service:
         else:
             choices = await asyncio.get_running_loop().run_in_executor(self._large_calls, lambda: list(making))
         call = Call(self.engine, ticket, choices, size)
-        await call.start(is_new=not claimed)
+        await call.start(is_new=not claimed, patience=patience)
         return call
 
     def _check_capacity(self, per_prompt: list[GenerationParams]) -> None:

@@ -22,7 +22,7 @@ MAX_COMMAS = 1 << 22
 MAX_BRACKETS = 1 << 20
 MAX_UNCHUNKED_BYTES = 1 << 20  # a longer response is sent in chunks, without a Content-Length
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
-_UNION_TAGS = {"str", "int", "float", "bool", "NamedTool", "SamplingParams"}
+_UNION_TAGS = {"str", "int", "float", "bool", "Reasoning", "Thinking", "SamplingParams"}
 
 
 def parse(data: bytes, schema: type[Body]) -> Body:
@@ -89,8 +89,19 @@ def error_body(error: RequestError) -> Json:
     return {"error": {"message": error.message, "type": error_type, "param": error.param, "code": error.status}}
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
+class Dialect(NamedTuple):
+    """How an API words an error, and ends a stream."""
+
+    error_body: Callable[[RequestError], Json] = error_body
+    error_event: str = ""  # its name
+    last_event: str = "data: [DONE]\n\n"
+
+
+OPENAI = Dialect()
+
+
+def error_response(error: RequestError, dialect: Dialect = OPENAI) -> Response:
+    response = json_response(dialect.error_body(error), error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after)
     if error.status == 401:
@@ -135,16 +146,21 @@ async def _prepend(head: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
 class Event(NamedTuple):
     data: Json
     id: str = ""
+    name: str = ""
 
 
-Events = Iterable[Event | None]  # None marks work that makes no event, after which a slice may end
+# A string is written as it is. None marks work that makes no event, after which a slice may end.
+Events = Iterable[Event | str | None]
+KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
 
 
-def _event_text(events: Events) -> Iterator[str]:
+def event_text(events: Events) -> Iterator[str]:
     for event in events:
-        if event is None:
-            yield ""
+        if not isinstance(event, Event):
+            yield event or ""
             continue
+        if event.name:
+            yield f"event: {event.name}\n"
         yield f"id: {event.id}\ndata: " if event.id else "data: "
         yield from fragments(event.data)
         yield "\n\n"
@@ -153,25 +169,28 @@ def _event_text(events: Events) -> Iterator[str]:
 class EventStream(StreamingResponse):
     """Server-sent events. A batch of short events is one write. `close` runs however the stream ends."""
 
-    def __init__(self, batches: AsyncIterator[Events], writer: Executor, close: Callable[[], None]) -> None:
+    def __init__(
+        self, batches: AsyncIterator[Events], writer: Executor, close: Callable[[], None], dialect: Dialect = OPENAI
+    ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         self.close = close
-        super().__init__(self._encode(batches, writer), headers=headers, media_type="text/event-stream")
+        super().__init__(self._encode(batches, writer, dialect), headers=headers, media_type="text/event-stream")
 
     @staticmethod
-    async def _encode(batches: AsyncIterator[Events], writer: Executor) -> AsyncGenerator[str, None]:
+    async def _encode(batches: AsyncIterator[Events], writer: Executor, dialect: Dialect) -> AsyncGenerator[str, None]:
         inside_event = False
         try:
             async for events in batches:
-                async for piece in _slices(_event_text(events), writer, start_on_loop=True):
+                async for piece in _slices(event_text(events), writer, start_on_loop=True):
                     if piece:
                         inside_event = not piece.endswith("\n\n")
                         yield piece
         except Exception as error:
-            body = error_body(error if isinstance(error, RequestError) else unexpected(error))
+            body = dialect.error_body(error if isinstance(error, RequestError) else unexpected(error))
             end_of_broken_event = "\n\n" if inside_event else ""
-            yield f"{end_of_broken_event}data: {dumps(body)}\n\n"
-        yield "data: [DONE]\n\n"
+            yield "".join(event_text([end_of_broken_event, Event(body, name=dialect.error_event)]))
+        if dialect.last_event:
+            yield dialect.last_event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -9,8 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from router.api.conversation import encode_conversation
-from router.api.schemas import MAX_BIASES, MAX_CHOICES, ConversationFields, Message, SamplingFields
+import numpy as np
+
+from router.api.answer_format import AnswerFormat
+from router.api.conversation import Conversation
+from router.api.schemas import MAX_BIASES, MAX_CALL_BAD_WORDS, MAX_CHOICES, SamplingFields
 from router.errors import RequestError, context_exceeded
 from router.json_types import Json
 from router.model_info import ModelInfo
@@ -27,6 +30,7 @@ Prompt = str | list[int]  # text or token ids
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # a checkpoint may set these
 PROMPT_TAIL = 64  # tokens that tell a reply parser or a grammar where the prompt left off
 MAX_CALL_TOKENS = 1 << 24  # of prompts times `n`, since each choice has its own copy
+MAX_COUNTED_TOKENS = 1 << 21  # of a text that is only counted, or cut afterwards: it may exceed the context
 
 
 @dataclass
@@ -75,31 +79,45 @@ class InputProcessor:
         self.grammars.load()
         text = f"a{self.vocabulary.tokenizer.eos_token}"  # text that spells a control token has an encoder of its own
         with suppress(RequestError):
-            encode_conversation(ConversationFields(messages=[Message(role="user", content=text)]), self.vocabulary)
+            Conversation([{"role": "user", "content": text}]).encode(self.vocabulary)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model.name):
             raise RequestError(f"`model` names no model that is served here: use {self.model.name!r}.", "model", 404)
 
     def encode_prompts(
-        self, prompts: Sequence[Prompt], fields: Sequence[SamplingFields], *, add_special_tokens: bool, param: str
+        self,
+        prompts: Sequence[Prompt],
+        fields: Sequence[SamplingFields],
+        *,
+        add_special_tokens: bool,
+        param: str,
+        kept: slice | None = None,
     ) -> list["array[int]"]:
-        """Tokenises and checks the prompts of one HTTP request. `fields` has an entry for each."""
+        """Tokenises and checks the prompts of one HTTP request. `fields` has an entry for each. `kept` cuts each."""
         if not 0 < sum(each.n for each in fields) <= MAX_CHOICES:
             raise RequestError(f"`{param}` must hold at least one prompt, and with `n` at most {MAX_CHOICES}.", param)
         if sum(each.n * len(each.logit_bias) for each in fields) > MAX_BIASES:
             raise RequestError(f"`logit_bias` has more than {MAX_BIASES} entries in all choices.", "logit_bias")
+        if sum(each.n * len(each.bad_words) for each in fields) > MAX_CALL_BAD_WORDS:
+            raise RequestError(f"`bad_words` has more than {MAX_CALL_BAD_WORDS} entries in all choices.", "bad_words")
         encoded = []
         total = 0
         for prompt, prompt_fields in zip(prompts, fields):
             if isinstance(prompt, str):
-                prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.model.max_model_len)
+                prompt = self.vocabulary.encode(prompt, add_special_tokens, param, self.token_limit(kept))
+            if kept:
+                prompt = prompt[kept]
             self._check_length(len(prompt), param)
             total += prompt_fields.n * len(prompt)
             if total > MAX_CALL_TOKENS:
                 raise RequestError(f"`{param}` times `n` is more than {MAX_CALL_TOKENS} tokens: split the call.", param)
             encoded.append(array("i", self.vocabulary.check(prompt, param)))
         return encoded
+
+    def token_limit(self, kept: slice | None) -> int:
+        """The most tokens of a prompt, before it is cut to `kept`."""
+        return MAX_COUNTED_TOKENS if kept else self.model.max_model_len
 
     def _check_length(self, length: int, param: str) -> None:
         if not length:
@@ -110,15 +128,17 @@ class InputProcessor:
     def prompt_tail(self, tokens: Sequence[int]) -> str:
         return self.vocabulary.decode(list(tokens[-PROMPT_TAIL:]))
 
-    def grammars_for(self, schema: Json | None, prompts: Sequence[Sequence[int]]) -> list[Grammar | None]:
+    def grammars_for(self, answer: AnswerFormat | None, prompts: Sequence[Sequence[int]]) -> list[Grammar | None]:
         """A grammar for each prompt. Prompts that leave the reply at the same stage (thinking, say) share one."""
-        if schema is None:
+        if answer is None:
             return [None] * len(prompts)
         tails = [self.prompt_tail(tokens) for tokens in prompts]
         stages = [self.replies.stage(tail) for tail in tails]
         tail_by_stage = dict(zip(stages, tails))
         grammar_by_stage = {
-            stage: self.grammars.write(schema=schema, tools=None, tool_choice="none", parallel=False, prompt_tail=tail)
+            stage: self.grammars.write(
+                **answer._asdict(), tools=None, tool_choice="none", parallel=False, prompt_tail=tail
+            )
             for stage, tail in tail_by_stage.items()
         }
         return [grammar_by_stage[stage] for stage in stages]
@@ -176,6 +196,8 @@ class InputProcessor:
         self.vocabulary.check(list(bias), "logit_bias")
         if constrained and fields.ignore_eos:
             raise RequestError("`ignore_eos` cannot go with a format that must end.", "ignore_eos")
+        if constrained and fields.allowed_token_ids:
+            raise RequestError("`allowed_token_ids` cannot go with an enforced format.", "allowed_token_ids")
         stop_ids = frozenset(self.vocabulary.check(fields.stop_token_ids, "stop_token_ids"))
         return Sampling(
             seed=seed,
@@ -187,5 +209,19 @@ class InputProcessor:
             logprobs=logprobs,
             scale_logprobs=scale_logprobs,
             report_kept=report_kept,
+            allowed_ids=self._mask_of(fields.allowed_token_ids) if fields.allowed_token_ids else b"",
+            bad_words=self._spellings(fields.bad_words),
             **resolved,
         )
+
+    def _mask_of(self, allowed_token_ids: list[int]) -> bytes:
+        bits = np.zeros(self.vocabulary.size, bool)
+        bits[self.vocabulary.check(allowed_token_ids, "allowed_token_ids")] = True
+        return np.packbits(bits, bitorder="little").tobytes()
+
+    def _spellings(self, bad_words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, at the start of a text and after a space."""
+        bare = [word.lstrip(" ") for word in bad_words]
+        texts = [prefix + word for word in bare for prefix in ("", " ")]
+        spellings = (tuple(self.vocabulary.encode(text, False, "bad_words")) for text in texts)
+        return tuple(dict.fromkeys(each for each in spellings if each and max(each) < self.vocabulary.size))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -10,7 +11,7 @@ from starlette.responses import Response
 from router.api import experts, long_json
 from router.api.call import Call, Choice
 from router.api.generation import Service
-from router.api.http import Event, Events, EventStream, long_json_response
+from router.api.http import KEEP_ALIVE_COMMENT, Event, Events, EventStream, long_json_response
 from router.api.input_processor import GenerationParams, InputProcessor
 from router.api.meta import weight_versions
 from router.api.resumption import Cursor, Ticket
@@ -18,6 +19,7 @@ from router.api.schemas import OpenAIRequest
 from router.errors import RequestError
 from router.json_types import Json
 from router.text.replies.grammar import Grammar
+from shards.protocol.messages import Token
 
 
 class _Progress(NamedTuple):
@@ -38,11 +40,14 @@ class OpenAIResponder(ABC):
     id_prefix: str
     response_object: str  # the `object` field of a response
     chunk_object: str  # and of a stream's chunk
+    keeps_alive = False  # with comments, which the readers of plain completions often cannot skip
     service: Service  # set by `respond`, as is `call`
     call: Call
 
     def __init__(self, processor: InputProcessor, body: OpenAIRequest, ticket: Ticket) -> None:
         processor.check_model(body.model)
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("`prompt_logprobs` cannot go with `stream`.", "prompt_logprobs")
         self.body = body
         self.ticket = ticket
         self.id = body.rid or body.request_id or f"{self.id_prefix}-{ticket.token}"
@@ -51,11 +56,15 @@ class OpenAIResponder(ABC):
 
     async def respond(self, service: Service) -> Response:
         self.service = service
-        self.call = await service.open(self.per_prompt, self.ticket)
+        self.call = await service.open(self.per_prompt, self.ticket, self._patience)
         if self.body.stream:
             return EventStream(self._stream(), service.writer, self.call.close)
         await self.call.wait()
         return await long_json_response(self._full_response(), service.writer, self.call.is_small)
+
+    @property
+    def _patience(self) -> float | None:
+        return self.service.keep_alive_seconds if self.keeps_alive and self.body.stream else None
 
     # What a subclass supplies
 
@@ -77,6 +86,27 @@ class OpenAIResponder(ABC):
 
     # From the body to generation parameters
 
+    def _token_limit(self) -> tuple[int | None, str]:
+        """The most tokens that the client wants, and the field that says so."""
+        body = self.body
+        if body.max_completion_tokens is None:
+            return body.max_tokens, "max_tokens"
+        if body.max_tokens not in (None, body.max_completion_tokens):
+            raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
+        return body.max_completion_tokens, "max_completion_tokens"
+
+    def kept_tokens(self, processor: InputProcessor) -> slice | None:
+        """The part of a prompt that `truncate_prompt_tokens` keeps. With -1, it is all that leaves room to answer."""
+        count = self.body.truncate_prompt_tokens
+        if count is None:
+            return None
+        if count == 0:
+            raise RequestError("`truncate_prompt_tokens` must be -1, or at least 1.", "truncate_prompt_tokens")
+        if count == -1:
+            requested, _ = self._token_limit()
+            count = max(1, processor.model.max_model_len - (1 if requested in (None, -1) else requested or 0))
+        return slice(-count, None) if self.body.truncation_side == "left" else slice(count)
+
     def generation_params(
         self,
         processor: InputProcessor,
@@ -91,14 +121,13 @@ class OpenAIResponder(ABC):
         """For the next prompt. `param` names the field that the prompt came from."""
         body = self.body
         defaults = processor.model.defaults
-        if None not in (body.max_tokens, body.max_completion_tokens) and body.max_tokens != body.max_completion_tokens:
-            raise RequestError("`max_tokens` and `max_completion_tokens` differ: send one.", "max_tokens")
-        limit_param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        requested, limit_param = self._token_limit()
+        fills_context = requested == -1
         row_bytes, rows_from = self._routed_experts_wanted(processor, len(tokens))
         max_tokens = processor.resolve_max_tokens(
             prompt_len=len(tokens),
-            requested=getattr(body, limit_param),
-            default=defaults.get("max_tokens") or default_max_tokens,
+            requested=None if fills_context else requested,
+            default=None if fills_context else defaults.get("max_tokens") or default_max_tokens,
             min_tokens=body.min_tokens,
             prompt_param=param,
             limit_param=limit_param,
@@ -110,16 +139,17 @@ class OpenAIResponder(ABC):
             constrained=grammar is not None,
             min_tokens=body.min_tokens,
             logprobs=logprobs,
-            scale_logprobs=scale_logprobs,
+            scale_logprobs=scale_logprobs or body.logprobs_mode == "processed_logprobs",
         )
         return GenerationParams(
             tokens=tokens,
             param=param,
             fields=body,
-            sampling=sampling,
+            sampling=replace(sampling, prompt_logprobs=body.prompt_logprobs),
             max_tokens=max_tokens,
             id=self.id,
             salt=body.cache_salt,
+            prompt_logprobs_from=None if body.prompt_logprobs is None else 1,
             keep_stop=body.include_stop_str_in_output,
             grammar=grammar,
             row_bytes=row_bytes,
@@ -159,10 +189,10 @@ class OpenAIResponder(ABC):
         extra_fields = {} if cursor else self.extra_fields()
         if cursor:
             yield self._replay(cursor)
-        async for changed in self.call.changes():
+        async for changed in self.call.changes(self._patience):
             # Generation goes on while a long batch is written, so the batch's extent is fixed here.
             progress = [self._progress(index) for index in changed]
-            yield self._chunks(progress, extra_fields)
+            yield self._chunks(progress, extra_fields) if changed else [KEEP_ALIVE_COMMENT]
         usage = {"usage": self._usage(streamed_only=False)} if self.body.stream_options.include_usage else {}
         closing = [self._frame(self.chunk_object, []) | fields for fields in (self._sglext(), usage) if fields]
         events = [Event(chunk, self.call.closing_event_id(number)) for number, chunk in enumerate(closing, 1)]
@@ -239,6 +269,30 @@ class OpenAIResponder(ABC):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+    def token_text(self, token_id: int) -> str:
+        """How logprobs name a token."""
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self.service.vocabulary.text_of(token_id)
+
+    def prompt_logprobs(self, choice: Choice) -> Json:
+        """vLLM's field: at each position but the first, the prompt's token and then the likeliest ones, by id."""
+        if self.body.prompt_logprobs is None:
+            return {}
+
+        def describe(token: Token | None) -> Json | None:
+            if token is None:
+                return None
+            ranked = [(token.id, token.logprob, token.rank)]
+            ranked += [(id, logprob, rank) for rank, (id, logprob) in enumerate(token.top, 1) if id != token.id]
+            return {
+                str(id): {"logprob": logprob, "rank": rank, "decoded_token": self.service.vocabulary.text_of(id)}
+                for id, logprob, rank in ranked
+            }
+
+        tokens = [None, *choice.request.prompt_logprobs]
+        return {"prompt_logprobs": long_json.array(tokens, describe, weight=4 + 4 * self.body.prompt_logprobs)}
 
     def _sglext(self) -> Json:
         """SGLang's top-level field for its extensions to OpenAI's API."""

@@ -9,7 +9,7 @@ import hashlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
@@ -25,7 +25,14 @@ from router.text.replies.constraint import Constraint
 from router.text.replies.grammar import Grammar
 
 Result = TypeVar("Result")
-JOB_MODULES = ("router.api.chat", "router.api.completions", "router.api.sglang", "router.api.tokenization")
+JOB_MODULES = (
+    "router.api.anthropic.responder",
+    "router.api.responses.responder",
+    "router.api.chat",
+    "router.api.completions",
+    "router.api.sglang",
+    "router.api.tokenization",
+)
 SMALL_BODY_OBJECTS = 512  # some templates take time in the square of the messages
 MEDIUM_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10.0
@@ -46,12 +53,13 @@ def make_responder(
     schema: type[GeneratingRequest],
     ticket: Ticket,
     data: bytes,
+    **stored: object,
 ) -> Result:
     fields = read_json(data)
     body = validate(fields, schema)
     ticket = ticket.for_body(fields, resumable=body.resumable, stream=body.stream)
     del fields  # it can be large
-    return responder_class(processor, body, ticket)
+    return responder_class(processor, body, ticket, **stored)
 
 
 class Preparer:
@@ -68,20 +76,24 @@ class Preparer:
         self._passed: dict[bytes, None] = {}  # an LRU set: the digests of grammars that passed their trial
         self._on_trial: dict[bytes, asyncio.Task[None]] = {}
 
-    async def run(self, upload: Upload, work: Callable[..., Result], *args: object) -> Result:
-        """Returns `work(intake, *args, the body's bytes)`."""
-        if upload.size <= SMALL_BODY_BYTES:
+    async def run(
+        self, upload: Upload, work: Callable[..., Result], *args: object, attached: Collection[bytes] = ()
+    ) -> Result:
+        """Returns `work(processor, *args, the body's bytes)`. `attached` is JSON in `args` that counts as body."""
+        size = upload.size + sum(map(len, attached))
+        upload.file.seek(0)
+        if size <= SMALL_BODY_BYTES:
             data = upload.file.read()
-            if data.count(b"{") <= SMALL_BODY_OBJECTS:
+            if sum(each.count(b"{") for each in (data, *attached)) <= SMALL_BODY_OBJECTS:
                 return await asyncio.wrap_future(self._small.submit(work, self._processor, *args, data))
             upload.file.seek(0)
         job = Job(
             work,
             args,
-            cpu_seconds=BODY_SECONDS + BODY_SECONDS_PER_MIB * upload.size / 2**20,
+            cpu_seconds=BODY_SECONDS + BODY_SECONDS_PER_MIB * size / 2**20,
             memory_bytes=max(BODY_MEMORY, BODY_MEMORY_PER_TOKEN * self._processor.model.max_model_len),
         )
-        lane = self._medium if upload.size <= MEDIUM_BODY_BYTES else self._large
+        lane = self._medium if size <= MEDIUM_BODY_BYTES else self._large
         return await lane.run(job, "Reading, rendering and tokenising the request", data=upload.file)
 
     async def constraints(self, per_prompt: list[GenerationParams]) -> dict[Grammar, list[Constraint]]:

@@ -30,7 +30,8 @@ class ResponseSize:
             for _ in range(params.fields.n):
                 # The first choice's routed experts are exempt: the context bounds them, and a trainer needs them all.
                 row_bytes = params.row_bytes if self._per_token else 0
-                per_token = (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES + row_bytes
+                num_alternatives = (params.sampling.logprobs or 0) + len(params.sampling.logprob_ids)
+                per_token = num_alternatives * ALTERNATIVE_BYTES + row_bytes
                 self._per_token.append(per_token)
                 self.bytes += _prompt_bytes(params) + row_bytes * max(0, len(params.tokens) - params.rows_from)
                 least_tokens = params.max_tokens if params.fields.ignore_eos else params.sampling.min_tokens
@@ -64,7 +65,9 @@ def _prompt_bytes(params: GenerationParams) -> int:
         size += len(params.tokens) * ECHOED_ID_BYTES
     if params.prompt_logprobs_from is not None:
         num_prompt_logprobs = max(0, len(params.tokens) - params.prompt_logprobs_from)
-        size += num_prompt_logprobs * (PROMPT_LOGPROB_BYTES + (params.sampling.logprobs or 0) * ALTERNATIVE_BYTES)
+        sampling = params.sampling
+        num_alternatives = max(sampling.logprobs or 0, sampling.prompt_logprobs or 0) + len(sampling.logprob_ids)
+        size += num_prompt_logprobs * (PROMPT_LOGPROB_BYTES + num_alternatives * ALTERNATIVE_BYTES)
     return size
 
 

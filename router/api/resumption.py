@@ -62,11 +62,11 @@ class Ticket:
     def of(cls, last_event_id: str | None, key: str) -> "Ticket":
         if not last_event_id:
             token = secrets.token_hex(16)
-            return cls(token, int(time.time()), _sign(token, key))
+            return cls(token, int(time.time()), sign(token, key))
         fields = EVENT_ID.fullmatch(last_event_id.strip())
         if not fields:
             raise RequestError(f"{HEADER} is not the id of an event of this server.", HEADER)
-        signature = _sign(fields["token"], key)
+        signature = sign(fields["token"], key)
         if not hmac.compare_digest(signature[:8], fields["owner"]):
             raise RequestError("Only the key that began a stream can resume it.", HEADER, status=403)
         *places, num_closing = map(int, fields["places"].split("-"))
@@ -100,7 +100,7 @@ class Ticket:
         return int.from_bytes(hashlib.blake2b(f"{self.token}/{prompt_index}".encode(), digest_size=8).digest())
 
 
-def _sign(token: str, key: str) -> str:
+def sign(token: str, key: str) -> str:
     return hmac.new(key.encode(), token.encode(), "sha256").hexdigest()
 
 

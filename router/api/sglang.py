@@ -10,9 +10,10 @@ from typing import TypeVar, cast
 from starlette.responses import Response
 
 from router.api import experts, long_json, meta
+from router.api.answer_format import answer_format
 from router.api.call import Call, Choice
 from router.api.generation import Service
-from router.api.http import MAX_NESTING, Event, EventStream, is_too_deep, long_json_response
+from router.api.http import Event, EventStream, long_json_response
 from router.api.input_processor import GenerationParams, InputProcessor, as_batch
 from router.api.resumption import Ticket
 from router.api.schemas import GenerateRequest, SamplingParams
@@ -186,24 +187,13 @@ def _named_ids(processor: InputProcessor, body: GenerateRequest, num_prompts: in
 def _grammars(
     processor: InputProcessor, fields: list[SamplingParams], prompts: list["array[int]"]
 ) -> list[Grammar | None]:
-    """A grammar for each prompt. A schema that several prompts share is read once."""
-    indices_by_schema: dict[str | None, list[int]] = {}
-    for index, prompt_fields in enumerate(fields):
-        indices_by_schema.setdefault(prompt_fields.json_schema, []).append(index)
+    """A grammar for each prompt. A format that several prompts share is read once."""
+    indices_by_format: dict[tuple[str | None, ...], list[int]] = {}
+    for index, each in enumerate(fields):
+        indices_by_format.setdefault((each.json_schema, each.regex, each.ebnf), []).append(index)
     grammars: dict[int, Grammar | None] = {}
-    for text, indices in indices_by_schema.items():
-        schema = None if text is None else _read_schema(text)
-        shared = processor.grammars_for(schema, [prompts[index] for index in indices])
+    for indices in indices_by_format.values():
+        answer = answer_format(fields[indices[0]], prefix="sampling_params.")
+        shared = processor.grammars_for(answer, [prompts[index] for index in indices])
         grammars.update(zip(indices, shared))
     return [grammars[index] for index in range(len(prompts))]
-
-
-def _read_schema(text: str) -> Json:
-    try:
-        schema = json.loads(text)
-    except (ValueError, RecursionError):
-        schema = None
-    if not isinstance(schema, dict) or is_too_deep(schema):
-        message = f"`json_schema` must be a JSON object, nested at most {MAX_NESTING} deep."
-        raise RequestError(message, "sampling_params.json_schema")
-    return schema

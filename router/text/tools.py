@@ -20,6 +20,7 @@ class ToolChoice(NamedTuple):
     forced: bool  # the reply must be calls
     allowed: frozenset[str] | None = None  # the tools that may be called; None: any
     single: bool = False  # exactly one call
+    allows_text: bool = False  # with `forced`: any calls are enforced, but text may precede or replace them
 
 
 def is_custom(tool: Json) -> bool:
@@ -67,6 +68,29 @@ def input_grammar(tool: Json) -> InputGrammar | None:
         message = "A custom tool's `format` is text, or a grammar with a `definition` and the `syntax` lark or regex."
         raise RequestError(message, "tools")
     return InputGrammar(fields["syntax"], fields["definition"])
+
+
+def with_types_only(tool: Json) -> Json:
+    """The function with only the names and the types of its arguments, which a grammar can always enforce."""
+    parameters = tool.get("function", {}).get("parameters")
+    if not isinstance(parameters, dict):
+        return tool
+    loose: Json = {"type": "object"}
+    properties = parameters.get("properties")
+    if isinstance(properties, dict) and not parameters.get("additionalProperties"):
+        required = parameters.get("required")
+        loose["properties"] = {key: _type_of(schema) for key, schema in properties.items()}
+        loose["required"] = [key for key in properties if isinstance(required, list) and key in required]
+    return tool | {"function": tool["function"] | {"parameters": loose}}
+
+
+def _type_of(schema: JsonValue) -> Json:
+    if not isinstance(schema, dict):
+        return {}
+    if keyword := next((each for each in ("enum", "const", "type") if each in schema), None):
+        return {keyword: schema[keyword]}
+    types = list(map(_type_of, schema["anyOf"])) if isinstance(schema.get("anyOf"), list) else []
+    return {"anyOf": types} if types and all(types) else {}
 
 
 def read_tool_choice(choice: str | Json, tools: list[Json] | None) -> ToolChoice:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class ChatOptions:
     variables: Json = field(default_factory=dict)  # a request's `chat_template_kwargs`
     reasoning_effort: str | None = None
+    effort_is_preference: bool = False  # where the model cannot follow it, it is left out and not refused
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -29,9 +30,8 @@ class ChatFormat:
         """Without `control`, any text may spell a control token."""
         self._tokenizer = tokenizer
         self._control = control
-        self._templates: dict[
-            str, tuple[Template, ReasoningEfforts]
-        ] = {}  # a tokenizer may have a second one for tools
+        # By source: a tokenizer may have a second one for tools.
+        self._templates: dict[str, tuple[Template, ReasoningEfforts]] = {}
 
     def prompt(self, messages: list[Json], tools: list[Json] | None, options: ChatOptions) -> str:
         """The rendered prompt. It holds `control.MARK` inside each spelling of a control token that must stay text."""
@@ -46,12 +46,16 @@ class ChatFormat:
             except RecursionError:
                 raise RequestError("`messages` or `tools` are nested too deeply.", "messages") from None
         if not self._tokenizer.chat_template:
-            return _without_template(messages, tools, effort)
+            return _without_template(messages, tools, None if options.effort_is_preference else effort)
 
         template, efforts = self._template(tools)
         if effort:
             has_system = messages[0]["role"] in ("system", "developer")
-            variables = efforts.variables(effort, variables, has_system, has_tools=bool(tools))
+            try:
+                variables = efforts.variables(effort, variables, has_system, has_tools=bool(tools))
+            except RequestError:
+                if not options.effort_is_preference:
+                    raise
         ending = {
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,

@@ -8,6 +8,7 @@ from router.json_types import Json
 from router.text.prompts.template import Template, probe_tool, say
 
 LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
+ON = "on"  # at the model's own level
 OFF = ("none", "no_think", "off")
 MODELS_CHOICE = ("", "auto", "default")
 SWITCHED_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "enabled"}
@@ -34,7 +35,7 @@ class ReasoningEfforts:
 
     def variables(self, effort: str, given: Json, has_system: bool, has_tools: bool) -> Json:
         """`given` are the request's own variables. They name the template's switch itself, so they win."""
-        if effort in OFF + LEVELS:
+        if effort in (*OFF, ON, *LEVELS):
             switches = self._working_switches(has_system, has_tools)
             wanted = self._off(switches) if effort in OFF else self._on(effort, switches)
             return wanted | given
@@ -70,6 +71,8 @@ class ReasoningEfforts:
         if level in FLAGS and FLAGS[level] in self._template.source:
             wanted[FLAGS[level]] = True
         offered = [value for value in reversed(LEVELS) if value in self._values]  # highest first, to win a tie
+        if offered and level == ON:
+            return wanted
         if offered:
             nearest = min(offered, key=lambda value: abs(LEVELS.index(value) - LEVELS.index(level)))
             wanted["reasoning_effort"] = nearest

@@ -127,6 +127,7 @@ class ReplyFormat:
         self.name = "response_template" if template else family.name
         self.thought = template.thought() if template else family.thought
         self.calls_tools = template.calls_tools if template else bool(family.calls)
+        self.reads_text_before_forced_calls = template is None
         reasons = template.reasons if template else family.reasoning is not None
         # Whether the model may open a thought by itself.
         self.thinks = reasons and (self.thought.close in chat_template or bool(self.thought.answer))
@@ -153,14 +154,16 @@ class ReplyFormat:
         forced: bool = False,
         *,
         allowed: Collection[str] | None = None,
+        allows_text: bool = False,
         stream_calls: bool = False,
     ) -> ReplyParser:
-        """`forced` and `allowed` are those of the request's `ToolChoice`. For `stream_calls`, see `Delta`."""
+        """`forced`, `allowed` and `allows_text` are those of a `ToolChoice`. For `stream_calls`, see `Delta`."""
         prefill = self._prefill(prompt_tail)
         if forced and self.stage(prompt_tail) != "thinking":
             prefill = ""
         offered = Tools(tools or [], allowed)
-        return ReplyParser(self._reader(offered, forced, stream_calls), CallStream(offered, stream_calls), prefill)
+        reader = self._reader(offered, forced, stream_calls, allows_text)
+        return ReplyParser(reader, CallStream(offered, stream_calls), prefill)
 
     def call_id(self, name: str, index: int) -> str:
         """The id of a new call. `index` counts the calls before it, in the conversation and in this reply."""
@@ -189,11 +192,13 @@ class ReplyFormat:
         deltas = parser.feed(head + arguments + spelling.after_arguments + spelling.end) + parser.finish()
         return deltas == [Delta(call=ToolCall("f", "{}"))]
 
-    def _reader(self, tools: Tools, forced: bool = False, previews: bool = False) -> MarkupReader | TemplateReader:
+    def _reader(
+        self, tools: Tools, forced: bool = False, previews: bool = False, allows_text: bool = False
+    ) -> MarkupReader | TemplateReader:
         if self._template:
             return self._template.reader(tools, forced)
         markers = self._with_tools if tools.names else self._without_tools
-        return MarkupReader(self._family, markers, tools, forced, previews=previews)
+        return MarkupReader(self._family, markers, tools, forced, previews=previews, allows_text=allows_text)
 
     def _prefill(self, prompt_tail: str) -> str:
         """The part of the reply that the prompt already holds."""

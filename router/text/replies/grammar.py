@@ -17,7 +17,7 @@ from router.text.replies.lark import Arguments, LarkWriter
 from router.text.replies.lark_terms import json_rule
 from router.text.replies.schemas import restate
 from router.text.replies.text_formats import MAX_PATTERN_LENGTH, TextFormat
-from router.text.tools import INPUT, ToolChoice, as_function, input_grammar, read_tool_choice
+from router.text.tools import INPUT, ToolChoice, as_function, input_grammar, name_of, read_tool_choice
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,14 +58,15 @@ class Grammars:
         *,
         schema: Json | None,
         tools: list[Json] | None,
-        tool_choice: str | Json,
+        tool_choice: str | Json | ToolChoice,
         parallel: bool,
         prompt_tail: str,
         text_format: TextFormat | None = None,
+        schema_param: str = "response_format",
     ) -> Grammar | None:
         """None where nothing has to be enforced. A required or named call outranks `schema` and `text_format`."""
-        choice = read_tool_choice(tool_choice, tools)
-        answer = _answer(schema, text_format) if not choice.forced else None
+        choice = tool_choice if isinstance(tool_choice, ToolChoice) else read_tool_choice(tool_choice, tools)
+        answer = _answer(schema, schema_param, text_format) if not choice.forced else None
         if not choice.forced and answer is None:
             return None
         param = answer.param if answer else "tools"
@@ -77,8 +78,22 @@ class Grammars:
         if answer and schema != ANY_OBJECT:
             schemas.insert(0, answer)
         _, writer = self._require_loaded(param)
-        lark = self._write(writer, answer, functions, parallel and not choice.single, prompt_tail)
+        parallel = parallel and not choice.single
+        lark = self._write(writer, answer, functions, parallel, prompt_tail, choice.allows_text)
         return Grammar(lark, param, tuple(schemas))
+
+    def enforces_inputs(self, tools: list[Json], choice: ToolChoice, prompt_tail: str) -> bool:
+        """Whether a reply that is free to be text should be held to the grammars of its custom tools."""
+        callable_tools = [tool for tool in tools if choice.allowed is None or name_of(tool) in choice.allowed]
+        if choice.forced or not any(map(input_grammar, callable_tools)) or self._loaded is None:
+            return False
+        format = self._format
+        if not format.reads_text_before_forced_calls:
+            return False
+        if format.thought.answer:  # an answer and a call are messages of different kinds
+            return format.stage(prompt_tail) != "answering"
+        _, writer = self._loaded
+        return writer.call_token(format.spelling) is not None
 
     def check(self, grammar: Grammar) -> None:
         """Validates each schema alone, so that a refusal names its field. A warning (an approximation) refuses too."""
@@ -111,7 +126,13 @@ class Grammars:
         return self.build({grammar: 1})[grammar][0]
 
     def _write(
-        self, writer: LarkWriter, answer: Schema | None, functions: dict[str, Arguments], parallel: bool, tail: str
+        self,
+        writer: LarkWriter,
+        answer: Schema | None,
+        functions: dict[str, Arguments],
+        parallel: bool,
+        tail: str,
+        allows_text: bool,
     ) -> str:
         thought = self._format.thought
         stage = self._format.stage(tail)
@@ -126,6 +147,9 @@ class Grammars:
                 raise RequestError("This model cannot call a tool inside a message that it continues.", "tool_choice")
             rules += writer.calls(self._format.spelling, functions, parallel)
             bodies.append("calls")
+        if allows_text:
+            rules += writer.text(thought, self._format.spelling)
+            bodies.append("text")
         if stage == "thinking" or (stage == "fresh" and self._format.thinks):
             rules += writer.thought(thought)
             # GLM starts a new line before it thinks.
@@ -161,12 +185,12 @@ class Grammars:
         return vocabulary, LarkWriter(special)
 
 
-def _answer(schema: Json | None, text_format: TextFormat | None) -> Schema | None:
+def _answer(schema: Json | None, schema_param: str, text_format: TextFormat | None) -> Schema | None:
     if text_format and schema is not None:
         raise RequestError(f"{text_format.param} cannot go with a JSON schema: give only one.", text_format.param)
     if text_format:
         return Schema(text_format.rule, text_format.param, text_format.param)
-    return None if schema is None else _schema(restate(schema), "The schema of response_format", "response_format")
+    return None if schema is None else _schema(restate(schema), f"The schema of {schema_param}", schema_param)
 
 
 def _functions(tools: list[Json], choice: ToolChoice) -> dict[str, Arguments]:

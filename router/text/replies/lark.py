@@ -26,6 +26,17 @@ class LarkWriter:
     def answer(self, header: str, rule: str) -> list[str]:
         return [f"answer: {self.literal(header)} value", f"value: {rule}"]
 
+    def call_token(self, spelling: Spelling) -> str | None:
+        """The special token with which calls begin, if they begin with one."""
+        return self._terms.leading_special(spelling.begin + spelling.before_name)
+
+    def text(self, thought: Thought, spelling: Spelling) -> list[str]:
+        """Free text, which calls may follow unless it is a message of its own."""
+        if thought.answer:
+            return [f"text: {self.literal(thought.answer)} /(?s:.*)/"]
+        # Spelled out in ordinary tokens, the marker would begin calls for the parser but not for the grammar.
+        return ["text: PROSE? calls?", f"PROSE: /(?s:.+)/ & {without(self.call_token(spelling) or '')}"]
+
     def calls(self, spelling: Spelling, functions: dict[str, Arguments], parallel: bool) -> list[str]:
         between = self.literal(spelling.between or "")
         end = self.literal(spelling.end)

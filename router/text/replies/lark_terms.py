@@ -31,6 +31,10 @@ class Terms:
     def has_special(self, text: str) -> bool:
         return bool(self._cut.search(text))
 
+    def leading_special(self, text: str) -> str | None:
+        found = self._cut.match(text)
+        return found.group() if found else None
+
     def literal(self, text: str) -> str:
         parts = filter(None, self._cut.split(text))
         return " ".join(f"<[{self._special[part]}]>" if part in self._special else json.dumps(part) for part in parts)

@@ -5,7 +5,7 @@ from contextlib import suppress
 import regex
 
 from router.text.replies.calls import Begun, Event, Part, Piece, ToolCall, Tools, read_json
-from router.text.replies.markup import GAP, NAMED, CallSyntax, Delimiters, Markup, Notation, Tags
+from router.text.replies.markup import GAP, ID, NAMED, CallSyntax, Delimiters, Markup, Notation, Tags
 from router.text.replies.notations import READERS
 from router.text.replies.previews import Preview, preview_json, preview_tags
 from router.text.replies.scanner import NOT_BLANK, NOTHING, Marker, Scanner, Wait, discard, marker
@@ -60,9 +60,11 @@ class MarkupReader:
         forced: bool = False,
         in_thought: bool = False,
         previews: bool = False,
+        allows_text: bool = False,
     ) -> None:
         """With `previews`, calls in JSON and in tags are told of before they end, as all others are."""
         self._previews = previews
+        self._allows_text = allows_text  # before forced calls
         self._family = family
         self._markers = markers
         self._tools = tools
@@ -123,9 +125,12 @@ class MarkupReader:
                 yield from self._span(getattr(self._family, name))
 
     def _read_forced(self) -> Wait[None]:
-        """Under a tool grammar, everything after the reasoning is calls."""
+        """Under a tool grammar, everything after the reasoning, and after any text that it allows, is calls."""
         yield from self._opening_spans()
         family = self._family
+        if self._allows_text and not family.thought.answer:
+            opening, _, _ = (family.spelling.begin + family.spelling.before_name).partition(ID)
+            yield from self._scanner.until(marker(rf"\n{{0,2}}{regex.escape(opening)}"), self._text)
         yield from SpelledReader(self._scanner, family.spelling, family.thought.resume, self._tools, self._tell).read()
 
     def _opening_spans(self) -> Wait[None]:

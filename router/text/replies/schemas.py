@@ -19,7 +19,7 @@ MAX_LISTED_KEYS = 4096  # of all maps of one schema whose keys are an enum
 
 
 def restate(schema: Json) -> Json:
-    """A copy. It admits more than the schema only where a keyword of `_NOT_ENFORCED` or a format is dropped."""
+    """A copy. It admits more only where it drops a format or one of `_NOT_ENFORCED`, or a `oneOf` becomes `anyOf`."""
     root = dict(schema)
     maps = _Maps(root, Parameters(schema))
     pending = [root]
@@ -104,12 +104,21 @@ def _key_pattern(names: Json, keywords: set[str]) -> str | None:
 
 
 def _restate_tagged_union(node: Json) -> None:
-    """A discriminator says that a tag tells the branches apart. pydantic needs the tag even where it has a default."""
+    """A discriminator says that a tag tells the branches apart. pydantic needs the tag even where it has a default.
+
+    A function as its discriminator leaves only a `oneOf` with a model among its branches, which may overlap.
+    """
     discriminator = node.get("discriminator")
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     if isinstance(tag, str) and "oneOf" in node and not node.keys() & {"anyOf", "required"}:
         node["anyOf"] = node.pop("oneOf")
         node["required"] = [tag]
+    elif isinstance(node.get("oneOf"), list) and "anyOf" not in node and any(map(_is_reference, node["oneOf"])):
+        node["anyOf"] = node.pop("oneOf")
+
+
+def _is_reference(schema: JsonValue) -> bool:
+    return isinstance(schema, dict) and "$ref" in schema
 
 
 def _restate_decimal(node: Json) -> None:
