@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 MAX_INCIDENTS = 50
-REPEAT_SECONDS = 60.0  # within which the same thing is counted, and not listed again
+REPEAT_SECONDS = 60.0  # within which a repeat moves an incident up, and is not listed beside it
 
 
 class Milestone(NamedTuple):
@@ -16,7 +16,8 @@ class Milestone(NamedTuple):
 
 
 class Incident(NamedTuple):
-    time: float  # Unix time of its first occurrence
+    since: float  # Unix time of its first occurrence
+    time: float  # and of its latest
     kind: Literal["failure", "recovery", "change"]
     text: str
     times: int = 1
@@ -38,19 +39,20 @@ class Incidents:
         pause_s: float | None = None,
         request_id: str | None = None,
     ) -> None:
-        self.add(Incident(time.time(), kind, text, pause_s=pause_s, request_id=request_id))
+        now = time.time()
+        self.add(Incident(now, now, kind, text, pause_s=pause_s, request_id=request_id))
 
     def add(self, new: Incident) -> None:
         """A flood of one failure must not push out its cause."""
         for old in reversed(self.recent):
             if old.text == new.text and new.time - old.time < REPEAT_SECONDS:
                 pause_s = max(old.pause_s or 0.0, new.pause_s or 0.0) or None
-                new = old._replace(times=old.times + new.times, pause_s=pause_s, request_id=new.request_id)
+                new = new._replace(since=old.since, times=old.times + new.times, pause_s=pause_s)
                 break
         self.merge([new])
 
     def merge(self, copies: Iterable[Incident]) -> None:
         """Of two copies of one incident, the one with the higher count is the later."""
         by_count = sorted([*self.recent, *copies], key=lambda incident: incident.times)
-        latest = {(incident.time, incident.text): incident for incident in by_count}
-        self.recent = tuple(latest[key] for key in sorted(latest)[-MAX_INCIDENTS:])
+        latest = {(incident.since, incident.text): incident for incident in by_count}
+        self.recent = tuple(sorted(latest.values(), key=lambda incident: incident.time)[-MAX_INCIDENTS:])

@@ -87,27 +87,34 @@ async def test_incidents_outlive_the_router_and_are_the_same_from_every_front_en
     expected = [
         ("failure", "The shard tail was lost."),
         ("recovery", "The shard tail is back."),
-        ("recovery", "An interrupted request went on."),
         ("recovery", "A new router has taken over."),
+        ("recovery", "An interrupted request went on."),
         ("failure", "A front end was lost. Its open requests: 1."),
     ]
     assert await incidents(fronts[1]) == await incidents(service.front_end()) == expected
-    assert [each["times"] for each in (await fronts[1].overview())["incidents"]] == [1, 1, 2, 1, 1]
+    assert [each["times"] for each in (await fronts[1].overview())["incidents"]] == [1, 1, 1, 2, 1]
 
 
 def test_a_flood_is_one_incident_and_the_oldest_go_first():
     log = Incidents()
-    log.add(Incident(0, "failure", "cause"))
+    log.add(Incident(0, 0, "failure", "cause"))
     for number in range(500):
-        log.add(Incident(1, "failure", "effect", request_id=str(number)))
-    log.add(Incident(2 + REPEAT_SECONDS, "failure", "effect"))
+        log.add(Incident(1, 1, "failure", "effect", request_id=str(number)))
+    log.add(Incident(2 + REPEAT_SECONDS, 2 + REPEAT_SECONDS, "failure", "effect"))
     assert [(each.text, each.times, each.request_id) for each in log.recent] == [
         ("cause", 1, None),
         ("effect", 500, "499"),
         ("effect", 1, None),
     ]
-    log.merge(Incident(100 + at, "change", str(at)) for at in range(MAX_INCIDENTS))
+    log.merge(Incident(100 + at, 100 + at, "change", str(at)) for at in range(MAX_INCIDENTS))
     assert [each.text for each in log.recent] == list(map(str, range(MAX_INCIDENTS)))
+
+
+def test_a_shard_that_is_lost_again_is_not_left_standing_as_back():
+    log = Incidents()
+    for at, text in enumerate(["lost", "back", "lost"]):
+        log.add(Incident(at, at, "change", text))
+    assert [(each.text, each.since, each.time) for each in log.recent] == [("back", 1, 1), ("lost", 0, 2)]
 
 
 @simulated

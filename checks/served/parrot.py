@@ -63,5 +63,5 @@ def parrot(site, folder):
     )
     server.wait_for(2)
     yield server, without
-    site.stop("parrot")
+    site.stop("parrot", wait=False)  # Serve gives even a replica that was never placed 30 s to stop
     site.cluster.remove_node(node)

@@ -125,7 +125,7 @@ def read_unstarted(service: str) -> list[tuple[Demand, str]]:
         for deployment in app["deployments"].values():
             if deployment["status"] != "HEALTHY":
                 unplaced = [
-                    each for each in deployment["replicas"] if each["state"] == "STARTING" and not each["node_id"]
+                    each for each in deployment["replicas"] if each["state"] == "STARTING" and not each.get("node_id")
                 ]
                 found.append((replace(_demand(deployment), copies=len(unplaced)), deployment["message"]))
     return found

@@ -28,6 +28,7 @@ class PendingDeployments:
     async def get(self) -> list[Json]:
         is_idle = self._reading is None or self._reading.done()
         if is_idle and time.monotonic() > self._read_at + FRESH_SECONDS:
+            self._read_at = time.monotonic()
             self._reading = asyncio.get_running_loop().run_in_executor(None, self._read)
             await asyncio.wait([self._reading], timeout=WAIT_SECONDS)
         return self._entries
@@ -36,7 +37,6 @@ class PendingDeployments:
         with suppress(RayError, RayServeException, TimeoutError):
             reasons = {demand.name: why_pending(demand, message) for demand, message in read_unstarted(self._service)}
             self._entries = [{"name": name, "reason": reason} for name, reason in reasons.items() if reason]
-        self._read_at = time.monotonic()
 
 
 def why_pending(unplaced: Demand, message: str) -> str | None:

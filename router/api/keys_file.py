@@ -23,6 +23,12 @@ MAX_NAME_LENGTH = 64
 FIELDS = ("key", "max_running_requests", "tokens_per_minute", "prefix_cache")
 SECRET = re.compile(r"[!-~]{1,512}")  # what passes through any client's header unchanged
 COUNT = re.compile(r"[0-9]{1,15}|[1-9][0-9]{0,2}(?:[_,'\s][0-9]{3}){1,4}")
+# What a paste brings along, and YAML cannot read.
+SLIPS = {
+    b"\xc2\xa0": "replace its no-break spaces with plain ones",
+    b"```": "remove the lines with ```",
+    b"\t": "replace its tabs with spaces",
+}
 YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -87,13 +93,16 @@ class KeysFile:
         return data
 
     def _parse(self, data: bytes) -> Callers:
+        if not data.strip():  # as a failed export leaves it
+            raise self._error("is empty: to name no keys, write {}")
         try:
             return Callers(_read_callers(yaml.compose(data, yaml.SafeLoader)))
         except _Fault as fault:
             raise self._error(f"is wrong at {fault}") from None
         except yaml.MarkedYAMLError as error:
             where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise self._error(f"is not valid YAML{where}: indent with spaces, and put odd keys in quotes") from None
+            advice = next((SLIPS[slip] for slip in SLIPS if slip in data), "check the indentation and the quotes")
+            raise self._error(f"is not valid YAML{where}: {advice}") from None
         except yaml.YAMLError:
             raise self._error("is not plain text: save it as UTF-8") from None
         except RecursionError:
