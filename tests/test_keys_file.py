@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from lapstrake.commands.check import check
+from lapstrake.commands.serve_config import make_paths_absolute
 from router.api.keys_file import MAX_BYTES, KeysFile
 from router.limits import Quota
 from shards.protocol.errors import SetupError
@@ -135,3 +137,14 @@ def test_a_kubernetes_secret_is_followed_through_its_links(path, tmp_path):
     keys = KeysFile(str(path))
     (tmp_path / "..data2").replace(tmp_path / "..data1")
     assert settle(keys) and list(read(keys)) == ["hush-2"]
+
+
+def test_the_commands_read_it_before_ray_starts_and_from_their_own_folder(path, checkpoint, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    path.write_text("alice: hush-1")
+    args = {"model": str(checkpoint("mixtral")), "keys_file": path.name}
+    config = {"applications": [{"import_path": "lapstrake:build", "args": args}]}
+    with pytest.raises(SetupError, match="is wrong at line 1"):
+        check(config, local=True)
+    make_paths_absolute(config)
+    assert args["keys_file"] == str(path)

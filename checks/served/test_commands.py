@@ -13,6 +13,7 @@ from checks.served.parrot import KEY, NAME, PHRASE
 from lapstrake.cli import main
 from lapstrake.commands import status
 from tests.ports import free_port
+from tests.serving import until
 
 
 @pytest.fixture
@@ -41,6 +42,7 @@ def test_status_shows_shards_and_routes(server, run):
     assert out.startswith(r"<i>parrot</i>\x1b]0;title\x07: serving")
     assert [line.split()[3] for line in out.splitlines() if "█" in line] == ["ready", "ready"]
     assert "next request  layers-0-39 [0-39] -> layers-30-60 [40-60]" in out
+    until(lambda: "unplaced: A replica waits for a node with 2 <i>crane</i>." in run("status", server.url)[1])
     assert "Layers 0-29, 40-60 have no second copy." in out
     assert json.loads(run("status", f"{server.url}/v1/", "--json")[1])["model"] == NAME
 

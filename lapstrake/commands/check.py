@@ -6,6 +6,7 @@ from lapstrake.config_file import applications, read_config
 from lapstrake.model.pin import fitted_shards
 from lapstrake.settings import Settings, ShardSettings, api_name
 from lapstrake.user_config import check_deployments
+from router.api.keys_file import KeysFile
 from router.json_types import Json
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig
@@ -32,6 +33,8 @@ def check(config: Json, local: bool) -> list[str]:
     for (app, settings), app_shards in zip(found, shards):
         front = ["router", api_name(app_shards)] if isinstance(settings, Settings) else []
         check_deployments(app.get("deployments") or [], front, [str(shard.name) for shard in app_shards])
+        if local and isinstance(settings, Settings) and settings.keys_file:
+            KeysFile(settings.keys_file)
 
     import torch  # late, so that the faults above are reported without waiting for its import
 

@@ -46,6 +46,14 @@ class Remote:
             raise self._not_lapstrake()
         return status
 
+    def is_healthy(self) -> bool:
+        """Whether a whole route is ready. It needs no key."""
+        try:
+            asyncio.run(self._get("/health"))
+        except SetupError:
+            return False
+        return True
+
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         """A stream that breaks is resumed. There is no timeout: a request may wait in the queue, or for a shard."""
         body = body | {"stream": True, "resumable": True}

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import yaml
@@ -192,25 +192,35 @@ def _announce(config: Json, head: HeadAddress | None) -> bool:
             continue
         route_prefix = (app.get("route_prefix") or "").rstrip("/")
         url = f"http://{host}:{http['port']}{route_prefix}"
-        status = None
         remote = Remote(url, direct=True)
-        with suppress(SetupError):
-            status = remote.status()
-        if status is None:
+        if settings.keys_file and not remote.key:  # the status needs a key, and the file may be on another node
+            notes = [f"Set LAPSTRAKE_API_KEY to a key from {settings.keys_file}."] if remote.is_healthy() else None
+        else:
+            notes = _spares_once_ready(remote)
+        if notes is None:
             return False
-        if status["missing_layers"]:
-            for shard in status["shards"]:
-                if shard["state"] == "refused":
-                    raise SetupError(f"The shard {shard['shard']} was refused. {shard['reason']}")
-            return False
-        body = json.dumps({"model": status["model"], "messages": [{"role": "user", "content": "Hello"}]})
-        auth = ' -H "Authorization: Bearer $LAPSTRAKE_API_KEY"' if remote.key else ""
+        body = json.dumps({"model": settings.served_model_name, "messages": [{"role": "user", "content": "Hello"}]})
+        auth = ' -H "Authorization: Bearer $LAPSTRAKE_API_KEY"' if remote.key or settings.keys_file else ""
         lines += [
             f"\nLapstrake is ready at {url}",
             f"  curl {shlex.quote(url + '/v1/chat/completions')}{auth} --json {shlex.quote(body)}",
-            describe_spares(format_spans(Span(*span) for span in status["layers_without_spare"])),
+            *notes,
         ]
     if head:
         lines += ["To add a machine, give it this one's ~/.ray/auth_token, and run there:", f"  lapstrake join {head}"]
     print("\n".join(lines), flush=True)
     return True
+
+
+def _spares_once_ready(remote: Remote) -> list[str] | None:
+    """None until the service has a complete route."""
+    try:
+        status = remote.status()
+    except SetupError:
+        return None
+    if not status["missing_layers"]:
+        return [describe_spares(format_spans(Span(*span) for span in status["layers_without_spare"]))]
+    for shard in status["shards"]:
+        if shard["state"] == "refused":
+            raise SetupError(f"The shard {shard['shard']} was refused. {shard['reason']}")
+    return None

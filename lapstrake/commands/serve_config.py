@@ -123,6 +123,8 @@ def make_paths_absolute(config: Json) -> None:
             fields["served_model_name"] = settings.served_model_name or settings.model
             fields["weight_folders"] = [_absolute(folder) for folder in settings.weight_folders]
             fields["weights_archive"] = settings.weights_archive and _absolute(settings.weights_archive)
+            fields["keys_file"] = settings.keys_file and _absolute(settings.keys_file)
+            fields["request_log_file"] = settings.request_log_file and _absolute(settings.request_log_file)
             if settings.chat_template and os.path.isfile(settings.chat_template):
                 fields["chat_template"] = _absolute(settings.chat_template)
         if os.path.isdir(settings.model):

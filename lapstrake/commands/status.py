@@ -32,6 +32,7 @@ def describe(status: Json) -> list[str]:
         "",
         *table([SHARD_COLUMNS, *(_shard_row(shard, status["num_layers"]) for shard in shards)]),
         *(f"{shard['shard']}: {shard['reason']}" for shard in shards if shard["reason"]),
+        *(f"{each['name']}: {each['reason']}" for each in status.get("pending", ())),
         "",
         *table(_route_rows(status)),
         f"Layers {unspared} have no second copy." if unspared else "Every layer has a second copy.",
