@@ -1,8 +1,17 @@
-"""The router's own limits, over two shards that compute nothing."""
+"""The limits of the router and of one front end, over two shards that compute nothing."""
 
+import argparse
+import os
+import subprocess
+import sys
 import time
 import timeit
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
+from subprocess import PIPE
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -22,40 +31,69 @@ from shards.protocol.messages import HopReport, Sampling, ShardInfo, Span
 from tests import serving
 
 RANDOM = np.random.default_rng(0)
+SERVE_UNTIL_EOF = """
+import sys
+from benchmarks.ceiling import MODEL, Idle, serving
+with serving.site() as site:
+    print(site.start("idle", MODEL, ["0-14", "10-23"], Idle, max_num_seqs=320, speculation=False).url, flush=True)
+    sys.stdin.read()
+"""
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
     return RANDOM.integers(100, 40000, (count, length)).tolist()
 
 
-def router_process() -> psutil.Process:
-    children = psutil.Process().children(recursive=True)
-    (found,) = (each for each in children if "ServeReplica:idle:router" in " ".join(each.cmdline()))
-    return found
+class Service(NamedTuple):
+    name: str
+    url: str
+    processes: dict[str, psutil.Process]  # by role
 
 
-def throughput(report: Report, server: serving.Server, streams: int, context: int, stream: bool) -> None:
+def service_of(server: serving.Server) -> Service:
+    status = server.status()
+    pids = {"router": status["router"]["pid"], "front end": status["front_ends"][0]["pid"]}
+    return Service("now", server.url, {role: psutil.Process(pid) for role, pid in pids.items()})
+
+
+@contextmanager
+def released_service(checkout: Path) -> Iterator[Service]:
+    """The same service from a checkout of be536a7, whose router is also its front end."""
+    command = [sys.executable, "-c", SERVE_UNTIL_EOF]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    with subprocess.Popen(command, cwd=checkout, env=environment, stdin=PIPE, stdout=PIPE, text=True) as child:
+        assert child.stdin and child.stdout
+        url = next(line for line in child.stdout if line.startswith("http://")).strip()
+        descendants = psutil.Process(child.pid).children(recursive=True)
+        (router,) = (each for each in descendants if "ServeReplica:idle:router" in " ".join(each.cmdline()))
+        try:
+            yield Service("be536a7", url, {"router": router})
+        finally:
+            child.communicate()
+
+
+def throughput(report: Report, service: Service, streams: int, context: int, stream: bool) -> None:
     """The long run repeats the short one's prompts, after a first run that has cached them."""
-    target = Target(server.url, stream=stream)
-    router = router_process()
+    target = Target(service.url, stream=stream)
     batch = prompts(streams, context)
     target.run(batch, 1)
 
-    def run(max_tokens: int) -> tuple[Timing, float]:
-        """The run's timing, and the router's CPU seconds."""
-        before = sum(router.cpu_times()[:2])
+    def cpu_seconds() -> np.ndarray:
+        return np.array([sum(process.cpu_times()[:2]) for process in service.processes.values()])
+
+    def run(max_tokens: int) -> tuple[Timing, np.ndarray]:
+        """The run's timing, and the CPU seconds of each process."""
+        before = cpu_seconds()
         timing = target.run(batch, max_tokens)
-        return timing, sum(router.cpu_times()[:2]) - before
+        return timing, cpu_seconds() - before
 
     short, short_cpu = run(20)
     long, long_cpu = run(20 + 32_000 // streams)
-    label = f"{streams} {'streams' if stream else 'blocking'} at {context}"
-    rate = decode_rate(short, long)
-    report.add("tokens/s", label, rate)
-    report.add("ms to advance every request by a token", label, 1000 * streams / rate)
-    report.add(
-        "router CPU per token, us", label, 1e6 * (long_cpu - short_cpu) / (long.completion_tokens - 20 * streams)
-    )
+    work = f"{streams} {'streams' if stream else 'blocking'} at {context}"
+    report.add(f"{work}: tokens/s", service.name, decode_rate(short, long))
+    for role, seconds in zip(service.processes, long_cpu - short_cpu):
+        microseconds = 1e6 * seconds / (long.completion_tokens - 20 * streams)
+        report.add(f"{work}: us of CPU for a token", f"{role}, {service.name}", microseconds)
 
 
 def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> None:
@@ -76,7 +114,7 @@ def experts_of_a_turn(report: Report, server: serving.Server, context: int) -> N
 
 
 def cost_of_experts(report: Report, context: int) -> None:
-    """Times the router's work for a turn's routed experts without HTTP, whose noise is larger than that work."""
+    """Times a front end's work for a turn's routed experts without HTTP, whose noise is larger than that work."""
     model = ModelInfo(
         name="m",
         source="m",
@@ -133,13 +171,20 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--released", type=Path, help="a checkout of be536a7, to measure in turn")
+    parser.add_argument("--blocking", action="store_true", help="requests that are not streamed")
+    args = parser.parse_args()
     report = Report()
-    with serving.site() as site:
+    with ExitStack() as stack:
+        others = [stack.enter_context(released_service(args.released.resolve()))] if args.released else []
+        site = stack.enter_context(serving.site())
         server = site.start("idle", MODEL, ["0-14", "10-23"], Idle, max_num_seqs=320, speculation=False)
-        for _ in range(3):
-            for stream in (True, False):
-                for streams, context in ((32, 128), (32, 16000), (320, 128)):
-                    throughput(report, server, streams, context, stream)
+        for _ in range(args.rounds):
+            for streams, context in ((32, 128), (32, 16000), (320, 128)):
+                for service in (service_of(server), *others):
+                    throughput(report, service, streams, context, stream=not args.blocking)
             for context in (1600, 16000):
                 experts_of_a_turn(report, server, context)
     for context in (1600, 16000):

@@ -1,4 +1,4 @@
-"""Streams under constant shard deaths, and a soak. Both use a tiny generated hybrid model in float32."""
+"""Streams under constant deaths of shards, routers and front ends, and a soak. Both use a tiny hybrid in float32."""
 
 import argparse
 import os
@@ -7,6 +7,8 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 import ray
+from ray.exceptions import RayError
 
 from benchmarks.report import Report
-from router.json_types import Json
+from router.link.directory import ROUTER_NAMESPACE
 from shards.actor.worker import Worker
 from shards.protocol.messages import Output, Step
 from tests import oracle, serving
@@ -25,6 +28,7 @@ from tests.checkpoints import build, write_checkpoint
 STREAMS = 32
 PROMPTS = 32
 TOKENS = 150
+KILL_SECONDS = 1.5  # at least, between two kills
 
 
 class PacedWorker(Worker):
@@ -40,75 +44,110 @@ class StreamResult(NamedTuple):
     times: list[float]  # of its tokens
 
 
+def victims(server: serving.Server, dead: set[int]) -> dict[str, list[int]]:
+    """By kind, the processes that serve requests and have a spare."""
+    status = server.status()
+    if not status or status["router"]["pid"] in dead:
+        return {}
+    shards = [each for each in status["shards"] if each["state"] == "ready" and each["pid"] not in dead]
+    ranges = [shard["layers"] for shard in shards]
+    fronts = [each for each in status["front_ends"] if each["pid"] not in dead]
+    found = {
+        "shard": [each["pid"] for each in shards if each["running"] and ranges.count(each["layers"]) > 1],
+        "front end": [each["pid"] for each in fronts if each["requests"] and len(fronts) > 1],
+        "router": [status["router"]["pid"]] if status["running"] and num_started_routers() > 1 else [],
+    }
+    return {kind: pids for kind, pids in found.items() if pids}
+
+
+def num_started_routers() -> int:
+    named = ray.util.list_named_actors(all_namespaces=True)
+    try:
+        actors = [
+            ray.get_actor(each["name"], ROUTER_NAMESPACE) for each in named if each["namespace"] == ROUTER_NAMESPACE
+        ]
+        return len(ray.get([actor.describe.remote() for actor in actors], timeout=0.3))
+    except (ValueError, RayError):
+        return 0
+
+
+def run_stream(server: serving.Server, prompt: list[int], truth: oracle.Truth, salt: str) -> StreamResult:
+    body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "cache_salt": salt}
+    body |= {"return_token_ids": True, "return_routed_experts": True}
+    try:
+        *chunks, (_, last) = [(time.monotonic(), event) for event in server.resumed_events("/v1/completions", body)]
+        tokens = [token for _, chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+        experts = np.sort(serving.rows_of(last["sglext"]))
+    except (AssertionError, KeyError, OSError, ValueError):
+        traceback.print_exc()
+        return StreamResult(correct=False, times=[])
+    return StreamResult(tokens == truth.tokens and np.array_equal(experts, truth.experts), [at for at, _ in chunks])
+
+
 def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
-    """A shard is killed whenever its stage has a spare. Every stream is compared with transformers."""
+    """Kills the kind that has died least, of those with a spare. Every stream is compared with transformers."""
     prompts = [oracle.prompt(20 + seed, seed) for seed in range(PROMPTS)]
     truths = [oracle.greedy(folder, prompt, TOKENS) for prompt in prompts]
     shards = [{"layers": layers, "replicas": 2} for layers in ("0-4", "3-7")]
-    server = site.start("chaos", folder, shards, PacedWorker, speculation=False)
+    spare = {"replicas": 2}
+    server = site.start("chaos", folder, shards, PacedWorker, speculation=False, router=spare, api=spare)
     rng = random.Random(0)
     done = threading.Event()
-    kill_times = []
+    kill_times: dict[str, list[float]] = defaultdict(list)
 
     def client(index: int) -> list[StreamResult]:
         streams: list[StreamResult] = []
         while not done.is_set():
-            body = {"prompt": prompts[index], "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
-            body |= {"return_token_ids": True, "return_routed_experts": True, "cache_salt": str(len(streams))}
-            *chunks, (_, last) = [(time.monotonic(), event) for event in server.events("/v1/completions", body)]
-            tokens = [token for _, chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-            correct = tokens == truths[index].tokens and "sglext" in last
-            correct = correct and np.array_equal(np.sort(serving.rows_of(last["sglext"])), truths[index].experts)
-            streams.append(StreamResult(correct, [at for at, _ in chunks]))
+            streams.append(run_stream(server, prompts[index], truths[index], salt=str(len(streams))))
         return streams
-
-    def victims() -> list[Json]:
-        """The shards that run requests and have a spare."""
-        ready = [shard for shard in server.shards().values() if shard["pid"] not in dead]
-        ranges = [shard["layers"] for shard in ready]
-        return [shard for shard in ready if shard["running"] and ranges.count(shard["layers"]) > 1]
 
     dead: set[int] = set()
     with ThreadPoolExecutor(STREAMS) as pool:
         clients = pool.map(client, range(STREAMS))
         try:
             for _ in range(kills):
-                time.sleep(1.5)
-                while not (found := victims()):
+                time.sleep(KILL_SECONDS)
+                while not (found := victims(server, dead)):
                     time.sleep(0.3)
-                pid = rng.choice(found)["pid"]
+                kind = min(found, key=lambda kind: len(kill_times[kind]))
+                pid = rng.choice(found[kind])
                 dead.add(pid)
                 os.kill(pid, signal.SIGKILL)
-                kill_times.append(time.monotonic())
+                kill_times[kind].append(time.monotonic())
         finally:
             done.set()
         streams = [stream for each in clients for stream in each]
-    # [gaps, 2]: the times of two successive tokens. A kill's pause is the longest gap that overlaps the next 0.3 s.
-    gaps = np.array([gap for stream in streams for gap in zip(stream.times, stream.times[1:])])
-    pauses = [np.diff(gaps[(gaps[:, 1] > at) & (gaps[:, 0] < at + 0.3)]).max(initial=0) for at in kill_times]
-    counts = {
-        "kills": len(kill_times),
-        "streams": len(streams),
-        "lost or wrong": sum(not each.correct for each in streams),
-    }
-    for who, value in (counts | {"requests moved": server.metric("recoveries_total")}).items():
-        report.add(who, "chaos", value)
-    for who, value in (
-        ("median", np.median(pauses)),
-        ("95th percentile", np.quantile(pauses, 0.95)),
-        ("worst", max(pauses)),
-    ):
-        report.add("the longest pause of any stream after a kill, s", who, float(value))
-    report.add("an ordinary gap between tokens, s", "median", float(np.median(np.diff(gaps))))
+    report.add("chaos", "streams", len(streams))
+    report.add("chaos", "lost or wrong", sum(not each.correct for each in streams))
+    report_pauses(report, streams, kill_times)
     site.stop("chaos")
+
+
+def report_pauses(report: Report, streams: list[StreamResult], kill_times: dict[str, list[float]]) -> None:
+    """A kill's pause is the longest gap between two tokens of any stream that overlaps the next 0.3 s."""
+    gaps = np.array([gap for stream in streams for gap in zip(stream.times, stream.times[1:])])  # [gaps, 2]
+    every_kill = np.concatenate(list(kill_times.values()))
+    pauses: dict[str, list[float]] = defaultdict(list)
+    for kind, times in kill_times.items():
+        report.add("kills", kind, len(times))
+        for at in times:
+            near = gaps[(gaps[:, 1] > at) & (gaps[:, 0] < at + 0.3)]
+            begin, end = max(near, key=lambda gap: gap[1] - gap[0], default=(at, at + 0.3))
+            num_kills = np.sum((every_kill > begin - 0.3) & (every_kill < end))
+            pauses[kind if num_kills == 1 else "several in one pause"].append(end - begin)
+    for kind, seconds in pauses.items():
+        title = f"the longest pause of any stream, s: {kind}, {len(seconds)} kills"
+        for label, quantile in (("median", 0.5), ("95th percentile", 0.95), ("worst", 1.0)):
+            report.add(title, label, float(np.quantile(seconds, quantile)))
+    report.add("an ordinary gap between tokens, s", "median", float(np.median(np.diff(gaps))))
 
 
 def soak(site: serving.Site, folder: Path, requests: int, report: Report) -> None:
     """Blocking, streamed and abandoned requests, with prompts that keep the prefix cache turning over."""
     server = site.start("soak", folder, [{"layers": each, "cache_gib": 0.005} for each in ("0-4", "3-7")])
-    children = psutil.Process().children(recursive=True)
-    router = [each for each in children if "ServeReplica:soak:router" in " ".join(each.cmdline())]
-    groups = {"router": router, "shards": [psutil.Process(shard["pid"]) for shard in server.shards().values()]}
+    status = server.status()
+    pids = {"router": [status["router"]], "front end": status["front_ends"], "shards": status["shards"]}
+    groups = {name: [psutil.Process(each["pid"]) for each in entries] for name, entries in pids.items()}
 
     def send(index: int) -> None:
         body = {"prompt": oracle.prompt(20 + index % 30, index), "max_tokens": 4, "return_routed_experts": True}
@@ -125,7 +164,7 @@ def soak(site: serving.Site, folder: Path, requests: int, report: Report) -> Non
             server.wait_until_idle()  # fails unless all cache is free
             for name, processes in groups.items():
                 report.add(f"MiB in the {name}", f"after {end}", sum(p.memory_info().rss for p in processes) / 2**20)
-            report.add("object refs in the router", f"after {end}", object_refs(router[0].pid))
+            report.add("object refs in the router", f"after {end}", object_refs(status["router"]["pid"]))
     site.stop("soak")
 
 
@@ -139,7 +178,7 @@ def object_refs(pid: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--requests", type=int, default=10_000)
     args = parser.parse_args()
     report = Report()

@@ -124,6 +124,10 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
             (llama("llama.cpp", "bf16", 16), headline),
             (args.vllm and partial(servers.vllm, args.vllm), headline),
         ],
+        "before": [
+            (args.before and partial(ours, "Lapstrake"), [one_stream]),
+            (args.before and partial(ours, "Lapstrake before", checkout=args.before.resolve()), [one_stream]),
+        ],
         "bf16": [
             (partial(ours, "Lapstrake"), everything),
             (llama("llama.cpp", "bf16", 16), everything),
@@ -165,14 +169,14 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "groups", nargs="*", help="of headline, bf16, one-stream, int8, int4, speculation, pipelining; default: all"
+        "groups", nargs="*", help="of headline, before, bf16, one-stream, int8, int4, speculation, pipelining"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
     parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
-    parser.add_argument("--before", type=Path, help="another checkout of Lapstrake, for the headline group")
+    parser.add_argument("--before", type=Path, help="another checkout of Lapstrake, for the groups headline and before")
     parser.add_argument("--transformers", action="store_true", help="adds its `generate` to the bf16 group")
     args = parser.parse_args()
     prompts = servers.token_prompts()

@@ -29,7 +29,13 @@ MAX_GROWTH_MIB = 512
 MAX_GROWTH_MIB_OF = {"prompt_8mib": 200}
 SAMPLE_SECONDS = 0.05
 # The kind of a process, by a word in its command line.
-KINDS = {"router.api.helpers": "helpers", ":router": "router", "ProxyActor": "proxy", ":Worker": "workers"}
+KINDS = {
+    "router.api.helpers": "helpers",
+    ":api": "front end",
+    ":Router": "router",
+    "ProxyActor": "proxy",
+    ":Worker": "workers",
+}
 
 
 def write_model(folder: Path) -> None:
