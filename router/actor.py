@@ -24,6 +24,7 @@ from router.link.messages import Process
 from router.model_info import ModelInfo
 
 CANDIDACY_SECONDS = 3.0  # after the last request to lead, a router that has not got the shards stands by again
+GC_THRESHOLD = 50_000  # above the objects of one step, which then die before any collection sees them
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Router:
         self._asked_at = 0.0
         self._queued_links: dict[str, QueuedLink] = {}
         gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
+        gc.set_threshold(GC_THRESHOLD)
 
     async def describe(self) -> RouterInfo:
         """It is also its replica's health check."""
