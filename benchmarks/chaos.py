@@ -28,7 +28,6 @@ from tests.checkpoints import build, write_checkpoint
 STREAMS = 32
 PROMPTS = 32
 TOKENS = 150
-KILL_SECONDS = 1.5  # at least, between two kills
 
 
 class PacedWorker(Worker):
@@ -84,7 +83,7 @@ def run_stream(server: serving.Server, prompt: list[int], truth: oracle.Truth, s
     return StreamResult(tokens == truth.tokens and np.array_equal(experts, truth.experts), [at for at, _ in chunks])
 
 
-def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
+def chaos(site: serving.Site, folder: Path, kills: int, interval: float, report: Report) -> None:
     """Kills the kind that has died least, of those with a spare. Every stream is compared with transformers."""
     prompts = [oracle.prompt(20 + seed, seed) for seed in range(PROMPTS)]
     truths = [oracle.greedy(folder, prompt, TOKENS) for prompt in prompts]
@@ -106,7 +105,7 @@ def chaos(site: serving.Site, folder: Path, kills: int, report: Report) -> None:
         clients = pool.map(client, range(STREAMS))
         try:
             for _ in range(kills):
-                time.sleep(KILL_SECONDS)
+                time.sleep(interval)
                 while not (found := victims(server, dead)):
                     time.sleep(0.3)
                 kind = min(found, key=lambda kind: len(kill_times[kind]))
@@ -179,13 +178,14 @@ def object_refs(pid: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--interval", type=float, default=1.5, help="the least seconds between two kills")
     parser.add_argument("--requests", type=int, default=10_000)
     args = parser.parse_args()
     report = Report()
     with tempfile.TemporaryDirectory() as root, serving.site() as site:
         folder = write_checkpoint(Path(root), *build("qwen3_5_moe"))
         if args.kills:
-            chaos(site, folder, args.kills, report)
+            chaos(site, folder, args.kills, args.interval, report)
         if args.requests:
             soak(site, folder, args.requests, report)
     report.print()

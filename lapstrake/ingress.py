@@ -13,6 +13,7 @@ from ray import serve
 
 from lapstrake.settings import Settings
 from lapstrake.user_config import read_overrides
+from router.garbage import settle_garbage_collector
 from router.json_types import JsonValue
 from router.limits import Overrides
 from router.link.directory import Keys
@@ -74,8 +75,7 @@ class FrontEnd:
         info = Info(service, PendingDeployments(service_name).get)
         routes = make_app(service, info, Controls(self.engine), access, recorder)
         self.routes = allow_origins(routes, settings.allowed_origins)
-        gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
-        gc.enable()
+        settle_garbage_collector()
         await finder.has_keys.wait()  # it must take no request before it knows which keys guard the service
         watch(asyncio.get_running_loop())
 

@@ -4,7 +4,6 @@ It stands by until a front end asks it to lead, which front ends do only while t
 """
 
 import asyncio
-import gc
 import logging
 import os
 import time
@@ -16,6 +15,7 @@ import ray
 from router.cluster.ray_workers import RayDirectory
 from router.cluster.transport import RayTransport
 from router.engine import Engine, EngineOptions
+from router.garbage import settle_garbage_collector
 from router.json_types import Json
 from router.limits import Overrides
 from router.link.directory import Keys, RouterInfo
@@ -24,7 +24,6 @@ from router.link.messages import Process
 from router.model_info import ModelInfo
 
 CANDIDACY_SECONDS = 3.0  # after the last request to lead, a router that has not got the shards stands by again
-GC_THRESHOLD = 50_000  # above the objects of one step, which then die before any collection sees them
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,7 @@ class Router:
         self._engine: Engine | None = None
         self._asked_at = 0.0
         self._queued_links: dict[str, QueuedLink] = {}
-        gc.freeze()  # or each full collection would walk all that was imported, and pause every stream
-        gc.set_threshold(GC_THRESHOLD)
+        settle_garbage_collector()
 
     async def describe(self) -> RouterInfo:
         """It is also its replica's health check."""

@@ -1,7 +1,8 @@
 """What a front end and the router say to each other. Each side batches its news into one message a step."""
 
 from array import array
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -168,3 +169,13 @@ class ToFrontEnd(NamedTuple):
     wants_masks: bool = False  # the next step waits a moment for those of the updated requests
     questions: tuple[Question, ...] = ()
     milestones: tuple[tuple[int, Milestone], ...] = ()  # each with its request's key
+
+    def __reduce__(self) -> tuple[Callable[..., "ToFrontEnd"], tuple[object, ...]]:
+        """Updates and their tokens travel as plain tuples, which pickle several times as fast as named ones."""
+        updates = [(update.key, list(map(tuple, update.tokens)), update[2:]) for update in self.updates]
+        return _unpickle_news, (updates, self[1:])
+
+
+def _unpickle_news(updates: list[tuple[Any, ...]], rest: tuple[Any, ...]) -> ToFrontEnd:
+    named = [RequestUpdate(key, list(map(Token._make, tokens)), *others) for key, tokens, others in updates]
+    return ToFrontEnd(named, *rest)

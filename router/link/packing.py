@@ -11,7 +11,7 @@ from router.scheduling.request import DIGEST_BYTES, Request
 from shards.protocol.messages import BLOCK
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Mirror:
     """A request, and how much of it the other side has."""
 

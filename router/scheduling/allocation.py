@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from router.scheduling.request import Request
-from router.scheduling.routes import Route
+from router.scheduling.routes import Route, positions_of
 from router.scheduling.shard_state import ShardState
 from shards.protocol.messages import BLOCK, Chunk, SequenceInit, Span, cdiv
 
@@ -55,7 +55,7 @@ def fits(request: Request, route: Route, prefix: Prefix) -> bool:
     return True
 
 
-@dataclass
+@dataclass(slots=True)
 class HopAllocation:
     shard: ShardState
     span: Span
@@ -81,6 +81,7 @@ class Allocation:
         self.request = request
         self.route = route
         self.caching = caching
+        self.max_positions = positions_of(route)
         self.start = prefix.usable * BLOCK  # the positions before it were cached
         self.num_scheduled = self.start
         self.first_own_block = prefix.usable  # the blocks before it are shared with the prefix cache
@@ -203,7 +204,8 @@ class Allocation:
         self.num_scheduled -= chunk.length - count
         if not self.is_cacheable:
             return
-        self._publish_blocks()
+        if self.num_computed // BLOCK > self.published:
+            self._publish_blocks()
         if chunk.saves and count == chunk.length:
             digest = request.digest(self.published - 1)
             for hop, slot in zip(self.hops, chunk.saves):
@@ -251,10 +253,10 @@ class Allocation:
 
     def settle(self, chunk: ScheduledChunk) -> None:
         """The chunk has come back, or will never run."""
-        self.chunks = [other for other in self.chunks if other is not chunk]
-        for hop, slot in zip(self.hops, chunk.saves):
+        self.chunks.remove(chunk)
+        for index, slot in enumerate(chunk.saves):
             if slot >= 0:
-                hop.shard.states.release(slot)
+                self.hops[index].shard.states.release(slot)
         if chunk.position == self.start:
             self._drop_restores()
 

@@ -30,7 +30,7 @@ class CallShare:
     turn: int = 0  # its place among the calls that have prompts to compute
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     tokens: list[int]  # the prompt, then what was sampled
     sampling: Sampling
@@ -45,6 +45,8 @@ class Request:
     twin: InitVar["Request | None"] = None  # has the same prompt and salt, and has hashed them already
     digests: InitVar[list[bytes] | None] = None  # another process's `prompt_digests`
 
+    prompt_len: int = field(init=False)
+    _digests: list[bytes] = field(init=False)
     output_tokens: list[Token] = field(default_factory=list)
     prompt_logprobs: list[Token] = field(default_factory=list)
     routed_experts: RoutedExperts = field(default_factory=RoutedExperts)

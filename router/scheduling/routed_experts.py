@@ -18,6 +18,9 @@ class RoutedExperts:
     def write(self, position: int, rows: np.ndarray) -> None:
         if position > self.length:
             raise RuntimeError(f"The routed experts of positions {self.length} to {position - 1} are missing")
+        if len(rows) == 1 and position == self.length and position % BLOCK:  # most decoded tokens
+            self.blocks[-1][position % BLOCK] = rows
+            self.length += 1
         while self.length < position + len(rows):
             offset = self.length % BLOCK
             first = self.length - position

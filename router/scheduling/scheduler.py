@@ -7,7 +7,8 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from router.scheduling.routes import (
     format_spans,
     is_connected,
     largest_cache,
-    positions_of,
     runs_each_layer_once,
     stages_of,
 )
@@ -195,8 +195,9 @@ class Scheduler:
         first = 0  # the chunk's first row
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None  # [tokens, layers, top_k]
+        all_finite = _is_finite(chain(*output.sampled, *output.prompt_logprobs))
         for chunk, sampled, prompt_logprobs in zip(step.chunks, output.sampled, output.prompt_logprobs):
-            is_finite = all(token.id != NOT_FINITE for token in sampled + prompt_logprobs)
+            is_finite = all_finite or _is_finite(sampled + prompt_logprobs)
             if not chunk.allocation.closed and not is_finite:
                 chunk.allocation.withdraw()
                 self.fail(chunk.allocation.request, RequestError(NOT_FINITE_MESSAGE, status=500))
@@ -239,7 +240,7 @@ class Scheduler:
                 self.journal.sampled(request, now)
                 if not before:  # its call has had a prompt computed, so the others' prompts come next
                     request.call.turn = next(self.admission.orders)
-        if not finish and len(request.tokens) > positions_of(chunk.allocation.route) and self._too_long(request):
+        if not finish and len(request.tokens) > chunk.allocation.max_positions and self._too_long(request):
             finish = Finish("length")
         if finish:
             self.end(request, finish)
@@ -368,3 +369,7 @@ class Scheduler:
             detail = f"the prompt has {request.prompt_len} tokens: no route has more cache"
             error = context_exceeded(detail, self.admission.capacity(), "prompt")
         return Finish("error", error=error)
+
+
+def _is_finite(tokens: Iterable[Token]) -> bool:
+    return NOT_FINITE not in [token.id for token in tokens]

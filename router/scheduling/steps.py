@@ -52,9 +52,9 @@ def pack(
     """Continuous batching with chunked prefill. At most `quota` requests decode, so that all stages have work."""
     step = PendingStep(route)
     budget = max_step_tokens(route)
-    allocations = [each for each in allocations if not each.loading]
-    decoding = [each for each in allocations if len(each.request.tokens) - each.num_scheduled == 1][:quota]
-    prefilling = [each for each in allocations if len(each.request.tokens) - each.num_scheduled > 1]
+    unscheduled = {each: len(each.request.tokens) - each.num_scheduled for each in allocations if not each.loading}
+    decoding = [each for each, count in unscheduled.items() if count == 1][:quota]
+    prefilling = [each for each, count in unscheduled.items() if count > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
     drafting = (
         not prefilling

@@ -1,5 +1,6 @@
 """What the router and the shards say to each other. No torch and no Ray."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -98,6 +99,14 @@ class Step(NamedTuple):
     chunks: list[Chunk]
     live: tuple[int, ...] = ()  # the earlier steps that are still wanted: once this one has run, the rest are refused
     sent_at: float = 0.0  # wall clock
+
+    def __reduce__(self) -> tuple[Callable[..., "Step"], tuple[object, ...]]:
+        """Chunks travel as plain tuples, which pickle several times as fast as named ones."""
+        return _unpickle_step, (tuple(self._replace(chunks=[])), list(map(tuple, self.chunks)))
+
+
+def _unpickle_step(fields: tuple[object, ...], chunks: list[tuple[object, ...]]) -> Step:
+    return Step._make(fields)._replace(chunks=list(map(Chunk._make, chunks)))
 
 
 class HopReport(NamedTuple):
