@@ -28,7 +28,7 @@ from tests.turns import model_of
 
 SUM = 'start: term ("+" term)?\nterm: DIGIT | "(" DIGIT ")"\n%import common.DIGIT'
 SUM_PATTERN = r"(\d|\(\d\))(\+(\d|\(\d\)))?"
-NO_CALL_TOKEN = ("deepseek-v3.2", "deepseek-v4", "minimax-m3")
+NO_CALL_TOKEN = ("deepseek-v3.2", "deepseek-v4")
 FORMATS = {
     "regex": (lambda: TextFormat.of_regex(r"^[a-c]{2}/\d\n(x|å)$", "regex"), r"[a-c]{2}/\d\n(x|å)"),
     "choice": (lambda: TextFormat.of_choice(["ebb", "ebb.*", 'a "😀"\\', ""], "choice"), r'ebb|ebb\.\*|a "😀"\\|'),
@@ -126,7 +126,7 @@ def test_a_reply_that_may_be_text_is_held_to_a_custom_tools_grammar(name):
     def read(tail, offered, text):
         return deltas_of(served.format.parser(tail, offered, forced=True, allows_text=True, stream_calls=True), text)
 
-    beside = [] if served.format.thought.answer else ["text and call"]
+    beside = [] if name == "harmony" else ["text and call"]
     for case in ["answer", "reasoned answer", "call", *beside]:
         tail, reply, _, turn = turns.write(TEMPLATES[name], case)
         constraint = build(served.grammars, tools=tools, tool_choice=choice, tail=tail)
@@ -222,6 +222,8 @@ ADMITTED = [
     (dict[uuid.UUID, int], {uuid.UUID(int=1): 1}),
     (dict[datetime.date, Any], {datetime.date(2026, 1, 2): None}),
     (dict[int, str], {1: "a"}),
+    (dict[pydantic.HttpUrl, int], {pydantic.HttpUrl("https://example.com/a"): 1}),
+    (dict[Annotated[str, pydantic.Field(pattern="^a", max_length=3)], int], {"ab": 1}),
     (pydantic.JsonValue, [{}]),
     (
         Annotated[

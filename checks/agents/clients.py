@@ -132,6 +132,8 @@ def litellm_chat(provider):
     import litellm
 
     model = f"{provider}/{MODEL}"
+    # Over Responses, it only imitates a stream for a model that it does not know.
+    litellm.register_model({f"openai/{MODEL}": {"litellm_provider": "openai", "supports_native_streaming": True}})
 
     def streamed(**fields):
         return litellm.stream_chunk_builder(list(litellm.completion(model, stream=True, **fields)))

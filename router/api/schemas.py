@@ -203,7 +203,7 @@ class ResponseFormat(BaseSchema):
 class StructuredOutputs(BaseSchema):
     """vLLM's names for the answer's format."""
 
-    json_: str | Json | None = Field(None, alias="json")
+    json_: str | Json | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str = ""
     choice: List[str] = []

@@ -125,7 +125,7 @@ def _content_block(block: Block, is_whole: bool) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": SIGNATURE if is_whole else ""}
-    arguments = long_json.Long(iter([text])) if is_whole else {}  # as written, so that numbers keep their digits
+    arguments = long_json.Long(iter([text or "{}"]))  # as written, so that numbers keep their digits
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

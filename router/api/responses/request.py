@@ -28,7 +28,7 @@ MAX_REFERENCED_RESPONSES = 1024
 class TextFormat(BaseModel):
     model_config = ConfigDict(extra="allow")  # for the response to repeat
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
 
 
 class TextConfig(BaseModel):

@@ -31,9 +31,10 @@ class LarkWriter:
         return self._terms.leading_special(spelling.begin + spelling.before_name)
 
     def text(self, thought: Thought, spelling: Spelling) -> list[str]:
-        """Free text, which calls may follow unless it is a message of its own."""
-        if thought.answer:
-            return [f"text: {self.literal(thought.answer)} /(?s:.*)/"]
+        """Free text, which calls may follow."""
+        if thought.answer:  # it is a message of its own, which ends as a thought does
+            opening, closing, resume = map(self.literal, (thought.answer, thought.close, thought.resume))
+            return [f"text: {opening} /(?s:.*)/ ({closing} ({resume} calls)?)?"]
         # Spelled out in ordinary tokens, the marker would begin calls for the parser but not for the grammar.
         return ["text: PROSE? calls?", f"PROSE: /(?s:.+)/ & {without(self.call_token(spelling) or '')}"]
 

@@ -15,11 +15,12 @@ _DECIMAL_LOOKAHEAD = "^(?!^[-+.]*$)"
 _NOT_ENFORCED = ("uniqueItems", "contentSchema")
 _HOLDS_SCHEMAS = ("items", "additionalItems", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLDS_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_LENGTHS = {"minLength", "maxLength"}
 MAX_LISTED_KEYS = 4096  # of all maps of one schema whose keys are an enum
 
 
 def restate(schema: Json) -> Json:
-    """A copy. It admits more only where it drops a format or one of `_NOT_ENFORCED`, or a `oneOf` becomes `anyOf`."""
+    """A copy. docs/agents.md lists the few places where it admits more than the schema."""
     root = dict(schema)
     maps = _Maps(root, Parameters(schema))
     pending = [root]
@@ -67,9 +68,13 @@ class _Maps:
         names = node.get("propertyNames")
         if isinstance(names, dict) and "$ref" in names:
             names = self._references.target(names)
-        if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        if not isinstance(names, dict) or "properties" in node:
             return
         keywords = names.keys() - {"type", "title", "description"}
+        if "patternProperties" in node:  # pydantic puts a key's pattern there, and no lengths can be added to it
+            if keywords <= _LENGTHS:
+                del node["propertyNames"]
+            return
         values = node.get("additionalProperties", True)
         listed = names.get("enum", [names.get("const")])
         if keywords in ({"enum"}, {"const"}) and isinstance(listed, list) and 0 < len(listed) <= self._keys_left:
@@ -98,7 +103,8 @@ def _key_pattern(names: Json, keywords: set[str]) -> str | None:
         return names["pattern"]
     if keywords == {"format"}:
         return (_PATTERN_OF_FORMAT | {"uuid": _UUID}).get(str(names["format"]))
-    if keywords and keywords <= {"minLength", "maxLength"} and all(type(names[key]) is int for key in keywords):
+    lengths = keywords - {"format"}
+    if lengths and lengths <= _LENGTHS and all(type(names[key]) is int for key in lengths):
         return f"^(?s:.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}})$"
     return None
 
