@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.encodings import E8M0, Encoding
 from shards.checkpoint.families import FAMILIES, family_name
-from shards.checkpoint.formats import PREQUANTIZED
+from shards.checkpoint.formats import GroupedWeight
 from shards.checkpoint.tensors import StoredTensor
 from shards.model.layer_range import LayerRange
 from shards.protocol.messages import Span
@@ -20,9 +21,10 @@ from shards.protocol.messages import Span
 class Shapes(NamedTuple):
     model_type: str
     fields: Mapping[str, object]  # of its config
-    packing: tuple[str, int] | None = None  # the experts' format, and the columns that share a scale
+    packing: Encoding | None = None  # of the experts
 
 
+FP8 = Encoding("e4m3", torch.float32, group=128)
 QWEN3 = dict(
     hidden_size=2048,
     num_hidden_layers=48,
@@ -68,7 +70,7 @@ MODELS = {
         ),
     ),
     "Qwen3-30B-A3B": Shapes("qwen3_moe", QWEN3),
-    "Qwen3-30B-A3B-FP8": Shapes("qwen3_moe", QWEN3, packing=("fp8", 128)),
+    "Qwen3-30B-A3B-FP8": Shapes("qwen3_moe", QWEN3, packing=FP8),
     "Qwen3.5-35B-A3B": Shapes("qwen3_5_moe_text", QWEN3_5),
     # The first model of Qwen4's design. The n-gram table is a thousandth of the real one; a token reads as many rows.
     "Qwen3.8-Flash-Next": Shapes(
@@ -179,7 +181,7 @@ MODELS = {
             sliding_window=128,
             vocab_size=201088,
         ),
-        packing=("mxfp4", 32),
+        packing=Encoding("e2m1", E8M0, group=32),
     ),
     # The first five layers, of which three are dense.
     "DeepSeek-V3/5": Shapes(
@@ -200,7 +202,7 @@ MODELS = {
             topk_group=4,
             vocab_size=129280,
         ),
-        packing=("fp8", 128),
+        packing=FP8,
     ),
 }
 
@@ -214,9 +216,8 @@ def empty_range(shapes: Shapes, dtype: str, span: Span | None = None) -> LayerRa
     model.tied = span is None and bool(fields.get("tie_word_embeddings"))
     if packing is None:
         return model
-    format, block_size = packing
     for key, experts in list(model.expert_matrices()):
-        model.replace(key, PREQUANTIZED[format](tuple(experts.matrix.shape), (block_size, block_size)))
+        model.replace(key, GroupedWeight(tuple(experts.matrix.shape), model.dtype, packing))
     return model
 
 

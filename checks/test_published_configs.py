@@ -1,6 +1,7 @@
 """Published config files, and the tensor names of published checkpoints. Third-party data, so it lies outside."""
 
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from shards.checkpoint.config import ModelConfig, count_layers
 from shards.checkpoint.families import ALIASES, FAMILIES
 from shards.checkpoint.index import INDEX
 from shards.checkpoint.source import Source
+from shards.checkpoint.tensors import DTYPES, Checkpoint, StoredTensor
 from shards.model.describe.layers import BLOCKS, describe_head, describe_layer
 from shards.model.layer_range import LayerRange
 from shards.model.spec import Undescribed
@@ -22,6 +24,17 @@ from shards.runtime.shard import plan_range
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "published"
 CONFIGS, SHAPES = (sorted(PUBLISHED.glob(f"{kind}/*.json")) for kind in ("configs", "shapes"))
+FORMATS = {  # by the first of these that a repository's name holds; any other that states a format is FP8
+    "MiniMax-M3-NVFP4": "mxfp8+nvfp4",
+    "Qwen3.6-27B-NVFP4": "fp8+nvfp4",
+    "Qwen3.6-35B-A3B-NVFP4": "fp8+nvfp4",
+    "DeepSeek-V4-Flash-NVFP4": "fp8+nvfp4",
+    "NVFP4": "nvfp4",
+    "deepseek-ai--DeepSeek-V4": "fp8+mxfp4",
+    "GPTQ": "gptq-int4",
+    "Kimi-K2.5": "w4a16",
+    "gpt-oss": "mxfp4",
+}
 pytestmark = pytest.mark.skipif(not CONFIGS, reason=f"no published configs in {PUBLISHED}")
 
 
@@ -42,14 +55,6 @@ def true_cause(config):
     fields = json.loads(config.read_text())
     if fields["model_type"] not in (*FAMILIES, *ALIASES):
         return f"family '{fields['model_type']}' is not served, since it would need"
-    if "NVFP4" in config.stem and states_a_format(config):
-        return "quantisation '(NVFP4|MIXED_PRECISION)' is not served"
-    if "GPTQ" in config.stem:
-        return "quantisation 'gptq' is not served"
-    if fields.get("expert_dtype") == "fp4":
-        return "quantisation 'FP4 experts' is not served"
-    if config.stem == "moonshotai--Kimi-K2.5":
-        return "quantisation 'compressed-tensors int4 per group' is not served"
     return None
 
 
@@ -62,6 +67,13 @@ def undescribed(model):
     return {part for part in parts if isinstance(part, Undescribed)}
 
 
+def true_format(config):
+    if not states_a_format(config):
+        return None
+    known = (format for name, format in FORMATS.items() if name in config.stem)
+    return next(known, "fp8")
+
+
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     if cause := true_cause(config):
@@ -72,7 +84,7 @@ def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     text = fields.get("text_config", fields)
     layers = text.get("num_hidden_layers") or len(text["layers_block_type"])
     assert found.num_layers == count_layers(found.source) == layers
-    assert (found.quantization is not None) == states_a_format(config)
+    assert (found.quantization and found.quantization.format) == true_format(config)
     model = LayerRange(found, Span(0, layers - 1), found.dtype("auto"))
     assert model.weight_bytes > 0
     if found.family.plain or found.name in BLOCKS:
@@ -85,15 +97,65 @@ def keys_of(entry):
             yield entry["name"].format(L=layer, E=expert)
 
 
+def tensors_of(published):
+    """Dtype and shape, by key. Of routed experts, only those of the last layers."""
+    tensors = {}
+    for entry in published["tensors"]:
+        kept = dict(entry, layers=entry["layers"][-2:]) if entry["experts"] and entry["layers"] else entry
+        tensors |= dict.fromkeys(keys_of(kept), (entry["dtype"], tuple(entry["shape"])))
+    return tensors
+
+
+def validated(config, tensors, folder, monkeypatch):
+    """The plan of the last layer, checked against these tensors as if they were the files' headers."""
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "absent.safetensors")}))
+    header = {key: StoredTensor(folder, 0, DTYPES[dtype], shape) for key, (dtype, shape) in tensors.items()}
+    monkeypatch.setattr(Checkpoint, "_header", lambda *_: header)
+    model = read(PUBLISHED / "configs" / f"{config}.json", folder)
+    last = model.num_layers - 1
+    plan = plan_range(model, ShardOptions(str(folder), Span(last, last), dtype="bfloat16"))
+    plan.validate()
+    return plan
+
+
 @pytest.mark.parametrize("listing", SHAPES, ids=lambda path: path.stem)
-def test_published_tensors_fill_a_layer_and_none_in_float32_is_rounded(listing, tmp_path):
+def test_published_tensors_fill_a_layer_and_none_in_float32_is_rounded(listing, tmp_path, monkeypatch):
     published = json.loads(listing.read_text())
-    dtypes = {key: entry["dtype"] for entry in published["tensors"] for key in keys_of(entry)}
-    (tmp_path / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(dtypes, "absent.safetensors")}))
-    config = read(PUBLISHED / "configs" / f"{published['config']}.json", tmp_path)
-    last = config.num_layers - 1
-    plan = plan_range(config, ShardOptions(str(tmp_path), Span(last, last), dtype="bfloat16"))
+    tensors = tensors_of(published)
+    plan = validated(published["config"], tensors, tmp_path, monkeypatch)
     held = plan.model.tensors()
     for name, sources in plan.sources.items():
-        if dtypes[sources[0].key] == "F32" or re.search(r"\.(gate|router)\.", name):
+        if tensors[sources[0].key][0] == "F32" or re.search(r"\.(gate|router)\.", name):
             assert held[name].dtype == torch.float32, name
+
+
+def as_nvfp4(rows, columns):
+    scales = {"weight_scale": ("F8_E4M3", (rows, columns // 16)), "weight_scale_2": ("F32", ())}
+    return scales | {"weight": ("U8", (rows, columns // 2)), "input_scale": ("F32", ())}
+
+
+def as_w4a16(rows, columns):
+    scales = {"weight_scale": ("BF16", (rows, columns // 32))}
+    return scales | {"weight_packed": ("I32", (rows, columns // 8)), "weight_shape": ("I32", (2,))}
+
+
+@pytest.mark.parametrize(
+    ("listing", "config", "prefix", "layout"),
+    [
+        ("MiniMax-M2.7", "nvidia--MiniMax-M2.7-NVFP4", "", as_nvfp4),
+        ("DeepSeek-V3.1", "nvidia--DeepSeek-V3.1-NVFP4", "", as_nvfp4),
+        ("Kimi-K2-Instruct", "moonshotai--Kimi-K2.5", "language_model.", as_w4a16),
+    ],
+)
+def test_published_experts_take_four_and_a_half_bits(listing, config, prefix, layout, tmp_path, monkeypatch):
+    """No 4-bit checkpoint is listed. So these are the tensors of its source, with the experts in its tool's layout."""
+    tensors = {}
+    for key, (dtype, shape) in tensors_of(json.loads((PUBLISHED / "shapes" / f"{listing}.json").read_text())).items():
+        if ".experts." in key and key.endswith(".weight"):
+            tensors |= {prefix + key.removesuffix("weight") + name: each for name, each in layout(*shape).items()}
+        elif not key.endswith("_scale_inv"):
+            tensors[prefix + key] = "BF16" if dtype == "F8_E4M3" else dtype, shape
+    plan = validated(config, tensors, tmp_path, monkeypatch)
+    for _, experts in plan.model.expert_matrices():
+        bits = 8 * sum(buffer.nbytes for buffer in experts.weight.buffers()) / math.prod(experts.weight.shape)
+        assert 4.5 <= bits < 4.53

@@ -69,7 +69,7 @@ def _place(
 ) -> list[tuple[ShardSettings, float]]:
     """Each shard with its share of a GPU. What cannot be placed is refused, unless the cluster can grow."""
     cluster = read_cluster(args, [demand.name for demand in front] + [str(shard.name) for shard in shards])
-    shares = place(shards, cluster, quantized=bool(settings.quantization))
+    shares = place(shards, cluster)
     demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)] + front
     if cluster.nodes:  # there are none when the application is built without Ray
         _require_room(demands * cluster.twins, cluster)

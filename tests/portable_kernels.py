@@ -9,6 +9,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from shards.backends.cpu import attention, matmul, quantize, recurrence, state_space
+from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
 
 RANDOM = np.random.default_rng(0)
 ROWS, COLUMNS = 29, 256
@@ -31,16 +32,6 @@ def formats():
     yield bfloat16(w[:, :48].copy())[0], none, 0, bfloat16(w)[1][:, :48]  # too narrow for pairs
     yield w.astype(np.float16).view(np.int16), none, 0, w.astype(np.float16)
 
-    codes, scales = RANDOM.integers(0, 127, w.shape, np.uint8), normal(ROWS, 2) / 100
-    exponent, fraction, signs = (codes >> 3).astype(int), (codes & 7) / 8, RANDOM.integers(0, 2, w.shape, np.uint8)
-    values = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7) * (1 - 2.0 * signs)
-    yield codes | signs << 7, scales, 128, values * scales.repeat(128, 1)
-
-    codes, scales = RANDOM.integers(0, 16, w.shape, np.uint8), RANDOM.integers(124, 128, (ROWS, 8), np.uint8)
-    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2.0 * (codes >> 3))
-    pairs = np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4)
-    yield pairs.view(np.uint32), scales, 32, values * 2.0 ** (scales.repeat(32, 1) - 127.0)
-
     codes, scales = np.empty(w.shape, np.int8), np.empty((ROWS, 2), np.float32)
     quantize.to_int8(w, codes, scales)
     yield codes, scales, 128, codes * scales.repeat(128, 1)
@@ -61,6 +52,80 @@ def check_products():
             x = x if exact else bfloat16(x)[1]
             found = matmul.linear(matmul.matrix(codes, scales, group, bias, threads, exact), x)
             np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
+
+
+def e4m3(codes):
+    exponent, fraction = (codes >> 3 & 15).astype(int), (codes & 7) / 8
+    return np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - 7) * (1 - 2.0 * (codes >> 7))
+
+
+def random_scales(format, shape):
+    """As stored, and the values meant."""
+    if format == "e8m0":
+        stored = RANDOM.integers(120, 124, shape, np.uint8)
+        return stored, 2.0 ** (stored - 127.0)
+    if format == "e4m3":
+        stored = RANDOM.integers(0, 48, shape, np.uint8)
+        return stored, e4m3(stored)
+    values = normal(*shape) / 100
+    return bfloat16(values) if format == "bfloat16" else (values.astype(format),) * 2
+
+
+def random_grouped(format, group, columns):
+    """Codes and scales as `GroupedWeight` lays them out, and the values meant."""
+    codes = RANDOM.integers(0, 1 << format.bits, (ROWS, columns), np.uint8)
+    scales, factors = random_scales(format.scales, (ROWS, -(-columns // group)))
+    fields = [scales.view(np.uint8)]
+    zeros = np.full(scales.shape, 1 << (format.bits - 1))
+    if format.zero_points:
+        zeros = RANDOM.integers(0, 1 << format.bits, scales.shape, np.uint8)
+        fields.append(zeros)
+    if format.row_scales:
+        fields += [np.zeros((ROWS, -fields[0].shape[1] % 4), np.uint8), normal(ROWS, 1).view(np.uint8)]
+        factors = factors * fields[-1].view(np.float32)
+    if format.codes == "e4m3":
+        codes[codes & 127 == 127] = 0  # NaN
+        values = e4m3(codes)
+    elif format.codes == "e2m1":
+        values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2.0 * (codes >> 3))
+    else:
+        values = codes.astype(float) - zeros.repeat(group, 1)[:, :columns]
+    packed = codes if format.bits == 8 else np.ascontiguousarray(codes[:, 0::2] | codes[:, 1::2] << 4)
+    return packed, np.concatenate(fields, 1), values * factors.repeat(group, 1)[:, :columns]
+
+
+# A format, its group and its columns. A row of 208 or 320 ends in the middle of a step.
+COMMON = [
+    (GroupedFormat("e4m3", "float32"), 128, 320),
+    (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 208),
+]
+FURTHER = [
+    (GroupedFormat("e4m3", "e8m0"), 32, 256),
+    (GroupedFormat("e2m1", "e8m0"), 32, 320),
+    (GroupedFormat("uint4", "float16", zero_points=True), 64, 320),
+    (GroupedFormat("uint4", "bfloat16"), 256, 512),
+    (GroupedFormat("uint8", "bfloat16", zero_points=True), 32, 160),
+    (GroupedFormat("uint8", "float32"), 208, 208),
+]
+
+
+def check_grouped_products(cases):
+    for (format, group, columns), exact in itertools.product(cases, (False, True)):
+        codes, scales, values = random_grouped(format, group, columns)
+        bias = normal(1, ROWS)
+        matrix = matmul.grouped_matrix(format, codes, scales, group, bias, 2, exact)
+        assert (matrix.layout != 0) == (not exact and format.codes != "e4m3")
+        x = normal(130, columns)
+        found = matmul.linear(matrix, x)
+        expected = x @ values.T + bias
+        assert np.abs(found - expected).max() < (1e-6 if exact else 1e-4) * np.abs(expected).max(), format
+        for count in range(1, 8):  # no batch changes a bit
+            np.testing.assert_array_equal(matmul.linear(matrix, x[:count]), found[:count])
+
+        order = np.stack([RANDOM.permutation(columns) for _ in range(2)]).astype(np.int32)
+        found = matmul.linear(matrix._replace(order=order[None], parts=np.array([0, 7, ROWS])), x)
+        expected = np.concatenate([x[:, order[0]] @ values[:7].T, x[:, order[1]] @ values[7:].T], 1) + bias
+        assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max(), format
 
 
 def check_recurrences(width=80):
@@ -103,6 +168,7 @@ def check_attention(length=300, heads=4, width=80, window=200):
 
 if __name__ == "__main__":
     check_products()
+    check_grouped_products(COMMON + FURTHER if "--all" in sys.argv else COMMON)
     check_recurrences()
     check_attention()
     print("The kernels agree with numpy.")

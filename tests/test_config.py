@@ -104,7 +104,7 @@ def test_nvidias_own_file_names_the_format(checkpoint, tmp_path):
     shard = hops.load(tmp_path)
     assert shard.info.quantization == "fp8"
     hops.assert_like_transformers(checkpoint("mixtral-fp8-tensor-plain"), [(shard, (0, 7))], PROMPTS[:1], 2)
-    for algorithm, cause in [("NVFP4", "'NVFP4' is not served"), (4, "hf_quant_config.json names no format")]:
+    for algorithm, cause in [("W8A16", "'W8A16' is not served"), (4, "hf_quant_config.json is not valid")]:
         write_modelopt(tmp_path, algorithm)
         with pytest.raises(SetupError, match=cause):
             hops.load(tmp_path)
@@ -147,17 +147,12 @@ def test_longrope_is_served_up_to_its_original_context(checkpoint):
         config.max_model_len(1025)
 
 
-def compressed(**weights):
-    return dict(quantised.BY_CHANNEL, config_groups={"group_0": dict(weights=weights)})
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (dict(model_type="gpt2"), "'gpt2' is not served: choose a model of .*mixtral"),
         (dict(model_type="llama4"), "'llama4' is not served, since it would need chunked attention"),
         (dict(model_type="mistral3", text_config=dict(model_type="gpt2")), "'gpt2' is not served"),
-        (dict(model_type="deepseek_v4", expert_dtype="fp4", quantization_config=quantised.BY_BLOCK), "'FP4 experts'"),
         (dict(model_type="glm_moe_dsa", indexer_types=["shared"] * 8), "first indexed layer .* shares an indexer"),
         (dict(model_type="gemma4", use_bidirectional_attention="all"), "`use_bidirectional_attention` 'all'"),
         (dict(model_type="nemotron_h", time_step_limit=[0.1, 9.0]), r"`time_step_limit` \[0.1, 9.0\] is not served"),
@@ -178,12 +173,9 @@ def compressed(**weights):
         (dict(num_hidden_layers=0), "`num_hidden_layers`"),
         (dict(num_key_value_heads=3), "`num_key_value_heads`"),
         (dict(num_experts_per_tok=9), "`num_experts_per_tok` .* 1 to 8"),
-        (dict(quantization_config=dict(quant_method="awq", bits=4)), "'awq' is not served"),
-        (dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "^The quantisation 'NVFP4'"),
-        (dict(quantization_config=dict(quant_method="fp8", quant_algo="MIXED_PRECISION")), "'MIXED_PRECISION' is not"),
+        (dict(quantization_config=dict(quant_method="hqq", bits=4)), "'hqq' is not served"),
         (dict(quantization_config=dict(load_in_4bit=True)), "'bitsandbytes' is not served"),
         (dict(quantization_config=dict(bits=4, group_size=64)), "'4-bit' is not served"),
-        (dict(quantization_config=compressed(type="int", num_bits=4, strategy="group")), "tensors int4 per group"),
         (dict(quantization_config=dict(quantised.BY_CHANNEL, transform_config={"a": 1})), "with transforms"),
         (dict(quantization_config=dict(quant_method="fp8", weight_block_size=[128])), r"block size \[128\]"),
         (dict(quantization_config="fp8"), "`quantization_config` in config.json is not valid"),

@@ -13,7 +13,8 @@ pytest.importorskip("triton")
 
 from shards.backends import selfcheck
 from shards.backends.cuda import attention, graphs, routing
-from shards.checkpoint.formats import Fp8Weight, QuantizedWeight
+from shards.checkpoint.encodings import Encoding
+from shards.checkpoint.formats import GroupedWeight, QuantizedWeight
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from tests import checkpoints, gpu, hops, oracle, poison, quantised, routers
@@ -194,7 +195,7 @@ def test_blocks_without_a_kernel_fall_back_and_say_so(short, caplog):
 def test_an_unknown_packed_format_falls_back(short):
     shard = hops.load(short("qwen3_moe"), backend="transformers")
     experts = shard.model.layers[1].mlp.experts
-    packed = Fp8Weight(tuple(experts.down_proj.shape), (16, 16))
+    packed = GroupedWeight(tuple(experts.down_proj.shape), torch.float32, Encoding("e4m3", torch.float32, 16))
     packed.name = "int3"
     del experts.down_proj
     experts.down_proj = packed

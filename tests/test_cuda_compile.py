@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
@@ -19,8 +20,13 @@ from benchmarks.shapes import MODELS, Shapes, empty_range
 from shards.backends.batch import Batch
 from shards.backends.cuda import pdl
 from shards.backends.cuda.backend import CudaBackend
+from shards.backends.cuda.feed_forward import ExpertsKernel
+from shards.backends.cuda.weights import Linear
 from shards.backends.reference import ReferenceBackend
+from shards.checkpoint.encodings import E8M0, Encoding
+from shards.checkpoint.formats import ONLINE_QUANTIZED, GroupedWeight
 from shards.model.range_cache import Cache, CacheSize, layout_of
+from shards.model.spec import Activation, ExpertsSpec, LinearSpec
 from shards.protocol.messages import BLOCK, Span
 
 pytestmark = [
@@ -125,3 +131,35 @@ def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, cap
     run(backend, (9000, 1), (30000, 3), (16, 1), (20000, 77))
     run(backend, (4096, 1024))
     assert len(compiled) == len(kernels), "a request would wait for the compiler"
+
+
+ENCODINGS = {
+    "nvfp4": Encoding("e2m1", torch.float8_e4m3fn, 16, row_scales=True),
+    "mxfp4": Encoding("e2m1", E8M0, 32),
+    "mxfp8": Encoding("e4m3", E8M0, 32),
+    "w4a16": Encoding("uint4", torch.bfloat16, 32),
+    "w8a16": Encoding("uint8", torch.bfloat16, 2048),
+    "act-order": Encoding("uint4", torch.float16, 128, zero_points=True, reordered=True),
+}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("format", [*ENCODINGS, *ONLINE_QUANTIZED])
+def test_quantised_products_compile_and_fit(compile_for, format, capability):
+    def spec(*shape, part_rows=()):
+        if format in ONLINE_QUANTIZED:
+            return LinearSpec(ONLINE_QUANTIZED[format](shape, torch.bfloat16))
+        return LinearSpec(GroupedWeight(shape, torch.bfloat16, ENCODINGS[format], part_rows))
+
+    compiled = compile_for(capability)
+    gate_up, down = spec(128, 1536, 2048, part_rows=[768, 768]), spec(128, 2048, 768)
+    experts = ExpertsKernel(ExpertsSpec("", gate_up, down, Activation()))
+    for tokens in (1, 520):
+        x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
+        Linear(spec(4096, 2048))(x)
+        experts.outputs(x, torch.empty(tokens, 8, dtype=torch.int32, device="meta"))
+    products = [kernel for kernel in compiled.values() if kernel.name == "_grouped_gemm"]
+    assert len(products) == 6
+    for kernel in products:
+        assert kernel.asm["cubin"] and "mma" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability]

@@ -132,7 +132,7 @@ def random_matrices(format, shape, dtype):
     if format == "plain":
         values = (torch.randn(shape) / shape[2] ** 0.5).to(dtype)
         return moe_gemm.ExpertMatrices(format, shape, values.to(DEVICE), None, 0, None), values.float()
-    if format == "fp8":
+    if format == "e4m3":
         codes, scales, group = torch.randint(256, shape).byte(), torch.rand(*shape[:2], cdiv(shape[2], 128)) / 800, 128
         codes[codes % 128 == 127] = 0  # NaN
         values = codes.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(128, -1)[..., : shape[2]]
@@ -144,7 +144,7 @@ def random_matrices(format, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", sample(TOLERANCE, [torch.bfloat16]))
-@pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["plain", "e4m3", "e2m1"])
 @pytest.mark.parametrize("tokens", [2, 16, 19, 70], ids=["by choice", "by expert", "sorted", "crowded"])
 def test_experts_in_each_format(format, dtype, tokens):
     count, hidden, inner = 5, 160, 96
@@ -166,7 +166,7 @@ def test_experts_in_each_format(format, dtype, tokens):
 def test_every_fp8_code_is_decoded_exactly(dtype):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127]).byte()
     matrix = torch.nn.functional.pad(codes.view(1, -1, 1), (0, 15)).to(DEVICE)
-    matrices = moe_gemm.ExpertMatrices("fp8", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
+    matrices = moe_gemm.ExpertMatrices("e4m3", (1, 254, 16), matrix, torch.ones(1, 254, 1, device=DEVICE), 0, None)
     chosen = routing.sort_by_expert(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1)
     found = moe_gemm.grouped_gemm(torch.ones(1, 16, dtype=dtype, device=DEVICE), matrices, chosen)
     assert torch.equal(found[0].cpu(), codes.view(torch.float8_e4m3fn).to(dtype))

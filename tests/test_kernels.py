@@ -119,7 +119,8 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
     if "avx512" in target and ("bfloat16" in target) == USE_BFLOAT16_DOT:
         pytest.skip("this CPU takes the same path")
     script = Path(__file__).with_name("portable_kernels.py")
-    subprocess.run([sys.executable, script], env=os.environ | environment, check=True)
+    formats = [] if target == "this CPU" else ["--all"]  # each of them compiles a microkernel
+    subprocess.run([sys.executable, script, *formats], env=os.environ | environment, check=True)
 
 
 COMPILES = """

@@ -79,11 +79,6 @@ def test_auto_takes_the_cpu_and_says_why(shards, cluster, reason):
     assert refusal(shards, cluster) is None
 
 
-def test_auto_with_quantization_takes_the_cpu():
-    (only,) = place(named(AUTO), cluster_of(1), quantized=True)
-    assert only.gpus == 0 and "`quantization`" in only.why_cpu
-
-
 @pytest.mark.parametrize(
     ("shard", "cluster", "share"),
     [

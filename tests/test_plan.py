@@ -255,7 +255,7 @@ def test_a_ray_service_has_a_pod_of_the_right_size_for_each_shard(plan, tmp_path
         (["--concurrency", 9, "--max-num-seqs", 8], "lets only 8 run"),
         (["--gpu-memory-utilization", 90], "--gpu-memory-utilization is wrong"),
         (["--context", 5000], "the model's context is 4096"),
-        (["--quantization", "int8"], "on the CPU only"),
+        (["--quantization", "int8"], "a hidden size that is a multiple of 128"),
         (["--kuberay"], "add --output"),
         (["--image", "own"], "add --kuberay"),
         (["--output", "/"], "cannot be written"),

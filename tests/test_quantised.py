@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from shards.checkpoint.formats import Fp8Weight, QuantizedWeight
+from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle, quantised
 from tests.cases import DESIGNS, assert_fallbacks, sample
@@ -54,10 +54,10 @@ def test_every_design_runs_in_int8(tmp_path, family):
 
 
 def test_a_format_without_a_kernel_is_served_through_its_class(checkpoint, monkeypatch):
-    monkeypatch.setattr(Fp8Weight, "name", "novel")
+    monkeypatch.setattr("shards.backends.cpu.weights.CODE_BITS", {})
     shard = hops.load(checkpoint("mixtral-fp8-tensor"))
     (fallback,) = shard.runner.backend.fallbacks
-    assert fallback.endswith("its weights are novel")
+    assert fallback.endswith("its weights are e4m3")
     hops.assert_like_transformers(checkpoint("mixtral-fp8-tensor" + quantised.PLAIN), [(shard, (0, 7))], PROMPTS[:1])
 
 

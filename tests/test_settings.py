@@ -49,7 +49,6 @@ def ranges(*spans, **fields):
         ({"dtype": "fp8"}, "'float16'"),
         ({"max_model_len": 5000}, "lower it"),
         ({"model": "/no/such/folder"}, "correct `model`"),
-        (ranges("0-7", device="cuda") | {"quantization": "int8"}, "runs on the CPU only"),
         ({"quantization": "awq"}, "'int8' or 'int4'"),
     ],
 )

@@ -57,7 +57,8 @@ def check(config: Json, local: bool) -> list[str]:
         app_shards = shards[index]
         model = ModelConfig.read(source)
         model.max_model_len(settings.max_model_len)  # raises if the model has less
-        lines.append(f"{settings.model}: {model.num_layers} layers in {model.dtype(settings.dtype)}")
+        precision = model.precision(settings.dtype, settings.quantization)
+        lines.append(f"{settings.model}: {model.num_layers} layers in {precision}")
         needs = []
         for shard in app_shards:
             options = settings.options(shard, "cuda" if shard.device == "cuda" else "cpu")

@@ -19,7 +19,7 @@ from lapstrake.graph import build_shard
 from lapstrake.placement.cluster import NODE_ID
 from lapstrake.planning.automatic import goal_of
 from lapstrake.planning.devices import amount
-from lapstrake.planning.discovery import local_devices, wanted_device
+from lapstrake.planning.discovery import local_devices
 from lapstrake.planning.joining import plan_join, plan_layers
 from lapstrake.planning.plan import Plan
 from lapstrake.running import RunningService
@@ -65,7 +65,7 @@ class Joined:
         if os.path.isabs(settings.model) and not os.path.isdir(settings.model):
             raise SetupError(f"This machine has no folder {settings.model!r}: copy the model there, or give --model.")
         config = ModelConfig.read(Source(settings.model, settings.revision))
-        devices, why_no_gpu = local_devices(wanted_device(device, settings))
+        devices, why_no_gpu = local_devices(device or "auto")
         goal = goal_of(settings, config, devices)
         shards = self._shards()
         held = _ranges(shards, "ready", "loading")  # another machine may be joining too

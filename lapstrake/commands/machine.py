@@ -32,7 +32,7 @@ class Machine:
                     "change that, or set `device: auto`."
                 )
         cluster = Cluster([Node({"GPU": len(self._cards)})], can_grow=False, taken=self._taken)
-        shares = place(shards, cluster, quantized=bool(settings.quantization))
+        shares = place(shards, cluster)
         demands = [demand_of(shard, gpus) for shard, (gpus, _) in zip(shards, shares)]
         if cause := why_unplaceable(demands, cluster.taken, cluster.nodes):
             raise SetupError(cause)

@@ -15,8 +15,7 @@ COLUMNS = ["shard", "layers", "", "weights", "cache", "usable", "tokens", "runs"
 
 
 def headline(model: str, settings: ModelSettings, config: ModelConfig) -> str:
-    stored = config.quantization.format if config.quantization else None
-    precision = " and ".join(filter(None, [config.dtype(settings.dtype), stored or settings.quantization]))
+    precision = config.precision(settings.dtype, settings.quantization)
     return f"{escape_controls(model)}: {config.num_layers} layers in {precision}"
 
 

@@ -71,10 +71,10 @@ def add_plan(config: Json, device: str | None, on_cluster: bool) -> bool:
     from lapstrake.commands.plan_report import describe, headline
     from lapstrake.planning.advice import misfit
     from lapstrake.planning.automatic import best_plan, goal_of, lighter_goals, quantized_footprints
-    from lapstrake.planning.discovery import FRONT_BYTES, cluster_devices, local_devices, wanted_device
+    from lapstrake.planning.discovery import FRONT_BYTES, cluster_devices, local_devices
     from lapstrake.planning.plan import with_gpu_steps
 
-    wanted = wanted_device(device, settings)
+    wanted = device or "auto"
     addresses: dict[str, str] = {}
     if on_cluster:
         devices, addresses = cluster_devices(wanted)

@@ -22,13 +22,13 @@ def demand_of(shard: ShardSettings, gpus: float) -> Demand:
     return Demand.of_actor(str(shard.name), options, shard.least_replicas, shard.max_replicas_per_node)
 
 
-def place(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool = False) -> list[GpuShare]:
+def place(shards: Sequence[ShardSettings], cluster: Cluster) -> list[GpuShare]:
     """A share for each shard. Twin applications compute the same shares, so each takes the least that any would get."""
-    places = _place_all([*shards] * cluster.twins, cluster, quantized)
+    places = _place_all([*shards] * cluster.twins, cluster)
     return [min(places[index :: len(shards)]) for index in range(len(shards))]
 
 
-def _place_all(shards: Sequence[ShardSettings], cluster: Cluster, quantized: bool) -> list[GpuShare]:
+def _place_all(shards: Sequence[ShardSettings], cluster: Cluster) -> list[GpuShare]:
     """Shards with `num_gpus` come first, and the others divide what is left."""
     places: dict[int, GpuShare] = {}
     dividing: list[int] = []
@@ -38,8 +38,6 @@ def _place_all(shards: Sequence[ShardSettings], cluster: Cluster, quantized: boo
         shard = shards[index]
         if shard.device == "cpu":
             places[index] = GpuShare(0)
-        elif shard.device == "auto" and quantized:
-            places[index] = GpuShare(0, "`quantization` runs only there")
         elif shard.device == "auto" and (reason := _why_no_gpu(shard, fixed, cluster)):
             places[index] = GpuShare(0, reason)
         elif shard.num_gpus or not _has_room(shard, fixed, cluster):  # the latter waits for a GPU, or is refused

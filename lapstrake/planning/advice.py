@@ -17,7 +17,7 @@ LEAST_CONTEXT = 256  # a shorter one is no remedy
 
 
 def misfit(goal: Goal, quantized: Mapping[str, Footprint]) -> SetupError:
-    """`quantized` has the model's footprint under each `quantization` that the devices could run."""
+    """`quantized` has the model's footprint under each `quantization` that it can take."""
     footprint = goal.footprint
     cache = footprint.least_cache(Span(0, footprint.num_layers - 1))
     times = f", {goal.survive + 1} times over" if goal.survive else ""

@@ -27,14 +27,13 @@ def goal_of(settings: ModelSettings, config: ModelConfig, devices: Sequence[Devi
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
     )
-    # What GPUs cannot run is then refused here, and not when a shard starts.
     kind = "cuda" if any(device.is_gpu for device in devices) else "cpu"
     options = settings.options(ShardSettings(layers=Span(0, config.num_layers - 1)), kind)
     return Goal(Footprint.measure(config, options, load), devices, settings.gpu_memory_utilization)
 
 
 def quantized_footprints(settings: ModelSettings, config: ModelConfig, goal: Goal) -> dict[str, Footprint]:
-    """Under each other `quantization` that this model and these devices can run."""
+    """Under each other `quantization` that this model can take."""
     footprints = {}
     for name in ("int8", "int4"):
         with suppress(SetupError):

@@ -6,7 +6,6 @@ import socket
 import torch
 
 from lapstrake.planning.devices import CUDA_CONTEXT_BYTES, PROCESS_BYTES, Device
-from lapstrake.settings import ModelSettings
 from shards.protocol.errors import SetupError
 from shards.runtime.gpus import probe
 from shards.runtime.memory import GIB, free_bytes
@@ -18,11 +17,6 @@ HOST_BYTES_PER_GPU = 2 * PROCESS_BYTES  # its worker also loads CUDA's libraries
 def machine_name() -> str:
     """The host's name, as it may stand in a shard's."""
     return re.sub("[^a-z0-9]+", "-", socket.gethostname().lower().partition(".")[0])[:24].strip("-") or "machine"
-
-
-def wanted_device(flag: str | None, settings: ModelSettings) -> str:
-    """The kind of device to look for, as a shard's `device` names it. `quantization` runs only on the CPU."""
-    return "cpu" if settings.quantization and flag != "cuda" else flag or "auto"
 
 
 def local_devices(wanted: str = "auto") -> tuple[list[Device], str]:

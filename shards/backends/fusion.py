@@ -1,6 +1,7 @@
 """Fuses linear layers that read one input, such as q, k and v, into one matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -18,20 +19,29 @@ def fuse(*linears: LinearSpec) -> LinearSpec:
     sizes = [linear.out_features for linear in linears]
     plain = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
     quantized = [linear.weight for linear in linears if isinstance(linear.weight, QuantizedWeight)]
-    formats = {tensor.dtype for tensor in plain} | {part.name for part in quantized}
-    if len(formats) > 1:
+    if len(set(map(_format, linears))) > 1:
         raise NoKernel("its projections differ in format")
-    weight: Tensor | QuantizedWeight
-    if quantized:
-        first = quantized[0]
-        weight = type(first)((sum(sizes), first.shape[1]), first.block)
-        weight.codes = _concatenate([part.codes for part in quantized], sizes)
-        weight.scales = _concatenate([part.scales for part in quantized], sizes)
-    else:
-        weight = _concatenate(plain, sizes)
+    weight = _concatenate_quantized(quantized) if quantized else _concatenate(plain, sizes)
     biases = [linear.bias for linear in linears]
     biased = any(bias is not None for bias in biases)
     return LinearSpec(weight, _concatenate(biases, sizes) if biased else None)
+
+
+def fuse_alike(*linears: LinearSpec) -> list[LinearSpec]:
+    """Fuses each run of neighbours that have one format."""
+    return [fuse(*run) for _, run in groupby(linears, key=_format)]
+
+
+def _format(linear: LinearSpec) -> Hashable:
+    return linear.weight.dtype if isinstance(linear.weight, Tensor) else linear.weight.format
+
+
+def _concatenate_quantized(parts: list[QuantizedWeight]) -> QuantizedWeight:
+    whole = parts[0].with_rows([rows for part in parts for rows in part.part_rows])
+    for name, _ in list(whole.named_buffers()):
+        buffers = [part.get_buffer(name) for part in parts]
+        setattr(whole, name, _concatenate(buffers, [len(buffer) for buffer in buffers]))
+    return whole
 
 
 def _concatenate(parts: Sequence[Tensor | None], sizes: list[int]) -> Tensor:

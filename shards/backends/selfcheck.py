@@ -19,6 +19,7 @@ from shards.protocol.messages import BLOCK
 log = logging.getLogger("lapstrake")
 TOKENS = 3
 GPU_TOKENS = 520  # enough for the larger tiles, and for split-KV attention: on a GPU these are kernels of their own
+GPU_HEAD_ROWS = 17  # enough for the larger tiles of a quantised head
 GPU_STEPS = 3  # of one token each, the last of which are replayed from a CUDA graph
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}  # relative error of what a layer adds
 ROUTED_TOKENS = 64
@@ -81,7 +82,7 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
         _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
         _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
     if model.module.lm_head is not None:
-        last = hidden[:1].to(model.device)
+        last = hidden[: 1 if tokens <= TOKENS else GPU_HEAD_ROWS].to(model.device)
         _compare("the head", tuned.logits(last), reference.logits(last), TOLERANCE[model.dtype])
 
 

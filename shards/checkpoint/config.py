@@ -11,13 +11,9 @@ from typing import TYPE_CHECKING, Any
 from shards.checkpoint.cuts import Cuts
 from shards.checkpoint.families import FAMILIES, Family, family_name, model_type_of
 from shards.checkpoint.index import INDEX, SINGLE
-from shards.checkpoint.quant_config import (
-    MODELOPT_FILE,
-    Quantization,
-    modelopt_quantization_of,
-    quantization_of,
-    unserved,
-)
+from shards.checkpoint.quant_config import SIDE_FILES, quantization_of, side_file_quantization
+from shards.checkpoint.quantized_keys import find_keys
+from shards.checkpoint.schemes import Quantization
 from shards.checkpoint.source import Source
 from shards.checkpoint.text_config import EXPERT_COUNTS, declared, text_config
 from shards.protocol.errors import SetupError
@@ -94,10 +90,9 @@ class ModelConfig:
         family = FAMILIES[name]
         levels = [level for level in (fields.get("text_config"), fields) if isinstance(level, dict)]  # innermost first
         stored_dtype = _pop_dtype(levels)
-        quantization = _quantization(source, family, _pop_quantization_config(levels))
+        stated = quantization_of(_pop_quantization_config(levels), levels[0].get("expert_dtype"))
+        quantization = _quantization(source, family, stated)
         _refuse_factor_without_rope_type(levels[0])
-        if quantization and levels[0].get("expert_dtype") == "fp4":
-            raise unserved("FP4 experts")
         config = cls(source, name, family, text_config(source.model, family, fields), stored_dtype, quantization)
         config._require_served_options()
         config._require_valid_numbers()
@@ -259,6 +254,11 @@ class ModelConfig:
             raise SetupError(f"float16 is not served for {self.name}: set `dtype` to bfloat16 or float32.")
         return dtype
 
+    def precision(self, dtype: str, quantization: str | None) -> str:
+        """In words, from the settings of these names."""
+        format = self.quantization.format if self.quantization else quantization
+        return " and ".join(filter(None, [self.dtype(dtype), format]))
+
     def max_model_len(self, setting: int | None) -> int:
         limit = int(self.text.max_position_embeddings)
         for rope in self.ropes.values():
@@ -378,24 +378,22 @@ def _int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _quantization(source: Source, family: Family, scheme: object) -> Quantization | None:
+def _quantization(source: Source, family: Family, stated: Quantization | None) -> Quantization | None:
     """Checkpoints that were converted back to bfloat16 often keep the description of their quantisation."""
-    quantization = quantization_of(scheme)
-    if quantization:
-        return None if _lacks_scales(source, family) else quantization
+    if stated:
+        return None if _lacks_scales(source, family) else stated
     if source.on_hub and (source.local(INDEX) or source.local(SINGLE)) and _lacks_scales(source, family):
-        return None  # without asking for MODELOPT_FILE, so that a cached model starts while the hub is down
-    if not source.find(MODELOPT_FILE) or _lacks_scales(source, family):
+        return None  # without asking for SIDE_FILES, so that a cached model starts while the hub is down
+    name = next(filter(source.find, SIDE_FILES), None)
+    if name is None or _lacks_scales(source, family):
         return None
-    return modelopt_quantization_of(source.json(MODELOPT_FILE))
+    return side_file_quantization(name, source.json(name))
 
 
 def _lacks_scales(source: Source, family: Family) -> bool:
-    # These import torch, which `count_layers` does without.
-    from shards.checkpoint.formats import PREQUANTIZED
-    from shards.checkpoint.tensors import Checkpoint
+    from shards.checkpoint.tensors import Checkpoint  # imports torch, which `count_layers` does without
 
     with suppress(SetupError):  # loading tells what is wrong with the files
         keys = Checkpoint(source, "read", family.skip_files).files
-        return not any(format.find_scales(key, keys) for key in keys for format in PREQUANTIZED.values())
+        return not any(find_keys(key, keys) for key in keys)
     return False

@@ -46,7 +46,7 @@ DTYPES = {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }
-SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # never served, but they may lie beside tensors that are
+SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # given as bytes, and in rows only where those are whole bytes
 
 Shape = tuple[int, ...]
 
@@ -82,7 +82,9 @@ def read_header(path: Path, name: str) -> dict[str, StoredTensor]:
         shape = tuple(entry.get_shape())
         if entry.get_dtype() in SUB_BYTE_BITS:
             dtype = torch.uint8
-            shape = (math.prod(shape) * SUB_BYTE_BITS[entry.get_dtype()] // 8,)
+            bits = SUB_BYTE_BITS[entry.get_dtype()]
+            rows = shape[:-1] if shape and shape[-1] * bits % 8 == 0 else ()
+            shape = (*rows, math.prod(shape[len(rows) :]) * bits // 8)
         else:
             dtype = DTYPES[entry.get_dtype()]
         end -= math.prod(shape) * dtype.itemsize
@@ -160,6 +162,10 @@ class Checkpoint:
                 yield
             finally:
                 self._ahead = None
+
+    def is_local(self, key: str) -> bool:
+        """Whether `locate` needs no download."""
+        return self.files[key] in self._headers or self.source.local(self.files[key]) is not None
 
     def locate(self, key: str) -> StoredTensor:
         """Downloads the tensor's file if need be."""

@@ -94,6 +94,7 @@ CONCATENATE = [("Concatenate", 0)]
 CONCATENATE_STACKS = [("Concatenate", 1)]
 TRANSPOSE = [("Transpose", None)]
 WRAPPER_PREFIX = re.compile(r"(?<=^model\.)language_model\.|^(language_model|thinker)\.(?=model\.|lm_head\.)")
+ONE_EXPERT = re.compile(r"(.*?)(?:\.moe)?\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Target]:
@@ -103,10 +104,25 @@ def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Tar
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     known = set(model.state_dict())
+    stacks = {
+        name
+        for name, module in model.named_modules()
+        if getattr(module, "has_gate", False) and not module.is_transposed
+    }
 
     def in_text_model(key: str) -> str:
         name = WRAPPER_PREFIX.sub("", key)
         return f"model.{name}" if f"model.{name}" in known or name.startswith("layers.") else name
+
+    def one_expert(name: str) -> Target:
+        """Quantisation tools store experts one by one, also where transformers has no rule for that."""
+        match = ONE_EXPERT.fullmatch(name)
+        stack = f"{match[1]}.experts" if match else None
+        if not match or stack not in stacks:
+            return Target(name)
+        if match[3] == "down":
+            return Target(f"{stack}.down_proj", int(match[2]))
+        return Target(f"{stack}.gate_up_proj", int(match[2]), part=int(match[3] == "up"), parts=2)
 
     def target(key: str) -> Target:
         renamed, pattern = rename_source_key(key, renamings, converters)
@@ -114,7 +130,7 @@ def key_mapper(model: Module, wrapper: str | None = None) -> Callable[[str], Tar
         if name not in known and in_text_model(key) in known:  # a rule for another tensor matches it too
             return Target(in_text_model(key))
         if pattern is None or not name.startswith("model.layers."):
-            return Target(name)
+            return one_expert(name)
         converter = next(rule for rule in converters if pattern in rule.source_patterns)
         operations = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
         part = converter.source_patterns.index(pattern)

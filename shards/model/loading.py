@@ -1,37 +1,45 @@
 """Fills a layer range from a checkpoint: maps each key, keeps the range's, and requires that nothing is left out."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shards.checkpoint.config import ModelConfig
+from shards.checkpoint.encodings import common_encoding
 from shards.checkpoint.finite import require_finite
-from shards.checkpoint.formats import PREQUANTIZED, PrequantizedWeight, QuantizedWeight, weight_name
+from shards.checkpoint.formats import GroupedWeight, QuantizedWeight
+from shards.checkpoint.layouts import LAYOUTS, Slices, StoredWeight
+from shards.checkpoint.quantized_keys import UNUSED_SUFFIXES, QuantizedKeys, find_keys, weight_name
 from shards.checkpoint.tensors import Checkpoint, Shape
 from shards.model import hf
 from shards.model.layer_range import HEAD, FileVersion, LayerRange
 from shards.model.mapped_table import TableSource
+from shards.model.quantization import StoredAs, keep_quantized
 from shards.protocol.errors import SetupError
+
+log = logging.getLogger("lapstrake")
 
 Destination = Tensor | QuantizedWeight
 Quantize = Callable[[str, Tensor, Tensor, Tensor], None]  # format name and values, then the codes and scales to fill
-
-
-class Scales(NamedTuple):
-    key: str  # on disk
-    format: type[PrequantizedWeight]
 
 
 class SourceTensor(NamedTuple):
     """A tensor of the checkpoint, and where it goes."""
 
     key: str  # on disk
-    scales: Scales | None
+    quantized: QuantizedKeys | None
     target: hf.Target
+
+    @property
+    def keys(self) -> list[str]:
+        """Of all the tensors that it takes."""
+        return list(filter(None, self.quantized or [self.key]))
 
 
 class LoadPlan:
@@ -47,11 +55,11 @@ class LoadPlan:
         sources = self._map_keys()
         if model.device.type == "meta":
             self._tie_head(sources)
-            self._keep_experts_quantized(sources)
+            self._keep_quantized(sources)
         self.sources = {name: sources.get(name, []) for name in self._destinations()}  # by `state_dict` key
         self._require_complete()
         self.tables = [self._table_source(name, sources) for name in model.tables]
-        self._refuse_leftovers(sources)
+        self._stray_biases = self._refuse_leftovers(sources)
         has_own_head = sources[HEAD] is not sources[model.embedding_key]
         self._redundant_head = sources[HEAD] if model.tied and has_own_head else []
 
@@ -65,13 +73,24 @@ class LoadPlan:
 
         For an update it also checks the values, since `fill` would find a NaN only after overwriting old weights.
         """
-        sources = [source for each in self.sources.values() for source in each]
-        keys = [source.key for source in sources] + [source.scales.key for source in sources if source.scales]
+        keys = [key for sources in self.sources.values() for source in sources for key in source.keys]
         keys += [key for table in self.tables for key in table.keys]
-        self.checkpoint.download(keys, f"Downloading layers {self.model.span}")
+        self.checkpoint.download([*keys, *self._stray_biases], f"Downloading layers {self.model.span}")
+        # Once more: only a file tells the dtype of its scales, which had to be assumed while it was on the hub.
+        expanded = self._keep_quantized(defaultdict(list, self.sources)) if self.model.device.type == "meta" else []
         for name, destination in self._destinations().items():
             for source in self.sources[name]:
                 self._check_header(source, destination)
+        for key in self._stray_biases:
+            if self.checkpoint.read(key).any():
+                raise SetupError(f"The tensor {key} has no place in the model: correct config.json.")
+        if expanded:
+            log.warning(
+                "%s and %d more matrices are held in %s: they are fused with weights of another format",
+                expanded[0],
+                len(expanded) - 1,
+                self.model.dtype,
+            )
         for table in self.tables:
             table.validate()
         if self.model.device.type != "meta":
@@ -92,11 +111,12 @@ class LoadPlan:
     def _map_keys(self) -> dict[str, list[SourceTensor]]:
         model = self.model
         target_of = hf.key_mapper(model.module, model.config.family.key_rules)
-        scales = {key: self._find_scales(key) for key in self.checkpoint.files if self._may_be_in_range(key)}
-        scale_keys = {found.key for found in scales.values() if found}
+        keys = self.checkpoint.files
+        quantized = {key: find_keys(key, keys) for key in keys if self._may_be_in_range(key)}
+        beside_codes = {key for found in quantized.values() if found for key in found[1:]}
         sources = defaultdict(list)
-        for key, found in scales.items():
-            if key in scale_keys:
+        for key, found in quantized.items():
+            if key in beside_codes or key.endswith(UNUSED_SUFFIXES):
                 continue
             target = target_of(weight_name(key))
             if self._may_be_in_range(target.key):
@@ -117,18 +137,10 @@ class LoadPlan:
         missing = next((number for number, source in enumerate(shards) if source.target.part != number), None)
         if not shards or missing is not None:
             raise SetupError(f"The checkpoint has no tensor for shard {missing or 0} of {name}: restore it.")
-        scale = shards[0].scales or next(iter(sources[f"{name}_scale"]), None)
-        keys = [source.key for source in shards]
-        return TableSource(self.model.tables[name], self.checkpoint, keys, scale.key if scale else None)
-
-    def _find_scales(self, key: str) -> Scales | None:
-        """The format that config.json names is tried first, since two formats may name their scales alike."""
-        declared = [self.quantization.format] if self.quantization else []
-        for name in (*declared, *PREQUANTIZED):
-            scale_key = PREQUANTIZED[name].find_scales(key, self.checkpoint.files)
-            if scale_key:
-                return Scales(scale_key, PREQUANTIZED[name])
-        return None
+        scale = next((source.key for source in sources[f"{name}_scale"]), None)
+        if shards[0].quantized:
+            scale = shards[0].quantized.scales
+        return TableSource(self.model.tables[name], self.checkpoint, [source.key for source in shards], scale)
 
     def _tie_head(self, sources: dict[str, list[SourceTensor]]) -> None:
         model = self.model
@@ -136,20 +148,24 @@ class LoadPlan:
         stored_once = sources[HEAD] is sources[model.embedding_key]
         model.tied = holds_both_ends and stored_once and isinstance(model.module.lm_head.weight, Tensor)
 
-    def _keep_experts_quantized(self, sources: dict[str, list[SourceTensor]]) -> None:
-        """Experts stay in the checkpoint's format. All other quantised tensors are dequantised as they load."""
+    def _keep_quantized(self, sources: dict[str, list[SourceTensor]]) -> list[str]:
+        """As `keep_quantized`. In a checkpoint that is FP8 throughout, only the experts stay so."""
         if self.quantization is None:
-            return
-        format = PREQUANTIZED[self.quantization.format]
-        for name, experts in list(self.model.expert_matrices()):
-            if not sources[name] or not all(source.scales for source in sources[name]):
-                continue
-            if experts.transposed != format.transposed_experts:
-                raise SetupError(
-                    f"{format.name} experts are not served for {self.model.config.text.model_type}: "
-                    "use the family's own quantised or unquantised checkpoint."
-                )
-            self.model.replace(name, format(tuple(experts.matrix.shape), self.quantization.block))
+            return []
+        for name, experts in self.model.expert_matrices():
+            for source in sources[name]:
+                if experts.transposed and source.quantized and not source.key.endswith("_blocks"):
+                    raise SetupError(
+                        f"{self.quantization.format} experts are not served for {self.model.config.text.model_type}: "
+                        "use the family's own quantised or unquantised checkpoint."
+                    )
+
+        def stored_as(name: str, shape: Shape) -> StoredAs:
+            found = [] if name == HEAD and self.model.tied else sources[name]
+            encodings = {self._stored(each, shape).encoding if each.quantized else None for each in found}
+            return StoredAs(encodings or {None}, parts=found[0].target.parts if found else 1)
+
+        return keep_quantized(self.model, stored_as, dense=self.quantization.format != "fp8")
 
     def _destinations(self) -> dict[str, Destination]:
         destinations: dict[str, Destination] = {}
@@ -174,12 +190,21 @@ class LoadPlan:
                 raise
             raise SetupError(f"{error} The index is stale, since its files also hold {unlisted}: replace it.") from None
 
-    def _refuse_leftovers(self, sources: dict[str, list[SourceTensor]]) -> None:
-        """A weight or bias that a layer has no place for means that the config describes another model."""
+    def _refuse_leftovers(self, sources: dict[str, list[SourceTensor]]) -> list[str]:
+        """A weight or bias that a layer has no place for means that the config describes another model.
+
+        But AutoGPTQ saves a bias of zeros for every layer that has none. Returns the keys that must be such.
+        """
+        stray_biases = []
         for name, found in sources.items():
             in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)\.(weight|bias)", name)
-            if found and in_layer and name not in self.sources and not self._is_shared(int(in_layer[1]), in_layer[2]):
-                raise SetupError(f"The tensor {found[0].key} has no place in the model: correct config.json.")
+            if not found or not in_layer or name in self.sources or self._is_shared(int(in_layer[1]), in_layer[2]):
+                continue
+            key = found[0].key
+            if key.removesuffix(".bias") + ".qweight" not in self.checkpoint.files:
+                raise SetupError(f"The tensor {key} has no place in the model: correct config.json.")
+            stray_biases.append(key)
+        return stray_biases
 
     def _is_shared(self, layer: int, module: str) -> bool:
         """Whether the layer uses an earlier one's module instead. Checkpoints may hold its unused own."""
@@ -193,45 +218,57 @@ class LoadPlan:
     def _check_header(self, source: SourceTensor, destination: Destination) -> None:
         stored = self.checkpoint.locate(source.key)
         dtype = stored.dtype
-        if source.target.transposable and len(stored.shape) == 3 and stored.shape != tuple(destination.shape):
+        has_whole_elements = source.quantized is None or dtype == torch.float8_e4m3fn
+        is_other_stack = len(stored.shape) == 3 and stored.shape != tuple(destination.shape)
+        if source.target.transposable and has_whole_elements and is_other_stack:
             self._read_transposed(source)
         if _holds_integers(destination):
             if dtype not in (torch.int32, torch.int64):
                 raise SetupError(f"The tensor {source.key} is {dtype}, but must hold integers: restore it.")
             self.checkpoint.require_shape(source.key, tuple(destination.shape))
             return
-        if dtype.itemsize == 1:  # codes
-            fits = source.scales is not None and self.quantization is not None
+        if dtype.itemsize == 1 or weight_name(source.key) != source.key:  # codes
+            fits = source.quantized is not None and self.quantization is not None and len(destination.shape) > 1
         else:
-            fits = source.scales is None and not isinstance(destination, PrequantizedWeight)
+            fits = source.quantized is None and not isinstance(destination, GroupedWeight)
         if not fits:
             raise SetupError(
-                f"The tensor {source.key} is {dtype} {'with' if source.scales else 'without'} scales, "
+                f"The tensor {source.key} is {dtype} {'with' if source.quantized else 'without'} scales, "
                 "which does not fit the model's quantisation: restore the checkpoint and its config.json."
             )
-        if source.scales:
-            self._as_stored(source, destination).check(self.checkpoint, source.key, source.scales.key)
+        if source.quantized:
+            self._check_quantized(source, destination)
         elif dtype.is_floating_point:
             self.checkpoint.require_shape(source.key, _part_shape(destination, source.target))
         else:
             raise SetupError(f"The tensor {source.key} is {dtype}, which is not served: convert it.")
 
+    def _check_quantized(self, source: SourceTensor, destination: Destination) -> None:
+        stored = self._stored(source, _part_shape(destination, source.target))
+        stored.check()
+        if not isinstance(destination, GroupedWeight):
+            return
+        same_parts = destination.order is None or len(destination.part_rows) % source.target.parts == 0
+        if not same_parts or common_encoding([stored.encoding, destination.encoding]) != destination.encoding:
+            raise SetupError(
+                f"The tensor {source.key} is not stored like the one that it would replace, for instance with scales "
+                "of another dtype: save the weights as those that are served were."
+            )
+
     def _read_transposed(self, source: SourceTensor) -> None:
         self.checkpoint.transposed.add(source.key)
-        if source.scales and len(self.checkpoint.locate(source.scales.key).shape) == 3:
-            self.checkpoint.transposed.add(source.scales.key)
+        if source.quantized and len(self.checkpoint.locate(source.quantized.scales).shape) == 3:
+            self.checkpoint.transposed.add(source.quantized.scales)
 
     def _check_values(self) -> None:
         """Reads every value. An update is validated several times, so the model remembers which files passed."""
         copies = self._in_file_order()
-        keys = [source.key for source, _ in copies]
-        keys += [source.scales.key for source, _ in copies if source.scales]
-        paths = {self.checkpoint.locate(key).path for key in keys}
+        paths = {self.checkpoint.locate(key).path for source, _ in copies for key in source.keys}
         files = {FileVersion.of(path) for path in paths}
         if files == self.model.scanned_files:
             return
         for source, destination in copies:
-            read = self._read_codes if isinstance(destination, PrequantizedWeight) else self._read_values
+            read = self._read_packed if isinstance(destination, GroupedWeight) else self._read_values
             for _ in read(source, destination):
                 pass
         self.model.scanned_files = files
@@ -259,28 +296,24 @@ class LoadPlan:
         return sorted(copies, key=position)
 
     def _copy(self, source: SourceTensor, destination: Destination) -> None:
-        if isinstance(destination, Tensor):
-            part = _part(destination, source.target)
-            for rows, values in self._read_values(source, destination):
-                part[rows].copy_(values)
+        part = partial(_part, target=source.target)
+        if isinstance(destination, GroupedWeight):
+            for rows, packed in self._read_packed(source, destination):
+                destination.store(part, rows, packed)
             return
-        codes = _part(destination.codes, source.target)
-        scales = _part(destination.scales, source.target)
-        if isinstance(destination, PrequantizedWeight):
-            for rows, stored_codes, stored_scales in self._read_codes(source, destination):
-                codes[rows].copy_(stored_codes)
-                scales[rows].copy_(stored_scales)
-        else:
-            for rows, values in self._read_values(source, destination):
-                self.quantize(destination.name, values, codes[rows], scales[rows])
+        for rows, values in self._read_values(source, destination):
+            if isinstance(destination, Tensor):
+                part(destination)[rows].copy_(values)
+            else:
+                self.quantize(destination.name, values, part(destination.codes)[rows], part(destination.scales)[rows])
 
     def _read_values(self, source: SourceTensor, destination: Destination) -> Iterator[tuple[slice, Tensor]]:
         """Slices of the first axis, dequantised if need be, and finite in the dtype that will hold them."""
         held_as = destination.dtype if isinstance(destination, Tensor) else torch.float32
         slices: Iterator[tuple[slice, Tensor]]
-        if source.scales:
-            decode = self._as_stored(source, destination).decode
-            slices = ((rows, decode(codes, scales)) for rows, codes, scales in self._read_codes(source, destination))
+        if source.quantized:
+            stored = self._stored(source, _part_shape(destination, source.target))
+            slices = ((rows, stored.encoding.decode(packed)) for rows, packed in stored.read())
         else:
             slices = self.checkpoint.slices(source.key)
         for rows, values in slices:
@@ -296,15 +329,16 @@ class LoadPlan:
         if ids.min() < 0 or ids.max() >= count:
             raise SetupError(f"The tensor {key} names an expert beyond the model's {count}: restore it.")
 
-    def _read_codes(self, source: SourceTensor, destination: Destination) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        assert source.scales is not None
-        return self._as_stored(source, destination).read(self.checkpoint, source.key, source.scales.key)
+    def _read_packed(self, source: SourceTensor, destination: Destination) -> Slices:
+        """Slices of the first axis, in the destination's encoding."""
+        assert isinstance(destination, GroupedWeight)
+        stored = self._stored(source, _part_shape(destination, source.target))
+        return ((rows, destination.encoding.widen(packed, stored.encoding)) for rows, packed in stored.read())
 
-    def _as_stored(self, source: SourceTensor, destination: Destination) -> PrequantizedWeight:
-        """A weight with the format and shape that `source` must have. It stays on the meta device."""
-        assert source.scales is not None and self.quantization is not None
-        format = type(destination) if isinstance(destination, PrequantizedWeight) else source.scales.format
-        return format(_part_shape(destination, source.target), self.quantization.block)
+    def _stored(self, source: SourceTensor, shape: Shape) -> StoredWeight:
+        assert source.quantized is not None and self.quantization is not None
+        scheme = self.quantization.scheme_of(source.quantized)
+        return LAYOUTS[scheme.kind](self.checkpoint, source.quantized, scheme, shape)
 
 
 def _holds_integers(destination: Destination) -> bool:

@@ -14,6 +14,10 @@ from shards.model.spec import LinearSpec, RopeSpec
 from shards.model.state import KvState, LatentState, MixerState, PooledState, RecurrentState, SlotState, State
 
 MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
+FUSED_MATRICES = (  # the linear layers of one module that the kernels make one matrix, and so need one format
+    ("q_proj", "q_gate_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa", "kv_proj"),
+    ("gate_proj", "up_proj", "w1", "w3"),
+)
 SHARED_EXPERTS = ("shared_expert", "shared_experts", "shared_mlp")
 # Routers and gates are tiny and decisive, and the MLA kernels read `kv_b_proj` as it is.
 NEVER_QUANTIZED = ("gate", "router", "wg", "proj", "shared_expert_gate", "weights_proj", "kv_b_proj")

@@ -37,7 +37,7 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     """The range on the meta device, with every key accounted for. No weight is read."""
     model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
     if options.quantization:
-        swap_in_quantized_weights(model, options.quantization, options.device)
+        swap_in_quantized_weights(model, options.quantization)
     return _plan_load(model, config.source, options)
 
 
@@ -47,7 +47,8 @@ def _plan_load(model: LayerRange, source: Source, options: ShardOptions) -> Load
 
 
 def _quantize_on_cpu(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    from shards.backends.cpu.weights import quantize_into  # loads Numba, which planning and GPU shards do without
+    """Also for a GPU, so that shards on both kinds of device hold the same bits."""
+    from shards.backends.cpu.weights import quantize_into  # loads Numba, which all else on a GPU does without
 
     quantize_into(format, values, codes, scales)
 

@@ -13,6 +13,7 @@ from shards.backends.cpu.codegen import activation_layouts as layouts
 from shards.backends.cpu.codegen.dispatch import microkernel_address, run_microkernel
 from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.codegen.gemm_tile import TILE_TOKENS
+from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
 from shards.backends.cpu.codegen.intrinsics import atomic_increment
 from shards.backends.cpu.jit import USE_BFLOAT16_DOT, cdiv, kernel
 
@@ -21,6 +22,7 @@ f32 = np.float32
 TASK_BYTES = 192 << 10  # of weights: they stay in the L2 cache for all passes
 SINGLE_PASS_TASK_BYTES = 48 << 10  # where weights are read once: small, so that the threads end together
 ROW_MULTIPLE = 12  # of every register tile's height
+IN_ORDER = np.empty((0, 0, 0), np.int32)
 
 
 class Matrix(NamedTuple):
@@ -33,6 +35,8 @@ class Matrix(NamedTuple):
     group: int  # columns for each scale
     bias: Array  # float32 [experts, rows], or empty
     threads: int
+    order: Array  # [experts, parts, columns]: the column of x that each code meets, or empty where they are in order
+    parts: Array  # [parts + 1]: the bounds of the rows that share an order
 
 
 def _bytes_by_expert(array: Array) -> Array:
@@ -51,16 +55,46 @@ def layout_for(codes: Array, exact: bool) -> int:
 
 def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
     """The dtype of `codes` names their format."""
-    layout = layout_for(codes, exact)
+    return _matrix(FORMATS[str(codes.dtype)], layout_for(codes, exact), codes, scales, group, bias, threads)
+
+
+def grouped_matrix(
+    format: GroupedFormat, codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False
+) -> Matrix:
+    """The weights of a quantised checkpoint, as `GroupedWeight` holds them."""
+    if not exact:
+        format = format.with_int16(group, columns=codes.shape[-1] * 8 // format.bits)
+    return _matrix(format.name, format.layout, codes, scales, group, bias, threads)
+
+
+def _matrix(format: str, layout: int, codes: Array, scales: Array, group: int, bias: Array, threads: int) -> Matrix:
     return Matrix(
-        microkernel=microkernel_address(FORMATS[str(codes.dtype)], layout),
+        microkernel=microkernel_address(format, layout),
         layout=layout,
         codes=_bytes_by_expert(codes),
         scales=_bytes_by_expert(scales),
         group=group,
         bias=bias,
         threads=threads,
+        order=IN_ORDER,
+        parts=np.array([0, codes.shape[-2]]),
     )
+
+
+@kernel()
+def _reorder(order: Array, x: Array, index: Array, bounds: Array) -> Array:
+    """[parts * len(index), columns]: each token's columns in the order of each part of its expert."""
+    experts, parts, columns = order.shape
+    out = np.empty((parts * len(index), columns), f32)
+    for expert in range(experts):
+        for part in range(parts):
+            sources = order[expert, part]
+            for token in range(bounds[expert], bounds[expert + 1]):
+                values = x[index[token]]
+                target = out[part * len(index) + token]
+                for column in range(columns):
+                    target[column] = values[np.uint32(sources[column])]
+    return out
 
 
 @kernel(inline=True)
@@ -79,7 +113,7 @@ def _run_task(
         target = out[token : token + count, first:end]
         run_microkernel(m.microkernel, block, scales, m.group, x, tokens, target, (pass_index, num_passes))
         token += count
-    if m.layout == layouts.INT16:
+    if m.layout >= layouts.INT16:
         for token in range(bounds[expert], stop):
             results = out[token, first:end]
             x_scale = x_scales[index[token]]
@@ -97,7 +131,7 @@ def _run_thread(
     m: Matrix,
     x: Array,  # packed activations
     x_scales: Array,
-    index: Array,
+    index: Array,  # for each part in turn, the rows of x
     bounds: Array,
     out: Array,
     active: Array,  # the experts that have tokens
@@ -119,16 +153,22 @@ def _run_thread(
                 break
             expert = active[task // tasks_per_expert]
             row = task % tasks_per_expert * task_rows
-            _run_task(m, expert, row, min(row + task_rows, rows), x, x_scales, index, bounds, out)
+            for part in range(len(m.parts) - 1):
+                low = max(row, m.parts[part])
+                high = min(row + task_rows, m.parts[part + 1])
+                if low < high:
+                    _run_task(m, expert, low, high, x, x_scales, index[part * len(out) :], bounds, out)
 
 
 @kernel(parallel=True)
 def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     """out[i] = m[e] @ x[index[i]] + bias[e], for i in bounds[e]:bounds[e + 1]."""
-    microkernel, layout, codes, scales, group, bias, threads = m  # a prange cannot capture a tuple that holds arrays
+    # A prange cannot capture a tuple that holds arrays.
+    microkernel, layout, codes, scales, group, bias, threads, order, parts = m
     experts, rows, row_bytes = codes.shape
     out = np.empty((len(index), rows), f32)
-    packed, x_scales = layouts.pack(x, layout)
+    packed, x_scales = layouts.pack(_reorder(order, x, index, bounds) if order.size else x, layout)
+    x_rows = np.arange(len(packed)) if order.size else index
 
     candidates = np.empty(experts, np.int64)
     num_active = 0
@@ -143,8 +183,8 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     task_rows = max(1, min(task_bytes // row_bytes, max_rows) // ROW_MULTIPLE) * ROW_MULTIPLE
     counters = np.zeros((threads, 16), np.int64)  # padded against false sharing
     for thread in prange(threads):
-        weights = Matrix(microkernel, layout, codes, scales, group, bias, threads)
-        _run_thread(weights, packed, x_scales, index, bounds, out, active, task_rows, counters, np.int64(thread))
+        weights = Matrix(microkernel, layout, codes, scales, group, bias, threads, order, parts)
+        _run_thread(weights, packed, x_scales, x_rows, bounds, out, active, task_rows, counters, np.int64(thread))
     return out
 
 

@@ -12,7 +12,7 @@ from shards.backends.cpu.metadata import AttentionMetadata
 from shards.backends.cpu.pointwise import mul_sigmoid, rms_norm
 from shards.backends.cpu.residual import Residual, add_residual, pre_norm
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, require_vectors
-from shards.backends.fusion import fuse
+from shards.backends.fusion import fuse_alike
 from shards.backends.ngrams import ngram_rows
 from shards.backends.tuned import Caches, slots_of
 from shards.model.cache import RecurrentCache
@@ -49,7 +49,8 @@ class DeltaNet:
     def __init__(self, spec: DeltaNetSpec, residual: Residual, cache: RecurrentCache, threads: int) -> None:
         self.spec = spec
         self.residual = residual
-        self.project = matrix_of(fuse(*spec.projections), threads)
+        # Checkpoints quantise the large projections, and leave the gates' small ones.
+        self.projections = [matrix_of(each, threads) for each in fuse_alike(*spec.projections)]
         self.columns = _slices(*spec.sizes)[1:]  # of z, b and a
         self.gates_up = [matrix_of(projection, threads) for projection in spec.gates_up or ()]
         self.convolve = Convolution(spec.conv, cache.conv)
@@ -61,7 +62,9 @@ class DeltaNet:
 
     def __call__(self, x: Array, metadata: AttentionMetadata, ids: Array) -> None:
         batch = metadata.batch
-        projected = linear(self.project, pre_norm(self.residual, x))
+        normed = pre_norm(self.residual, x)
+        parts = [linear(projection, normed) for projection in self.projections]
+        projected = np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
         if self.spec.order is not None:
             projected = projected.take(self.spec.order, 1)
         z, b, a = (contiguous(projected[:, columns]) for columns in self.columns)

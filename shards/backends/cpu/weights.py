@@ -6,10 +6,11 @@ from torch import Tensor
 
 from shards.backends.cpu import quantize
 from shards.backends.cpu.codegen.emitter import FORMATS
-from shards.backends.cpu.matmul import Matrix, matrix
+from shards.backends.cpu.codegen.grouped_tile import CODE_BITS, GroupedFormat
+from shards.backends.cpu.matmul import Matrix, grouped_matrix, matrix
 from shards.backends.cpu.pointwise import Norm
 from shards.backends.cpu.residual import Residual
-from shards.checkpoint.formats import QuantizedWeight
+from shards.checkpoint.formats import GroupedWeight, QuantizedWeight
 from shards.model.spec import LinearSpec, NormSpec, ResidualSpec
 from shards.protocol.errors import NoKernel
 
@@ -18,7 +19,14 @@ NO_SCALES = np.empty((1, 0, 0), np.float32)
 NO_NORM = Norm(np.empty(0, np.float32), 0.0, 0)
 NO_BIAS = np.empty((0, 0), np.float32)
 # numpy lacks these types, so they travel as integers.
-CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
+CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+SCALE_FORMATS = {
+    torch.float32: "float32",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.uint8: "e8m0",
+}
 KERNEL_DTYPES = {format: dtype for dtype, format in FORMATS.items()}  # the dtype of codes selects their kernel
 QUANTIZE_KERNELS = {"int8": quantize.to_int8, "int4": quantize.to_int4}
 
@@ -41,25 +49,37 @@ def require_vectors(*widths: int) -> None:
 def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
     weight = spec.matrix
     rows, columns = weight.shape[-2:]
-    if isinstance(weight, QuantizedWeight):
-        if weight.name not in KERNEL_DTYPES:
-            raise NoKernel(f"its weights are {weight.name}")
-        codes = stored(weight.codes).view(KERNEL_DTYPES[weight.name])
-        scales = weight.scales.numpy()
-        group = weight.group_size
-    else:
-        codes = stored(weight)
-        scales = NO_SCALES
-        group = 0
-    require_vectors(columns, group)
     bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
-    return matrix(codes, scales, group, bias, threads, exact)
+    if not isinstance(weight, QuantizedWeight):
+        require_vectors(columns)
+        return matrix(stored(weight), NO_SCALES, 0, bias, threads, exact)
+    require_vectors(columns, weight.group_size)
+    if isinstance(weight, GroupedWeight) and weight.name in CODE_BITS:
+        return _grouped_matrix_of(weight, bias, threads, exact or weight.dtype == torch.float32)
+    if weight.name not in KERNEL_DTYPES:
+        raise NoKernel(f"its weights are {weight.name}")
+    codes = weight.codes.numpy().view(KERNEL_DTYPES[weight.name])
+    return matrix(codes, weight.scales.numpy(), weight.group_size, bias, threads, exact)
+
+
+def _grouped_matrix_of(weight: GroupedWeight, bias: np.ndarray, threads: int, exact: bool) -> Matrix:
+    encoding = weight.encoding
+    format = GroupedFormat(encoding.codes, SCALE_FORMATS[encoding.scales], encoding.zero_points, encoding.row_scales)
+    codes, scales = (buffer.view(torch.uint8).numpy() for buffer in (weight.codes, weight.scales))
+    in_order = grouped_matrix(format, codes, scales, encoding.group, bias, threads, exact)
+    if weight.order is None:
+        return in_order
+    order = weight.order.view(-1, *weight.order.shape[-2:]).numpy()
+    return in_order._replace(order=order, parts=np.cumsum([0, *weight.part_rows]))
 
 
 def quantize_into(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    """Overwrites `codes` and `scales` with `values` [..., columns] in this format."""
-    matrices = [tensor.view(-1, tensor.shape[-1]).numpy() for tensor in (values.float(), codes, scales)]
+    """Overwrites `codes` and `scales`, on any device, with `values` [..., columns] in this format."""
+    results = [torch.empty(target.shape, dtype=target.dtype) for target in (codes, scales)]
+    matrices = [tensor.contiguous().view(-1, tensor.shape[-1]).numpy() for tensor in (values.float(), *results)]
     QUANTIZE_KERNELS[format](*matrices)
+    codes.copy_(results[0])
+    scales.copy_(results[1])
 
 
 def norm_of(spec: NormSpec | None) -> Norm:

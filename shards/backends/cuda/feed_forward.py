@@ -9,7 +9,7 @@ from torch import Tensor
 from shards.backends.cuda import moe_gemm, routing
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
-from shards.backends.cuda.weights import Linear, matrices_of, norm_of
+from shards.backends.cuda.weights import Linear, matrices_of, norm_of, side_by_side
 from shards.model.spec import Activation, ExpertsSpec, MlpSpec, MoeSpec, ParallelMoeSpec
 
 
@@ -44,13 +44,17 @@ class Dense:
 class ExpertsKernel:
     def __init__(self, spec: ExpertsSpec) -> None:
         self.gate_up = matrices_of(spec.gate_up)
-        self.down = matrices_of(spec.down)
+        (self.down,) = matrices_of(spec.down)
         self.activation = spec.activation
 
     def outputs(self, x: Tensor, ids: Tensor, distinct: bool = True) -> Tensor:
         """[T * top_k, hidden], not yet weighted. ids: int32 [T, top_k]."""
         choices = routing.sort_by_expert(ids, self.down.shape[0], distinct)
-        inner = moe_gemm.grouped_gemm(x, self.gate_up, choices, self.activation)
+        if len(self.gate_up) == 1:
+            inner = moe_gemm.grouped_gemm(x, self.gate_up[0], choices, self.activation)
+        else:  # gate and up read the columns in orders of their own
+            gate_up = side_by_side([moe_gemm.grouped_gemm(x, part, choices) for part in self.gate_up])
+            inner = _activate(gate_up, self.activation)
         return moe_gemm.grouped_gemm(inner, self.down, choices)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -1,17 +1,19 @@
 """The grouped GEMM over all experts, with the activation fused into its epilogue.
 
-fp8 and mxfp4 weights are dequantised in registers; activations keep their dtype (W8A16, W4A16).
-M counts choices (see `ExpertChoices`), N output columns, and K input columns.
+Quantised weights are decoded in registers; activations keep their dtype (W8A16, W4A16). A quantised linear layer is
+the case of one expert. M counts choices (see `ExpertChoices`), N output columns, and K input columns.
 """
 
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from shards.backends.cuda.dequantize import from_e4m3, load_grouped, load_int4
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.routing import UNSORTED_TOKENS, ExpertChoices
 from shards.model.spec import Activation
@@ -27,41 +29,47 @@ class TileConfig(NamedTuple):
     swap_ab: bool = False  # weights are the left operand, which Hopper's WGMMA can take from registers
 
 
-TILES = {  # for unsorted tokens, and for sorted ones: among the fastest on an H200
-    "plain": (TileConfig(UNSORTED_TOKENS, 64, 128, num_stages=4), TileConfig(64, 128, 64, num_stages=4)),
-    "fp8": (TileConfig(UNSORTED_TOKENS, 32, 128, num_stages=3), TileConfig(64, 64, 128, num_stages=3, swap_ab=True)),
-    "mxfp4": (TileConfig(UNSORTED_TOKENS, 64, 256, num_stages=3), TileConfig(64, 128, 64, num_stages=4)),
+# For unsorted tokens, and for sorted ones. The first three are among the fastest on an H200.
+PLAIN_TILES = TileConfig(UNSORTED_TOKENS, 64, 128, num_stages=4), TileConfig(64, 128, 64, num_stages=4)
+BYTE_TILES = TileConfig(UNSORTED_TOKENS, 32, 128, num_stages=3), TileConfig(64, 64, 128, num_stages=3, swap_ab=True)
+MXFP4_TILES = TileConfig(UNSORTED_TOKENS, 64, 256, num_stages=3), TileConfig(64, 128, 64, num_stages=4)
+DECODED_TILES = TileConfig(UNSORTED_TOKENS, 32, 128, num_stages=3), TileConfig(64, 64, 64, num_stages=3)
+TILES = {  # by `_method`
+    "plain": PLAIN_TILES,
+    "scaled product": BYTE_TILES,
+    "mxfp4": MXFP4_TILES,
+    "int4": DECODED_TILES,
+    "grouped": DECODED_TILES,
 }
+QUANTIZED_FORMATS = ("e4m3", "e2m1", "uint8", "uint4", "int8", "int4")
+BYTE_SCALES = {torch.uint8: "e8m0", torch.float8_e4m3fn: "e4m3"}
 # float32 does without tensor cores, which would round it to tf32.
 FLOAT32_TILE = TileConfig(UNSORTED_TOKENS, 64, 32, num_stages=3)
 
 
 class ExpertMatrices(NamedTuple):
-    """One matrix [N, K] for each expert."""
+    """One matrix [N, K] for each expert. The tensors are [E, N, ...], and may be views of some rows of larger ones."""
 
-    format: str  # "plain", or that of a `QuantizedWeight`
+    format: str  # "plain", or the `name` of a `QuantizedWeight`
     shape: tuple[int, ...]
     codes: Tensor
     scales: Tensor | None
     group: int  # columns that share a scale; 0 where the whole row does
     bias: Tensor | None
+    zero_points: Tensor | None = None  # this and the next two: see `Packed`
+    row_scales: Tensor | None = None
+    columns: Tensor | None = None  # [E, K]: its `order`
 
 
-@triton.jit
-def _from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """For sm_80, which has no fp8 conversion. An e4m3's bits, moved into a float16, are exactly its value / 2^8."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def _from_mxfp4(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """[n, k / 2] and [n, k / 32] -> float32 [n, k]. An e2m1's bits, moved into a float16, are the value / 2^14."""
-    bits = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
-    values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-    factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    groups = tl.reshape(values, (scales.shape[0], scales.shape[1], 32))
-    return tl.reshape(groups * factors[:, :, None], values.shape)
+def _method(weights: ExpertMatrices) -> str:
+    """How the kernel reads these weights. All but the last are shortcuts for a format."""
+    if weights.scales is None or weights.format == "int4":
+        return weights.format
+    if weights.format in ("e4m3", "int8") and weights.scales.dtype == torch.float32:
+        return "scaled product"  # one scale covers all of BLOCK_K, so it is applied to the product
+    if weights.format == "e2m1" and weights.scales.dtype == torch.uint8 and weights.group == 32:
+        return "mxfp4"
+    return "grouped"
 
 
 @triton.jit
@@ -116,21 +124,33 @@ def _dot(inputs: tl.tensor, weight: tl.tensor, acc: tl.tensor, SWAP_AB: tl.const
 
 @triton.jit(do_not_specialize=["num_choices"], do_not_specialize_on_alignment=["ids"])
 def _grouped_gemm(
-    x: tl.tensor,  # [T, K] if ACTIVATED, else [num_choices, K]
-    codes: tl.tensor,  # [E, N, K]; mxfp4 has two codes a byte
-    scales: tl.tensor,  # [E, N, K / GROUP], or None
-    bias: tl.tensor,  # [E, N], or None
+    x: tl.tensor,  # [num_choices / CHOICES_PER_ROW, K]
+    codes: tl.tensor,  # this and the next five: see `ExpertMatrices`
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    row_scales: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,  # [num_choices, N / 2] if GATED, else [num_choices, N]
-    ids: tl.tensor,  # this and the next two: see `ExpertChoices`
+    ids: tl.tensor,  # this and the next two: see `ExpertChoices`. None for one matrix, which every row of x chose.
     order: tl.tensor,
     counts: tl.tensor,
     num_choices: tl.tensor,
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    FORMAT: tl.constexpr,
+    EXPERT_ROWS: tl.constexpr,  # from one expert's first row to the next one's
+    CODES_STRIDE: tl.constexpr,  # this and the next: from row to row
+    SCALES_STRIDE: tl.constexpr,
+    SCALES_BYTES: tl.constexpr,  # the stride of the rows that also hold zero points and row scales
+    COLUMNS_STRIDE: tl.constexpr,  # from expert to expert
+    METHOD: tl.constexpr,
+    FORMAT: tl.constexpr,  # this and the next three: see `load_grouped`
+    SCALES: tl.constexpr,
     GROUP: tl.constexpr,
+    RUN: tl.constexpr,
     TOP_K: tl.constexpr,
+    CHOICES_PER_ROW: tl.constexpr,  # of x
     ACTIVATED: tl.constexpr,
     GATED: tl.constexpr,  # this and the next five: see `Activation`
     ALTERNATING: tl.constexpr,
@@ -147,7 +167,11 @@ def _grouped_gemm(
 ) -> None:
     """Grid: (tile of N, tile of M). A tile of M holds choices of one expert."""
     pdl_wait()
-    if order is None:
+    if ids is None:
+        expert = tl.program_id(1) * 0
+        choice = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+        choice = tl.where(choice < num_choices, choice, -1)
+    elif order is None:
         expert, choice = _unsorted_tile(ids, num_choices, E, TOP_K, BLOCK_TOP_K, BLOCK_M)
     else:
         expert, choice = _sorted_tile(order, counts, E, BLOCK_E, BLOCK_M)
@@ -160,35 +184,46 @@ def _grouped_gemm(
     n = tl.minimum(column, N - 1)
     if GATED and not ALTERNATING:  # interleave the gate and up rows, as gpt-oss stores them
         n = n // 2 + n % 2 * (N // 2)
-    row = expert.to(tl.int64) * N + n
-    source = x + (choice // TOP_K if ACTIVATED else choice) * K
+    row = expert.to(tl.int64) * EXPERT_ROWS + n
+    row_codes = codes + row[:, None] * CODES_STRIDE
+    source = x + choice // CHOICES_PER_ROW * K
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP_AB else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
-        inputs = tl.load(source + k, row_mask & (k < K), 0.0)
-        if FORMAT == "mxfp4":
+        if columns is None:
+            inputs = tl.load(source + k, row_mask & (k < K), 0.0)
+        else:
+            inputs = tl.load(source + tl.load(columns + expert * COLUMNS_STRIDE + k, k < K, 0), row_mask & (k < K), 0.0)
+        if METHOD == "plain":
+            acc = _dot(inputs, tl.load(row_codes + k, k < K, 0), acc, SWAP_AB)
+        elif METHOD == "scaled product":
+            weight = tl.load(row_codes + k, k < K, 0)
+            factors = tl.load(scales + row * SCALES_STRIDE + start // GROUP)
+            if FORMAT == "int8":
+                product = _dot(inputs, weight.to(tl.float32), None, SWAP_AB)
+            elif cuda_capability_geq(9, 0):
+                product = _dot(inputs, weight.to(tl.float8e4nv, bitcast=True), None, SWAP_AB)
+            else:
+                product = _dot(inputs, from_e4m3(weight), None, SWAP_AB)
+                factors *= 256.0
+            acc += product * (factors[:, None] if SWAP_AB else factors[None, :])
+        elif METHOD == "int4":
+            acc = _dot(inputs, load_int4(row_codes, scales + row[:, None] * SCALES_STRIDE, start), acc, SWAP_AB)
+        elif METHOD == "mxfp4" and cuda_capability_geq(9, 0) and inputs.dtype == tl.bfloat16:  # Triton's own is faster
             byte = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
             group = start // 32 + tl.arange(0, BLOCK_K // 32)[None, :]
-            nibbles = tl.load(codes + row[:, None] * (K // 2) + byte, byte < K // 2, 0)
-            exponents = tl.load(scales + row[:, None] * (K // 32) + group, group < K // 32, 0)
-            if cuda_capability_geq(9, 0) and inputs.dtype == tl.bfloat16:  # Triton's own decoding is faster there
-                acc = tl.dot_scaled(inputs, None, "bf16", tl.trans(nibbles), exponents, "e2m1", acc, fast_math=True)
-            else:
-                acc = _dot(inputs, _from_mxfp4(nibbles, exponents), acc, SWAP_AB)
+            nibbles = tl.load(row_codes + byte, byte < K // 2, 0)
+            exponents = tl.load(scales + row[:, None] * SCALES_STRIDE + group, group < K // 32, 0)
+            acc = tl.dot_scaled(inputs, None, "bf16", tl.trans(nibbles), exponents, "e2m1", acc, fast_math=True)
         else:
-            weight = tl.load(codes + row[:, None] * K + k, k < K, 0)
-            if FORMAT == "fp8":  # one scale covers all of BLOCK_K, so it is applied to the product
-                factors = tl.load(scales + row * ((K + GROUP - 1) // GROUP) + start // GROUP)
-                if cuda_capability_geq(9, 0):
-                    product = _dot(inputs, weight.to(tl.float8e4nv, bitcast=True), None, SWAP_AB)
-                else:
-                    product = _dot(inputs, _from_e4m3(weight), None, SWAP_AB)
-                    factors *= 256.0
-                acc += product * (factors[:, None] if SWAP_AB else factors[None, :])
-            else:
-                acc = _dot(inputs, weight, acc, SWAP_AB)
+            group_scales = scales + row[:, None] * SCALES_STRIDE
+            zeros = None if zero_points is None else zero_points + row[:, None] * SCALES_BYTES
+            weight = load_grouped(row_codes, group_scales, zeros, start, K, FORMAT, SCALES, GROUP, RUN, BLOCK_K)
+            acc = _dot(inputs, weight, acc, SWAP_AB)
     if SWAP_AB:
         acc = tl.trans(acc)
+    if row_scales is not None:
+        acc *= tl.load(row_scales + row * (SCALES_BYTES // 4))[None, :]
     if bias is not None:
         acc += tl.load(bias + row).to(tl.float32)[None, :]
 
@@ -208,39 +243,55 @@ def _grouped_gemm(
 
 
 def grouped_gemm(
-    x: Tensor, weights: ExpertMatrices, choices: ExpertChoices, activation: Activation | None = None
+    x: Tensor, weights: ExpertMatrices, choices: ExpertChoices | None, activation: Activation | None = None
 ) -> Tensor:
-    """A row for each choice: its expert's matrix times a row of x.
+    """A row for each choice: its expert's matrix times a row of x, which has one for each token or for each choice.
 
-    With `activation` this is the gate and up projection, and x has a row for each token.
-    Without, it is the down projection, and x has a row for each choice.
+    Without `choices` there is one matrix, for every row of x.
     """
     experts, n, k = weights.shape
-    num_choices = choices.ids.numel()
-    top_k = choices.ids.shape[1]
-    is_sorted = choices.order is not None
-    tile = FLOAT32_TILE if x.itemsize == 4 else TILES[weights.format][is_sorted]
-    block_k = math.gcd(tile.block_k, weights.group) if weights.format == "fp8" else tile.block_k
+    ids, order, counts = choices or (None, None, None)
+    num_choices, top_k = (len(x), 1) if ids is None else (ids.numel(), ids.shape[1])
+    is_many = len(x) > UNSORTED_TOKENS if ids is None else order is not None
+    method = _method(weights)
+    tile = FLOAT32_TILE if x.itemsize == 4 else TILES[method][is_many]
+    run = math.gcd(tile.block_k, weights.group)
+    block_k = {"scaled product": run, "int4": 128}.get(method, tile.block_k)
     alpha, cubic, limit, up_offset, alternating, gated = activation or Activation(gated=False)
     out = x.new_empty((num_choices, n // 2 if gated else n))
-    full_tiles = num_choices // tile.block_m if is_sorted else 0
+    full_tiles = num_choices // tile.block_m if is_many else 0
     max_tiles = min(num_choices, full_tiles + experts)  # each expert may end in a partial tile
+    codes = weights.codes
+    scales = weights.scales
+    scale_format = "float" if scales is None else BYTE_SCALES.get(scales.dtype, "float")
     _grouped_gemm[triton.cdiv(n, tile.block_n), max_tiles](
         x=x,
-        codes=weights.codes,
-        scales=weights.scales,
+        codes=codes,
+        scales=scales if scales is None or scale_format == "float" else scales.view(torch.uint8),
+        zero_points=weights.zero_points,
+        row_scales=weights.row_scales,
+        columns=weights.columns,
         bias=weights.bias,
         out=out,
-        ids=choices.ids,
-        order=choices.order,
-        counts=choices.counts,
+        ids=ids,
+        order=order,
+        counts=counts,
         num_choices=num_choices,
         E=experts,
         N=n,
         K=k,
+        EXPERT_ROWS=codes.stride(0) // codes.stride(1),
+        CODES_STRIDE=codes.stride(1),
+        SCALES_STRIDE=0 if scales is None else scales.stride(1),
+        SCALES_BYTES=0 if scales is None else scales.stride(1) * scales.itemsize,
+        COLUMNS_STRIDE=0 if weights.columns is None else weights.columns.stride(0),
+        METHOD=method,
         FORMAT=weights.format,
+        SCALES=scale_format,
         GROUP=weights.group or k,
+        RUN=run,
         TOP_K=top_k,
+        CHOICES_PER_ROW=num_choices // len(x),
         ACTIVATED=activation is not None,
         GATED=gated,
         ALTERNATING=alternating,

@@ -80,7 +80,7 @@ class Ngram:
         needs.lookups[spec.layer] = partial(ngram_rows, spec, slots_of(caches, "ngram_tokens"))
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
-        rows = batch.sides[self.spec.layer][:, : self.project.weight.shape[1]]
+        rows = batch.sides[self.spec.layer][:, : self.project.in_features]
         key, value = self.project(rows).split(self.project.sizes, 1)
         hidden = value.shape[1]
         products = rms_norm(key, self.key_norm).float() * rms_norm(x, self.query_norm)

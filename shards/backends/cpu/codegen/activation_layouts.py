@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from shards.backends.cpu.codegen.intrinsics import downcast
-from shards.backends.cpu.jit import LANES, MIN_PARALLEL_SIZE, kernel
+from shards.backends.cpu.jit import LANES, MIN_PARALLEL_SIZE, cdiv, kernel
 
 Array = np.ndarray
 f32 = np.float32
@@ -16,7 +16,11 @@ FLOAT32 = 0
 DEINTERLEAVED = 1  # float32: of each 2 * LANES columns first the even ones, then the odd ones
 BFLOAT16 = 2
 INT16 = 3  # for each INT_GROUP columns, their int16 values and then 16 float32 sums: see `gemm_tile._int16`
+# int16 for weights in the checkpoint's order, of which a 16-bit word holds 2 or 4: see `_deal_row`.
+INT16_PAIRS = 4
+INT16_QUADS = 5
 
+STEP_WORDS = 32  # of a row of weights, which one step of those two layouts multiplies
 INT_GROUP = 128  # columns of int8 and int4 that are summed exactly before they are scaled
 INT_GROUP_BYTES = 2 * INT_GROUP + 64  # of one group in the INT16 layout
 
@@ -30,13 +34,19 @@ def aligned(size: int) -> Array:
 
 
 @kernel()
-def _quantize_row(x: Array, out: Array) -> np.float32:
-    """Dynamic per-token quantisation: the largest magnitude becomes 32,767. Returns the dequantisation scale."""
+def _int16_scale(x: Array) -> np.float32:
+    """Dynamic per-token quantisation: the largest magnitude becomes 32,767."""
     bits = x.view(np.int32)
     absmax = np.int32(0x0D000000)  # about 4e-31, so that a row of zeros causes no division by zero
     for i in range(len(x)):  # magnitudes order like their bits, and a maximum of integers vectorises
         absmax = max(absmax, np.int32(bits[i] & 0x7FFFFFFF))
-    scale = np.int32(absmax).view(f32) / f32(32767)
+    return np.int32(absmax).view(f32) / f32(32767)
+
+
+@kernel()
+def _quantize_row(x: Array, out: Array) -> np.float32:
+    """Returns the dequantisation scale."""
+    scale = _int16_scale(x)
     inverse = f32(1) / scale
     for group in range(len(x) // INT_GROUP):
         source = x[group * INT_GROUP :]
@@ -54,11 +64,35 @@ def _quantize_row(x: Array, out: Array) -> np.float32:
 
 
 @kernel()
+def _deal_row(x: Array, runs: int, out: Array) -> np.float32:
+    """Deals each step's columns out to `runs` runs, so that run n meets code n of every word. Returns the scale.
+
+    The last step ends with the row. Where it then overlaps the step before, it holds zeros.
+    """
+    scale = _int16_scale(x)
+    inverse = f32(1) / scale
+    values = out.view(np.int16)
+    for start in range(0, len(x), runs * STEP_WORDS):
+        first = min(start, len(x) - runs * STEP_WORDS)
+        source = x[first:]
+        target = values[start:]
+        for word in range(STEP_WORDS):
+            factor = inverse if word * runs >= start - first else f32(0)
+            for run in range(runs):
+                target[run * STEP_WORDS + word] = np.int32(np.rint(source[word * runs + run] * factor))
+    return scale
+
+
+@kernel()
 def _pack_row(x: Array, layout: int, out: Array) -> np.float32:
     floats = out.view(f32)
     bfloats = out.view(np.uint16)
     if layout == INT16:
         return _quantize_row(x, out)
+    if layout == INT16_PAIRS:
+        return _deal_row(x, 2, out)
+    if layout == INT16_QUADS:
+        return _deal_row(x, 4, out)
     if layout == BFLOAT16:
         for i in range(len(x)):
             bfloats[i] = downcast(x[i], bfloats)
@@ -81,6 +115,8 @@ def pack(x: Array, layout: int) -> tuple[Array, Array]:
     count, columns = x.shape
     if layout == INT16:
         row_bytes = columns // INT_GROUP * INT_GROUP_BYTES
+    elif layout > INT16:
+        row_bytes = cdiv(columns, 4 * STEP_WORDS) * 8 * STEP_WORDS
     elif layout == BFLOAT16:
         row_bytes = columns * 2
     else:

@@ -15,11 +15,20 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from shards.backends.cpu.codegen import gemm_tile
-from shards.backends.cpu.codegen.emitter import I64, Emitter, Lowering
+from shards.backends.cpu.codegen.emitter import BITS, I64, Emitter, Lowering
 from shards.backends.cpu.codegen.gemm_tile import Arguments
+from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
 from shards.backends.cpu.jit import c_function
 
 NUM_ARGUMENTS = len(Arguments._fields)
+
+
+def _emit(e: Emitter, format: str, layout: int, arguments: Arguments) -> None:
+    if format in BITS:
+        gemm_tile.emit(e, format, BITS[format], layout, gemm_tile.K_LOOPS[layout], arguments)
+    else:
+        grouped = GroupedFormat.named(format)
+        gemm_tile.emit(e, format, grouped.bits, layout, grouped.k_loop, arguments)
 
 
 @intrinsic(prefer_literal=True)
@@ -28,7 +37,7 @@ def _emit_microkernel(
 ) -> Lowering:
     def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         values = [b.extract_value(args[2], i) for i in range(NUM_ARGUMENTS)]
-        gemm_tile.emit(Emitter(context, b), format.literal_value, layout.literal_value, Arguments(*values))
+        _emit(Emitter(context, b), format.literal_value, layout.literal_value, Arguments(*values))
 
     return types.void(format, layout, arguments), generate
 

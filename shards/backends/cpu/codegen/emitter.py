@@ -12,17 +12,15 @@ from numba.core.typing import Signature
 
 from shards.backends.cpu.jit import LANES
 
-# An array's dtype names its weight format, since numpy has no bfloat16 or smaller floats.
+# An array's dtype names its weight format, since numpy has no bfloat16. Those of checkpoints are in `grouped_tile`.
 FORMATS = {
     "float32": "float32",
     "uint16": "bfloat16",
     "int16": "float16",
-    "uint8": "fp8",
-    "uint32": "mxfp4",
     "int8": "int8",
     "int32": "int4",
 }
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8, "mxfp4": 4, "int8": 8, "int4": 4}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -96,45 +94,17 @@ class Emitter:
         locality = 3 if into_l1 else 2
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
-    def load_as_floats(self, format: str, address: ir.Value) -> ir.Value:
-        """LANES stored values as float32.
-
-        fp8 and mxfp4 are decoded by shifting their bits into a float16, whose exponent bias is larger. They come out
-        2^-8 and 2^-14 times their value, and `load_scale` makes up for that.
-        """
+    def load_as_floats(self, format: str, address: ir.Value, count: int = LANES) -> ir.Value:
+        """`count` stored values as float32."""
         b = self.b
-
-        def vector(element: ir.Type) -> ir.VectorType:
-            return ir.VectorType(element, LANES)
-
-        def constant(element: ir.Type, *pattern: int) -> ir.Value:
-            return vector(element)(list(pattern) * (LANES // len(pattern)))
-
+        floats = ir.VectorType(F32, count)
         if format == "float32":
-            return self.load(address, FLOATS)
-        if format == "bfloat16":
-            widened = b.zext(self.load(address, vector(I16)), vector(I32))
-            return b.bitcast(b.shl(widened, constant(I32, 16)), FLOATS)
+            return self.load(address, floats)
+        halves = self.load(address, ir.VectorType(I16, count))
         if format == "float16":
-            half = self.load(address, vector(I16))
-        elif format == "fp8":
-            widened = b.sext(self.load(address, vector(I8)), vector(I16))
-            half = b.and_(b.shl(widened, constant(I16, 7)), constant(I16, -0x4001))  # clears the sign's copy
-        else:
-            pairs = self.load(address, ir.VectorType(I8, LANES // 2))
-            repeated = b.zext(self.shuffle(pairs, pairs, [lane // 2 for lane in range(LANES)]), vector(I16))
-            top_nibble = b.and_(b.mul(repeated, constant(I16, 1 << 12, 1 << 8)), constant(I16, -0x1000))
-            half = b.and_(b.ashr(top_nibble, constant(I16, 3)), constant(I16, -0x7200))  # clears the sign's copies
-        return b.fpext(b.bitcast(half, vector(F16)), FLOATS)
-
-    def load_scale(self, format: str, row: ir.Value, group: ir.Value) -> ir.Value:
-        """The factor for the result of `load_as_floats`, in one group of a row of fp8 or mxfp4."""
-        b = self.b
-        if format == "fp8":
-            return self.broadcast(b.fmul(self.load(self.at(row, group, 4), F32), F32(2.0**8)))
-        exponent = b.zext(self.load(self.at(row, group, 1), I8), I32)
-        power = b.bitcast(b.shl(exponent, I32(23)), F32)
-        return self.broadcast(b.fmul(power, F32(2.0**14)))
+            return b.fpext(b.bitcast(halves, ir.VectorType(F16, count)), floats)
+        words = ir.VectorType(I32, count)
+        return b.bitcast(b.shl(b.zext(halves, words), words([16] * count)), floats)
 
     def horizontal_sums(self, vectors: list[ir.Value]) -> list[ir.Value]:
         """The sum of each vector's lanes. Four vectors are reduced together, within 128-bit quads first."""

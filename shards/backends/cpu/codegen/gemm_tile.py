@@ -112,34 +112,16 @@ class RegisterTile(NamedTuple):
 
 
 def _float32(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
-    """The K loop for any float format: weights are dequantised to float32 in registers."""
+    """The K loop for unquantised weights, which are widened to float32 in registers."""
     e = tile.e
-    b = e.b
     step_bytes = LANES * BITS[tile.format] // 8
-    num_steps = b.udiv(width, I64(LANES))
-
-    def run_steps(first: ir.Value | int, end: ir.Value, scales: list[ir.Value] | None) -> None:
-        with e.loop(first, end) as (step, _):
-
-            def load_row(r: int) -> ir.Value:
-                weights = e.load_as_floats(tile.format, e.at(tile.rows[r], step, step_bytes))
-                return b.fmul(weights, scales[r]) if scales else weights
-
-            def load_token(t: int) -> ir.Value:
-                return e.load(e.at(tile.tokens[t], step, 4 * LANES), FLOATS)
-
-            tile.prefetch(step, step_bytes)
-            tile.outer_product(load_row, load_token, e.fma)
-
-    if BITS[tile.format] > 8:  # these formats have no scales
-        run_steps(0, num_steps, None)
-        return
-    group_steps = b.udiv(group, I64(LANES))
-    num_groups = b.udiv(b.add(num_steps, b.sub(group_steps, I64(1))), group_steps)
-    with e.loop(0, num_groups) as (group_index, _):
-        first = b.mul(group_index, group_steps)
-        end = e.call("llvm.smin.i64", I64, b.add(first, group_steps), num_steps)
-        run_steps(first, end, [e.load_scale(tile.format, row, group_index) for row in tile.scales])
+    with e.loop(0, e.b.udiv(width, I64(LANES))) as (step, _):
+        tile.prefetch(step, step_bytes)
+        tile.outer_product(
+            load_row=lambda r: e.load_as_floats(tile.format, e.at(tile.rows[r], step, step_bytes)),
+            load_token=lambda t: e.load(e.at(tile.tokens[t], step, 4 * LANES), FLOATS),
+            accumulate=e.fma,
+        )
 
 
 def _deinterleaved(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
@@ -182,6 +164,19 @@ def _bfloat16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
         )
 
 
+def int16_dot(e: Emitter, codes: list[ir.Value], values: list[ir.Value]) -> ir.Value:
+    """Lane l sums elements 2l and 2l + 1 of every run, in int32. LLVM makes each run one multiply-add (PMADDWD)."""
+    b = e.b
+    products_type = ir.VectorType(I32, 2 * LANES)
+    total = INTS([0] * LANES)
+    for code, value in zip(codes, values):
+        products = b.mul(b.sext(code, products_type), b.sext(value, products_type))
+        even = e.shuffle(products, products, list(range(0, 2 * LANES, 2)))
+        odd = e.shuffle(products, products, list(range(1, 2 * LANES, 2)))
+        total = b.add(total, b.add(even, odd))
+    return b.sitofp(total, FLOATS)
+
+
 class _IntWeights(NamedTuple):
     """A code q means offset + scale * q."""
 
@@ -205,17 +200,6 @@ def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
     b = e.b
     is_int4 = tile.format == "int4"
     step_bytes = INT_GROUP * BITS[tile.format] // 8
-    products_type = ir.VectorType(I32, 2 * LANES)
-
-    def dot(codes: list[ir.Value], values: list[ir.Value]) -> ir.Value:
-        """LLVM matches this pattern to one multiply-add of pairs (PMADDWD) per run."""
-        total = INTS([0] * LANES)
-        for code, value in zip(codes, values):
-            products = b.mul(b.sext(code, products_type), b.sext(value, products_type))
-            even = e.shuffle(products, products, list(range(0, 2 * LANES, 2)))
-            odd = e.shuffle(products, products, list(range(1, 2 * LANES, 2)))
-            total = b.add(total, b.add(even, odd))
-        return b.sitofp(total, FLOATS)
 
     def load_int8(r: int, step: ir.Value, column: int) -> _IntWeights:
         start = e.at(tile.rows[r], step, step_bytes)
@@ -241,7 +225,7 @@ def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
         return _IntActivations(values, sums)
 
     def accumulate(total: ir.Value, row: _IntWeights, token: _IntActivations) -> None:
-        e.fma(total, dot(row.codes, token.values), row.scale)
+        e.fma(total, int16_dot(e, row.codes, token.values), row.scale)
         if is_int4:
             e.fma(total, token.sums, row.offset)
 
@@ -258,7 +242,8 @@ def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
             )
 
 
-K_LOOPS = {
+KLoop = Callable[[RegisterTile, ir.Value, ir.Value], None]  # takes the columns of a row, and of a group
+K_LOOPS: dict[int, KLoop] = {
     layouts.FLOAT32: _float32,
     layouts.DEINTERLEAVED: _deinterleaved,
     layouts.BFLOAT16: _bfloat16,
@@ -266,12 +251,12 @@ K_LOOPS = {
 }
 
 
-def emit(e: Emitter, format: str, layout: int, args: Arguments) -> None:
+def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: Arguments) -> None:
     """The body of the function that `dispatch.run_microkernel` calls: all rows of w, tile by tile."""
     b = e.b
     several_passes = b.icmp_signed(">", args.num_passes, I64(1))
     l2_share = b.select(several_passes, b.udiv(I64(256), args.num_passes), I64(0))
-    width = b.udiv(b.mul(args.w_stride, I64(8)), I64(BITS[format]))
+    width = b.udiv(b.mul(args.w_stride, I64(8)), I64(bits))
 
     def emit_tile(first_row: ir.Value, height: int, tokens: list[ir.Value]) -> None:
         row_indices = [b.add(first_row, I64(r)) for r in range(height)]
@@ -296,7 +281,7 @@ def emit(e: Emitter, format: str, layout: int, args: Arguments) -> None:
             l2_ahead=l2_ahead,
             l2_share=l2_share,
         )
-        K_LOOPS[layout](tile, width, args.group)
+        k_loop(tile, width, args.group)
         for token, token_accumulators in enumerate(accumulators):
             sums = e.horizontal_sums([b.load(accumulator) for accumulator in token_accumulators])
             for row, total in zip(row_indices, sums):
@@ -305,7 +290,7 @@ def emit(e: Emitter, format: str, layout: int, args: Arguments) -> None:
     def emit_all_rows(num_tokens: int) -> None:
         tokens = [e.at(args.x, e.load(e.at(args.index, t, 8), I64), args.x_stride) for t in range(num_tokens)]
         height = TILE_ROWS[num_tokens]
-        if layout == layouts.INT16 and num_tokens > 2:
+        if layout >= layouts.INT16 and num_tokens > 2:
             height = 2  # an unpacked row takes six registers
         e.in_tiles(args.num_rows, height, partial(emit_tile, tokens=tokens))
 
