@@ -116,6 +116,32 @@ def test_every_call_gets_one_line(app, lines, body, key, expected):
     assert (line["prompt_tokens"] > 0) == (line["error"] is None) == (line["status"] == 200)
 
 
+ASK = [{"role": "user", "content": SECRET * 9}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", {"text": SECRET * 9, "sampling_params": {"max_new_tokens": 3}}),
+        ("/v1/messages", {"model": "m", "messages": ASK, "max_tokens": 3, "stream": True}),
+        ("/v1/responses", {"input": ASK, "max_output_tokens": 3}),
+        ("/v1/responses", {"input": ASK, "max_output_tokens": 3, "background": True}),
+    ],
+)
+def test_every_api_has_its_line_and_its_keys_own_cache(app, lines, path, body):
+    app.runner.run(app.engine.flush_cache())
+    written = []
+    for key in ("b", "b", "a-new"):
+        assert app.send(path, body, key).status_code == 200
+        written += app.runner.run(until(lines))
+    assert [(line["key"], line["cached_tokens"] > 0) for line in written] == [
+        ("bob", False),
+        ("bob", True),
+        ("alice", False),
+    ]
+    assert {(line["path"], line["end"], line["completion_tokens"]) for line in written} == {(path, "length", 3)}
+
+
 def test_a_client_that_gives_up_in_the_queue_leaves_a_line(app, lines):
     async def scenario():
         await app.engine.pause("in_place")

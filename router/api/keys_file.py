@@ -140,7 +140,7 @@ def _mapping(node: yaml.Node, advice: str) -> dict[str, tuple[yaml.Node, yaml.No
     if not isinstance(node, yaml.MappingNode):
         raise _Fault(node, advice)
     pairs: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    merged = {}
+    merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
     for name_node, value in node.value:
         if name_node.tag == f"{YAML_TAG}merge":
             merged |= _mapping(value, "`<<` takes one alias of a mapping")
