@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from checks.machines import HEAD, add_machine, become_head
 from tests import oracle
 from tests.serving import Server, until
@@ -31,6 +33,12 @@ class Command:
         until(lambda: self.process.poll() is not None or words in self.log.read_text())
         assert words in self.log.read_text(), self.log.read_text()
         return self.log.read_text()
+
+
+def rays_processes():
+    """Of all machines, since they share the check's process namespace."""
+    living = (each.info for each in psutil.process_iter(["name", "status"]) if each.info["status"] != "zombie")
+    return [each["name"] for each in living if each["name"].startswith(("ray", "gcs"))]
 
 
 def main(folder, scratch):
@@ -71,8 +79,15 @@ def main(folder, scratch):
     join.says("This machine has left.")
     assert join.process.wait(120) == 0
     until(lambda: server.shards().keys() == before.keys())
+
+    again = Command(second, inside, "join", HEAD, "--layers", "5-7")
+    again.says("second-cpu0 takes layers 5-7")
+    again.says("has joined")
     serve.process.terminate()
+    again.says("This machine has lost the cluster")
+    assert again.process.wait(120) == 1
     assert serve.process.wait(120) == 0
+    until(lambda: not rays_processes(), 120)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def add_flags(
     """A flag that is not given leaves nothing in argparse's result."""
     group = parser.add_argument_group("settings", f"{note} docs/settings.md describes each.")
     for flag in flags_of(section):
-        options = _options(flag) | {"dest": PREFIX + flag.path, "default": argparse.SUPPRESS}
+        options: dict[str, Any] = _options(flag) | {"dest": PREFIX + flag.path, "default": argparse.SUPPRESS}
         group.add_argument(flag.name, *aliases.get(flag.path, ()), help=_help(flag, show_defaults), **options)
         if "_" in flag.path and "." not in flag.path:  # vLLM also takes --max_model_len
             group.add_argument(f"--{flag.path}", help=argparse.SUPPRESS, **options)

@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, suppress
 
 from lapstrake import own_cluster
 from lapstrake.commands.flags import add_flags, read_flags, read_settings
@@ -15,6 +16,7 @@ from lapstrake.settings import ModelSettings, parse_span
 from shards.protocol.errors import SetupError
 
 CONNECT_SECONDS = 10
+HEAD_SILENCE_SECONDS = 30  # after a minute Ray would end this process, with a message of its own
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,11 +45,11 @@ def run(args: argparse.Namespace) -> int:
     from lapstrake.running import RunningService
 
     # Ray puts the working directory on every worker's path, where a user's router.py would shadow ours.
-    with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder), _node(head, own_ip) as node_lives:
+    with tempfile.TemporaryDirectory(prefix="lapstrake-") as folder, chdir(folder), _node(head, own_ip) as is_connected:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, signal.default_int_handler)
-        joined = Joined(RunningService(args.service), node_lives)
+        joined = Joined(RunningService(args.service), is_connected)
         try:
             joined.start(flags, args.device, layers)
             joined.watch()
@@ -71,13 +73,13 @@ def _reach(head: HeadAddress) -> tuple[HeadAddress, str]:
 
 @contextmanager
 def _node(head: HeadAddress, own_ip: str) -> Iterator[Callable[[], bool]]:
-    """Inside this block, this process is connected through a node of its own. Yields a test of whether that lives."""
+    """Inside this block, this process is connected through a node of its own. Yields a test of whether it still is."""
     import ray
     from ray.exceptions import AuthenticationError
 
     with ExitStack() as stack:
         try:
-            node_lives = stack.enter_context(own_cluster.joined_node(str(head), own_ip))
+            raylet_lives = stack.enter_context(own_cluster.joined_node(str(head), own_ip))
             ray.init(str(head), _node_ip_address=own_ip, logging_level="error", log_to_driver=False)
         except AuthenticationError:
             raise SetupError(
@@ -86,5 +88,17 @@ def _node(head: HeadAddress, own_ip: str) -> Iterator[Callable[[], bool]]:
         except (ConnectionError, RuntimeError) as error:  # such as another version of Ray or Python
             cause = " ".join(str(error).split())[:400].rstrip(".")
             raise SetupError(f"This machine cannot join {head} ({cause}): give Ray's port, not the API's.") from None
-        stack.callback(ray.shutdown)
-        yield node_lives
+        answered_at = time.monotonic()
+
+        def is_connected() -> bool:
+            nonlocal answered_at
+            with suppress(SetupError):
+                _reach(head)
+                answered_at = time.monotonic()
+            return raylet_lives() and time.monotonic() - answered_at < HEAD_SILENCE_SECONDS
+
+        try:
+            yield is_connected
+        finally:
+            if is_connected():  # or this would wait for the head
+                ray.shutdown()

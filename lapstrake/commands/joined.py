@@ -37,10 +37,10 @@ APPLICATION = re.compile(r".*-joined-([0-9a-f]{12})-[0-9]+")  # holds the start 
 
 
 class Joined:
-    def __init__(self, service: RunningService, node_lives: Callable[[], bool]) -> None:
+    def __init__(self, service: RunningService, is_connected: Callable[[], bool]) -> None:
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         self._service = service
-        self._node_lives = node_lives
+        self._is_connected = is_connected
         self._node_id = ray.get_runtime_context().get_node_id()
         self._applications: list[str] = []
 
@@ -107,7 +107,8 @@ class Joined:
                     raise SetupError(f"The shard {shard['shard']} was refused. {escape_controls(shard['reason'])}")
                 if shard["reason"] and shown.get(shard["shard"]) != shard["reason"]:
                     shown[shard["shard"]] = shard["reason"]
-                    output.show(escape_controls(f"{shard['shard']}: {shard['reason']}"))
+                    activity = shard["reason"].rpartition("Its log says: ")[2]
+                    output.show(escape_controls(f"{shard['shard']}: {activity}"))
             time.sleep(POLL_SECONDS)
 
     def _require_deployed(self) -> None:
@@ -118,17 +119,17 @@ class Joined:
                 raise SetupError(setup_error_in(messages) or f"A shard did not start: {messages.strip()}")
 
     def watch(self) -> NoReturn:
-        while self._node_lives():
+        while self._is_connected():
             time.sleep(POLL_SECONDS)
         raise SetupError("This machine has lost the cluster: see whether the service still runs, then join again.")
 
     def leave(self) -> None:
         """Serve stops each shard only once it has handed its requests over."""
-        if not (self._applications and self._node_lives()):
+        if not (self._applications and self._is_connected()):
             return
         for name in self._applications:
             serve.delete(name, _blocking=False)
-        while self._node_lives() and serve.status().applications.keys() & set(self._applications):
+        while self._is_connected() and serve.status().applications.keys() & set(self._applications):
             time.sleep(POLL_SECONDS / 4)
         print("This machine has left.", flush=True)
 
