@@ -12,7 +12,7 @@ from ray import serve
 from checks.machines import HEAD, add_machine, become_head
 from checks.manifests import container, environment, groups
 from checks.programs import ROOT
-from tests.serving import ON_HEAD, Server, site, until, write_toy_model
+from tests.serving import Server, site, until, write_toy_model
 from tests.test_recovery import TOY, undisturbed_stream
 
 SERVES_TRIES = 3  # by default
@@ -47,7 +47,7 @@ def main(folder):
     with site(head_variables, node_ip_address=HEAD) as head:
         address, first = start_pod("first", 1, head.cluster, worker_variables)
         shard = {"layers": "0-7", "label_selector": {"pod": "worker"}}
-        server = head.start("pods", folder, [shard], router=ON_HEAD, wait=False, **TOY)
+        server = head.start("pods", folder, [shard], wait=False, **TOY)
         until(lambda: failed_starts("pods") > SERVES_TRIES)
         (folder / "later").rename(weights)
         server.wait_for(1)
@@ -60,7 +60,7 @@ def main(folder):
             first.terminate()  # all that the kubelet does
             until(lambda: server.shards("draining"))
             until(lambda: [s for s in server.shards().values() if s["running"] and s["pid"] != evicted["pid"]])
-        first.wait(worker_group["template"]["spec"]["terminationGracePeriodSeconds"])
+        first.wait(300)
 
 
 if __name__ == "__main__":
