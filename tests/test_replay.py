@@ -66,10 +66,14 @@ def test_other_experts_give_a_shards_logprobs_also_under_checkpointing(checkpoin
     assert replayed[1, 5, run.tokens[-1]].item() == pytest.approx(run.logprobs[0], abs=1e-4)
     assert (replayed - logprobs_of(model)).abs().max() > 0.01  # and the block has left nothing behind
 
-    expected = gradients(model, replayed)
-    model.gradient_checkpointing_enable()
+    expected, plain = gradients(model, replayed), gradients(model, logprobs_of(model))
+    model.activation_checkpointing_enable()
     for layer in model.modules():  # no dropout or jitter, which `train` would bring
         layer.training = isinstance(layer, GradientCheckpointingLayer)
+    if name == "mistral_large4":  # with no replay at all, a layer that runs again finds a later layer's shared keys
+        with pytest.raises(AssertionError):
+            torch.testing.assert_close(gradients(model, logprobs_of(model)), plain)
+        pytest.xfail("transformers' own checkpointing gives wrong gradients")
     with replay(model, rows, MASK):
         checkpointed = logprobs_of(model)
     with replay(model, own_rows(folder), MASK):  # the next micro-batch must not reach into this one
@@ -81,7 +85,7 @@ def test_reentrant_checkpointing_replays_after_the_block(checkpoint):
     model = trainable(folder).train()
     with replay(model, other_rows(folder), MASK):
         expected = gradients(model, logprobs_of(model))
-    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.activation_checkpointing_enable({"use_reentrant": True})
     calls = []
     model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[1]))
     with replay(model, other_rows(folder), MASK):
