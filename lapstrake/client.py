@@ -215,7 +215,7 @@ class Conversation(_History):
     def _send(self, body: _Json, exchange: _Exchange) -> None:
         request = urllib.request.Request(self._url, json.dumps(body).encode(), self._headers | exchange.headers)
         try:
-            response = _opener().open(request, timeout=self._timeout)
+            response = _open(request, self._timeout)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -281,9 +281,15 @@ class _KeepKeyAtOrigin(urllib.request.HTTPRedirectHandler):
         return redirected
 
 
+def _open(request: urllib.request.Request, timeout: float | None) -> Any:
+    """A service on this machine is out of a proxy's reach."""
+    is_local = urlsplit(request.full_url).hostname in ("127.0.0.1", "::1", "localhost")
+    return _opener(is_local).open(request, timeout=timeout)
+
+
 @cache
-def _opener() -> urllib.request.OpenerDirector:
-    return urllib.request.build_opener(_KeepKeyAtOrigin)
+def _opener(is_direct: bool) -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_KeepKeyAtOrigin, urllib.request.ProxyHandler({} if is_direct else None))
 
 
 def _error_message(data: bytes) -> str:
@@ -304,7 +310,7 @@ def post_json(url: str, body: _Json, api_key: str | None) -> Any:
     """One plain call, for the package's other clients."""
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
     try:
-        with _opener().open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as response:
+        with _open(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=None) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise ServerError(error.code, _error_message(error.read())) from None

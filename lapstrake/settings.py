@@ -320,6 +320,9 @@ class Settings(ModelSettings):
     trust_remote_code: bool = Field(default=False, description="lets the tokenizer run the checkpoint's code")
     chat_template: Text | None = Field(default=None, description="a template's text, or its file")
     allow_control_tokens: bool = Field(default=False, description="lets users' text spell control tokens")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
+        default="raw_logprobs", description="whether logprobs come before or after temperature and penalties"
+    )
     enable_prefix_caching: bool = Field(default=True, description="reuses the cache of prompts that begin alike")
     speculation: bool = Field(default=True, description="drafts tokens by prompt lookup")
     move_hand_overs: bool = Field(default=True, description="moves layers to the faster shard where ranges overlap")

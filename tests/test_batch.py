@@ -20,6 +20,7 @@ from shards.protocol.errors import SetupError
 from tests import oracle
 from tests.local_app import LocalApp
 from tests.loopback import served
+from tests.ports import free_port
 from tests.serving import until
 
 HELLO = [{"role": "user", "content": "Hello\u2028 é"}]
@@ -36,7 +37,8 @@ def app(tmp_path_factory):
 def service(app, monkeypatch):
     """The application over HTTP. `statuses` answer the next requests in its place, and then `refuses` does."""
     monkeypatch.setattr(batch, "RETRY_SECONDS", 0)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "other.invalid")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")  # it must not be taken
     state = SimpleNamespace(bodies=[], statuses=[], refuses=lambda body: False)
     turn = threading.Lock()
 
@@ -170,13 +172,13 @@ def test_a_batch_starts_its_own_service_which_ends_with_it(checkpoint, tmp_path)
     long = body | {"max_tokens": 4000, "n": 16, "ignore_eos": True}
     requests += [{"custom_id": "long", "url": "/v1/completions", "body": long}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, requests)))
-    options = ["in.jsonl", "-o", "out.jsonl", "--model", str(folder), "--concurrency", "1"]
+    options = ["in.jsonl", "-o", "out.jsonl", "--model", str(folder), "--concurrency", "1", "--dtype", "float32"]
+    options += ["--backend", "transformers"]
     child = subprocess.Popen([sys.executable, "-m", "lapstrake.cli", "batch", *options], cwd=tmp_path)
     until(lambda: child.poll() is not None or ((tmp_path / "out.jsonl").exists() and results(tmp_path)))
     started = psutil.Process(child.pid).children(recursive=True)
     child.kill()
     child.wait()
-    assert (
-        results(tmp_path)["short"]["body"]["choices"][0]["token_ids"][0] == oracle.greedy(folder, prompt, 1).tokens[0]
-    )
+    (choice,) = results(tmp_path)["short"]["body"]["choices"]
+    assert choice["token_ids"] == oracle.greedy(folder, prompt, 4).tokens
     until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started))

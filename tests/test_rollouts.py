@@ -53,6 +53,7 @@ def service(site, folder, exchange, archive, tmp_path_factory):
         workers.Fragile,
         open_controls=True,
         speculation=False,
+        logprobs_mode="processed_logprobs",
         weight_folders=[str(exchange)],
         weights_archive=str(archive),
         prefix_store=str(tmp_path_factory.mktemp("store")),
@@ -417,6 +418,18 @@ def test_the_manuals_example_runs(server, folder, exchange, capsys):
     answer = server.call("/generate", body())
     assert answer["meta_info"]["weight_version"] == "1"
     assert_from(exchange / "step-1", answer)
+
+
+def test_the_values_that_trl_checks_hold(server):
+    config = server.call("/server_info?config_format=json")["vllm_config"]
+    assert config["weight_transfer_config"] and config["model_config"]["logprobs_mode"] == "processed_logprobs"
+    assert server.call("/get_world_size") == {"world_size": 1}
+    fields = {"prompt": [PROMPT], "max_tokens": 1, "logprobs": 0, "temperature": 0.01, "top_k": 0, "seed": 0}
+    processed, raw = (
+        server.call("/v1/completions", fields | mode)["choices"][0]["logprobs"]["token_logprobs"][0]
+        for mode in ({}, {"logprobs_mode": "raw_logprobs"})
+    )
+    assert processed > raw + 0.1
 
 
 def test_the_values_that_slime_checks_when_it_attaches(server):

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from router.cluster.archive import replace_links, take_copy
 from router.cluster.workers import CallFailed
 from router.errors import RequestError
 from shards.actor.transfer import bare_nccl, receiving, staging
+from shards.actor.transfer.receiver import Receiver
 from shards.actor.transfer.share import add_unsent_buffers, fetch_share
 from shards.actor.transfer.staging import Staging
 from shards.actor.weight_swap import WeightSwap
@@ -27,7 +29,7 @@ from tests.checkpoints import shortened, write_checkpoint
 from tests.local_cluster import LocalService, LocalWorker, until
 from tests.test_engine import RANGES, simulated
 from tests.toy import ToyShard
-from tests.trainer import halves
+from tests.trainer import describe, gloo_group, halves, master_store
 
 GROUP = Group("g", "127.0.0.1", 1, 1, 2, "gloo")
 
@@ -186,10 +188,8 @@ def arrive(node, update, tensors, monkeypatch, sent=None):
     monkeypatch.setattr(receiving, "_connect", lambda group: Replayed(sent or tensors.values()))
     groups = receiving.Groups()
     groups.join(GROUP)
-    specs = [
-        TensorSpec(key, str(each.dtype).removeprefix("torch."), tuple(each.shape)) for key, each in tensors.items()
-    ]
-    groups.receive(Bucket("g", specs), node.open(update, is_whole=True))
+    announced = validate(describe(tensors) | {"group_name": "g"}, BucketRequest).bucket()
+    groups.receive(announced, node.open(update, is_whole=True))
 
 
 def commit(shards, nodes, weights):
@@ -252,6 +252,43 @@ def test_every_family_takes_its_tensors_under_either_name(checkpoint, tmp_path, 
 def test_a_broadcast_that_is_shorter_than_announced_is_not_finite(tmp_path, monkeypatch):
     arrive(Staging(tmp_path), "1-a", {"x": torch.ones(4)}, monkeypatch, sent=[torch.ones(4).bfloat16()])
     assert halves(tmp_path / "1-a")[0]["x"][2:].isnan().all()
+
+
+def test_a_flattened_bucket_is_one_broadcast_of_mixed_dtypes(tmp_path, monkeypatch):
+    tensors = {"odd": torch.arange(3).bfloat16(), "wide": torch.arange(4.0).view(2, 2), "scalar": torch.tensor(7)}
+    flat = torch.cat([each.flatten().view(torch.uint8) for each in tensors.values()])
+    monkeypatch.setattr(receiving, "_connect", lambda group: Replayed([flat]))
+    groups = receiving.Groups()
+    groups.join(GROUP)
+    fields = describe(tensors) | {"group_name": "g", "load_format": "flattened_bucket"}
+    groups.receive(validate(fields, BucketRequest).bucket(), tmp_path)
+    torch.testing.assert_close(halves(tmp_path)[0], tensors)
+
+
+@pytest.mark.exhaustive
+def test_a_new_trainer_displaces_one_that_hangs_and_a_repeated_call_takes_one_broadcast(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    receiver = Receiver()
+
+    def join(call_id):
+        store = master_store()
+        joined = pool.submit(receiver.join, call_id, GROUP._replace(port=store.port))
+        group = gloo_group(store, "g")
+        joined.result()
+        return group
+
+    with ThreadPoolExecutor() as pool:
+        hung = join("first")
+        both = Bucket("g", [*bucket("a").tensors, *bucket("b").tensors])
+        waiting = pool.submit(receiver.receive, "cut short", both, tmp_path)
+        hung.broadcast(torch.ones(1), 0).wait()
+        fresh = join("second")
+        assert "The broadcast failed" in str(waiting.exception())
+        calls = [pool.submit(receiver.receive, "twice", bucket("c"), tmp_path) for _ in range(2)]
+        fresh.broadcast(torch.ones(1), 0).wait()
+        assert [each.exception() for each in calls] == [None, None]
+    receiver.leave("g")
+    assert halves(tmp_path)[0] == {"c": 1}
 
 
 def test_a_linked_archive_outlasts_the_trainers_deleting_and_then_its_writing(tmp_path):

@@ -25,6 +25,12 @@ def master_store(world_size=2):
     return dist.TCPStore("127.0.0.1", port, world_size, is_master=True, **options)
 
 
+def gloo_group(store, name):
+    for prefix in (name, f"{name}/", "cpu/"):  # the trainer's, then the two that torch adds
+        store = dist.PrefixStore(prefix, store)
+    return dist.ProcessGroupGloo(store, 0, 2, TIMEOUT)
+
+
 def describe(tensors, dtypes="dtypes"):
     return {
         "names": list(tensors),
@@ -43,9 +49,7 @@ class Trainer:
             joined = self.pool.submit(server.call, "/init_weight_transfer_engine", {"init_info": info})
         else:
             joined = self.pool.submit(server.call, "/init_weights_update_group", info | {"group_name": name})
-        for prefix in (name, f"{name}/", "cpu/"):  # the trainer's, then the two that torch adds
-            store = dist.PrefixStore(prefix, store)
-        self.group = dist.ProcessGroupGloo(store, 0, 2, TIMEOUT)
+        self.group = gloo_group(store, name)
         assert joined.result()["success"]
 
     def __enter__(self):

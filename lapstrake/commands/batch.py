@@ -14,11 +14,14 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from lapstrake.commands.batch_files import BatchRequest, Results, read_requests, result_line
+from lapstrake.commands.flags import add_flags, read_flags, read_settings
 from lapstrake.commands.remote import NETWORK_ERRORS, Remote
 from lapstrake.commands.session import open_session
 from lapstrake.commands.terminal import escape_controls
 from lapstrake.llm import LLM
 from lapstrake.resuming import is_from_a_proxy
+from lapstrake.settings import Settings
+from router.json_types import Json
 from shards.protocol.errors import SetupError
 
 RETRY_SECONDS = 1.0
@@ -32,11 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", action="append", default=[], metavar="FIRST-LAST", help="one shard's range")
     parser.add_argument("--url", help="a running service, in place of --model")
     parser.add_argument("--concurrency", type=int, default=256, help="requests open at a time; default: 256")
+    add_flags(parser, Settings, "For a service of its own.")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.url and (args.model or args.layers):
-        raise SetupError("Give either --url, or --model with any --layers.")
+    settings = read_flags(args, Settings)
+    if args.url and (args.model or args.layers or settings):
+        raise SetupError("Give either --url, or --model with any --layers and settings.")
     if args.concurrency < 1:
         raise SetupError("--concurrency must be at least 1.")
     requests = read_requests(args.input)
@@ -50,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         pending = [request for request in requests if request not in results]
         failures: list[str] = []
         if pending:
-            remote = _start(stack, model, args.layers) if model else Remote(args.url)
+            remote = _start(stack, model, args.layers, settings) if model else Remote(args.url)
             remote.status()  # a wrong URL or key is named at once
             bar = stack.enter_context(tqdm(total=len(requests), initial=len(requests) - len(pending), unit="request"))
             runner = _Runner(remote, results, bar, drops_model=bool(args.model))
@@ -81,9 +86,10 @@ def _lock(stack: ExitStack, output: Path) -> None:
     stack.callback(path.unlink, missing_ok=True)
 
 
-def _start(stack: ExitStack, model: str, layers: list[str]) -> Remote:
+def _start(stack: ExitStack, model: str, layers: list[str], settings: Json) -> Remote:
+    read_settings(Settings, settings | {"model": model}, given=settings)  # names a wrong flag
     print(f"Starting {escape_controls(model)}", file=sys.stderr)
-    llm = stack.enter_context(LLM(model, layers=layers))
+    llm = stack.enter_context(LLM(model, layers=layers, **settings))
     remote = Remote(llm.url, direct=True)
     remote.key = llm.api_key
     return remote

@@ -43,6 +43,7 @@ def read_model(settings: Settings) -> tuple[ModelInfo, "PreTrainedTokenizerBase"
         eos_ids=frozenset(eos_ids),
         defaults=_defaults(generation),
         allow_control_tokens=settings.allow_control_tokens,
+        logprobs_mode=settings.logprobs_mode,
     )
     return model, tokenizer
 

@@ -132,6 +132,7 @@ class OpenAIResponder(ABC):
             prompt_param=param,
             limit_param=limit_param,
         )
+        logprobs_mode = body.logprobs_mode or processor.model.logprobs_mode
         sampling = processor.sampling_params(
             body,
             defaults=defaults,
@@ -139,7 +140,7 @@ class OpenAIResponder(ABC):
             constrained=grammar is not None,
             min_tokens=body.min_tokens,
             logprobs=logprobs,
-            scale_logprobs=scale_logprobs or body.logprobs_mode == "processed_logprobs",
+            scale_logprobs=scale_logprobs or logprobs_mode == "processed_logprobs",
         )
         return GenerationParams(
             tokens=tokens,

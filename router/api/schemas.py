@@ -236,7 +236,7 @@ class OpenAIRequest(TextRequest, RolloutFields):
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: NumLogprobs | None = None
     return_tokens_as_token_ids: bool = False
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None  # None: the service's
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_weight_versions: bool = False
