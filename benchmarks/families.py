@@ -122,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--prompt", type=int, default=512, help="tokens, in one step")
-    parser.add_argument("--new", type=int, default=16, help="decode steps")
+    parser.add_argument("--new", type=int, default=8, help="decode steps")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--experts", type=int, help="at most so many in a layer, for less memory")
     args = parser.parse_args()

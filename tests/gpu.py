@@ -98,12 +98,15 @@ class EmulatedGraph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         run = partial(operation, *args, **kwargs or {})
+        if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
+            self.nodes.append(run)  # a capture changes no memory
+            return args[0]
         captured = run()
         assert all(map(torch.is_tensor, tree_leaves(captured))), f"{operation} would synchronise during a capture"
 
         def rerun():
             for target, result in zip(tree_leaves(captured), tree_leaves(run())):
-                if target.data_ptr() != result.data_ptr():  # neither a view nor in place
+                if target.data_ptr() != result.data_ptr():  # not a view
                     target.copy_(result)
 
         self.nodes.append(rerun)
