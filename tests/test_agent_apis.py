@@ -163,15 +163,17 @@ def test_our_sampling_fields_work_in_every_api(app, path):
 
 
 @every_api
-def test_arguments_come_in_pieces(app, path):
-    text = app.runner.run(app.post(path, BODIES[path] | {"stream": True})).text
+@pytest.mark.parametrize("in_pieces", [True, False])
+def test_arguments_come_in_pieces_unless_they_are_wanted_whole(app, path, in_pieces):
+    fields = {"stream": True} if in_pieces else {"stream": True, "tool_stream": False}
+    text = app.runner.run(app.post(path, BODIES[path] | fields)).text
     pattern = {
         CHAT: r'"function":\{"arguments":("(?:[^"\\]|\\.)*")',
         RESPONSES: r'function_call_arguments.delta",.*"delta":(".*")',
         MESSAGES: r'"partial_json":(".*")',
     }
     pieces = [json.loads(piece) for piece in re.findall(pattern[path], text)]
-    assert "".join(pieces) == ARGUMENTS and len(pieces) > len("Tromsø")
+    assert "".join(pieces) == ARGUMENTS and (len(pieces) > len("Tromsø") if in_pieces else len(pieces) == 1)
     if path == RESPONSES:
         pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events_in(text))
     if path == MESSAGES:

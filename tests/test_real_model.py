@@ -6,6 +6,7 @@ import signal
 from itertools import islice
 from pathlib import Path
 
+import anthropic
 import pydantic
 import pytest
 import torch
@@ -93,10 +94,35 @@ class TestServed:
         assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
         chunks = self.ask(server, messages, tools=tools, tool_choice=choice, stream=True)
-        (streamed,) = (each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ())
-        assert streamed.function.arguments == call.function.arguments
+        pieces = [each.function.arguments for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+        assert "".join(pieces) == call.function.arguments
+        assert len(pieces) > 1 or choice == "auto"  # a free call may be written so that it must come whole
         messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
         assert "17" in self.ask(server, messages, tools=tools).choices[0].message.content
+
+    @pytest.mark.exhaustive  # tests/test_agent_apis.py has a scripted model
+    def test_a_tool_loop_over_responses_and_messages(self, server):
+        question = "What is the weather in Oslo?"
+        fields = dict(model="granite", tools=[{"type": "function", **WEATHER}], temperature=0, max_output_tokens=80)
+        with server.openai.responses.stream(input=question, **fields) as stream:
+            first = stream.get_final_response()
+        (call,) = first.output
+        assert json.loads(call.arguments) == {"city": "Oslo"}
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": '{"celsius": 17}'}
+        assert (
+            "17" in server.openai.responses.create(input=[result], previous_response_id=first.id, **fields).output_text
+        )
+
+        client = anthropic.Anthropic(base_url=server.url, api_key="unused").messages
+        tool = {"name": WEATHER["name"], "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}
+        fields = dict(model="granite", tools=[tool], max_tokens=80, extra_body={"temperature": 0})
+        messages = [{"role": "user", "content": question}]
+        with client.stream(messages=messages, **fields) as stream:
+            (use,) = stream.get_final_message().content
+        assert use.input == {"city": "Oslo"}
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": '{"celsius": 17}'}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        assert "17" in client.create(messages=messages, **fields).content[0].text
 
     @pytest.mark.exhaustive  # tests/test_api.py enforces a schema
     def test_parse(self, server):

@@ -72,6 +72,7 @@ class AgentResponder(ABC):
         processor.check_model(body.model)
         self.ticket = ticket
         self.is_streamed = body.stream
+        self._streams_calls = body.stream and body.tool_stream
         self.turn = Turn(processor, conversation)
         self.num_reasoning_tokens = 0
         self.params = self._generation_params(processor, body, conversation, answer, max_tokens)
@@ -164,7 +165,7 @@ class AgentResponder(ABC):
 
     async def open(self, service: Service, patience: float | None) -> None:
         self.service = service
-        self.reply = Reply(self.turn, service.replies, streams_calls=self.is_streamed)
+        self.reply = Reply(self.turn, service.replies, streams_calls=self._streams_calls)
         self.call = await service.open([self.params], self.ticket, patience)
         self.request = self.call.choices[0].request
 
