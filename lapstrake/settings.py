@@ -335,6 +335,7 @@ class Settings(ModelSettings):
     open_controls: bool = Field(default=False, description="lets the controls be called without the admin key")
     keys_file: Text | None = Field(default=None, description="a file of named keys, with their limits")
     allowed_origins: list[Origin] = Field(default=[], description="the web pages that may call the API")
+    tool_stream: bool = Field(default=False, description="chat streams the arguments of tool calls as they are made")
     log_requests: bool = Field(default=True, description="logs a line for each request, without its text")
     request_log_file: Text | None = Field(default=None, description="a file for those lines")
     otlp_traces_endpoint: OtlpEndpoint | None = Field(default=None, description="where traces are sent")

@@ -19,3 +19,4 @@ class ModelInfo:
     defaults: dict[str, Any]  # sampling fields from generation_config.json, under their API names
     allow_control_tokens: bool = False  # whether text from users and tools may spell a control token
     logprobs_mode: str = "raw_logprobs"  # of chat and completions, where a request does not say
+    tool_stream: bool = False  # of chat, likewise. Off, since programs may rely on whole calls there.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 from functools import wraps
 
 import anthropic
@@ -163,9 +164,11 @@ def test_our_sampling_fields_work_in_every_api(app, path):
 
 
 @every_api
-@pytest.mark.parametrize("in_pieces", [True, False])
-def test_arguments_come_in_pieces_unless_they_are_wanted_whole(app, path, in_pieces):
-    fields = {"stream": True} if in_pieces else {"stream": True, "tool_stream": False}
+@pytest.mark.parametrize(("setting", "field"), [(False, None), (False, True), (True, None), (True, False)])
+def test_arguments_come_in_pieces_unless_they_are_wanted_whole(app, monkeypatch, path, setting, field):
+    monkeypatch.setattr(app.services[0], "model", replace(app.model, tool_stream=setting))
+    in_pieces = (setting or path != CHAT) if field is None else field
+    fields = {"stream": True} if field is None else {"stream": True, "tool_stream": field}
     text = app.runner.run(app.post(path, BODIES[path] | fields)).text
     pattern = {
         CHAT: r'"function":\{"arguments":("(?:[^"\\]|\\.)*")',

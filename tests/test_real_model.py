@@ -94,9 +94,8 @@ class TestServed:
         assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
         assert json.loads(call.function.arguments) == {"city": "Oslo"}
         chunks = self.ask(server, messages, tools=tools, tool_choice=choice, stream=True)
-        pieces = [each.function.arguments for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
-        assert "".join(pieces) == call.function.arguments
-        assert len(pieces) > 1 or choice == "auto"  # a free call may be written so that it must come whole
+        (streamed,) = (each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ())
+        assert streamed.function.arguments == call.function.arguments
         messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
         assert "17" in self.ask(server, messages, tools=tools).choices[0].message.content
 

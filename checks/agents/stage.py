@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -54,6 +55,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         app = scripted_app(Path(folder))
         app.shard.script = script
+        app.services[0].model = replace(app.model, tool_stream=True)  # the harder case for a client
         status = app.runner.run(serve(app, sys.argv[1:]))
         app.close()
     sys.exit(status)

@@ -44,6 +44,7 @@ def read_model(settings: Settings) -> tuple[ModelInfo, "PreTrainedTokenizerBase"
         defaults=_defaults(generation),
         allow_control_tokens=settings.allow_control_tokens,
         logprobs_mode=settings.logprobs_mode,
+        tool_stream=settings.tool_stream,
     )
     return model, tokenizer
 

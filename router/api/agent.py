@@ -72,7 +72,7 @@ class AgentResponder(ABC):
         processor.check_model(body.model)
         self.ticket = ticket
         self.is_streamed = body.stream
-        self._streams_calls = body.stream and body.tool_stream
+        self._streams_calls = body.stream and body.tool_stream is not False
         self.turn = Turn(processor, conversation)
         self.num_reasoning_tokens = 0
         self.params = self._generation_params(processor, body, conversation, answer, max_tokens)

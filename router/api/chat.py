@@ -108,7 +108,8 @@ class ChatResponder(OpenAIResponder):
         delta: Json = {"content": ""}
         entry: Json = {"delta": delta, "logprobs": None}
         if index not in self.replies:
-            self.replies[index] = Reply(self.turn, self.service.replies, streams_calls=body.stream and body.tool_stream)
+            in_pieces = self.service.model.tool_stream if body.tool_stream is None else body.tool_stream
+            self.replies[index] = Reply(self.turn, self.service.replies, streams_calls=body.stream and in_pieces)
             delta["role"] = "assistant"
             delta["content"] = self.per_prompt[0].echo
             if body.return_prompt_token_ids:

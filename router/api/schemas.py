@@ -223,7 +223,7 @@ class TextRequest(GeneratingRequest, SamplingFields):
     guided_regex: str = ""
     guided_choice: List[str] = []
     guided_grammar: str = ""
-    tool_stream: bool = True  # whether a stream sends a call before it is known to be whole
+    tool_stream: bool | None = None  # whether a stream sends a call before it is known to be whole
 
 
 class OpenAIRequest(TextRequest, RolloutFields):
