@@ -20,8 +20,8 @@ from shards.runtime.hardware import claim
 
 STEPS = 64
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
-CALLS = {1: 200, 16: 10, 512: 2}  # in a round, by the tokens of a call
-ROUNDS = 7
+CALLS = {1: 50, 16: 3, 512: 1}  # in a round, by the tokens of a call
+ROUNDS = 5
 
 
 def measure(report: Report, quantization: str | None) -> None:
@@ -101,15 +101,18 @@ def experts_by_format() -> dict[str, Callable]:
 
     def experts(name: str) -> Callable:
         spec = ExpertsSpec(name, matrices(name, [INNER] * 2, HIDDEN), matrices(name, [HIDDEN], INNER), Activation())
-        return ExpertsKernel(spec, torch.get_num_threads())
+        return ExpertsKernel(spec, threads=1)
 
     return {name: experts(name) for name in ("int4", *encodings, "int8")}
 
 
 def measure_formats(report: Report) -> None:
-    """The formats take turns within each round. The first round compiles."""
+    """CPU time on one thread. The formats take turns within each round, and the first round compiles."""
+    import numba
     import torch
 
+    numba.set_num_threads(1)
+    torch.set_num_threads(1)
     kernels = experts_by_format()
     for number in range(ROUNDS + 1):
         for tokens, calls in CALLS.items():
@@ -118,10 +121,10 @@ def measure_formats(report: Report) -> None:
             choices = torch.rand(calls, tokens, EXPERTS).topk(TOP_K).indices
             seconds = {}
             for name, kernel in kernels.items():
-                began = time.perf_counter()
+                began = time.thread_time()
                 for ids in choices:
                     kernel(x, ids, weights)
-                seconds[name] = (time.perf_counter() - began) / calls
+                seconds[name] = (time.thread_time() - began) / calls
             if number:
                 report.add(f"ms for {tokens} tokens", "int4", 1000 * seconds["int4"])
                 for name in kernels:

@@ -19,7 +19,7 @@ from shards.protocol.options import ShardOptions
 from shards.runtime.shard import plan_range
 from tests import hops, oracle, packers
 from tests.cases import sample
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import shortened, write_checkpoint
 from tests.packers import AWQ, CASES, GPTQ
 from tests.test_families import BACKENDS, PROMPTS
 from tests.test_loading import trained
@@ -130,6 +130,29 @@ def test_fp4_may_have_safetensors_own_dtype(tmp_path):
 
     folder, plain = packers.write(tmp_path, "llama", as_fp4, dict(quant_method="mxfp4"))
     hops.assert_like_transformers(plain, [(hops.load(folder, backend="transformers"), (0, 1))], PROMPTS[:1], count=2)
+
+
+@pytest.mark.parametrize(
+    ("pack", "scheme"),
+    [
+        (packers.modelopt_nvfp4, packers.NVFP4),
+        (packers.compressed("pack-quantized", packers.W4A16_EXPERTS), packers.compressed_config(packers.W4A16_EXPERTS)),
+    ],
+)
+def test_a_tensor_may_hold_all_experts(tmp_path, pack, scheme):
+    """As in Step 3.7, which has one for gate and one for up."""
+    config, plain = shortened("step3p7", **packers.SIZES)
+    stored = dict(plain)
+    for key in [key for key, tensor in plain.items() if tensor.ndim == 3]:
+        module = key.removesuffix(".weight")
+        tensors, values = zip(*(pack(module, matrix) for matrix in stored.pop(key)))
+        stored |= {f"{module}.{name}": torch.stack([each[name] for each in tensors]) for name in tensors[0]}
+        plain[key] = torch.stack(values)
+    folder = write_checkpoint(tmp_path / "packed", dict(config, quantization_config=scheme), stored)
+    shard = hops.load(folder, backend="transformers")
+    assert {type(experts.weight) for _, experts in shard.model.expert_matrices()} == {GroupedWeight}
+    twin = write_checkpoint(tmp_path / "plain", config, plain)
+    hops.assert_like_transformers(twin, [(shard, (0, 1))], PROMPTS[:1], count=2)
 
 
 def test_a_first_format_zero_point_of_0_borrows_from_its_neighbour(tmp_path):

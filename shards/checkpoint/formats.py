@@ -97,7 +97,7 @@ class GroupedWeight(QuantizedWeight):
     def store(self, part: Callable[[Tensor], Tensor], rows: slice, packed: Packed) -> None:
         """`part` takes one stored tensor's place from a buffer, and `rows` is a slice of that place's first axis."""
         for target, values in zip(self.view(lambda buffer: part(buffer)[rows]), packed):
-            if target is not None:
+            if target is not None and values is not None:
                 target.copy_(values)
         if self.order is not None and packed.order is not None:
             part(self.order).copy_(packed.order)

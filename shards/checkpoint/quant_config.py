@@ -172,7 +172,7 @@ def _compressed_tensors(fields: Fields) -> Quantization | None:
             continue
         scheme = _compressed_scheme(group["weights"])
         targets = group.get("targets") or ["Linear"]
-        for target in [targets] if isinstance(targets, str) else targets:
+        for target in map(str.strip, [targets] if isinstance(targets, str) else targets):
             if target.startswith("re:"):
                 by_pattern[target.removeprefix("re:")] = scheme
             elif target[:1].isupper():
