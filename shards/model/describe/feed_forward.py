@@ -30,9 +30,10 @@ ACTIVATIONS = {  # by transformers' class or torch's function
     "GELUTanh": Activation(alpha=GELU_ALPHA, cubic=0.044715 * GELU_ALPHA),
     "ReLUSquaredActivation": Activation(gated=False),
 }
+HY_V4 = ("HYV4Experts", "HYV4VLExperts")
 # The modules that clamp the gate from above and up on both sides, and are otherwise as usual.
-CLAMPED = ("DeepseekV4Experts", "DeepseekV4MLP", "Glm5NextTextExperts", "Glm5NextTextMLP", "HYV4Experts")
-SILU_BY_NAME = ("Glm5NextTextExperts", "HYV4Experts", "Lfm2MoeMLP")  # have no attribute for their activation
+CLAMPED = ("DeepseekV4Experts", "DeepseekV4MLP", "Glm5NextTextExperts", "Glm5NextTextMLP", *HY_V4)
+SILU_BY_NAME = ("Glm5NextTextExperts", "Lfm2MoeMLP", *HY_V4)  # have no attribute for their activation
 MLP_NAMES = (  # the matrices before the activation, and the one after it
     ("gate_proj", "up_proj", "down_proj"),
     ("gate_up_proj", "down_proj"),
