@@ -88,7 +88,8 @@ def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     model = LayerRange(found, Span(0, layers - 1), found.dtype("auto"))
     assert model.weight_bytes > 0
     if found.family.plain or found.name in BLOCKS:
-        assert not undescribed(model)
+        by_groups = found.name == "deepseek_v2" and text["topk_method"] == "group_limited_greedy"
+        assert [part.name for part in undescribed(model)] == (["DeepseekV2Moe"] if by_groups else [])
 
 
 def keys_of(entry):

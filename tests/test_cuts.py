@@ -6,8 +6,8 @@ import pytest
 
 from lapstrake.model.pin import pin_model
 from lapstrake.planning.devices import PROCESS_BYTES, Device
-from lapstrake.planning.footprint import Footprint
-from lapstrake.planning.plan import Plan
+from lapstrake.planning.footprint import Footprint, Load, as_cache_gib
+from lapstrake.planning.plan import Goal
 from lapstrake.settings import Settings
 from router.scheduling.balancer import Balancer
 from router.scheduling.shard_state import ShardState
@@ -65,11 +65,16 @@ def test_a_hand_over_moves_only_to_legal_cuts(folder):
     assert starts == {1, 3, 4, 7}
 
 
+def footprint_of(folder, dtype):
+    load = Load(concurrency=2, typical=256, longest=256, max_model_len=256, max_num_seqs=2, max_num_batched_tokens=16)
+    return Footprint.measure(ModelConfig.read(Source(folder)), ShardOptions(folder, dtype=dtype), load)
+
+
 def test_a_plan_uses_only_legal_cuts_and_true_sizes(folder):
-    options = ShardOptions(folder, dtype="float32", max_model_len=64, max_num_seqs=1)
-    footprint = Footprint.measure(ModelConfig.read(Source(folder)), options)
+    footprint = footprint_of(folder, "float32")
     room = footprint.need(Span(3, 6))
-    plan = Plan.make(footprint, [Device("cpu", PROCESS_BYTES + room, "node") for _ in range(3)], survive=0)
+    devices = [Device("cpu", PROCESS_BYTES + room, "node") for _ in range(3)]
+    plan = Goal(footprint, devices, gpu_memory_utilization=0.9).solve()
     firsts, lasts = zip(*GROUPS)
     for span in plan.ranges.values():
         assert span.first in firsts and span.last in lasts
@@ -81,10 +86,10 @@ def test_a_plan_uses_only_legal_cuts_and_true_sizes(folder):
 def test_the_planner_knows_the_bytes_that_a_shard_allocates(checkpoint, family):
     folder = str(checkpoint(family))
     options = dict(dtype="bfloat16", max_model_len=256, max_num_seqs=2, max_step_tokens=16)
-    config = ModelConfig.read(Source(folder))
-    footprint = Footprint.measure(config, ShardOptions(folder, **options))
+    footprint = footprint_of(folder, "bfloat16")
     for span in (Span(0, 3), Span(4, 7)):
-        shard = hops.load(folder, span, backend="transformers", cache_gib=footprint.cache_gib(span), **options)
+        cache_gib = as_cache_gib(footprint.least_cache(span))
+        shard = hops.load(folder, span, backend="transformers", cache_gib=cache_gib, **options)
         cache = shard.runner.cache
         allocated = sum(
             tensor.nbytes
@@ -92,6 +97,6 @@ def test_the_planner_knows_the_bytes_that_a_shard_allocates(checkpoint, family):
             for name, part in layout.parts.items()
             for tensor in part.tensors(cache.parts[layer][name])
         )
-        assert allocated == shard.info.cache_bytes == footprint.cache(span)
+        assert allocated == shard.info.cache_bytes == footprint.cache(span, int(cache_gib * 2**30)).nbytes
         assert shard.info.blocks == 2 * 256 // BLOCK
         assert shard.info.weight_bytes == pytest.approx(footprint.weights(span), abs=32)

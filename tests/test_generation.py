@@ -25,7 +25,7 @@ def assert_true(folder, *requests):
 
 @pytest.fixture
 def driver():
-    driver = Driver()
+    driver = Driver(move_hand_overs=False)  # they would follow the real times of these shards
     yield driver
     driver.run()
     driver.assert_empty()
