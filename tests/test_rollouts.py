@@ -375,10 +375,10 @@ def test_a_trainer_that_dies_in_a_broadcast_is_followed_by_trl(server, folder, e
     for parameter in model.parameters():
         parameter.data *= 1.25
     model.save_pretrained(exchange / "trl")
-    with Trainer(server, "vllm") as trl:
-        server.call("/start_weight_update", {})
-        trl.send_packed(dict(model.named_parameters()), pack_bytes=100_000)
-        server.call("/finish_weight_update", {})
+    trl = Trainer(server, "vllm")  # it never leaves, which also spares later tests a start of the receiving process
+    server.call("/start_weight_update", {})
+    trl.send_packed(dict(model.named_parameters()), pack_bytes=100_000)
+    server.call("/finish_weight_update", {})
     assert server.call("/reset_prefix_cache", {})
     assert_from(exchange / "trl", server.call("/generate", body()))
 
