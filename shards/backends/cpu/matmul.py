@@ -12,7 +12,7 @@ from numba import prange
 from shards.backends.cpu.codegen import activation_layouts as layouts
 from shards.backends.cpu.codegen.dispatch import microkernel_address, run_microkernel
 from shards.backends.cpu.codegen.emitter import FORMATS
-from shards.backends.cpu.codegen.gemm_tile import TILE_TOKENS
+from shards.backends.cpu.codegen.gemm_tile import LONG_ROW_BYTES, TILE_TOKENS
 from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
 from shards.backends.cpu.codegen.intrinsics import atomic_increment
 from shards.backends.cpu.jit import USE_BFLOAT16_DOT, cdiv, kernel
@@ -179,6 +179,8 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
 
     single_pass = len(x) <= TILE_TOKENS or len(index) <= num_active * 2
     task_bytes = SINGLE_PASS_TASK_BYTES if single_pass else TASK_BYTES
+    if layout == layouts.BFLOAT16 and row_bytes > LONG_ROW_BYTES and not single_pass:
+        task_bytes = 2 * max(TASK_BYTES, ROW_MULTIPLE * row_bytes)  # each task reads all tokens again, from L3
     max_rows = cdiv(rows * num_active, 2 * threads)  # few enough for every thread to get work
     task_rows = max(1, min(task_bytes // row_bytes, max_rows) // ROW_MULTIPLE) * ROW_MULTIPLE
     counters = np.zeros((threads, 16), np.int64)  # padded against false sharing

@@ -19,6 +19,7 @@ from shards.backends.cpu.jit import LANES
 TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
 TILE_TOKENS = max(TILE_ROWS)
 PREFETCH_BYTES = 8192  # the least prefetch distance
+LONG_ROW_BYTES = 2048  # with longer rows, a tile, the next one and their tokens overflow the L1 cache
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
 
@@ -69,6 +70,7 @@ class RegisterTile(NamedTuple):
     tokens: list[ir.Value]  # the address of each token
     accumulators: list[list[ir.Value]]  # [token][row]
     l1_ahead: ir.Value  # the address of the weights that the next tiles read
+    l1_share: ir.Value  # 1, or 0 to leave the L1 cache to the hardware's prefetcher
     l2_ahead: ir.Value  # the address of this tile's share of the next block of weights
     l2_share: ir.Value  # the size of that share, in 256ths of the tile's own weights
 
@@ -81,8 +83,9 @@ class RegisterTile(NamedTuple):
         e = self.e
         b = e.b
         size = len(self.rows) * row_bytes
+        l1_stride = b.mul(self.l1_share, I64(size))
         for line in range(0, size, 64):
-            e.prefetch(e.at(b.add(self.l1_ahead, I64(line)), step, size))
+            e.prefetch(e.at(b.add(self.l1_ahead, I64(line)), step, l1_stride))
         if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # a tile has fewer tokens only if there is a single pass
             stride = b.lshr(e.at(I64(255), self.l2_share, size), I64(8))
             for line in range(0, size // 2, 64):
@@ -256,6 +259,10 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
     b = e.b
     several_passes = b.icmp_signed(">", args.num_passes, I64(1))
     l2_share = b.select(several_passes, b.udiv(I64(256), args.num_passes), I64(0))
+    l1_share = I64(1)
+    if layout == layouts.BFLOAT16:  # long rows would be evicted before their turn, and this loop needs L2's bandwidth
+        long_rows = b.icmp_signed(">", args.w_stride, I64(LONG_ROW_BYTES))
+        l1_share = b.select(b.and_(several_passes, long_rows), I64(0), I64(1))
     width = b.udiv(b.mul(args.w_stride, I64(8)), I64(bits))
 
     def emit_tile(first_row: ir.Value, height: int, tokens: list[ir.Value]) -> None:
@@ -278,6 +285,7 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
             tokens=tokens,
             accumulators=accumulators,
             l1_ahead=l1_ahead,
+            l1_share=l1_share,
             l2_ahead=l2_ahead,
             l2_share=l2_share,
         )
