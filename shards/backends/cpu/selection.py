@@ -63,7 +63,7 @@ def pool(x: Array, tails: Array, slots: Array, positions: Array, position_bias: 
 
 
 @kernel()
-def _count_from(ranks: Array, threshold: int) -> int:
+def _count_from(ranks: Array, threshold: int) -> np.int32:
     least = np.int32(threshold)
     count = np.int32(0)
     for i in range(len(ranks)):
