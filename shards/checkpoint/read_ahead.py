@@ -1,5 +1,6 @@
 """Reads the slices of tensors on several threads, ahead of the one thread that converts and copies them."""
 
+import mmap
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -25,7 +26,10 @@ Read = Callable[[Piece, Tensor], Tensor]  # fills uint8 [size], and returns it
 
 
 def buffer_for(piece: Piece) -> Tensor:
-    return torch.empty(piece.size, dtype=torch.uint8)
+    """A large one is a mapping of its own. On the heap it would leave a resident hole between the weights."""
+    if piece.size < LEAST_BYTES:
+        return torch.empty(piece.size, dtype=torch.uint8)
+    return torch.frombuffer(mmap.mmap(-1, piece.size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 class ReadAhead:
@@ -62,5 +66,4 @@ class ReadAhead:
         while self._waiting and (self._waiting[0].size <= self._room or not self._reading):
             piece = self._waiting.popleft()
             self._room -= piece.size
-            # Allocated here: malloc has an arena for each thread, and each would keep what it has held.
             self._reading.append((piece, self._pool.submit(self._read, piece, buffer_for(piece))))
