@@ -24,7 +24,7 @@ from router.limits import Limits
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
-from shards.protocol.options import GPU_MEMORY_UTILIZATION, ShardOptions
+from shards.protocol.options import GPU_MEMORY_UTILIZATION, ExpertsSetting, ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
@@ -77,6 +77,17 @@ def _parse_device(value: JsonValue) -> JsonValue:
     return "cuda" if _lowercase(value) == "gpu" else _lowercase(value)
 
 
+def _parse_experts(value: JsonValue) -> JsonValue:
+    name = _lowercase(value)
+    if name in ("gpu", "cuda"):
+        return 0
+    if name == "cpu":
+        return name
+    if not re.fullmatch("[0-9]{1,6}", str(name)):
+        raise ValueError("write cpu, gpu, or the number of layers whose experts stay in host memory")
+    return int(str(name))
+
+
 def _check_store(location: str) -> str:
     """Its messages never quote the value, which may hold a password."""
     location = location.strip()
@@ -121,6 +132,7 @@ Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValid
 Quantization = Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)]
 Backend = Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)]
 LoadStrategy = Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)]
+Experts = Annotated[ExpertsSetting, BeforeValidator(_parse_experts)]
 Store = Annotated[Text, AfterValidator(_check_store)]
 Origin = Annotated[str, AfterValidator(_check_origin)]
 OtlpEndpoint = Annotated[str, AfterValidator(_check_otlp_endpoint)]
@@ -210,6 +222,7 @@ class ShardSettings(Placement):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")] | None = None
     replicas: Positive | Autoscaling = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_parse_device)] = "auto"
+    experts: Experts | None = None  # None: the application's
     standby: bool = False
     cache_gib: Amount | None = None
     host_cache_gib: Annotated[float, Field(ge=0)] | None = None
@@ -227,6 +240,8 @@ class ShardSettings(Placement):
     def _one_device(self) -> Self:
         if self.device == "cpu" and self.num_gpus:
             raise ValueError("`device: cpu` rules out `num_gpus`")
+        if self.device == "cpu" and self.experts:
+            raise ValueError("`experts` is for a GPU shard, and `device: cpu` has them in host memory anyway")
         return self
 
 
@@ -246,6 +261,9 @@ class ModelSettings(Section):
     dtype: Dtype = Field(default="auto", description="of weights and cache; auto follows the checkpoint")
     quantization: Quantization = Field(default=None, description="converts the weights while they load")
     backend: Backend = Field(default="auto", description="the tuned kernels, or transformers' own layers")
+    experts: Experts = Field(
+        default=0, description="cpu keeps a GPU shard's routed experts in host memory, and N those of N layers"
+    )
     load_strategy: LoadStrategy = Field(default="read", description="how the weights' files are read")
     max_model_len: Tokens | None = Field(default=None, ge=2, description="tokens of a prompt and its answer, as in 32K")
     max_num_seqs: Positive = Field(default=256, description="requests that a shard runs at once")
@@ -296,6 +314,7 @@ class ModelSettings(Section):
             load_strategy=self.load_strategy,
             backend=self.backend,
             device=device,
+            experts=self.experts if shard.experts is None else shard.experts,
             gpu_share=gpu_share,
             gpu_memory_utilization=self.gpu_memory_utilization,
             standby=shard.standby,

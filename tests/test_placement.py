@@ -13,7 +13,7 @@ from lapstrake.placement.packing import WHOLE, pack, why_unplaceable, why_unsure
 from lapstrake.settings import Settings, ShardSettings
 from shards.protocol.errors import SetupError
 from shards.runtime.gpus import Card
-from shards.runtime.memory import GIB
+from shards.runtime.memory import GIB, Needs
 
 AUTO, CPU, CUDA = {}, {"device": "cpu"}, {"device": "cuda"}
 FULL = [Demand("other", copies=2, gpus=0.5)]
@@ -161,7 +161,7 @@ def test_an_autoscaled_shard_grows_as_far_as_there_is_room(share, gpus, room):
 
 def admit(shards, need_gib, cards_gib, why_no_gpu=""):
     machine = Machine([Card("card", size * GIB) for size in cards_gib], why_no_gpu, free_bytes=64 * GIB)
-    return machine.admit(Settings(model="m"), named(*shards), [int(need_gib * GIB)] * len(shards))
+    return machine.admit(Settings(model="m"), named(*shards), [Needs(int(need_gib * GIB), 0, 0)] * len(shards))
 
 
 def test_check_judges_a_shard_against_single_cards():

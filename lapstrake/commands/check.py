@@ -8,7 +8,7 @@ from lapstrake.settings import Settings, ShardSettings, api_name
 from lapstrake.user_config import check_deployments
 from router.api.keys_file import KeysFile
 from router.json_types import Json
-from router.scheduling.routes import format_spans, held_by_fewer
+from router.scheduling.routes import format_layers, format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 
@@ -42,7 +42,7 @@ def check(config: Json, local: bool) -> list[str]:
     from lapstrake.model.info import read_model
     from shards.runtime.gpus import probe
     from shards.runtime.memory import free_bytes
-    from shards.runtime.shard import least_bytes, plan_range
+    from shards.runtime.shard import needs_of, plan_range
 
     machine = None
     if local:
@@ -65,8 +65,11 @@ def check(config: Json, local: bool) -> list[str]:
             plan = plan_range(model, options)
             if local and not source.on_hub:
                 plan.validate()
-            needs.append(least_bytes(plan.model, options))
+            needs.append(needs_of(plan.model, options))
             lines.append(f"  {shard.name}: layers {shard.layers}, {plan.model.weight_bytes / GIB:.2f} GiB of weights")
+            if plan.model.host_layers and shard.device != "cpu":
+                layers = format_layers(plan.model.host_layers)
+                lines[-1] += f", of which {needs[-1].on_host / GIB:.2f} are experts in host memory (layers {layers})"
             if mapped := sum(plan.mapped_bytes.values()):
                 lines[-1] += f", and a table of {mapped / GIB:.2f} GiB that stays on disk"
         if machine:

@@ -24,6 +24,7 @@ VLLM_ONLY = {
     ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp"): BY_LAYER,
     ("--enable-expert-parallel",): BY_LAYER,
     ("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"): FROM_TEMPLATE,
+    ("--cpu-offload-gb",): "whole layers' experts stay in host memory instead, so give --experts cpu or --experts N",
     ("--api-key",): "every user of a machine can read a command line, so set LAPSTRAKE_API_KEY instead",
 }
 
@@ -130,7 +131,8 @@ def _options(flag: Flag) -> dict[str, Any]:
     if origin in (list, tuple, dict):
         return {"action": "extend", "nargs": "+", "metavar": "KEY=VALUE" if origin is dict else "TEXT"}
     if origin is Literal:  # not `choices`, since a setting takes other spellings too
-        return {"metavar": "{" + ",".join(map(str, get_args(flag.kind))) + "}"}
+        number = ["N"] if int in _members(flag.field.annotation) else []
+        return {"metavar": "{" + ",".join([*map(str, get_args(flag.kind)), *number]) + "}"}
     return {"metavar": "N" if flag.kind in (int, float) else "TEXT"}
 
 

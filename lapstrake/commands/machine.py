@@ -8,7 +8,7 @@ from lapstrake.placement.packing import why_unplaceable
 from lapstrake.settings import ModelSettings, ShardSettings
 from shards.protocol.errors import SetupError
 from shards.runtime.gpus import Card
-from shards.runtime.memory import GIB, gpu_budget, why_too_large
+from shards.runtime.memory import GIB, Needs, gpu_budget, why_too_large
 
 LOCAL_SETTINGS = {"layers", "name", "replicas", "device", "num_gpus"}  # labels and other Ray resources are unknown here
 
@@ -22,8 +22,8 @@ class Machine:
         self._taken: list[Demand] = []
         self._needed_bytes = 0
 
-    def admit(self, settings: ModelSettings, shards: Sequence[ShardSettings], needs: Sequence[int]) -> list[GpuShare]:
-        """Adds one application. `needs` are the bytes that each shard needs in order to start."""
+    def admit(self, settings: ModelSettings, shards: Sequence[ShardSettings], needs: Sequence[Needs]) -> list[GpuShare]:
+        """Adds one application."""
         shards = [ShardSettings(**{name: getattr(shard, name) for name in LOCAL_SETTINGS}) for shard in shards]
         for shard in shards:
             if shard.device == "cuda" and not self._cards:
@@ -40,17 +40,18 @@ class Machine:
 
         shares = [self._check_gpu(settings, *each) for each in zip(shards, shares, needs)]
         for shard, (gpus, _), need in zip(shards, shares, needs):
-            if not gpus:
-                self._needed_bytes += shard.least_replicas * need
+            self._needed_bytes += shard.least_replicas * (need.on_host if gpus else need.total)
         if self._needed_bytes >= self._free_bytes:
             why_cpu = next((f" (they run on the CPU, since {why})" for _, why in shares if why), "")
+            has_host_experts = any(gpus and need.on_host for (gpus, _), need in zip(shares, needs))
+            smaller = "a smaller number for `experts`" if has_host_experts else "a smaller `cache_gib`"
             raise SetupError(
                 f"The shards need {self._needed_bytes / GIB:.1f} GiB of memory{why_cpu}, and this machine has "
-                f"{self._free_bytes / GIB:.1f} GiB free: use less overlap, a smaller `cache_gib`, or more machines."
+                f"{self._free_bytes / GIB:.1f} GiB free: use less overlap, {smaller}, or more machines."
             )
         return shares
 
-    def _check_gpu(self, settings: ModelSettings, shard: ShardSettings, planned: GpuShare, need: int) -> GpuShare:
+    def _check_gpu(self, settings: ModelSettings, shard: ShardSettings, planned: GpuShare, need: Needs) -> GpuShare:
         """The `planned` share, or the CPU if the shard will find no usable GPU or too little memory on it."""
         if shard.device == "auto" and self._why_no_gpu:
             return GpuShare(0, self._why_no_gpu)

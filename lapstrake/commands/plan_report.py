@@ -1,13 +1,15 @@
 """A plan in words: what it assumed, its shards, a bound on its speed, and what survives which loss."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from lapstrake.commands.terminal import bar, escape_controls, table
-from lapstrake.planning.devices import amount
+from lapstrake.planning.advice import experts_flag, with_host_experts
+from lapstrake.planning.devices import ASSUMED_BANDWIDTH, amount
 from lapstrake.planning.plan import Plan
 from lapstrake.planning.speed import PlannedRoute, fastest_route
 from lapstrake.settings import ModelSettings
-from router.scheduling.routes import format_spans, held_by_fewer
+from router.scheduling.routes import format_layers, format_spans, held_by_fewer
 from shards.checkpoint.config import ModelConfig
 from shards.protocol.messages import BLOCK
 
@@ -20,7 +22,7 @@ def headline(model: str, settings: ModelSettings, config: ModelConfig) -> str:
 
 
 def describe(plan: Plan) -> list[str]:
-    return [*assumptions(plan), "", *shard_table(plan), "", *_notes(plan), *_speed(plan), *_losses(plan)]
+    return [*assumptions(plan), "", *shard_table(plan), "", *_notes(plan), *_speed(plan), *_losses(plan), *_offer(plan)]
 
 
 def assumptions(plan: Plan, speeds: bool = True) -> Iterator[str]:
@@ -35,6 +37,9 @@ def assumptions(plan: Plan, speeds: bool = True) -> Iterator[str]:
     if any(device.is_gpu for device in goal.devices):
         yield f"Assumed: shards take {100 * goal.gpu_memory_utilization:g}% of a GPU's free memory."
     guessed = {device.kind: device.bandwidth for device in goal.devices if not device.known_bandwidth}
+    if unknown := sorted({goal.devices[index].machine for index, host in goal.hosts.items() if math.isinf(host.room)}):
+        yield f"Assumed: the host memory of {', '.join(unknown)} has room for the experts."
+        guessed["cpu"] = ASSUMED_BANDWIDTH["cpu"]
     if guessed and speeds:
         rates = " and ".join(f"{bandwidth / 1e9:,.0f} GB/s on a {kind.upper()}" for kind, bandwidth in guessed.items())
         yield f"Assumed: memory is read at {rates}."
@@ -45,18 +50,27 @@ def shard_table(plan: Plan) -> list[str]:
     rows = [COLUMNS]
     for index, span in plan.ranges.items():
         cache = plan.cache(index)
-        sizes = footprint.weights(span), cache.nbytes, plan.goal.room(index)
+        sizes = plan.goal.weights(index, span), cache.nbytes, plan.goal.room(index)
         runs = "spare" if index in plan.spares else str(plan.parts.get(index, "any"))
         drawing = bar(span, footprint.num_layers)
         rows.append([plan.name(index), str(span), drawing, *map(amount, sizes), f"{cache.blocks * BLOCK:,}", runs])
-    return table(rows)
+    return [*table(rows), *_host_experts(plan)]
+
+
+def _host_experts(plan: Plan) -> Iterator[str]:
+    footprint = plan.goal.footprint
+    for index, span in plan.ranges.items():
+        if nbytes := plan.goal.host_weights(index, span):
+            layers = format_layers(layer for layer in footprint.host_layers(span).layers if footprint.experts[layer])
+            yield f"{plan.name(index)} also keeps {amount(nbytes)} in host memory: the experts of layers {layers}."
 
 
 def _notes(plan: Plan) -> Iterator[str]:
     for layer, nbytes in plan.goal.footprint.mapped.items():
         holders = ", ".join(plan.name(index) for index, span in plan.ranges.items() if layer in span.layers)
         yield f"Layer {layer} maps a table of {amount(nbytes)}, which needs a fast local disk on {holders}."
-    idle = [plan.name(index) for index in range(len(plan.goal.devices)) if index not in plan.ranges]
+    usable = (index for index, device in enumerate(plan.goal.devices) if not plan.goal.is_host(device))
+    idle = [plan.name(index) for index in usable if index not in plan.ranges]
     if idle:
         yield f"Too small for any layer, and left out: {', '.join(idle)}."
 
@@ -65,7 +79,7 @@ def _route(plan: Plan, lost: Collection[int] = ()) -> PlannedRoute | None:
     """As the router would take it: over a spare only where there is no other."""
     for ranges in (plan.on_duty, plan.ranges):
         left = {index: span for index, span in ranges.items() if index not in lost}
-        if route := fastest_route(plan.goal.footprint, plan.goal.devices, left):
+        if route := fastest_route(plan.goal, left):
             return route
     return None
 
@@ -81,6 +95,12 @@ def _speed(plan: Plan) -> Iterator[str]:
     yield "Main route: " + " -> ".join(f"{plan.name(index)} [{span}]" for index, span in route.hops)
     read = sum(plan.goal.footprint.read_per_token(span) for _, span in route.hops)
     yield f"One stream decodes {_rate(route)}, since each token reads {amount(read)} of weights."
+
+
+def _offer(plan: Plan) -> Iterator[str]:
+    """Where a CPU runs whole layers for want of room on the GPUs."""
+    if not plan.runs_on_gpus and (other := with_host_experts(plan.goal)) and (route := _route(other)):
+        yield f"With {experts_flag(other)}, all else runs on GPUs: {_rate(route)}."
 
 
 def _losses(plan: Plan) -> Iterator[str]:

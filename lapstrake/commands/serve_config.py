@@ -51,7 +51,7 @@ def _shards(fields: Json, settings: ModelSettings) -> list[Json]:
 
 
 def _on_device(shard: Json, device: str) -> Json:
-    kept = {name: value for name, value in shard.items() if name != "num_gpus" or device != "cpu"}
+    kept = {name: value for name, value in shard.items() if name not in ("num_gpus", "experts") or device != "cpu"}
     return kept | {"device": device}
 
 
@@ -95,7 +95,7 @@ def add_plan(config: Json, device: str | None, on_cluster: bool) -> bool:
     shards = [plan.shard(index) for index in plan.ranges]
     for index, shard in zip(plan.ranges, shards):
         if on_cluster:  # Ray gives each node this resource, which unlike its id outlives a restart
-            shard["resources"] = {f"node:{addresses[devices[index].machine]}": 0.001}
+            shard["resources"] = {f"node:{addresses[plan.goal.devices[index].machine]}": 0.001}
     app["args"] |= {"shards": shards, "max_num_batched_tokens": plan.goal.footprint.load.max_num_batched_tokens}
     no_gpu = [f"No GPU is used, since {why_no_gpu}."] if why_no_gpu else []
     print("\n".join([headline(settings.model, settings, model), *no_gpu, *describe(plan)]), flush=True)

@@ -60,13 +60,15 @@ def _health(status: Json) -> str:
 def _shard_row(shard: Json, num_layers: int) -> list[object]:
     span = Span(*shard["layers"])
     weight_bytes = shard["weight_bytes"]
+    host_bytes = shard.get("host_weight_bytes")  # an older server has none
+    on_host = f", {host_bytes / 2**30:.2f} on the host" if host_bytes else ""
     return [
         shard["shard"],
         span,
         bar(span, num_layers),
         shard["state"],
         shard["device"] or "-",
-        f"{weight_bytes / 2**30:.2f} GiB" if weight_bytes else "-",
+        f"{weight_bytes / 2**30:.2f} GiB{on_host}" if weight_bytes else "-",
         f"{shard['cache_used']:.0%}",
         shard["running"],
         shard["node_id"][:8],

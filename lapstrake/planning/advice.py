@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lapstrake.planning.devices import MIB, amount, on_machines
 from lapstrake.planning.footprint import Footprint
-from lapstrake.planning.plan import Goal
+from lapstrake.planning.plan import Goal, Plan
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 
@@ -22,11 +22,32 @@ def misfit(goal: Goal, quantized: Mapping[str, Footprint]) -> SetupError:
     cache = footprint.least_cache(Span(0, footprint.num_layers - 1))
     times = f", {goal.survive + 1} times over" if goal.survive else ""
     remedies = [*_more_hardware(goal), *_less_load(goal)]
+    if plan := with_host_experts(goal):
+        remedies.insert(0, experts_flag(plan))
     remedies += [f"--quantization {name}" for name, each in quantized.items() if replace(goal, footprint=each).fits()]
     return SetupError(
         f"The model does not fit (it has {amount(footprint.whole)} of weights and {amount(cache)} of cache{times}), "
         f"but would with any one of these: {'; '.join(remedies)}."
     )
+
+
+def with_host_experts(goal: Goal) -> Plan | None:
+    """The plan in which the GPUs suffice, with the fewest layers' experts in host memory. None where there is none."""
+    if not any(device.is_gpu for device in goal.devices):
+        return None
+    num_routed = sum(map(bool, goal.footprint.experts))
+    for count in range(1, num_routed + 1):  # no bisection: too many overflow the host
+        candidate = goal.with_experts("cpu" if count == num_routed else count)
+        on_gpus = candidate.on_gpus()
+        if len(on_gpus.failure_groups[1]) > goal.survive and on_gpus.fits():
+            return candidate.solve()
+    return None
+
+
+def experts_flag(plan: Plan) -> str:
+    most = max(map(plan.host_weights, plan.machines))
+    where = " on a machine" if len(plan.machines) > 1 else ""
+    return f"--experts {plan.goal.footprint.host_experts}, which takes {amount(most)} of host memory{where}"
 
 
 def _more_hardware(goal: Goal) -> Iterator[str]:

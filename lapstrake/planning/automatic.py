@@ -57,17 +57,18 @@ def best_plan(goal: Goal) -> Plan | None:
     goals = list(lighter_goals(goal))
     gpus = [device for device in goal.devices if device.is_gpu]
     for each in goals if gpus else ():
-        if replace(each, devices=gpus).fits():
-            return _with_spares(each, gpus)
+        if each.on_gpus().fits():
+            return _with_spares(each)
     # Each byte of cache on a GPU now pushes weights onto the CPU, so a long context is not worth its room.
     candidates = [each for each in goals if not gpus or each.footprint.load.longest <= SHORTER_CONTEXTS[-1]]
     return next(filter(None, map(Goal.solve, candidates)), None)
 
 
-def _with_spares(goal: Goal, gpus: Sequence[Device]) -> Plan | None:
+def _with_spares(goal: Goal) -> Plan | None:
     """CPUs stand by where the GPUs leave a layer without a second copy. A spare takes half of what is free."""
-    plan = replace(goal, devices=gpus).solve()
+    plan = goal.on_gpus().solve()
     if plan and not held_by_fewer(2, plan.ranges.values(), goal.footprint.num_layers):
         return plan
-    halved = [device if device.is_gpu else device._replace(size=device.size // 2) for device in goal.devices]
+    kept = goal.on_gpus().devices
+    halved = [device if device in kept else device._replace(size=device.size // 2) for device in goal.devices]
     return replace(goal, devices=halved).solve()

@@ -1,8 +1,8 @@
 """Covers a model's layers, once or several times, with one range for each device."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from shards.protocol.messages import Span
@@ -11,11 +11,22 @@ BEAM = 80  # the beam search's width, which makes it exhaustive for up to eight 
 Ranges = dict[int, Span]  # by device
 
 
+class Host(NamedTuple):
+    """The host memory in which a GPU keeps experts."""
+
+    room: float  # bytes
+    slowdown: float  # how many times as long a byte there takes to read
+
+
+NO_HOST = Host(room=0, slowdown=0)
+
+
 class Limit(NamedTuple):
     """What one device may take, in bytes."""
 
     room: int
     work: float = float("inf")  # read for each token
+    host: Host = NO_HOST
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,16 @@ class Problem:
     groups: Sequence[Sequence[int]]  # devices that fail together
     copies: int  # of each layer, in different groups; at most their number
     gpus: Collection[int] = ()
+    hosts: Mapping[int, Host] = field(default_factory=dict)  # by device
+    on_host: Callable[[Span], tuple[int, int]] = lambda span: (0, 0)  # the parts of `need` and `work` that go there
+
+    def limit(self, device: int) -> Limit:
+        return Limit(self.rooms[device], host=self.hosts.get(device, NO_HOST))
+
+    def is_within(self, limit: Limit, span: Span) -> bool:
+        host_need, host_work = (0, 0) if limit.host == NO_HOST else self.on_host(span)
+        work = self.work(span) + host_work * (limit.host.slowdown - 1)
+        return self.need(span) - host_need <= limit.room and host_need <= limit.host.room and work <= limit.work
 
     def mirror(self, span: Span) -> Span:
         return Span(self.num_layers - 1 - span.last, self.num_layers - 1 - span.first)
@@ -35,7 +56,10 @@ class Problem:
     def mirrored(self) -> "Problem":
         """The same, with the layers counted from the last."""
         return replace(
-            self, need=lambda span: self.need(self.mirror(span)), work=lambda span: self.work(self.mirror(span))
+            self,
+            need=lambda span: self.need(self.mirror(span)),
+            work=lambda span: self.work(self.mirror(span)),
+            on_host=lambda span: self.on_host(self.mirror(span)),
         )
 
 
@@ -106,7 +130,6 @@ def _take(
 
 def _longest(problem: Problem, limit: Limit, first: int, most: int) -> int:
     def exceeds(last: int) -> bool:
-        span = Span(first, last)
-        return problem.need(span) > limit.room or problem.work(span) > limit.work
+        return not problem.is_within(limit, Span(first, last))
 
     return bisect_right(range(first, first + most), False, key=exceeds)

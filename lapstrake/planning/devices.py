@@ -1,5 +1,6 @@
 """The devices that a plan may use, as the command line names them."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,6 +37,23 @@ class Device(NamedTuple):
         if self.is_gpu:
             return gpu_budget(self.size - CUDA_CONTEXT_BYTES, gpu_memory_utilization)
         return self.size - PROCESS_BYTES
+
+
+class HostMemory(NamedTuple):
+    """A GPU's part of its machine's memory, for experts."""
+
+    room: float  # infinite where no CPU of that machine is among the devices
+    bandwidth: int
+
+
+def host_memory(devices: Sequence[Device], machine: str) -> HostMemory:
+    """The GPUs of a machine take equal parts."""
+    cpus = [device for device in devices if device.machine == machine and not device.is_gpu]
+    if not cpus:
+        return HostMemory(math.inf, ASSUMED_BANDWIDTH["cpu"])
+    num_gpus = sum(device.machine == machine and device.is_gpu for device in devices)
+    room = sum(cpu.size for cpu in cpus) // num_gpus - PROCESS_BYTES
+    return HostMemory(max(0, room), max(cpu.bandwidth for cpu in cpus))
 
 
 def read_devices(texts: Sequence[str]) -> list[Device]:

@@ -1,5 +1,6 @@
 """The memory that any range of a model needs and reads, from its config and the names of its tensors."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -10,7 +11,7 @@ from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.cuts import Cuts
 from shards.model.range_cache import STATES_PER_SEQUENCE, CacheSize, LayerLayout, layout_of, size_cache
 from shards.protocol.messages import BLOCK, Span, cdiv
-from shards.protocol.options import ShardOptions
+from shards.protocol.options import ExpertsSetting, ShardOptions
 from shards.runtime.memory import GIB
 from shards.runtime.shard import plan_range
 
@@ -37,6 +38,8 @@ class Load(NamedTuple):
 class Footprint:
     layers: Sequence[int]  # bytes of weights
     active: Sequence[int]  # of those, what one token reads: all but the experts that it does not choose
+    experts: Sequence[int]  # of `layers`, the routed experts
+    chosen_share: float  # of the experts, by one token
     embedding: int
     head: int
     whole: int  # less than the sum where the head is tied to the embeddings
@@ -44,6 +47,7 @@ class Footprint:
     mapped: Mapping[int, int]  # bytes that stay on disk, by layer
     layouts_for: Callable[[int, int], Sequence[LayerLayout]]  # by `max_model_len` and `max_num_batched_tokens`
     load: Load
+    host_experts: ExpertsSetting  # the setting `experts`
 
     @classmethod
     def measure(cls, config: ModelConfig, options: ShardOptions, load: Load) -> "Footprint":
@@ -54,9 +58,11 @@ class Footprint:
         with_head = plan_range(config, replace(options, layers=groups[-1])).model
         layers = [sum(tensor.nbytes for tensor in layer.state_dict().values()) for layer in model.layers.values()]
         active = list(layers)
-        for name, experts in model.experts():
-            nbytes = sum(tensor.nbytes for tensor in experts.state_dict().values())
-            active[int(name.split(".")[2])] -= nbytes - nbytes * config.top_k // config.num_experts
+        experts = [0] * len(layers)
+        for name, module in model.experts():
+            index = int(name.split(".")[2])
+            experts[index] = nbytes = sum(tensor.nbytes for tensor in module.state_dict().values())
+            active[index] -= nbytes - nbytes * config.top_k // config.num_experts
 
         @cache
         def layouts_for(max_len: int, step_tokens: int) -> list[LayerLayout]:
@@ -65,6 +71,8 @@ class Footprint:
         return cls(
             layers=layers,
             active=active,
+            experts=experts,
+            chosen_share=config.top_k / config.num_experts if config.top_k else 0,
             embedding=with_embedding.weight_bytes - sum(layers[: groups[0].last + 1]),
             head=with_head.weight_bytes - sum(layers[groups[-1].first :]),
             whole=model.weight_bytes,
@@ -72,6 +80,7 @@ class Footprint:
             mapped=plan.mapped_bytes,
             layouts_for=layouts_for,
             load=load,
+            host_experts=options.experts,
         )
 
     def under(self, **changes: int) -> "Footprint":
@@ -91,6 +100,8 @@ class Footprint:
         by_layer = {
             "weights": self.layers,
             "active": self.active,
+            "experts": self.experts,
+            "routed": [int(nbytes > 0) for nbytes in self.experts],
             "block": [layout.block_bytes for layout in self.layouts],
             "slot": [layout.slot_bytes for layout in self.layouts],
         }
@@ -110,6 +121,23 @@ class Footprint:
     def read_per_token(self, span: Span) -> int:
         """The weights that decoding one token reads. Of the embeddings that is a single row, which is left out."""
         return self._sum("active", span) + self.head * (span.last == self.num_layers - 1)
+
+    def host_layers(self, held: Span) -> Span:
+        """The experts among these layers stay in host memory where a GPU holds `held`. It may be empty."""
+        if self.host_experts == "cpu":
+            return held
+        routed = self._prefix_sums["routed"]
+        end = bisect_left(routed, routed[held.first] + self.host_experts, lo=held.first)
+        return Span(held.first, min(end - 1, held.last))
+
+    def host_weights(self, held: Span) -> int:
+        """The part of `weights` that a GPU shard keeps in host memory."""
+        return self._sum("experts", self.host_layers(held))
+
+    def host_read_per_token(self, span: Span, held: Span) -> int:
+        """The part of `read_per_token(span)` that lies there."""
+        last = min(span.last, self.host_layers(held).last)
+        return round(self._sum("experts", Span(span.first, last)) * self.chosen_share) if span.first <= last else 0
 
     def least_cache(self, span: Span) -> int:
         """The budget that holds the load. State slots take up to half of any budget, and blocks the rest."""

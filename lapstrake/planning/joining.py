@@ -30,7 +30,7 @@ def plan_layers(goal: Goal, span: Span, beside_gpus: bool) -> Plan | None:
     """One given range, on the first device that has room for it. None where none has."""
     for index, device in enumerate(goal.devices):
         for each in lighter_goals(goal):
-            if each.footprint.need(span) <= goal.room(index):
+            if each.can_hold(index, span):
                 is_spare = beside_gpus and not device.is_gpu
                 return Plan(each, {index: span}, parts={}, spares=frozenset([index] if is_spare else []))
     return None
@@ -57,7 +57,7 @@ def neediest_range(goal: Goal, index: int, held: Sequence[Span]) -> Span | None:
     copies = Counter(layer for span in held for layer in span.layers)
     runs = goal.footprint.cuts.groups
     spans = (Span(first.first, last.last) for first in runs for last in runs if first.first <= last.first)
-    fitting = [span for span in spans if goal.footprint.need(span) <= goal.room(index)]
+    fitting = [span for span in spans if goal.can_hold(index, span)]
 
     def worth(span: Span) -> list[int]:
         layers_by_copies = Counter(copies[layer] for layer in span.layers)

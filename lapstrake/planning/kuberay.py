@@ -48,7 +48,9 @@ def ray_service(plan: Plan, args: Json, image: str | None = None, cores: int | N
                 "replicas": 1,
                 "minReplicas": 1,
                 "maxReplicas": 1,
-                "template": _worker(image, devices, cores, _affinity(devices, gpu_sizes, plan.goal.survive)),
+                "template": _worker(
+                    image, devices, plan.host_weights(machine), cores, _affinity(devices, gpu_sizes, plan.goal.survive)
+                ),
             }
             for machine, devices in plan.machines.items()
         ],
@@ -120,9 +122,9 @@ def _head(image: str) -> Json:
     return pod
 
 
-def _worker(image: str, devices: list[Device], cores: int | None, affinity: Json) -> Json:
+def _worker(image: str, devices: list[Device], host_weights: int, cores: int | None, affinity: Json) -> Json:
     num_gpus = sum(device.is_gpu for device in devices)
-    memory = sum(HOST_BYTES_PER_GPU if device.is_gpu else device.size for device in devices)
+    memory = host_weights + sum(HOST_BYTES_PER_GPU if device.is_gpu else device.size for device in devices)
     requests = {"cpu": str((cores or CORES_PER_DEVICE) * len(devices))}
     limits = {"memory": f"{cdiv(memory, MIB)}Mi"} | (requests if cores else {})
     tolerated = ["lapstrake/preemptible"]

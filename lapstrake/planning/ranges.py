@@ -1,10 +1,12 @@
 """Chooses a range for each device: first its part of the work, by its speed, then as much overlap as fits."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
-from lapstrake.planning.cover import Cover, Limit, Problem, Ranges, extend
+from lapstrake.planning.cover import Cover, Problem, Ranges, extend
 from shards.protocol.messages import Span
 
 EMPTY = Cover(end=0, ranges={})
@@ -26,6 +28,7 @@ def choose(problem: Problem) -> Choice | None:
     parts = _parts(problem)
     if parts is None:
         return None
+    problem = _with_least_hosts(problem, parts)
     gpus = set(problem.gpus)
     cpus = set(range(len(problem.rooms))) - gpus
     if not gpus & parts.keys():
@@ -36,6 +39,15 @@ def choose(problem: Problem) -> Choice | None:
     spares = {device for device in cpus if device not in parts or on_gpus.issuperset(parts[device].layers)}
     ranges = _widen(problem, ranges, spares)
     return Choice(ranges, parts, frozenset(spares & ranges.keys()))
+
+
+def _with_least_hosts(problem: Problem, parts: Ranges) -> Problem:
+    """Host memory of unknown size is not spent on overlap."""
+    hosts = dict(problem.hosts)
+    for device, host in hosts.items():
+        if math.isinf(host.room):
+            hosts[device] = host._replace(room=problem.on_host(parts[device])[0] if device in parts else 0)
+    return replace(problem, hosts=hosts)
 
 
 def _ways(problem: Problem) -> list[tuple[Problem, list[list[int]]]]:
@@ -62,7 +74,7 @@ def _parts(problem: Problem) -> Ranges | None:
 def _fullest(problem: Problem, tiers: list[list[int]]) -> Cover:
     cover = EMPTY
     for devices in tiers:
-        cover = extend(problem, {device: Limit(problem.rooms[device]) for device in devices}, cover)
+        cover = extend(problem, {device: problem.limit(device) for device in devices}, cover)
     return cover
 
 
@@ -71,13 +83,15 @@ def _balanced(problem: Problem, devices: list[int], start: Cover) -> Cover:
 
     Of those it is the emptiest, which leaves each device some room to overlap.
     """
-    slowest = min(problem.speeds[device] for device in devices)
+    slowest = min(problem.speeds[device] / max(1, problem.limit(device).host.slowdown) for device in devices)
     most_seconds = 1.01 * problem.work(Span(0, problem.num_layers - 1)) / slowest
 
     def within(time_step: int, percent: int) -> Cover:
         seconds = most_seconds * 0.99 ** (TIME_STEPS - time_step)
         limits = {
-            device: Limit(problem.rooms[device] * percent // 100, work=problem.speeds[device] * seconds)
+            device: problem.limit(device)._replace(
+                room=problem.rooms[device] * percent // 100, work=problem.speeds[device] * seconds
+            )
             for device in devices
         }
         return extend(problem, limits, start)
@@ -111,9 +125,8 @@ def _widen(problem: Problem, ranges: Ranges, devices: Collection[int]) -> Ranges
                 }
             else:
                 wider = {layer: Span(layer, layer) for layer in range(num_layers)}
-            fit = [
-                at for at, span in wider.items() if 0 <= at < num_layers and problem.need(span) <= problem.rooms[device]
-            ]
+            limit = problem.limit(device)
+            fit = [at for at, span in wider.items() if 0 <= at < num_layers and problem.is_within(limit, span)]
             if fit:
                 ranges[device] = wider[min(fit, key=lambda layer: rank(layer, device))]
             else:

@@ -13,6 +13,8 @@ SHARD_FIELDS = (
     "fallbacks",
     "lost_kernels",
     "weight_bytes",
+    "host_weight_bytes",
+    "host_expert_layers",
     "cache_bytes",
 )
 

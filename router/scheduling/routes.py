@@ -118,5 +118,11 @@ def held_by_fewer(copies: int, ranges: Iterable[Span], num_layers: int) -> list[
     return [Span(run[0], run[-1]) for run in runs]
 
 
+def format_layers(layers: Iterable[int]) -> str:
+    """Ascending numbers, with neighbours as a range."""
+    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
+    return format_spans(Span(run[0], run[-1]) for run in runs)
+
+
 def format_spans(spans: Iterable[Span]) -> str:
     return ", ".join(str(span.first) if span.first == span.last else str(span) for span in spans)

@@ -20,6 +20,7 @@ from shards.model.parts import (
     expert_matrices_of,
     experts_of,
     feed_forward_of,
+    in_host_memory,
     mixer_of,
     ngram_of,
     router_logits,
@@ -183,7 +184,13 @@ def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 def _own_forward(experts: Module) -> RunExperts:
     quantized = any(isinstance(linear.weight, QuantizedWeight) for linear in expert_matrices_of(experts))
-    return partial(_quantized_experts, experts) if quantized else experts.forward
+    forward = partial(_quantized_experts, experts) if quantized else experts.forward
+    return partial(on_host, forward) if in_host_memory(experts) else forward
+
+
+def on_host(run_experts: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Runs experts that are in host memory, for tokens on any device."""
+    return run_experts(x.cpu(), ids.cpu(), weights.cpu()).to(x.device)
 
 
 def _quantized_experts(experts: Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

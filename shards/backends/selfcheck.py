@@ -60,7 +60,7 @@ def tuned_backend(reference: ReferenceBackend, threads: int) -> Backend:
     if reference.model.device.type == "cuda":
         from shards.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(reference)
+        return CudaBackend(reference, threads)
     from shards.backends.cpu.backend import CpuBackend
 
     return CpuBackend(reference, threads)
@@ -77,6 +77,8 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
     for index in layer_by_kind.values():
         # The reference is given the tuned backend's experts, since rounding may flip a near-tie.
         experts = np.full((1, tokens + steps, model.config.top_k), -1)
+        if index in model.host_layers:  # on a CPU, the reference would take minutes over all of a large layer's experts
+            experts[:, TOKENS:] = np.arange(model.config.top_k)
         found = _layer_update(tuned, reference, index, hidden, experts, tokens)
         expected = _layer_update(reference, reference, index, hidden, experts, tokens)
         _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
@@ -126,7 +128,8 @@ def _kind(reference: ReferenceBackend, index: int) -> tuple[object, ...]:
     layer = reference.model.layers[index]
     block = feed_forward_of(layer)
     modules = (mixer_of(layer), block, router_of(block))
-    return reference.cache.layouts[index].kind, reference.model.config.window(index), *map(type, modules)
+    on_host = index in reference.model.host_layers
+    return reference.cache.layouts[index].kind, reference.model.config.window(index), on_host, *map(type, modules)
 
 
 def _capacity(cache: Cache) -> int:

@@ -25,6 +25,8 @@ from shards.model.parts import (
     expert_matrix_names,
     experts_of,
     feed_forward_of,
+    in_host_memory,
+    keep_in_host_memory,
     ngram_of,
     router_of,
 )
@@ -145,6 +147,24 @@ class LayerRange:
         found = {experts_of(feed_forward_of(layer)) for layer in self.layers.values()}
         return ((name, module) for name, module in self.module.named_modules() if module in found)
 
+    def keep_experts_on_host(self, count: int | None) -> None:
+        """Those of the first `count` layers that have any, or of all. `allocate` then leaves them off the GPU."""
+        for _, experts in list(self.experts())[:count]:
+            keep_in_host_memory(experts)
+
+    @property
+    def host_layers(self) -> list[int]:
+        return [index for index, layer in self.layers.items() if in_host_memory(experts_of(feed_forward_of(layer)))]
+
+    def _host_tensors(self) -> dict[str, Tensor]:
+        prefixes = tuple(f"{name}." for name, experts in self.experts() if in_host_memory(experts))
+        return {key: tensor for key, tensor in self.tensors().items() if key.startswith(prefixes)}
+
+    @property
+    def host_bytes(self) -> int:
+        """The part of `weight_bytes` that stays in host memory."""
+        return sum(tensor.nbytes for tensor in self._host_tensors().values())
+
     def expert_matrices(self) -> Iterator[tuple[str, LinearSpec]]:
         """The matrices of those experts, with their key in the `state_dict`."""
         for name, experts in self.experts():
@@ -162,20 +182,23 @@ class LayerRange:
     def allocate(self, device: torch.device) -> None:
         self.device = device
         transposed = {name for name, linear in self.expert_matrices() if linear.transposed}
+        on_host = self._host_tensors().keys()
         tensors = {}
         for key, meta in self.tensors().items():
+            place = torch.device("cpu") if key in on_host else device
             if key in self.computed:
-                tensors[key] = meta.to(device)
+                tensors[key] = meta.to(place)
             elif key in transposed:  # kernels read [experts, out, in], so the family gets a transposed view of that
-                tensors[key] = zeros(tuple(meta.mT.shape), meta.dtype, device).mT
+                tensors[key] = zeros(tuple(meta.mT.shape), meta.dtype, place).mT
             else:
-                tensors[key] = zeros(tuple(meta.shape), meta.dtype, device)
+                tensors[key] = zeros(tuple(meta.shape), meta.dtype, place)
         if self.tied:
             tensors[HEAD] = tensors[self.embedding_key]
         self.module.load_state_dict(tensors, assign=True)
-        for module in self.module.modules():  # the buffers that no checkpoint holds, such as the rope's
+        for prefix, module in self.module.named_modules():  # the buffers that no checkpoint holds, such as the rope's
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
+                if f"{prefix}.{name}" not in on_host:
+                    setattr(module, name, buffer.to(device))
 
 
 def _drop(body: Module, *names: str) -> None:

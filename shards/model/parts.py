@@ -77,6 +77,15 @@ def experts_of(block: Module) -> Module | None:
     return child_of(block, "experts")
 
 
+def keep_in_host_memory(experts: Module) -> None:
+    """Call it before the range is allocated."""
+    experts.in_host_memory = True
+
+
+def in_host_memory(experts: Module | None) -> bool:
+    return getattr(experts, "in_host_memory", False)
+
+
 def correction_bias_of(block: Module) -> Tensor | None:
     """The bias that a router adds to its scores for choosing only. Some families keep it in the block."""
     owners = [router_of(block), block]

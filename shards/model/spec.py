@@ -323,6 +323,7 @@ class ExpertsSpec(BlockSpec):
     gate_up: LinearSpec
     down: LinearSpec
     activation: Activation
+    on_host: bool = False  # they are in host memory, though the rest of the layer may be on a GPU
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,8 @@ class ShardInfo:
     digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None
     dense: tuple[int, ...] = ()  # its layers that have no experts
+    host_expert_layers: tuple[int, ...] = ()  # on a GPU: its layers whose routed experts are in host memory
+    host_weight_bytes: int = 0  # of those experts; `weight_bytes` includes them
     step_overhead: int = 0  # what any step of a prompt costs, for reading the weights, in tokens; 0: not known
     weights: Weights = field(default_factory=Weights)
     hardware: str = ""  # equal for workers that compete for the same cores or GPU

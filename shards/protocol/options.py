@@ -1,10 +1,12 @@
 """The settings that one shard needs, resolved."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shards.protocol.messages import Span
 
 GPU_MEMORY_UTILIZATION = 0.9
+ExpertsSetting = Literal["cpu"] | int  # a GPU shard keeps the routed experts of all or so many layers in host memory
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class ShardOptions:
     load_strategy: str = "read"
     backend: str = "auto"
     device: str = "cpu"
+    experts: ExpertsSetting = 0
     gpu_share: float = 1.0
     gpu_memory_utilization: float = GPU_MEMORY_UTILIZATION  # of its share of the free memory
     standby: bool = False

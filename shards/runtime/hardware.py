@@ -29,13 +29,14 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(threads)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads would spin on the cores that the next hop needs
-    if options.device == "cpu" and threads == len(cores):  # or threads that wake together start out on one core
+    uses_cores = options.device == "cpu" or bool(options.experts)
+    if uses_cores and threads == len(cores):  # or threads that wake together start out on one core
         os.environ.setdefault("OMP_PROC_BIND", "true")
     host = socket.gethostname()
+    if uses_cores and threads >= usable:  # it takes all its cores, so any other worker on them competes with it
+        return threads, f"{host}/cpu/{','.join(map(str, cores))}"
     if options.device == "cuda":
         return threads, f"{host}/gpu/{gpus}"
-    if threads >= usable:  # this worker takes all its cores, so any other worker on them competes with it
-        return threads, f"{host}/cpu/{','.join(map(str, cores))}"
     return threads, f"{host}/pid/{os.getpid()}"
 
 

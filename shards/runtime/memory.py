@@ -4,6 +4,7 @@ import fcntl
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,6 +17,14 @@ GIB = 2**30
 CPU_CACHE_BYTES = 4 * GIB
 CPU_CACHE_SHARE = 0.25  # of what the weights leave free
 GPU_WORKSPACE_BYTES = GIB  # for activations, cuBLAS and CUDA graphs
+
+
+class Needs(NamedTuple):
+    """The bytes that a shard needs in order to start."""
+
+    total: int  # its weights, and `cache_gib` or else the cache of one short request
+    experts: int  # of that, the routed experts
+    on_host: int  # of those, what a GPU shard keeps in host memory
 
 
 def free_bytes(device: torch.device, gpu_share: float = 1.0, utilization: float = GPU_MEMORY_UTILIZATION) -> int:
@@ -58,12 +67,26 @@ def shared_pool(record: Path, free: int) -> int:
     return max(free, int.from_bytes(os.pread(descriptor, 8, 0)))
 
 
-def why_too_large(options: ShardOptions, needed: int, budget: int) -> str | None:
+def why_too_large(options: ShardOptions, needs: Needs, budget: int) -> str | None:
     """Why a shard does not fit its part of a card, as a clause."""
+    needed = needs.total - needs.on_host
     if needed < budget:
         return None
     part = "the GPU" if options.gpu_share == 1 else f"its {options.gpu_share:g} of the GPU"
-    return f"its weights and cache need {needed / GIB:.2f} GiB, and {part} has room for {budget / GIB:.2f}"
+    reason = f"its weights and cache need {needed / GIB:.2f} GiB, and {part} has room for {budget / GIB:.2f}"
+    if needs.total - needs.experts < budget:
+        reason += f" (enough with `experts: cpu`, which takes {needs.experts / GIB:.2f} GiB of host memory)"
+    return reason
+
+
+def require_host_room(options: ShardOptions, host_bytes: int) -> None:
+    """For the experts of a GPU shard. On the CPU it would need yet more, so this is no reason to fall back."""
+    free = free_bytes(torch.device("cpu"))
+    if host_bytes and host_bytes >= free:
+        raise SetupError(
+            f"The shard {options.name} needs {host_bytes / GIB:.2f} GiB of host memory for its experts, but "
+            f"{free / GIB:.2f} GiB is free: give it fewer layers, or set `experts` to a smaller number."
+        )
 
 
 def cache_budget(options: ShardOptions, weight_bytes: int, free: int, on_gpu: bool) -> int:

@@ -22,7 +22,7 @@ from shards.protocol.errors import SetupError
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.gpus import GpuUnfit, first_sentence, why_unusable
-from shards.runtime.memory import GIB, cache_budget, free_bytes, why_too_large
+from shards.runtime.memory import GIB, Needs, cache_budget, free_bytes, require_host_room, why_too_large
 from shards.runtime.prefixes import PrefixTransfers
 from shards.runtime.runner import Runner
 from shards.store.client import open_client
@@ -35,9 +35,12 @@ TOKENS_PER_READ = {"cpu": 4, "cuda": 200}  # tokens that can be multiplied by a 
 
 def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     """The range on the meta device, with every key accounted for. No weight is read."""
+    if options.experts and not config.top_k:
+        raise SetupError("This model has no routed experts to keep in host memory: leave out `experts`.")
     model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
     if options.quantization:
         swap_in_quantized_weights(model, options.quantization)
+    model.keep_experts_on_host(None if options.experts == "cpu" else options.experts)
     return _plan_load(model, config.source, options)
 
 
@@ -53,13 +56,17 @@ def _quantize_on_cpu(format: str, values: Tensor, codes: Tensor, scales: Tensor)
     quantize_into(format, values, codes, scales)
 
 
-def least_bytes(model: LayerRange, options: ShardOptions) -> int:
-    """What a shard needs in order to start: its weights, and `cache_gib` or else the cache of one short request."""
+def needs_of(model: LayerRange, options: ShardOptions) -> Needs:
+    experts = sum(tensor.nbytes for _, module in model.experts() for tensor in module.state_dict().values())
+    return Needs(model.weight_bytes + _least_cache(model, options), on_host=model.host_bytes, experts=experts)
+
+
+def _least_cache(model: LayerRange, options: ShardOptions) -> int:
     if options.cache_gib:
-        return model.weight_bytes + int(options.cache_gib * GIB)
+        return int(options.cache_gib * GIB)
     max_len = model.config.max_model_len(options.max_model_len)
     one_request = sum(layout.block_bytes + layout.slot_bytes for layout in _layouts(model, options, max_len).values())
-    return model.weight_bytes + 2 * one_request  # state slots may take only half of the cache
+    return 2 * one_request  # state slots may take only half of the cache
 
 
 def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, LayerLayout]:
@@ -119,14 +126,18 @@ class Shard:
 
         free = free_bytes(device, options.gpu_share, options.gpu_memory_utilization)
         on_gpu = device.type == "cuda"
+        host_bytes = model.host_bytes if on_gpu else 0
         if on_gpu:
-            reason = why_too_large(options, least_bytes(model, options), free)
+            require_host_room(options, host_bytes)
+            reason = why_too_large(options, needs_of(model, options), free)
             if reason:
                 raise GpuUnfit(reason)
-        budget = cache_budget(options, model.weight_bytes, free, on_gpu)
+        budget = cache_budget(options, model.weight_bytes - host_bytes, free, on_gpu)
         size = size_cache(list(layouts.values()), budget, options.max_num_seqs, max_len)
 
         log.info("%s: loading layers %s (%.2f GiB) on %s", options.name, model.span, model.weight_bytes / GIB, device)
+        if host_bytes:
+            log.info("%s: %.2f GiB of that are experts, which stay in host memory", options.name, host_bytes / GIB)
         plan.validate()
         model.allocate(device)
         plan.fill()
@@ -161,6 +172,7 @@ class Shard:
         quantization = config.quantization.format if config.quantization else options.quantization
         # A prefill step reads every expert, though each token is multiplied by only top_k of them.
         sparsity = config.num_experts // config.top_k if config.top_k else 1
+        host_layers = model.host_layers if model.device.type == "cuda" else []
         return ShardInfo(
             name=options.name,
             layers=model.span,
@@ -172,6 +184,8 @@ class Shard:
             standby=options.standby,
             has_store=self.prefixes is not None,
             weight_bytes=model.weight_bytes,
+            host_weight_bytes=model.host_bytes if host_layers else 0,
+            host_expert_layers=tuple(host_layers),
             cache_bytes=cache_size.nbytes,
             blocks=cache_size.blocks,
             states=cache_size.states,
@@ -188,7 +202,7 @@ class Shard:
             quantization=quantization,
             dense=tuple(self.runner.dense),
             joined=self.runner.joined,
-            step_overhead=TOKENS_PER_READ[model.device.type] * sparsity,
+            step_overhead=TOKENS_PER_READ["cpu" if host_layers else model.device.type] * sparsity,
         )
 
     def _digests(self) -> dict[int, str]:

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.cuda.connections import Body, CudaBlock, ResidualStream, connected, merger_of
-from shards.backends.cuda.feed_forward import Dense, ExpertsKernel, Moe, ParallelMoe
+from shards.backends.cuda.feed_forward import Dense, Experts, ExpertsKernel, Moe, ParallelMoe
 from shards.backends.cuda.graphs import GraphCache
+from shards.backends.cuda.host_experts import Host, HostExperts
 from shards.backends.cuda.input_buffers import DeviceBatch, InputBuffers, Needs
 from shards.backends.cuda.mixers import Attention, CompressedAttention, LatentAttention
 from shards.backends.cuda.norms import BlockOutput, rms_norm
 from shards.backends.cuda.recurrent_mixers import DeltaNet, Mamba, Ngram, ShortConv
 from shards.backends.cuda.weights import Linear, norm_of
-from shards.backends.reference import ReferenceBackend, RunExperts
+from shards.backends.reference import ReferenceBackend
 from shards.backends.tuned import Caches, Head, TorchCode, TunedBackend
 from shards.model.cache import PagedCache, RecurrentCache
 from shards.model.parts import rope_of
@@ -46,20 +47,24 @@ from shards.model.spec import (
 class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
     name = "cuda"
 
-    def __init__(self, reference: ReferenceBackend) -> None:
+    def __init__(self, reference: ReferenceBackend, threads: int = 1) -> None:
+        """`threads` are for experts in host memory."""
+        self.host = Host(reference.model, threads)
         self.needs = Needs()
         self.capturable = True  # transformers' code synchronises with the host, and knows nothing of padding
         super().__init__(reference)
         torch.cuda.empty_cache()  # fusing matrices freed their parts, and cuBLAS and Triton allocate outside torch
         model = self.model
         width = model.streams * model.config.text.hidden_size
-        like = next(model.module.parameters()).new_empty((0, width), dtype=model.dtype)
+        on_device = (tensor for key, tensor in model.module.named_parameters() if ".experts." not in key)
+        like = next(on_device).new_empty((0, width), dtype=model.dtype)
         self.no_rope = RopeSpec(like.new_empty(0, dtype=torch.float32), 1.0)
         self.inputs = InputBuffers(self.needs, like, padded=self.capturable)
         self.graphs = GraphCache(enabled=like.is_cuda and self.capturable)
 
     def refresh(self) -> None:
-        """The kernels read the weights themselves, and nothing derived from them."""
+        """The GPU's kernels read the weights themselves, and nothing derived from them."""
+        self.host.refresh()
 
     def embed(self, tokens: np.ndarray) -> Tensor:
         return self.reference.embed(tokens)
@@ -72,6 +77,7 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         entry = self.graphs.entry((layers, layout), partial(self.inputs.view, layout))
         device_batch = entry.batch
         device_batch.host = batch
+        self.host.progress = progress
         x = device_batch.x[:num_tokens].copy_(hidden)
         with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are
             self.graphs.run(entry, partial(self.launch_layers, layers, device_batch, progress))
@@ -84,7 +90,7 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         return x
 
     def launch_layers(self, layers: range, batch: DeviceBatch, progress: Callable[[], None]) -> None:
-        """Advances batch.x in place. Only a block that fell back waits for the device."""
+        """Advances batch.x in place. Only experts on the host and blocks that fell back wait for the device."""
         batch.frequencies = lambda name: rope_of(self.model.module, name) or self.no_rope
         batch.indices = batch.sides.get("indices")
         stream = ResidualStream(batch.x)
@@ -116,8 +122,10 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
 
     def feed_forward_block(self, spec: FeedForwardSpec, residual: ResidualSpec) -> CudaBlock:
         if isinstance(spec, MoeSpec):
-            return connected(Moe(spec, self.needs), residual)
-        return connected(ParallelMoe(spec) if isinstance(spec, ParallelMoeSpec) else Dense(spec), residual)
+            return connected(Moe(spec, self.experts_kernel(spec.experts), self.needs), residual)
+        if isinstance(spec, ParallelMoeSpec):
+            return connected(ParallelMoe(spec, self.experts_kernel(spec.experts)), residual)
+        return connected(Dense(spec), residual)
 
     def torch_block(self, code: TorchCode, residual: ResidualSpec | None) -> CudaBlock:
         self.capturable = False
@@ -139,8 +147,8 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
             return whole_layer
         return connected(lambda x, batch, ids: BlockOutput(run(x, batch, ids).contiguous()), residual)
 
-    def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
-        return ExpertsKernel(spec)
+    def experts_kernel(self, spec: ExpertsSpec) -> Experts:
+        return HostExperts(spec, self.host) if spec.on_host else ExpertsKernel(spec)
 
     def head_kernel(self, spec: HeadSpec) -> Head:
         merge = merger_of(spec.streams, self.model.streams)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.backends.cuda import moe_gemm, routing
+from shards.backends.cuda.host_experts import HostExperts
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
 from shards.backends.cuda.weights import Linear, matrices_of, norm_of, side_by_side
@@ -57,50 +58,53 @@ class ExpertsKernel:
             inner = _activate(gate_up, self.activation)
         return moe_gemm.grouped_gemm(inner, self.down, choices)
 
+    def routed(self, x: Tensor, batch: DeviceBatch, ids: Tensor, weights: Tensor, distinct: bool) -> BlockOutput:
+        """The weighted sum is left to the next norm's kernel."""
+        return BlockOutput(expert_outputs=self.outputs(x, ids, distinct), expert_weights=weights)
+
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Stands in for `forward` of transformers' experts."""
         outputs = self.outputs(x.contiguous(), ids.int().contiguous(), distinct=False).view(*ids.shape, -1)
         return (outputs * weights.float()[..., None]).sum(1).to(x.dtype)
 
 
+Experts = ExpertsKernel | HostExperts
+
+
 class Moe:
-    def __init__(self, spec: MoeSpec, needs: Needs) -> None:
+    def __init__(self, spec: MoeSpec, experts: Experts, needs: Needs) -> None:
         self.router = Linear(spec.router)
         self.routing = spec.routing
-        self.experts = ExpertsKernel(spec.experts)
+        self.experts = experts
         self.latent = [Linear(projection) for projection in spec.latent or ()]
         self.shared = Dense(spec.shared) if spec.shared else None
         self.shared_gate = Linear(spec.shared_gate) if spec.shared_gate else None
         needs.tokens |= spec.routing.table is not None
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
-        """The weighted sum is left to the next norm's kernel."""
         table = self.routing.table
         if table is not None:
             ids.copy_(torch.where(ids < 0, table.index_select(0, batch.tokens), ids))
         weights = routing.route(self.router(x.float()), ids, self.routing)
         inputs = self.latent[0](x) if self.latent else x
-        outputs = self.experts.outputs(inputs, ids, distinct=table is None)
+        routed = self.experts.routed(inputs, batch, ids, weights, distinct=table is None)
         if self.latent:  # the sum is projected back, and then stands as one expert's output
-            summed = rms_norm(torch.zeros_like(inputs), None, BlockOutput(None, None, outputs, weights))
-            outputs = self.latent[1](summed)
-            weights = weights.new_ones((len(x), 1))
-        return BlockOutput(
+            summed = rms_norm(torch.zeros_like(inputs), None, routed)
+            routed = BlockOutput(expert_outputs=self.latent[1](summed), expert_weights=weights.new_ones((len(x), 1)))
+        return routed._replace(
             dense=self.shared.forward(x) if self.shared else None,
             dense_gate=self.shared_gate(x) if self.shared_gate else None,
-            expert_outputs=outputs,
-            expert_weights=weights,
         )
 
 
 class ParallelMoe:
-    def __init__(self, spec: ParallelMoeSpec) -> None:
+    def __init__(self, spec: ParallelMoeSpec, experts: Experts) -> None:
         self.spec = spec
         self.dense = Dense(spec.dense)
         self.dense_norms = [norm_of(norm) for norm in spec.dense_norms]
         self.router_norm = norm_of(spec.router_norm)
         self.router = Linear(spec.router)
-        self.experts = ExpertsKernel(spec.experts)
+        self.experts = experts
         self.expert_norms = [norm_of(norm) for norm in spec.expert_norms]
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
@@ -109,5 +113,5 @@ class ParallelMoe:
         logits = self.router(rms_norm(x.float(), self.router_norm)).mul_(self.spec.logit_scale)
         weights = routing.route(logits, ids, self.spec.routing)
         before, after = self.expert_norms
-        routed = BlockOutput(expert_outputs=self.experts.outputs(rms_norm(x, before), ids), expert_weights=weights)
+        routed = self.experts.routed(rms_norm(x, before), batch, ids, weights, distinct=True)
         return BlockOutput(rms_norm(torch.zeros_like(x), after, routed).add_(dense))

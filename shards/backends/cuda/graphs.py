@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from shards.backends.cuda.input_buffers import DeviceBatch
+from shards.backends.cuda.piecewise import PiecewiseGraph
 
 log = logging.getLogger("lapstrake")
 MAX_SHAPES = 256  # the least recently used is evicted
@@ -22,7 +23,7 @@ CAPTURE_AT_RUN = 2  # a capture takes about as long as two eager runs, so a shap
 class GraphEntry:
     batch: DeviceBatch  # also keeps the buffers alive that the graph points into
     runs: int = 0
-    graph: torch.cuda.CUDAGraph | None = None
+    graph: PiecewiseGraph | None = None
 
 
 class GraphCache:
@@ -44,7 +45,7 @@ class GraphCache:
         entry.runs += 1
         if self.enabled and entry.runs == CAPTURE_AT_RUN and len(entry.batch.x) <= MAX_GRAPH_TOKENS:
             try:
-                entry.graph = self._capture(launch)
+                entry.graph = self._capture(entry.batch, launch)
             except torch.OutOfMemoryError:
                 log.warning("No memory is left for a CUDA graph, so steps of %d tokens run without", len(entry.batch.x))
         if entry.graph is None:
@@ -52,18 +53,20 @@ class GraphCache:
         else:
             entry.graph.replay()
 
-    def _capture(self, launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def _capture(self, batch: DeviceBatch, launch: Callable[[], None]) -> PiecewiseGraph:
         """Avoids `torch.cuda.graph`, which synchronises and empties the allocator's cache.
 
         All graphs share one memory pool, since they run one at a time and leave their results in the input buffers.
         """
         pool = next((other.graph.pool() for other in self.entries.values() if other.graph), None)
-        graph = torch.cuda.CUDAGraph()
+        graph = PiecewiseGraph()
         self._stream = self._stream or torch.cuda.Stream()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
+            batch.capturing = graph
             try:
                 launch()
             finally:
+                batch.capturing = None
                 graph.capture_end()
         return graph

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
+from shards.backends.cuda.piecewise import PiecewiseGraph
 from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry, plan_splits
 from shards.model.spec import RopeSpec
 from shards.protocol.messages import BLOCK
@@ -85,6 +86,14 @@ class DeviceBatch:
         self.states = fields["states"]  # [S]; -1 for padding
         self.indices: Tensor | None = None  # [T, k]: the positions that the latest indexer chose
         self.ropes: dict[tuple[str | None, int], tuple[Tensor, Tensor]] = {}  # memo of `rope`, for one launch
+        self.capturing: PiecewiseGraph | None = None
+
+    def on_host(self, work: Callable[[], None]) -> None:
+        """Calls `work` at this point of the step: now, or in each replay of the graph that is being captured."""
+        if self.capturing:
+            self.capturing.break_for(work)
+        else:
+            work()
 
     @property
     def tokens(self) -> Tensor:

@@ -16,6 +16,7 @@ from shards.model.parts import (
     expert_matrices_of,
     experts_of,
     feed_forward_of,
+    in_host_memory,
     router_of,
     routing_of,
 )
@@ -102,7 +103,8 @@ def _experts(module: Module) -> ExpertsSpec:
     name = type(module).__name__
     if not hf.has_plain_gate(module) and name not in (*CLAMPED, "GptOssExperts", "MiniMaxM3VLExperts"):
         raise NoKernel("its experts have an activation of their own")
-    return ExpertsSpec(name, *expert_matrices_of(module), _activation(module, module.has_gate))
+    activation = _activation(module, module.has_gate)
+    return ExpertsSpec(name, *expert_matrices_of(module), activation, on_host=in_host_memory(module))
 
 
 def _activation(module: Module, gated: bool) -> Activation:
