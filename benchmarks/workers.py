@@ -76,3 +76,16 @@ class Idle(Worker):
             return Output(hidden=np.zeros((tokens, 1024), np.float32), hops=hops, sampled=[], prompt_logprobs=[])
         sampled = [[Token(1000 + chunk.position % 1000)] * chunk.num_samples for chunk in step.chunks]
         return Output(hidden=None, hops=hops, sampled=sampled, prompt_logprobs=[[] for _ in sampled])
+
+
+class Sleeping(Idle):
+    """Waits as a host does for its GPU. A file says how long a step through all 24 layers takes."""
+
+    seconds_file: Path
+
+    def _pass_on(self, step: Step, previous: Output | None) -> Output:
+        seconds = float(self.seconds_file.read_text()) * len(step.span.layers) / 24
+        time.sleep(seconds)
+        output = super()._pass_on(step, previous)
+        output.hops[-1] = output.hops[-1]._replace(layer_seconds=seconds)
+        return output

@@ -112,6 +112,7 @@ def _router_options(settings: Settings, service: str) -> RouterOptions:
         weight_folders=settings.weight_folders,
         weights_archive=settings.weights_archive,
         limits=settings.limits,
+        async_scheduling=settings.async_scheduling,
     )
     return RouterOptions(
         service=service,

@@ -344,6 +344,9 @@ class Settings(ModelSettings):
     )
     enable_prefix_caching: bool = Field(default=True, description="reuses the cache of prompts that begin alike")
     speculation: bool = Field(default=True, description="drafts tokens by prompt lookup")
+    async_scheduling: bool | Literal["auto"] = Field(
+        default="auto", description="sends the next decode step before this one's tokens are back"
+    )
     move_hand_overs: bool = Field(default=True, description="moves layers to the faster shard where ranges overlap")
     local_links: bool = Field(default=True, description="sends small steps within a node over Unix sockets")
     max_queued_requests: int = Field(default=1024, ge=0, description="further requests get a 429")

@@ -26,6 +26,7 @@ from router.link.messages import Hello, PackedRequest, Process, State, Submit
 from router.link.packing import TokenLists, pack, unpack
 from router.model_info import ModelInfo
 from router.scheduling.admission import Admission
+from router.scheduling.lookahead import Mode
 from router.scheduling.metrics import Metrics
 from router.scheduling.ngram_drafter import NgramDrafter
 from router.scheduling.scheduler import Scheduler
@@ -45,6 +46,7 @@ class EngineOptions:
     weight_folders: Sequence[str]
     weights_archive: str | None
     limits: Limits
+    async_scheduling: Mode = "auto"
 
 
 class Engine:
@@ -66,7 +68,9 @@ class Engine:
         self._token_lists = TokenLists(model.vocab_size)
         self._tasks = Tasks(on_failure=self.close)
         self._admission = Admission(model.num_layers, options.enable_prefix_caching, options.move_hand_overs)
-        self._scheduler = Scheduler(self._admission, self.metrics, clock=clock)
+        self._scheduler = Scheduler(
+            self._admission, self.metrics, clock=clock, async_scheduling=options.async_scheduling
+        )
         self.table = RequestTable(self._scheduler)
         self.incidents = self._scheduler.journal.incidents
         self.key_usage = KeyUsage(model.name, self.table.quotas)

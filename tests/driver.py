@@ -13,6 +13,7 @@ from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
 from router.sessions.table import RequestTable, Session
 from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.feedback import feedback_of, run_filled
 from shards.protocol.fence import Fence
 
 HANG_TIMEOUT = 10
@@ -28,6 +29,7 @@ class HopCall:
     step: object
     needs: list  # the previous hop first, if there is one
     first: bool
+    leader: object = None  # of a follower's first hop: the last hop of the step that it follows
     result: object = None
 
 
@@ -54,6 +56,7 @@ class Driver:
         self.calls, self.pending, self.sent = [], [], []
         self.hop_calls = {}  # by step
         self.epoch = ""
+        self.reorders_results = True
 
     def join(self, info, run, **changes):
         own = str(self.random.random())
@@ -80,12 +83,15 @@ class Driver:
             calls = self.hop_calls[step] = []
             for index, ((shard, _), message) in enumerate(zip(step.route, step.messages(self.epoch))):
                 needs = calls[-1:] + [self.hop_calls[earlier][index] for earlier in step.after]
-                calls.append(HopCall(shard, message, needs, index == 0))
+                leader = self.hop_calls[step.leader][-1] if step.leader and index == 0 else None
+                calls.append(HopCall(shard, message, needs + [leader] * bool(leader), index == 0, leader))
             self.calls += calls
             self.pending.append(step)
             self.sent.append(step)
         events = [call for call in self.calls if self._can_run(call)]
-        events += [step for step in self.pending if self.hop_calls[step][-1].result]
+        events += [
+            step for step in self.pending[: None if self.reorders_results else 1] if self.hop_calls[step][-1].result
+        ]
         if not events:
             return False
         if isinstance(event := self.random.choice(events), HopCall):
@@ -110,7 +116,8 @@ class Driver:
             return errors[0] if errors else ConnectionError("dead")
         try:
             call.shard.worker.fence.admit(call.step)
-            return call.shard.worker.run(call.step, None if call.first else call.needs[0].result)
+            previous = call.leader and feedback_of(call.leader.result) if call.first else call.needs[0].result
+            return run_filled(call.shard.worker.run, call.step, previous)
         except NeverReturns:
             return None
         except StaleStep as error:

@@ -15,8 +15,10 @@ from router.link.messages import Process
 from router.model_info import ModelInfo
 from router.sessions.table import Session
 from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.feedback import feedback_of, run_filled
 from shards.protocol.fence import Fence
 from shards.protocol.heartbeat import Heartbeat
+from shards.protocol.messages import Output
 
 HANG_TIMEOUT, LEASE_SECONDS = 10, 3
 MODEL = ModelInfo("test", "test", "toy", "float32", 8, 8, 1, 300, 4096, frozenset(), {})
@@ -148,7 +150,7 @@ class LocalWorker:
                 await asyncio.sleep(self.step_seconds)
                 await self._reach()
                 self.steps_run += 1
-                return self.shard(message, previous)
+                return run_filled(self.shard, message, previous)
             except MemoryError as error:
                 raise StepError.of(error, message.span) from None
             finally:
@@ -177,21 +179,26 @@ class LocalCluster:
         pass
 
     def send(self, step, epoch, deliver):
-        if self.lose_next_step:
+        if self.lose_next_step or (step.leader and step.leader not in self.tasks):
             self.lose_next_step = False
             return
+        leader = self.tasks.get(step.leader)
         earlier = [self.tasks[other] for other in step.after if other in self.tasks]
-        self.tasks[step] = asyncio.create_task(self._carry(step.route, step.messages(epoch), earlier, deliver))
+        self.tasks[step] = asyncio.create_task(self._carry(step.route, step.messages(epoch), earlier, leader, deliver))
         self.tasks[step].add_done_callback(lambda _: self.tasks.pop(step))
 
     def cancel(self, step):
         if step in self.tasks:
             self.tasks[step].cancel()
 
-    async def _carry(self, route, messages, earlier, deliver):
+    async def _carry(self, route, messages, earlier, leader, deliver):
         if earlier:
             await asyncio.wait(earlier)
         output = sender = None
+        if leader:
+            if not isinstance(output := await asyncio.shield(leader), Output):
+                return
+            output = feedback_of(output)
         try:
             for hop, message in zip(route, messages):
                 if sender and hop.shard.worker in sender.cut_off:
@@ -201,6 +208,7 @@ class LocalCluster:
         except (WorkerLost, StaleStep, StepError) as error:
             output = error
         deliver(output)
+        return output
 
 
 class MemoryLink(Link):

@@ -1,5 +1,7 @@
 """The scheduler over real shards, against transformers: prefix cache, preemption, recovery and speculation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -87,6 +89,22 @@ def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
     np.testing.assert_allclose(found, logprobs[np.arange(len(logprobs)), moved.tokens[1:]], atol=1e-4)
     if experts is not None:
         np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
+
+
+@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS], ["qwen3_5_moe", "qwen4_moe"]))
+def test_steps_sent_ahead_change_nothing(checkpoint, driver, family):
+    """Penalties on the last hop read the tokens that were filled in. The step past a stop must spoil no cache."""
+    folder = checkpoint(family)
+    split(driver, folder)
+    sampling = Sampling(seed=7, frequency_penalty=0.5, repetition_penalty=1.3, logprobs=0)
+    (calm,) = driver.run([Request(oracle.prompt(27), sampling, 12, salt="calm")])
+    driver.scheduler.async_scheduling = True
+    stopping = replace(sampling, stop_ids=frozenset([calm.tokens[32]]))  # sampled from the last position of a block
+    sampled, plain = driver.run([Request(oracle.prompt(27), stopping, 12), greedy(oracle.prompt(9, seed=1), 12)])
+    assert sampled.tokens == calm.tokens[:33] and driver.count("async_steps") >= 11
+    (warm,) = driver.run([greedy(calm.tokens, 2)])
+    assert warm.cached_tokens == 32
+    assert_true(folder, plain, warm)
 
 
 class Hinted(NgramDrafter):

@@ -47,6 +47,12 @@ def assert_answers(server, prompt=PROMPT, count=9, **fields):
     return answer
 
 
+def assert_goes_ahead(server, prompt):
+    before = server.metric("async_steps_total")
+    assert_answers(server, prompt, 12)
+    assert server.metric("async_steps_total") >= before + 8
+
+
 @contextmanager
 def undisturbed_stream(server):
     """A stream that is under way throughout the block. It must go on after it, with every token right."""
@@ -108,6 +114,9 @@ class TestSpares:
             until(lambda: all(shard["running"] for shard in server.shards().values()))
         server.wait_until_idle()
 
+    def test_steps_follow_each_other_through_ray(self, server):
+        assert_goes_ahead(server, PROMPT)
+
     CHOSEN = (("SIGKILL", "first"), ("SIGSTOP", "last"), ("node", "middle"))  # last: the node stays away
     OTHERS = (("SIGKILL", "middle"), ("SIGKILL", "last"), ("SIGSTOP", "first"), ("SIGSTOP", "middle"))
 
@@ -166,6 +175,10 @@ class TestNoSpare:
         # The prompt is cut in two, since each shard has a core of its own.
         assert ray.get([actor.count.remote() for actor in actors]) == [before[0] + 2, before[1] + 2]
         assert all(shard["linked"] for shard in server.shards().values())
+
+    def test_steps_follow_each_other_on_the_sockets_and_between_them_and_ray(self, server):
+        with undisturbed_stream(server):
+            assert_goes_ahead(server, oracle.prompt(6 * MAX_SOCKET_TOKENS, seed=5))
 
     def test_a_full_queue_says_429_and_clients_that_leave_free_everything(self, server):
         before = server.metric("request_success_total", finished_reason="abort")

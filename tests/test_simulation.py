@@ -26,6 +26,9 @@ HUNGRY = 99  # a token that always runs out of memory
 class Guesser(NgramDrafter):
     """Drafts the truth up to a random point, since the toy model never repeats itself."""
 
+    def is_promising(self):
+        return len(self.tokens) % 3 > 0
+
     def propose(self, most):
         choose = random.Random(len(self.tokens))
         drafts = toy.answer(self.tokens, min(most, choose.randint(1, 6)))[0]
@@ -37,7 +40,8 @@ class World:
 
     def __init__(self, seed):
         self.choose = random.Random(seed)
-        self.driver = Driver(seed=seed)
+        self.options = {"async_scheduling": seed % 3 > 0}
+        self.driver = Driver(seed=seed, **self.options)
         self.front = FrontEnd(self.driver, self.drafter)
         self.submissions = []
         self.superseded = []
@@ -86,7 +90,9 @@ class World:
         max_tokens = OPEN_ENDED if choose.random() < 0.08 else choose.randint(1, 20)
         size = 1 if max_tokens > 20 else choose.choice([1, 1, 1, 6])
         ids = [str(len(self.requests) + index) for index in range(size)]
-        self.add([request(prompt, max_tokens, id=id, returns_experts=True) for id in ids], resume_key=ids[0])
+        stop_ids = [choose.randrange(toy.VOCABULARY)] * (max_tokens <= 20 and choose.random() < 0.3)
+        call = [request(prompt, max_tokens, stop_ids, id=id, returns_experts=True) for id in ids]
+        self.add(call, resume_key=ids[0])
 
     def add(self, call, resume_key, is_new=True):
         self.requests += call
@@ -177,7 +183,7 @@ class World:
 
     def replace_router(self):
         """The first one has died, or else goes on sending steps. Those on their way still reach the shards."""
-        old, new = self.driver, Driver(seed=self.choose.random())
+        old, new = self.driver, Driver(seed=self.choose.random(), **self.options)
         new.epoch = epoch_after(old.epoch)
         for shard in old.admission.ready:
             new.attach(shard.info, shard.worker)
@@ -235,6 +241,7 @@ def test_every_request_ends_once_and_right_and_nothing_leaks(seed):
     assert world.ends == Counter(world.requests)
     for each in world.requests:
         assert_right(each)
+        assert each.sampling.stop_ids.isdisjoint(token.id for token in each.output_tokens[:-1])
         if error := each.finish.error:
             assert error.status == 500 and HUNGRY in each.tokens
         elif each.finish.reason == "length":

@@ -22,7 +22,7 @@ pytestmark = [
 WORKER = """
 import sys
 from shards.actor.compute_thread import ComputeThread
-print(ComputeThread(lambda step, previous: step).address, flush=True)
+print(ComputeThread(lambda step, previous: (step, step)).address, flush=True)
 sys.stdin.read()
 """
 
@@ -138,7 +138,7 @@ def append(step, previous):
         raise MemoryError
     if step == b"odd":
         raise Unpicklable(1, 2)
-    return (previous or b"") + step
+    return (previous or b"") + step, step.upper()
 
 
 def trip(*hops):
@@ -165,11 +165,34 @@ def test_an_envelope_passes_each_hop_or_returns_with_the_error():
     assert isinstance(trip((first, b"a"), (second + "x", b"b")), ConnectionError)
 
 
+@pytest.mark.parametrize("num_hops", [1, 2])
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_follower_starts_from_its_leaders_feedback_whichever_reaches_the_last_hop_first(num_hops, is_early):
+    addresses = [ComputeThread(append).address for _ in range(num_hops)]
+
+    async def main():
+        async with listening() as router, listening() as other_router:
+            for address in addresses:
+                assert await router.connect(address) and await other_router.connect(address)
+            other_router.send(addresses[0], Envelope(1, [(each, b"x") for each in addresses], other_router.address))
+            await other_router.envelopes.get()  # the same id, from which nothing may follow
+            follower = Envelope(2, [(each, b"b") for each in addresses], router.address, follows=1)
+            if is_early:
+                router.send(addresses[-1], follower)
+            router.send(addresses[0], Envelope(1, [(each, b"a") for each in addresses], router.address))
+            leader = await router.envelopes.get()
+            if not is_early:
+                router.send(addresses[-1], follower)
+            return leader.output, (await router.envelopes.get()).output
+
+    assert asyncio.run(main()) == (b"a" * num_hops, b"A" + b"b" * num_hops)
+
+
 def test_steps_and_calls_run_on_one_thread():
     def thread_id(*_):
         return b"%d" % threading.get_ident()
 
-    thread = ComputeThread(thread_id)
+    thread = ComputeThread(lambda *_: (thread_id(), b""))
     assert trip((thread.address, b"")) == thread.call(thread_id) != thread_id()
 
 

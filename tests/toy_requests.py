@@ -7,8 +7,8 @@ from shards.protocol.messages import Sampling, Span
 from tests import toy
 
 
-def request(prompt, count, **fields):
-    return Request(list(prompt), Sampling(), count, **fields)
+def request(prompt, count, stop_ids=(), **fields):
+    return Request(list(prompt), Sampling(stop_ids=frozenset(stop_ids)), count, **fields)
 
 
 def join(driver, first, last, wrap=lambda shard: shard, hardware=None, **options):

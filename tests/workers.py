@@ -159,9 +159,9 @@ class Toy(Holding):
     def open_shard(self, options):
         return ToyRuntime(options)
 
-    def step(self, *messages):
+    def run_called(self, *messages):
         self.calls += 1
-        return super().step(*messages)
+        return super().run_called(*messages)
 
     def count(self):
         return self.calls

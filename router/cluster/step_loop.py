@@ -100,6 +100,7 @@ class StepLoop:
             self.wake()
 
     def _on_outcome(self, step: PendingStep, outcome: Outcome) -> None:
+        step.has_returned = True
         if isinstance(outcome, BaseException):
             self.tasks.spawn(self._diagnose(step, outcome))
         else:

@@ -67,7 +67,10 @@ class Directory(Protocol):
 
 class Transport(Protocol):
     def send(self, step: PendingStep, epoch: str, deliver: Callable[[Outcome], None]) -> None:
-        """Submits all hops of a step. `deliver` is called at most once, later, on the event loop."""
+        """Submits all hops of a step. `deliver` is called at most once, later, on the event loop.
+
+        A step with a `leader` starts from that step's feedback. The leader has not been delivered yet.
+        """
 
     def cancel(self, step: PendingStep) -> None: ...
 

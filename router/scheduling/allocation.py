@@ -170,6 +170,20 @@ class Allocation:
         self.chunks.append(chunk)
         return chunk, hop_chunks
 
+    def send_ahead(self, source: int) -> tuple[ScheduledChunk, list[Chunk]]:
+        """As `send`, for the token that chunk `source` of a step in flight is about to sample."""
+        position = self.num_scheduled
+        chunk = ScheduledChunk(self, position, length=1, drafts=0, saves=self._take_saves(position + 1))
+        hop_chunks = []
+        for index, hop in enumerate(self.hops):
+            blocks = hop.blocks[hop.num_blocks_sent :]
+            hop.num_blocks_sent = len(hop.blocks)
+            save = chunk.saves[index] if chunk.saves else -1
+            hop_chunks.append(Chunk(hop.seq_slot, position, [], blocks, num_samples=1, save=save, source=source))
+        self.num_scheduled += 1
+        self.chunks.append(chunk)
+        return chunk, hop_chunks
+
     def _sequence_init(self, hop: HopAllocation) -> SequenceInit:
         request = self.request
         history = request.tokens[: self.start] if request.sampling.needs_history else []

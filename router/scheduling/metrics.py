@@ -63,6 +63,7 @@ class Metrics:
         self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard, or a lost router")
         self.drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted by prompt lookup")
         self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
+        self.steps_ahead = counter("async_steps", "Steps sent before the tokens of the step before were back")
         self.expert_bytes_sent = counter("routed_experts_sent_bytes", "Routed experts returned, before base64")
         self.expert_bytes_saved = counter("routed_experts_saved_bytes", "Routed experts that an offset left out")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")

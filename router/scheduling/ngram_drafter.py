@@ -28,15 +28,24 @@ class NgramDrafter:
             length += 1
         return length
 
-    def propose(self, most: int) -> list[int]:
-        """The longer the match so far, the longer the draft."""
+    def _best_match(self) -> tuple[int, int]:
+        """Its length, and the place after it."""
         self._index()
         end = len(self.tokens)
         places = (end + self.source if self.source else 0, self.places.get(tuple(self.tokens[-GRAM:]), 0))
-        match, place = max(((self._match(place), place) for place in places), key=lambda found: found[0])
+        return max(((self._match(place), place) for place in places), key=lambda found: found[0])
+
+    def is_promising(self) -> bool:
+        """Whether there may be a draft after one more token."""
+        match, _ = self._best_match()
+        return match + 1 >= self.needed
+
+    def propose(self, most: int) -> list[int]:
+        """The longer the match so far, the longer the draft."""
+        match, place = self._best_match()
         if match < self.needed:
             return []
-        self.source = place - end
+        self.source = place - len(self.tokens)
         return self.tokens[place : place + min(match, most, LONGEST_DRAFT)]
 
     def learn(self, drafted: int, accepted: int) -> None:

@@ -17,6 +17,7 @@ from router.history import Milestone
 from router.scheduling.admission import Admission
 from router.scheduling.allocation import ScheduledChunk
 from router.scheduling.journal import Journal
+from router.scheduling.lookahead import Mode, should_lead, sources_in
 from router.scheduling.metrics import Metrics
 from router.scheduling.quarantine import GUILTY, SUSPECT, Quarantine
 from router.scheduling.request import CallShare, Finish, Request
@@ -48,12 +49,14 @@ class Scheduler:
         max_queued: int = 1024,
         recovery_timeout: float = 120.0,
         clock: Callable[[], float] = time.monotonic,
+        async_scheduling: Mode = False,
     ) -> None:
         self.admission = admission
         self.metrics = metrics
         self.clock = clock
         self.max_queued = max_queued
         self.recovery_timeout = recovery_timeout
+        self.async_scheduling = async_scheduling
         self.pending: dict[Route, list[PendingStep]] = {}  # oldest first
         self.updated: dict[Request, None] = {}  # have new tokens or have ended; the request table empties it
         self.paused = False
@@ -134,18 +137,23 @@ class Scheduler:
         for route in list(running_by_route):
             # Shards on the same cores get one large batch: each batch reads nearly all the experts again.
             stages = stages_of(route)
+            quota = math.ceil(on_chain[chain_of(route)] / stages)
             while route in running_by_route and self._has_room(route, stages):
                 allocations = self.quarantine.allowed(route, on_trial, self.pending)
-                quota = math.ceil(on_chain[chain_of(route)] / stages)
-                step = pack(route, allocations, quota, self.admission.make_room)
+                step = pack(route, allocations, quota, self.admission.make_room, sources={})
                 if step is None:
                     break
                 new.append(self._launch(step))
+            for leader in [step for step in self.pending.get(route, ()) if step.wants_follower]:
+                if route in running_by_route and (sources := sources_in(leader)):
+                    allocations = self.quarantine.allowed(route, on_trial, self.pending)
+                    if step := pack(route, allocations, quota, self.admission.make_room, sources):
+                        new.append(self._launch(step, leader))
         return new
 
     def _has_room(self, route: Route, stages: int) -> bool:
         """Pipeline parallelism: a micro-batch for each stage. Pure prefill gets one more, to keep the first busy."""
-        pending = self.pending.get(route, ())
+        pending = [step for step in self.pending.get(route, ()) if not step.leader]  # a follower takes no stage yet
         is_pure_prefill = not any(step.num_samples for step in pending)
         return len(pending) < (stages + 1 if stages > 1 and is_pure_prefill else stages)
 
@@ -162,10 +170,16 @@ class Scheduler:
                 request.loaded_at = self.weights.loaded_at
                 self.metrics.started(request, self.clock())
 
-    def _launch(self, step: PendingStep) -> PendingStep:
+    def _launch(self, step: PendingStep, leader: PendingStep | None = None) -> PendingStep:
         earlier = self.pending.setdefault(step.route, [])
         continued = {chunk.allocation for chunk in step.chunks if len(chunk.allocation.chunks) > 1}
         step.after = [other for other in earlier if continued and any(c.allocation in continued for c in other.chunks)]
+        if leader:
+            leader.is_followed = True
+            step.leader = leader
+            self.metrics.steps_ahead.inc()
+            step.after = [other for other in step.after if other is not leader]
+        step.leads = should_lead(step, self.async_scheduling, self.admission.balancer)
         step.live = tuple(other.id for pending in self.pending.values() for other in pending)
         self.last_step_id += 1
         step.id = self.last_step_id
@@ -178,6 +192,7 @@ class Scheduler:
         if step.outcome is not None:  # it was given up as lost, and has come back after all
             return []
         step.outcome = outcome
+        step.has_returned = True
         pending = [] if step.dropped else self.pending[step.route]
         while pending and (result := pending[0].outcome) is not None:
             if isinstance(result, BaseException):
@@ -192,6 +207,9 @@ class Scheduler:
 
     def _succeeded(self, step: PendingStep, output: Output) -> None:
         now = self.clock()
+        for follower in (other for other in self.pending[step.route] if other.leader is step):
+            follower.leader = None
+            follower.sent_at = follower.deadline_from = now  # it could not start sooner
         first = 0  # the chunk's first row
         by_hop = [hop.experts for hop in output.hops if hop.experts is not None]
         rows = np.concatenate(by_hop, 1) if by_hop else None  # [tokens, layers, top_k]

@@ -1,6 +1,6 @@
 """Packs the running requests of a route into steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from router.scheduling.allocation import Allocation, ScheduledChunk
@@ -27,11 +27,20 @@ class PendingStep:
     excused_up_to: int | None = None  # once overdue: the latest step that it may be queued behind
     outcome: Output | BaseException | None = None
     dropped: bool = False
+    leads: bool = False  # it may get a follower: a step that takes its samples straight from the last hop
+    leader: "PendingStep | None" = None  # the step that it follows, until that one's result is taken in
+    is_followed: bool = False
+    has_returned: bool = False  # its outcome has reached the router, so it is too late to follow it
 
     @property
     def is_independent(self) -> bool:
-        """It needs no order with other steps: it continues none in flight, and every chunk samples a token."""
+        """It needs no order with other steps: it continues none in flight but its leader, and every chunk samples."""
         return not self.after and all(hop_chunks[0].num_samples for hop_chunks in self.hop_chunks)
+
+    @property
+    def wants_follower(self) -> bool:
+        """Only one step goes ahead of the router, since each would be wasted on a request that stops."""
+        return self.leads and not (self.is_followed or self.leader or self.has_returned)
 
     def messages(self, epoch: str, now: float = 0.0) -> list[Step]:
         by_hop = zip(self.route, zip(*self.hop_chunks))
@@ -48,36 +57,43 @@ def pack(
     allocations: list[Allocation],
     quota: int,
     make_room: Callable[[Allocation, int], bool],
+    sources: Mapping[Allocation, int],
 ) -> PendingStep | None:
-    """Continuous batching with chunked prefill. At most `quota` requests decode, so that all stages have work."""
+    """Continuous batching with chunked prefill. At most `quota` requests decode, so that all stages have work.
+
+    `sources` are the requests whose next token is still being sampled, each by that chunk of the step's leader.
+    """
     step = PendingStep(route)
     budget = max_step_tokens(route)
     unscheduled = {each: len(each.request.tokens) - each.num_scheduled for each in allocations if not each.loading}
-    decoding = [each for each, count in unscheduled.items() if count == 1][:quota]
+    decoding = [each for each, count in unscheduled.items() if count == 1 or each in sources][:quota]
     prefilling = [each for each, count in unscheduled.items() if count > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
-    drafting = (
-        not prefilling
-        and len(decoding) <= DRAFT_WITH_AT_MOST
-        and all(hop.shard.info.supports_rollback for hop in route)
-    )
+    drafting = not prefilling and may_draft(route, len(decoding))
     if prefilling:
         budget = min(budget, len(decoding) + prompt_step(route, _peak_backlog(prefilling)))
     for allocation in (*decoding, *prefilling):
         if step.tokens == budget:
             break
-        if allocation.request.awaits_mask:
+        if allocation.closed or allocation.request.awaits_mask:
             continue
-        end = allocation.next_end(budget - step.tokens)
-        if allocation.closed or not make_room(allocation, end):
-            continue
-        drafts = _drafts(allocation, end, (budget - step.tokens) // len(decoding) - 1) if drafting else []
-        chunk, hop_chunks = allocation.send(end, drafts)
+        if allocation in sources:
+            chunk, hop_chunks = allocation.send_ahead(sources[allocation])
+        else:
+            end = allocation.next_end(budget - step.tokens)
+            if not make_room(allocation, end):
+                continue
+            drafts = _drafts(allocation, end, (budget - step.tokens) // len(decoding) - 1) if drafting else []
+            chunk, hop_chunks = allocation.send(end, drafts)
         step.chunks.append(chunk)
         step.hop_chunks.append(hop_chunks)
         step.tokens += chunk.length
         step.num_samples += hop_chunks[0].num_samples
     return step if step.chunks else None
+
+
+def may_draft(route: Route, num_decoding: int) -> bool:
+    return num_decoding <= DRAFT_WITH_AT_MOST and all(hop.shard.info.supports_rollback for hop in route)
 
 
 def _peak_backlog(prefilling: list[Allocation]) -> int:

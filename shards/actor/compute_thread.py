@@ -7,6 +7,7 @@ import asyncio
 import logging
 import pickle
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,12 +19,19 @@ from shards.protocol.sockets import LocalSockets
 
 log = logging.getLogger("lapstrake")
 Result = TypeVar("Result")
+StepKey = tuple[str, int]  # a router's address, and its step's id
+MAX_KEPT_STEPS = 4096  # far more than are ever in flight, so only what belongs to dropped or finished steps is evicted
 
 
 class ComputeThread:
-    def __init__(self, run_step: Callable[[bytes, bytes | None], bytes]) -> None:
-        """`run_step` takes a `Step` and the previous hop's `Output`, and returns this hop's. All are pickled."""
+    def __init__(self, run_step: Callable[[bytes, bytes | None], tuple[bytes, bytes]]) -> None:
+        """`run_step` takes a `Step` and the previous hop's `Output`. It returns this hop's, and the feedback for a
+        follower. All are pickled.
+        """
         self._run_step = run_step
+        # A follower and its leader's feedback meet at the last hop. Whichever comes first waits here.
+        self._followers: OrderedDict[StepKey, Envelope] = OrderedDict()
+        self._feedback: OrderedDict[StepKey, bytes] = OrderedDict()
         self._sockets = LocalSockets(lambda message: self._on_envelope(decode(message)))
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds only weak references
@@ -43,20 +51,41 @@ class ComputeThread:
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
     def _on_envelope(self, envelope: Envelope) -> None:
+        if envelope.follows:
+            leader = envelope.reply_to, envelope.follows
+            self._followers[leader] = envelope
+            self._release_follower(leader)
+        else:
+            self._run_hop(envelope)
+
+    def _run_hop(self, envelope: Envelope) -> None:
         (_, step), *later_hops = envelope.hops
         try:
-            output = self._run_step(step, envelope.output)
+            output, feedback = self._run_step(step, envelope.output)
         except Exception as error:
             if not isinstance(error, StaleStep | StepError):
                 log.exception("A step failed")
             self._forward(_failed(envelope, error))
-        else:
-            self._forward(replace(envelope, hops=later_hops, output=output))
+            return
+        if not later_hops:
+            leader = envelope.reply_to, envelope.step_id
+            self._feedback[leader] = feedback
+            self._release_follower(leader)
+        self._forward(replace(envelope, hops=later_hops, output=output))
+
+    def _release_follower(self, leader: StepKey) -> None:
+        if leader in self._followers and leader in self._feedback:
+            self._forward(replace(self._followers.pop(leader), follows=0, output=self._feedback.pop(leader)))
+        for waiting in (self._followers, self._feedback):
+            if len(waiting) > MAX_KEPT_STEPS:
+                waiting.popitem(last=False)
 
     def _forward(self, envelope: Envelope) -> None:
         """To the next hop, or to the router after the last."""
         address = envelope.hops[0][0] if envelope.hops else envelope.reply_to
-        if self._sockets.is_connected(address):
+        if address == self.address:  # a follower on a route of one hop
+            self._loop.call_soon(self._run_hop, envelope)
+        elif self._sockets.is_connected(address):
             self._sockets.send(address, encode(envelope))
         else:
             task = self._loop.create_task(self._connect_and_send(address, envelope))

@@ -20,6 +20,7 @@ from shards.actor.load_watch import LoadWatch
 from shards.actor.transfer.calls import TransferCalls
 from shards.actor.weight_swap import WeightSwap
 from shards.protocol.errors import StaleStep, StepError
+from shards.protocol.feedback import feedback_of, run_filled
 from shards.protocol.fence import Fence
 from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.messages import Output, ShardInfo, Step, Weights
@@ -153,11 +154,21 @@ class Worker(TransferCalls):
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
         """Takes and returns pickles, since Ray passes bytes much faster. Ray starts it once `after` are computed."""
+        output, _ = self.run_called(step, previous)
+        return output
+
+    @ray.method(num_returns=2)
+    def leading_step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> tuple[bytes, bytes]:
+        """`step`, for a last hop. The feedback is an object of its own, and so small that Ray sends it inline."""
+        return self.run_called(step, previous)
+
+    def run_called(self, step: bytes, previous: bytes | None) -> tuple[bytes, bytes]:
         return self.compute_thread.call(partial(self._run_pickled, step, previous))
 
-    def _run_pickled(self, step: bytes, previous: bytes | None) -> bytes:
+    def _run_pickled(self, step: bytes, previous: bytes | None) -> tuple[bytes, bytes]:
         output = self.run(pickle.loads(step), pickle.loads(previous) if previous else None)
-        return pickle.dumps(output, pickle.HIGHEST_PROTOCOL)
+        feedback = pickle.dumps(feedback_of(output), pickle.HIGHEST_PROTOCOL) if output.sampled else b""
+        return pickle.dumps(output, pickle.HIGHEST_PROTOCOL), feedback
 
     def run(self, step: Step, previous: Output | None) -> Output:
         began = time.time()
@@ -166,7 +177,7 @@ class Worker(TransferCalls):
             raise StaleStep("The shard's weights are a mix of two versions")
         self.running_step = step.id
         try:
-            output = self.shard.runner.step(step, previous)
+            output = run_filled(self.shard.runner.step, step, previous)
         except StaleStep:
             raise
         except Exception as error:
@@ -174,7 +185,7 @@ class Worker(TransferCalls):
         finally:
             self.recent_steps.append((step.id, time.monotonic()))
             self.running_step = None
-        input_ready_at = previous.ready_at if previous else step.sent_at
+        input_ready_at = max(step.sent_at, previous.ready_at if previous else 0.0)
         transfer_seconds = max(0.0, began - max(input_ready_at, self.idle_since))
         output.hops[-1] = output.hops[-1]._replace(transfer_seconds=transfer_seconds)
         self.idle_since = time.time()

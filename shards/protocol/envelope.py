@@ -11,6 +11,7 @@ class Envelope(msgspec.Struct, array_like=True, frozen=True):
     reply_to: str  # the router's address
     output: bytes | None = None  # the previous hop's pickled `Output`
     error: bytes | None = None  # the pickled exception of a hop that failed
+    follows: int = 0  # it waits at its last hop for this step's samples, and only then sets out for the first
 
 
 encode = msgspec.msgpack.Encoder().encode

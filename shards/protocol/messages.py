@@ -90,6 +90,7 @@ class Chunk(NamedTuple):
     experts: np.ndarray | None = None  # [n, span, top_k], forced on the first n tokens
     allowed: np.ndarray | None = None  # bit mask over the vocabulary, from a grammar
     save: int = -1  # slot that takes a snapshot of the state after this chunk
+    source: int = -1  # in place of `tokens`: the chunk of the step before whose sample is its one token (feedback.py)
 
 
 class Step(NamedTuple):
@@ -127,6 +128,7 @@ class Output(NamedTuple):
     prompt_logprobs: list[list[Token]]
     ready_at: float = 0.0  # wall clock
     carried: dict[str, np.ndarray] | None = None  # what later layers need besides `hidden`, each [tokens, ...]
+    fed: list[int] | None = None  # what each chunk of the step before has sampled, for `Chunk.source`
 
 
 class Weights(NamedTuple):
