@@ -154,7 +154,6 @@ def cost_of_metrics(report: Report, tokens: int) -> None:
             seq_slots=1,
             max_step_tokens=1,
             max_model_len=1,
-            supports_rollback=True,
             model_identity={},
             digests={},
         )

@@ -58,7 +58,6 @@ class Idle(Worker):
             seq_slots=options.max_num_seqs,
             max_step_tokens=options.max_step_tokens,
             max_model_len=1 << 17,
-            supports_rollback=True,
             model_identity={},
             digests={},
         )

@@ -32,7 +32,7 @@ def rows_at(positions):
 class BlankShard:
     """Draws the lowest id that is allowed. Its logprobs, kept ids and experts follow from the position alone."""
 
-    info = ShardInfo("blank", Span(0, 7), "cpu", "float32", "toy", 0, 0, 1 << 15, 0, 256, 4096, CONTEXT, True, {}, {})
+    info = ShardInfo("blank", Span(0, 7), "cpu", "float32", "toy", 0, 0, 1 << 15, 0, 256, 4096, CONTEXT, {}, {})
 
     def __init__(self):
         self.samplings = {}  # by sequence slot

@@ -131,7 +131,7 @@ def check_grouped_products(cases):
 def check_recurrences(width=80):
     """One token and one head, in whole register tiles and a rest."""
     state, (q, k, v), decay = normal(width, width), normal(3, width), RANDOM.random(width, np.float32)
-    one_request = np.array([0, 1]), np.array([0])
+    one_request = np.array([0, 1]), np.array([0]), np.array([0])
     qkv, half = np.concatenate([q, k, v])[None], np.full((1, 1), 0.5, np.float32)
 
     found_state = state.copy()[None, None]

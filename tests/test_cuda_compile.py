@@ -22,6 +22,7 @@ from shards.backends.cuda import pdl
 from shards.backends.cuda.backend import CudaBackend
 from shards.backends.cuda.feed_forward import ExpertsKernel
 from shards.backends.cuda.weights import Linear
+from shards.backends.drafts import NO_DRAFTS
 from shards.backends.reference import ReferenceBackend
 from shards.checkpoint.encodings import E8M0, Encoding
 from shards.checkpoint.formats import ONLINE_QUANTIZED, GroupedWeight
@@ -39,8 +40,8 @@ SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 CONTEXT = 32768
 DENSE = {"_rotate_and_cache", "_attend", "_merge"}
 SPARSE = {"_rotate_and_cache", "_attend_chosen", "_score_entries", "_store_entries"}
-POOLING = {"_pool", "_advance_tails"}
-DELTA = {"_convolve", "_delta_rule"}
+POOLING = {"_pool", "_advance_tails", "_splice"}
+DELTA = {"_convolve", "_delta_rule", "_splice"}
 EVERY = {"_rms_norm", "_route", "_sort", "_grouped_gemm"}
 # Layers of each kind, and their kernels. The last three have transformers' default sizes, which are the published ones.
 SPANS = {
@@ -50,7 +51,7 @@ SPANS = {
     "Qwen3.8-Flash-Next": (Span(1, 3), SPARSE | POOLING | DELTA | {"_rotate"}),
     "gemma-4-26B-A4B": (Span(4, 5), DENSE),
     "GLM-5": (Span(2, 3), SPARSE | {"_rotate"}),
-    "Nemotron-3-Nano-30B-A3B": (Span(4, 6), DENSE | {"_convolve", "_scan"}),
+    "Nemotron-3-Nano-30B-A3B": (Span(4, 6), DENSE | {"_convolve", "_scan", "_splice"}),
     "glm5_next_text": (Span(2, 3), SPARSE | POOLING | DELTA | {"_sinkhorn"}),
     "deepseek_v4": (Span(1, 4), SPARSE | POOLING | {"_rotate", "_sinkhorn"}),
     "minimax_m3_vl_text": (Span(3, 3), SPARSE | {"_rotate"}),
@@ -69,15 +70,17 @@ def backend_of(name, dtype):
     return backend
 
 
-def run(backend, *requests):
+def run(backend, *requests, drafts=()):
     """requests: (tokens before, new tokens)"""
     model, positions = backend.model, np.concatenate([np.arange(at, at + count) for at, count in requests])
     blocks = np.zeros((len(requests), positions.max() // BLOCK + 1), int)
     batch = Batch(positions, np.cumsum([0, *(count for _, count in requests)]), blocks, np.arange(len(requests)))
+    batch.drafts = list(drafts)
     layout = backend.inputs.upload(
         batch, np.full((len(model.layers), len(positions), model.config.top_k), -1), model.span.layers
     )
     backend.launch_layers(model.span.layers, backend.inputs.view(layout), lambda: None)
+    backend.needs.drafts.keep(batch)
 
 
 @pytest.fixture
@@ -113,7 +116,9 @@ CASES = [(name, "bfloat16", capability) for name in SPANS for capability in SHAR
 def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, capability):
     backend, compiled = backend_of(name, dtype), compile_for(capability)
     assert not backend.fallbacks
-    run(backend, (0, 520))  # as the start-up check does
+    drafted = NO_DRAFTS.followed_by(count=1, accepted=0)
+    run(backend, (0, 2), drafts=[drafted])  # as the start-up check does
+    run(backend, (2, 518), drafts=[drafted.followed_by(count=0, accepted=1)])
     run(backend, (520, 1))
     kernels = list(compiled.values())
     assert {kernel.name for kernel in kernels} == EVERY | SPANS[name][1]
@@ -130,6 +135,7 @@ def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, cap
     run(backend, (0, 1))
     run(backend, (9000, 1), (30000, 3), (16, 1), (20000, 77))
     run(backend, (4096, 1024))
+    run(backend, (9001, 24), (17, 1), drafts=[NO_DRAFTS.followed_by(count=23, accepted=0), NO_DRAFTS])
     assert len(compiled) == len(kernels), "a request would wait for the compiler"
 
 

@@ -118,10 +118,7 @@ class Hinted(NgramDrafter):
         return self.whole[len(self.tokens) :][: min(most, 5)]
 
 
-REWINDING = ["qwen3_moe", "gpt_oss", "deepseek_v3"]
-
-
-@pytest.mark.parametrize("family", sample([*REWINDING, "gemma4", "glm_moe_dsa", "minimax_m3_vl"], REWINDING))
+@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS, "glm_moe_dsa"], KINDS))
 @pytest.mark.parametrize("sampling", [hops.GREEDY, Sampling(seed=3, top_p=0.9, presence_penalty=1, logprobs=0)])
 def test_speculation_changes_nothing(checkpoint, driver, family, sampling):
     split(driver, checkpoint(family))
@@ -138,12 +135,20 @@ def test_speculation_changes_nothing(checkpoint, driver, family, sampling):
     assert_true(checkpoint(family), warm, *([fast] if sampling is hops.GREEDY else []))
 
 
-def test_a_recurrent_state_cannot_rewind_so_nothing_is_drafted(checkpoint, driver):
-    split(driver, checkpoint("qwen3_5_moe"))
-    request = greedy(oracle.prompt(20), 6)
-    request.drafter = Hinted(request.tokens, [1] * 40)
-    driver.run([request])
-    assert driver.count("spec_decode_num_draft_tokens") == 0
+@pytest.mark.parametrize("family", sample(["qwen3_5_moe", "qwen4_moe", "deepseek_v4"], ["qwen3_5_moe"]))
+def test_a_hybrid_that_drafts_is_recovered_in_the_middle_of_a_block(checkpoint, driver, family):
+    """The first shard lives on with its snapshot, and with drafts whose fate it never learns."""
+    folder = checkpoint(family)
+    _, last = split(driver, folder)
+    request = greedy(oracle.prompt(20), 30)
+    request.drafter = Hinted(request.tokens, request.tokens + oracle.greedy(folder, request.tokens, 30).tokens)
+    driver.run([request], until=lambda: len(request.tokens) > 36)
+    accepted = driver.count("spec_decode_num_accepted_tokens")
+    driver.kill(last)
+    driver.join_shard(hops.load(folder, (5, 7)))
+    driver.run()
+    assert request.restarts == 1 and 0 < accepted < driver.count("spec_decode_num_accepted_tokens")
+    assert_true(folder, request)
 
 
 def test_prompt_lookup_follows_a_copy_and_backs_off():

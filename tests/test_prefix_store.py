@@ -18,7 +18,7 @@ from tests import hops, oracle
 from tests.cases import KINDS, MODELS, sample
 from tests.local_cluster import MODEL, LocalCluster, LocalWorker, submit, until
 from tests.test_engine import all_ready, simulated
-from tests.test_generation import assert_true, greedy
+from tests.test_generation import Hinted, assert_true, greedy
 
 PROMPT = oracle.prompt(70)
 load = cache(hops.load)
@@ -116,6 +116,20 @@ async def test_another_service_with_other_cuts_and_kernels_reuses_a_prefix(check
     longer = PROMPT + oracle.prompt(30, 1)
     assert await cached_after_restart(folder, tmp_path, longer, **other) == 64
     assert await cached_after_restart(folder, tmp_path, longer) == 96
+
+
+@pytest.mark.parametrize("family", sample(["qwen3_5_moe", "gpt_oss", "qwen4_moe", "deepseek_v4"], ["qwen3_5_moe"]))
+@simulated
+async def test_a_stored_snapshot_holds_none_of_the_drafts_of_its_step(checkpoint, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(store_planner, "SNAPSHOT_BLOCKS", 1)
+    folder = checkpoint(family)
+    whole = PROMPT[:20] + oracle.greedy(folder, PROMPT[:20], 20).tokens
+    async with Service(folder, tmp_path) as service:
+        request = greedy(PROMPT[:20], 20)
+        request.drafter = Hinted(request.tokens, whole)
+        await service.run(request)
+    assert service.workers[0].computed > len(whole)  # some drafts were rejected
+    assert await cached_after_restart(folder, tmp_path, whole) == 32
 
 
 @pytest.mark.parametrize("family", sample(KINDS, ["qwen3_moe", "qwen3_5_moe"]))

@@ -41,11 +41,11 @@ class ToyShard:
             seq_slots,
             step_tokens,
             4096,
-            not states,
             {},
             {},
         )
         self.seconds, self.seq_slots, self.pages, self.states = seconds, {}, {}, {}
+        self.after_drafts = {}  # by sequence slot and position: the states that its latest chunk may be continued from
 
     def __call__(self, step, previous):
         hidden, rows, sampled, inputs = [], [], [], previous and iter(previous.hidden)
@@ -64,17 +64,21 @@ class ToyShard:
     def _chunk(self, span, chunk, inputs, rows):
         if init := chunk.init:
             self.seq_slots[chunk.seq_slot] = init.state, []
+            self.after_drafts[chunk.seq_slot] = {}
             self.states[init.state] = dict(self.states.get(init.restore, {}) if init.restore >= 0 else {})
         if chunk.seq_slot not in self.seq_slots:
             raise StaleStep
         slot, table = self.seq_slots[chunk.seq_slot]
         table += chunk.blocks
+        state = dict(self.after_drafts[chunk.seq_slot].get(chunk.position, self.states[slot]))
+        after_drafts = self.after_drafts[chunk.seq_slot] = {}
+        first_draft = chunk.position + len(inputs) - max(0, chunk.num_samples - 1)
         outputs = []
         for position, hidden in enumerate(inputs, chunk.position):
             rows.append([])
             for layer in span.layers:
                 if self.info.states and layer % 2:  # a recurrent layer
-                    hidden = self.states[slot][layer] = mix(self.states[slot].get(layer, 0), hidden)
+                    hidden = state[layer] = mix(state.get(layer, 0), hidden)
                 else:
                     before = (position - 1) % BLOCK
                     # Each position also notes the first one, which must still be what it was.
@@ -85,6 +89,10 @@ class ToyShard:
                     self.pages[table[position // BLOCK], position % BLOCK, layer] = hidden, first or hidden
                 rows[-1].append([hidden % 8])
             outputs.append(hidden)
+            if position == first_draft - 1:
+                self.states[slot] = dict(state)
+            elif position >= first_draft:
+                after_drafts[position + 1] = dict(state)
         if chunk.save >= 0:
             self.states[chunk.save] = dict(self.states[slot])
         return outputs

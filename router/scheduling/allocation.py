@@ -73,7 +73,7 @@ class ScheduledChunk(NamedTuple):
     position: int
     length: int
     drafts: int
-    saves: list[int]  # per hop, the slot that takes a snapshot, or -1; empty where none does
+    saves: list[int]  # per hop, the slot that takes a snapshot before the drafts, or -1; empty where none does
 
 
 class Allocation:
@@ -148,7 +148,7 @@ class Allocation:
         allowed = request.allowed if num_samples else None
         targets = self._logprob_targets(position, end)
         forced = self._forced_experts(position, end)
-        chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(position + len(tokens)))
+        chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(end))
         hop_chunks = [
             Chunk(
                 seq_slot=hop.seq_slot,
@@ -220,14 +220,14 @@ class Allocation:
             return
         if self.num_computed // BLOCK > self.published:
             self._publish_blocks()
-        if chunk.saves and count == chunk.length:
+        if chunk.saves:  # its drafts complete no further block
             digest = request.digest(self.published - 1)
             for hop, slot in zip(self.hops, chunk.saves):
                 if slot >= 0:
                     hop.shard.states.publish(slot, (digest, hop.span))
                     if self.latest_snapshot:
                         hop.shard.states.withdraw((self.latest_snapshot, hop.span))
-            self.latest_snapshot = None if self.num_computed in self.pinned_snapshots else digest
+            self.latest_snapshot = None if self.published * BLOCK in self.pinned_snapshots else digest
 
     def _publish_blocks(self) -> None:
         request = self.request

@@ -35,7 +35,7 @@ def should_lead(step: PendingStep, mode: Mode, balancer: Balancer) -> bool:
 def sources_in(leader: PendingStep) -> dict[Allocation, int]:
     """The requests that go on after `leader`, each with the index of its chunk. Empty if any needs the router first."""
     sources = {}
-    drafting = may_draft(leader.route, len(leader.chunks))
+    drafting = may_draft(len(leader.chunks))
     for index, chunk in enumerate(leader.chunks):
         allocation = chunk.allocation
         request = allocation.request

@@ -69,7 +69,7 @@ def pack(
     decoding = [each for each, count in unscheduled.items() if count == 1 or each in sources][:quota]
     prefilling = [each for each, count in unscheduled.items() if count > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
-    drafting = not prefilling and may_draft(route, len(decoding))
+    drafting = not prefilling and may_draft(len(decoding))
     if prefilling:
         budget = min(budget, len(decoding) + prompt_step(route, _peak_backlog(prefilling)))
     for allocation in (*decoding, *prefilling):
@@ -92,8 +92,8 @@ def pack(
     return step if step.chunks else None
 
 
-def may_draft(route: Route, num_decoding: int) -> bool:
-    return num_decoding <= DRAFT_WITH_AT_MOST and all(hop.shard.info.supports_rollback for hop in route)
+def may_draft(num_decoding: int) -> bool:
+    return num_decoding <= DRAFT_WITH_AT_MOST
 
 
 def _peak_backlog(prefilling: list[Allocation]) -> int:
@@ -107,8 +107,8 @@ def _peak_backlog(prefilling: list[Allocation]) -> int:
 def _drafts(allocation: Allocation, end: int, most: int) -> list[int]:
     request = allocation.request
     most = min(most, request.most_positions - end)
-    if allocation.takes_snapshots:  # a snapshot needs a chunk that ends with the block
-        most = min(most, -end % BLOCK)
+    if allocation.takes_snapshots:  # a snapshot needs a block's last token to be no draft
+        most = min(most, (-end - 1) % BLOCK)
     if not request.drafter or request.constrained or most <= 0:
         return []
     drafts = request.drafter.propose(most)

@@ -145,8 +145,8 @@ class StorePlanner:
         progress = self._progress.get(allocation)
         if progress is None:
             return
-        end = chunk.position + chunk.length
-        has_snapshot = chunk.saves and end == allocation.num_computed == allocation.published * BLOCK
+        end = chunk.position + chunk.length - chunk.drafts
+        has_snapshot = chunk.saves and end == allocation.published * BLOCK
         is_due = end in allocation.pinned_snapshots or allocation.published >= progress.snapshot_at + SNAPSHOT_BLOCKS
         if has_snapshot and is_due:
             slots = [

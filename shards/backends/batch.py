@@ -2,10 +2,12 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
+from shards.backends.drafts import Drafts, Replay
 from shards.protocol.messages import BLOCK
 
 
@@ -21,8 +23,13 @@ class Batch:
     # What layers hand to later ones beside the residual stream, each [T, ...]. "indices" is int32 [T, k]: the positions
     # that the latest indexer chose, with -1 for none. "layer_inputs" is Gemma's [T, layers, width].
     carried: dict[str, Tensor] = field(default_factory=dict)
+    drafts: list[Drafts] = field(default_factory=list)  # each request's; empty stands for none
     ropes: dict[str | None, dict[str, object]] = field(default_factory=dict)  # the reference backend's memo, by rope
     _pages: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # memo of `pages`, by ring
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.starts, self.positions, self.drafts)
 
     def pages(self, ring: int) -> tuple[np.ndarray, np.ndarray]:
         """Each request's page table [S, pages], and the page that each token is written to [T].

@@ -14,14 +14,18 @@ def ngram_rows(spec: NgramSpec, earlier_tokens: Tensor, batch: Batch) -> Tensor:
     n = len(multipliers)
     slots = torch.from_numpy(batch.states)
     earlier = earlier_tokens[slots, 0].cpu().numpy()
-    chunks = np.split(batch.tokens, batch.starts[1:-1])
+    replay = batch.replay
+    tokens = replay.extend(earlier_tokens, batch.tokens)
+    chunks = np.split(tokens, replay.starts[1:-1])
     joined = np.concatenate([part for pair in zip(earlier, chunks) for part in pair])
-    places = np.arange(len(batch.tokens)) + (n - 1) * (batch.owners() + 1)
-    grams = joined[places[:, None] - np.arange(n)]  # [T, n]: each token, and then those before it
-    grams[batch.positions[:, None] < np.arange(n)] = spec.eos
-    latest = grams[batch.starts[1:] - 1, : n - 1]
+    owners = np.arange(len(chunks)).repeat(np.diff(replay.starts))
+    places = np.arange(len(tokens)) + (n - 1) * (owners + 1)
+    grams = joined[places[:, None] - np.arange(n)]  # [R, n]: each token, and then those before it
+    grams[replay.positions[:, None] < np.arange(n)] = spec.eos
+    latest = grams[replay.starts[1:] - replay.num_drafts - 1, : n - 1]
     earlier_tokens[slots, 0] = torch.from_numpy(latest).flip(1).to(earlier_tokens.device)
 
+    grams = replay.trim(grams)
     before = grams[:, 1:]
     before[np.logical_or.accumulate(before == spec.eos, axis=1)] = spec.eos  # no n-gram reaches across a text's end
     hashes = np.bitwise_xor.accumulate(grams * multipliers, axis=1)[:, 1:]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shards.backends.base import Backend
 from shards.backends.batch import Batch
+from shards.backends.drafts import NO_DRAFTS
 from shards.backends.reference import ReferenceBackend
 from shards.model.cache import PagedCache, PooledCache
 from shards.model.layer_range import LayerRange
@@ -167,14 +168,22 @@ def _batch(model: LayerRange, positions: np.ndarray) -> Batch:
 def _layer_update(
     backend: Backend, reference: ReferenceBackend, index: int, hidden: Tensor, experts: np.ndarray, prompt: int
 ) -> Tensor:
-    """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own."""
+    """What the layer adds to `hidden`, on the CPU. Each token after the prompt is a step of its own.
+
+    Where the layer has a state that drafts must stay out of, a tuned backend gets the second token as a draft.
+    """
     layers = range(index, index + 1)
     positions = np.arange(len(hidden))
     parts = []
     reference.cache.copy_state(layers, -1, 0)
-    decode_steps = [slice(row, row + 1) for row in range(prompt, len(hidden))]
-    for rows in (slice(0, prompt), *decode_steps):
+    steps = [(slice(0, prompt), NO_DRAFTS)]
+    if backend is not reference and reference.cache.layouts[index].is_overwritten:
+        drafted = NO_DRAFTS.followed_by(count=1, accepted=0)
+        steps = [(slice(0, 2), drafted), (slice(2, prompt), drafted.followed_by(count=0, accepted=1))]
+    steps += [(slice(row, row + 1), NO_DRAFTS) for row in range(prompt, len(hidden))]
+    for rows, drafts in steps:
         batch = _batch(reference.model, positions[rows])
+        batch.drafts = [drafts]
         output = backend.run(layers, hidden[rows].clone(), batch, experts[:, rows], lambda: None)
         parts.append(output.float().cpu())
     return torch.cat(parts) - hidden

@@ -59,7 +59,6 @@ class Layout(ABC):
 
     kind: ClassVar[str]  # its name in the prefix store's keys
     slotted: ClassVar[bool] = False  # a request holds one state slot, and not a block for every BLOCK tokens
-    supports_rollback: ClassVar[bool] = True  # rejected draft tokens can be taken back
 
     @property
     @abstractmethod
@@ -163,10 +162,9 @@ class WindowLayout(Layout):
 
 
 class OverwrittenLayout(Layout):
-    """A state that every token overwrites, and that starts as zeros."""
+    """A state that every token overwrites, and that starts as zeros. Drafts stay out of it: see `backends.drafts`."""
 
     slotted = True
-    supports_rollback = False
 
     def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:
         for tensor in self.tensors(cache):

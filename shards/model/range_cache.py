@@ -11,6 +11,7 @@ from shards.model.cache import (
     FullLayout,
     LatentLayout,
     Layout,
+    OverwrittenLayout,
     PooledLayout,
     RecurrentLayout,
     SlotLayout,
@@ -47,8 +48,8 @@ class LayerLayout:
         return sum(part.nbytes for part in self.parts.values() if part.slotted)
 
     @property
-    def supports_rollback(self) -> bool:
-        return all(part.supports_rollback for part in self.parts.values())
+    def is_overwritten(self) -> bool:
+        return any(isinstance(part, OverwrittenLayout) for part in self.parts.values())
 
 
 def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int) -> LayerLayout:

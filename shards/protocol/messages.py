@@ -89,7 +89,7 @@ class Chunk(NamedTuple):
     targets: tuple[int, list[int]] | None = None  # (first row, the token after each row from there) to score
     experts: np.ndarray | None = None  # [n, span, top_k], forced on the first n tokens
     allowed: np.ndarray | None = None  # bit mask over the vocabulary, from a grammar
-    save: int = -1  # slot that takes a snapshot of the state after this chunk
+    save: int = -1  # slot that takes a snapshot of the state after this chunk, its drafts left out
     source: int = -1  # in place of `tokens`: the chunk of the step before whose sample is its one token (feedback.py)
 
 
@@ -159,7 +159,6 @@ class ShardInfo:
     seq_slots: int
     max_step_tokens: int
     max_model_len: int
-    supports_rollback: bool  # whether rejected draft tokens can be taken back
     model_identity: dict[str, str]  # must be equal on all shards of a service
     digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shards.backends.base import Backend
 from shards.backends.batch import Batch
+from shards.backends.drafts import NO_DRAFTS, Drafts
 from shards.model.layer_range import LayerRange
 from shards.model.parts import feed_forward_of, router_of
 from shards.model.range_cache import Cache
@@ -30,6 +31,7 @@ class SequenceState:
     num_committed: int  # of those, the positions that were not drafts: no chunk may start earlier
     history: History
     blocks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    drafts: Drafts = NO_DRAFTS  # of its latest chunk
 
 
 class Runner:
@@ -115,7 +117,7 @@ class Runner:
             table[: len(sequence.blocks)] = sequence.blocks
         states = np.array([sequence.init.state for sequence in sequences])
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        return Batch(positions, starts, blocks, states, tokens)
+        return Batch(positions, starts, blocks, states, tokens, drafts=[sequence.drafts for sequence in sequences])
 
     def _continues(self, span: Span, chunk: Chunk) -> bool:
         sequence = self.sequences.get(chunk.seq_slot)
@@ -134,8 +136,10 @@ class Runner:
             sequence.blocks = np.concatenate([sequence.blocks, chunk.blocks])
         if sequence.init.sampling.needs_history:
             sequence.history.write(chunk.position, chunk.tokens)
+        num_accepted = 0 if chunk.init else chunk.position - sequence.num_committed
+        sequence.drafts = sequence.drafts.followed_by(max(0, chunk.num_samples - 1), num_accepted)
         sequence.length = chunk.position + len(chunk.tokens)
-        sequence.num_committed = sequence.length - max(0, chunk.num_samples - 1)
+        sequence.num_committed = sequence.length - sequence.drafts.count
         return sequence
 
     def _forced_experts(self, span: Span, chunks: list[Chunk], batch: Batch) -> np.ndarray:

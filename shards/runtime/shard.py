@@ -192,7 +192,6 @@ class Shard:
             seq_slots=options.max_num_seqs,
             max_step_tokens=options.max_step_tokens,
             max_model_len=max_len,
-            supports_rollback=all(layout.supports_rollback for layout in self.runner.cache.layouts.values()),
             model_identity={
                 "config": config.digest,
                 "revision": str(config.source.revision) if config.source.on_hub else "",

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from shards.backends.cpu import selection
 from shards.backends.cpu.codegen import activation_layouts as layouts
@@ -36,7 +37,7 @@ class Compressor:
         self.entries = entries_of(caches, name)
         self.cache = stored(self.entries)[:, None]  # as the kernels take it, with one head
         self.product = product_of(self.cache, spec.group, threads)
-        self.tails = slots_of(caches, f"{name}_tail").numpy() if spec.group > 1 else None
+        self.tails = slots_of(caches, f"{name}_tail") if spec.group > 1 else None
         self.position_bias = NO_BIAS if spec.position_bias is None else floats(spec.position_bias)
         self.norm = norm_of(spec.norm)
 
@@ -52,7 +53,7 @@ class Compressor:
             raw[:] = F.layer_norm(raw, [spec.width], norm.weight.float(), norm.bias.float(), norm.eps)
         (finishing,) = np.nonzero((batch.positions + 1) % spec.group == 0)
         if self.tails is not None:
-            keys = self._pool(keys, self.tails, len(finishing), metadata)
+            keys = self._pool(keys, self.tails, metadata)
         if spec.norm:
             keys = rms_norm(self.norm, keys)
         lasts = batch.positions[finishing]
@@ -61,16 +62,30 @@ class Compressor:
         self.entries[pages, lasts % BLOCK // spec.group] = torch.from_numpy(keys).to(self.entries.dtype)
         return projected[:, :first]
 
-    def _pool(self, keys: Array, tails: Array, count: int, metadata: AttentionMetadata) -> Array:
+    def _pool(self, keys: Array, tails: Tensor, metadata: AttentionMetadata) -> Array:
+        """A row for each group that one of the step's tokens finishes."""
         spec = self.spec
         batch = metadata.batch
         if spec.rotary and tails.shape[2] > keys.shape[1]:  # transformers keeps each key's rotary tables beside it
             cos, sin = metadata.rope(spec.rotary.name)
             keys = np.concatenate([keys, cos, cos, sin, sin], 1)
-        pooled = np.zeros((count, spec.width), f32)
-        slots = batch.states[metadata.owners]
-        selection.pool(keys, tails, slots, batch.positions, self.position_bias, spec.group, pooled)
-        return pooled
+        replay = batch.replay
+        finishes = (replay.positions + 1) % spec.group == 0
+        pooled = np.zeros((finishes.sum(), spec.width), f32)
+        selection.pool(
+            x=replay.extend(tails, keys),
+            tails=tails.numpy(),
+            starts=replay.starts,
+            slots=batch.states,
+            num_drafts=replay.num_drafts,
+            positions=replay.positions,
+            position_bias=self.position_bias,
+            group=spec.group,
+            out=pooled,
+        )
+        if not replay.drafts:
+            return pooled
+        return pooled[replay.trim(finishes.cumsum() - 1)[replay.trim(finishes)]]
 
 
 class Indexer:

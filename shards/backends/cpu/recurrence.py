@@ -1,4 +1,7 @@
-"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place."""
+"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place.
+
+The last `num_drafts` rows of a request get their outputs, but do not enter its slot.
+"""
 
 import numpy as np
 from numba import prange
@@ -13,7 +16,7 @@ TASK_CHANNELS = 512  # of the convolution
 
 @kernel()
 def _convolve_channels(
-    x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, out: Array, first: int, end: int
+    x: Array, num_drafts: int, taps: Array, bias: Array, silu: bool, conv_state: Array, out: Array, first: int, end: int
 ) -> None:
     """Channels first:end of one request. `conv_state` holds the inputs before x, and then the last ones of x."""
     depth = len(conv_state)
@@ -33,7 +36,7 @@ def _convolve_channels(
             for i in range(len(target)):
                 target[i] *= sigmoid(target[i])
     for row in range(depth):
-        position = len(x) + row - depth
+        position = len(x) - num_drafts + row - depth
         source = x[position, first:end] if position >= 0 else conv_state[depth + position, first:end]
         target = conv_state[row, first:end]
         for i in range(len(target)):
@@ -41,7 +44,9 @@ def _convolve_channels(
 
 
 @kernel(parallel=True)
-def convolve(x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, starts: Array, slots: Array) -> Array:
+def convolve(
+    x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, starts: Array, slots: Array, num_drafts: Array
+) -> Array:
     """Causal depthwise conv1d. x: [T, C or more]; taps: [kernel, C]; conv_state: [slots, depth, C]."""
     out = np.empty((len(x), len(bias)), f32)
     tasks_per_request = cdiv(len(bias), TASK_CHANNELS)
@@ -51,7 +56,8 @@ def convolve(x: Array, taps: Array, bias: Array, silu: bool, conv_state: Array, 
         start = starts[request]
         stop = starts[request + 1]
         end = min(first + TASK_CHANNELS, len(bias))
-        _convolve_channels(x[start:stop], taps, bias, silu, conv_state[slots[request]], out[start:stop], first, end)
+        state = conv_state[slots[request]]
+        _convolve_channels(x[start:stop], num_drafts[request], taps, bias, silu, state, out[start:stop], first, end)
     return out
 
 
@@ -66,7 +72,7 @@ def _l2_normalize(x: Array, out: Array, scale: float) -> None:
 
 
 @kernel()
-def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Array, head: int) -> None:
+def _advance_head(qkv: Array, decay: Array, beta: Array, num_drafts: int, state: Array, out: Array, head: int) -> None:
     """S <- decay * S; S += k (beta * (v - S'k))'; out = S'q. One head of one request; state: [key, value]."""
     heads = decay.shape[1]
     key_width, value_width = state.shape
@@ -77,6 +83,8 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
     k = np.empty(key_width, f32)
     delta = np.empty(value_width, f32)
     for token in range(len(qkv)):
+        if token == len(qkv) - num_drafts:
+            state = state.copy()
         _l2_normalize(qkv[token, key_column:], q, key_width**-0.5)
         _l2_normalize(qkv[token, key_dim + key_column :], k, 1.0)
         v = qkv[token, 2 * key_dim + head * value_width :]
@@ -111,7 +119,9 @@ def _advance_head(qkv: Array, decay: Array, beta: Array, state: Array, out: Arra
 
 
 @kernel(parallel=True)
-def delta_rule(qkv: Array, decay: Array, beta: Array, states: Array, starts: Array, slots: Array) -> Array:
+def delta_rule(
+    qkv: Array, decay: Array, beta: Array, states: Array, starts: Array, slots: Array, num_drafts: Array
+) -> Array:
     """The gated delta rule, token by token. Returns [T, value_dim].
 
     qkv: [T, 2 * key_dim + value_dim]; decay: [T, heads, 1 or key_width]; beta: [T, heads];
@@ -125,5 +135,7 @@ def delta_rule(qkv: Array, decay: Array, beta: Array, states: Array, starts: Arr
         start = starts[request]
         stop = starts[request + 1]
         state = states[slots[request], head]
-        _advance_head(qkv[start:stop], decay[start:stop], beta[start:stop], state, out[start:stop], head)
+        _advance_head(
+            qkv[start:stop], decay[start:stop], beta[start:stop], num_drafts[request], state, out[start:stop], head
+        )
     return out

@@ -34,15 +34,24 @@ def _slices(*sizes: int) -> list[slice]:
     return [slice(first, end) for first, end in itertools.pairwise(itertools.accumulate([0, *sizes]))]
 
 
+def _requests(batch: Batch) -> tuple[Array, Array, Array]:
+    """The kernels' `starts`, `slots` and `num_drafts`, for the rows of `batch.replay`."""
+    return batch.replay.starts, batch.states, batch.replay.num_drafts
+
+
 class Convolution:
     def __init__(self, spec: ConvSpec, state: Tensor) -> None:
         self.taps = floats(spec.weight[:, 0].T)
         self.bias = np.zeros(len(spec.weight), np.float32) if spec.bias is None else floats(spec.bias)
         self.silu = spec.silu
         self.state = state.numpy()
+        self.key = state  # of the drafts' inputs. It outlives the block, which a weight update builds again.
 
     def __call__(self, x: Array, batch: Batch) -> Array:
-        return recurrence.convolve(x, self.taps, self.bias, self.silu, self.state, batch.starts, batch.states)
+        return batch.replay.trim(self.over_replay(batch.replay.extend(self.key, x), batch))
+
+    def over_replay(self, x: Array, batch: Batch) -> Array:
+        return recurrence.convolve(x, self.taps, self.bias, self.silu, self.state, *_requests(batch))
 
 
 class DeltaNet:
@@ -67,18 +76,20 @@ class DeltaNet:
         projected = np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
         if self.spec.order is not None:
             projected = projected.take(self.spec.order, 1)
+        projected = batch.replay.extend(self.convolve.key, projected)
         z, b, a = (contiguous(projected[:, columns]) for columns in self.columns)
+        z = batch.replay.trim(z)
         if self.gates_up:
             z = linear(self.gates_up[0], z)
             a = linear(self.gates_up[1], a)
-        a = a.reshape(len(x), *self.dt_bias.shape) + self.dt_bias
+        a = a.reshape(len(a), *self.dt_bias.shape) + self.dt_bias
         if self.spec.lower_bound is None:
             decay = np.exp(-self.rate * _softplus(a))
         else:
             decay = np.exp(np.float32(self.spec.lower_bound) * _sigmoid(self.rate * a))
-        qkv = self.convolve(projected, batch)
-        mixed = recurrence.delta_rule(qkv, decay, _sigmoid(b), self.state, batch.starts, batch.states)
-        mixed = rms_norm(self.norm, mixed)
+        qkv = self.convolve.over_replay(projected, batch)
+        mixed = recurrence.delta_rule(qkv, decay, _sigmoid(b), self.state, *_requests(batch))
+        mixed = rms_norm(self.norm, batch.replay.trim(mixed))
         if self.spec.silu_gate:
             mixed *= z
         mul_sigmoid(mixed, z)
@@ -102,13 +113,14 @@ class Mamba:
     def __call__(self, x: Array, metadata: AttentionMetadata, ids: Array) -> None:
         batch = metadata.batch
         projected = linear(self.project, pre_norm(self.residual, x))
+        projected = batch.replay.extend(self.convolve.key, projected)
         z, xbc, dt = (contiguous(projected[:, columns]) for columns in self.columns)
         dt = _softplus(dt + self.dt_bias)
-        xbc = self.convolve(xbc, batch)
-        mixed = state_space.scan(xbc, dt, np.exp(-self.rate * dt), self.skip, self.state, batch.starts, batch.states)
+        xbc = self.convolve.over_replay(xbc, batch)
+        mixed = state_space.scan(xbc, dt, np.exp(-self.rate * dt), self.skip, self.state, *_requests(batch))
         mixed *= z
         mul_sigmoid(mixed, z)
-        add_residual(self.residual, x, linear(self.out, rms_norm(self.norm, mixed)))
+        add_residual(self.residual, x, linear(self.out, rms_norm(self.norm, batch.replay.trim(mixed))))
 
 
 class ShortConv:

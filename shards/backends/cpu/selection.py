@@ -41,25 +41,38 @@ def _pool_tail(tail: Array, position_bias: Array, group: int, first_row: int, ou
 
 
 @kernel()
-def pool(x: Array, tails: Array, slots: Array, positions: Array, position_bias: Array, group: int, out: Array) -> None:
+def pool(
+    x: Array,
+    tails: Array,
+    starts: Array,
+    slots: Array,
+    num_drafts: Array,
+    positions: Array,
+    position_bias: Array,
+    group: int,
+    out: Array,
+) -> None:
     """Appends each row of x to its request's tail, and adds a row to `out`, which is zeros, for each finished group.
 
     tails: [slots, rows, columns]. With twice `group` rows, the previous group comes first, and counts with the first
-    halves of its keys and gates; the present one counts with the second halves.
+    halves of its keys and gates; the present one counts with the second halves. Drafts go to a copy of the tail.
     """
     present = tails.shape[1] - group
     finished = 0
-    for token in range(len(x)):
-        tail = tails[slots[token]]
-        position = positions[token]
-        for i in range(x.shape[1]):
-            tail[present + position % group, i] = x[token, i]
-        if (position + 1) % group == 0:
-            _pool_tail(tail, position_bias, group, present if position < group else 0, out[finished])
-            finished += 1
-            for row in range(present):
-                for i in range(x.shape[1]):
-                    tail[row, i] = tail[present + row, i]
+    for request in range(len(slots)):
+        tail = tails[slots[request]]
+        for token in range(starts[request], starts[request + 1]):
+            if token == starts[request + 1] - num_drafts[request]:
+                tail = tail.copy()
+            position = positions[token]
+            for i in range(x.shape[1]):
+                tail[present + position % group, i] = x[token, i]
+            if (position + 1) % group == 0:
+                _pool_tail(tail, position_bias, group, present if position < group else 0, out[finished])
+                finished += 1
+                for row in range(present):
+                    for i in range(x.shape[1]):
+                        tail[row, i] = tail[present + row, i]
 
 
 @kernel()

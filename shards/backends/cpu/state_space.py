@@ -11,13 +11,17 @@ f32 = np.float32
 
 
 @kernel()
-def _scan_head(xbc: Array, dt: Array, decay: Array, skip: np.float32, state: Array, out: Array, head: int) -> None:
+def _scan_head(
+    xbc: Array, dt: Array, decay: Array, skip: np.float32, num_drafts: int, state: Array, out: Array, head: int
+) -> None:
     """One head of one request; state: [head_dim, state_size]."""
     heads = dt.shape[1]
     head_dim, state_size = state.shape
     groups = (xbc.shape[1] - heads * head_dim) // (2 * state_size)
     b_column = heads * head_dim + head // (heads // groups) * state_size
     for token in range(len(xbc)):
+        if token == len(xbc) - num_drafts:
+            state = state.copy()
         x = xbc[token, head * head_dim :]
         b = xbc[token, b_column:]
         c = xbc[token, b_column + groups * state_size :]
@@ -28,8 +32,10 @@ def _scan_head(xbc: Array, dt: Array, decay: Array, skip: np.float32, state: Arr
 
 
 @kernel(parallel=True)
-def scan(xbc: Array, dt: Array, decay: Array, skip: Array, states: Array, starts: Array, slots: Array) -> Array:
-    """Token by token. Returns [T, heads * head_dim].
+def scan(
+    xbc: Array, dt: Array, decay: Array, skip: Array, states: Array, starts: Array, slots: Array, num_drafts: Array
+) -> Array:
+    """Token by token. Returns [T, heads * head_dim]. A request's last `num_drafts` rows do not enter its slot.
 
     xbc: [T, heads * head_dim + 2 * groups * state_size]; dt, decay: [T, heads];
     states: [slots, heads, head_dim, state_size].
@@ -42,5 +48,14 @@ def scan(xbc: Array, dt: Array, decay: Array, skip: Array, states: Array, starts
         start = starts[request]
         stop = starts[request + 1]
         state = states[slots[request], head]
-        _scan_head(xbc[start:stop], dt[start:stop], decay[start:stop], skip[head], state, out[start:stop], head)
+        _scan_head(
+            xbc[start:stop],
+            dt[start:stop],
+            decay[start:stop],
+            skip[head],
+            num_drafts[request],
+            state,
+            out[start:stop],
+            head,
+        )
     return out

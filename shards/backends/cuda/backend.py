@@ -81,6 +81,7 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         x = device_batch.x[:num_tokens].copy_(hidden)
         with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are
             self.graphs.run(entry, partial(self.launch_layers, layers, device_batch, progress))
+        self.needs.drafts.keep(batch)
         x = x.clone()
         if device_batch.indices is not None:
             batch.carried["indices"] = device_batch.indices[:num_tokens].clone()
@@ -112,11 +113,11 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
             case CompressedAttentionSpec() as compressed, PagedCache() as cache:
                 return CompressedAttention(compressed, cache, caches, self.needs)
             case DeltaNetSpec() as delta_net, RecurrentCache() as state:
-                return DeltaNet(delta_net, state)
+                return DeltaNet(delta_net, state, self.needs)
             case MambaSpec() as mamba, RecurrentCache() as state:
-                return Mamba(mamba, state)
+                return Mamba(mamba, state, self.needs)
             case ShortConvSpec() as conv, RecurrentCache() as state:
-                return ShortConv(conv, state)
+                return ShortConv(conv, state, self.needs)
         assert isinstance(spec, NgramSpec)
         return Ngram(spec, caches, self.needs)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shards.backends.cuda import pooling
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
+from shards.backends.cuda.replay import StateInputs
 from shards.backends.cuda.rotary import rotate
 from shards.backends.cuda.sparse_attention import Entries, score_entries
 from shards.backends.cuda.weights import Linear, norm_of
@@ -22,6 +23,8 @@ class Compressor:
         self.project = Linear(*spec.projections)
         self.entries = Entries(entries_of(caches, name)[:, None], None, group=spec.group)
         self.tails = slots_of(caches, f"{name}_tail") if spec.group > 1 else None
+        if self.tails is not None:
+            self.inputs = StateInputs(self.tails.shape[2], self.tails.dtype, needs)
         self.norm = norm_of(spec.norm) if spec.norm else None
         needs.sparse_rings.add(0)
 
@@ -38,7 +41,7 @@ class Compressor:
             if spec.rotary and self.tails.shape[2] > keys.shape[1]:  # transformers keeps each key's rotary tables
                 cos, sin = batch.rope(spec.rotary.name)
                 keys = torch.cat([keys, cos, cos, sin, sin], 1)
-            keys = pooling.pool(keys.contiguous(), self.tails, spec, batch)
+            keys = pooling.pool(self.inputs.extend(keys, batch).contiguous(), self.tails, spec, batch)
         if spec.rotary:
             cos, sin = batch.rope(spec.rotary.name, before=spec.group - 1)
             keys = rotate(keys, spec.width, spec.rotary, cos, sin, self.norm)

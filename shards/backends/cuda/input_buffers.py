@@ -6,6 +6,7 @@ The buffers persist and sizes are padded to buckets, so that steps of one shape 
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
+from shards.backends.cuda.draft_buffers import DraftBuffers
 from shards.backends.cuda.piecewise import PiecewiseGraph
 from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry, plan_splits
 from shards.model.spec import RopeSpec
@@ -30,6 +32,7 @@ class Needs:
 
     geometries: set[AttentionGeometry] = field(default_factory=set)  # of dense attention
     sparse_rings: set[int] = field(default_factory=set)  # the ring sizes of the caches that sparse attention reads
+    drafts: DraftBuffers = field(default_factory=DraftBuffers)
     tokens: bool = False
     indices: bool = False  # those that an earlier hop chose
     # By layer: what the host computes for it before each step, [T, width].
@@ -59,6 +62,23 @@ class DeviceSplitPlan(NamedTuple):
     tile_rows: int
     splits: Tensor
     merges: Tensor
+
+
+class Splice(NamedTuple):
+    """A `ReplayPlan` on the device, padded to T + capacity rows."""
+
+    sources: Tensor
+    targets: Tensor
+    token_rows: Tensor  # [T]
+
+
+class DeviceReplay(NamedTuple):
+    """A `Replay` on the device."""
+
+    starts: Tensor  # [S + 1]
+    positions: Tensor  # [R]
+    num_drafts: Tensor  # [S]
+    splice: Splice | None  # None: its rows are the batch's, and none is a draft
 
 
 class DeviceBatch:
@@ -104,6 +124,14 @@ class DeviceBatch:
     def owners(self) -> Tensor:
         """[T]: each token's request."""
         return self._fields["owners"]
+
+    @cached_property
+    def replay(self) -> DeviceReplay:
+        fields = self._fields
+        if "replay_starts" not in fields:
+            return DeviceReplay(self.starts, self.positions, fields["num_drafts"], None)
+        splice = Splice(fields["replay_sources"], fields["replay_targets"], fields["token_rows"])
+        return DeviceReplay(fields["replay_starts"], fields["replay_positions"], fields["num_drafts"], splice)
 
     def rope(self, name: str | None, before: int = 0) -> tuple[Tensor, Tensor]:
         """cos and sin, float32 [T, pairs], at so many positions before each token."""
@@ -206,6 +234,7 @@ class InputBuffers:
             "starts": PaddedArray(batch.starts, (padded_requests + 1,), fill=num_tokens),
             "states": PaddedArray(batch.states, (padded_requests,), fill=-1),
         }
+        fields |= self._replay_fields(batch, padded_tokens, padded_requests)
         needs = self.needs
         if needs.tokens:
             fields["tokens"] = PaddedArray(batch.tokens, (padded_tokens,))
@@ -226,6 +255,18 @@ class InputBuffers:
                     num_merges = max(num_merges, num_requests) if num_merges else 0
                 fields["splits", geometry, tile_rows] = PaddedArray(splits, (_bucket(num_splits), splits.shape[1]))
                 fields["merges", geometry, tile_rows] = PaddedArray(merges, (_bucket(num_merges), merges.shape[1]))
+        return fields
+
+    def _replay_fields(self, batch: Batch, padded_tokens: int, padded_requests: int) -> dict[Hashable, PaddedArray]:
+        replay = batch.replay
+        fields: dict[Hashable, PaddedArray] = {"num_drafts": PaddedArray(replay.num_drafts, (padded_requests,))}
+        if plan := self.needs.drafts.load(batch, self._x.device):
+            rows = (padded_tokens + plan.capacity,)
+            fields["replay_starts"] = PaddedArray(replay.starts, (padded_requests + 1,), fill=len(replay.positions))
+            fields["replay_positions"] = PaddedArray(replay.positions, rows)
+            fields["replay_sources"] = PaddedArray(plan.sources, rows)
+            fields["replay_targets"] = PaddedArray(plan.targets, rows, fill=-1)
+            fields["token_rows"] = PaddedArray(np.flatnonzero(plan.sources >= 0), (padded_tokens,))
         return fields
 
     def _reserve(self, num_tokens: int, num_integers: int) -> None:

@@ -36,14 +36,15 @@ def _load_input(
 
 @triton.jit
 def _pool(
-    x: tl.tensor,  # [T, COLUMNS]
+    x: tl.tensor,  # [R, COLUMNS]: the rows of the replay
     tails: tl.tensor,
     position_bias: tl.tensor,  # [GROUP, GATES], or None for the mean
     out: tl.tensor,  # [T, WIDTH]
     positions: tl.tensor,
     slot_mapping: tl.tensor,
     owners: tl.tensor,
-    starts: tl.tensor,
+    row_positions: tl.tensor,  # [R]
+    starts: tl.tensor,  # in x
     slots: tl.tensor,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -60,7 +61,7 @@ def _pool(
         return
     owner = tl.load(owners + token)
     start = tl.load(starts + owner)
-    first = tl.load(positions + start)
+    first = tl.load(row_positions + start)
     chunk = x + start.to(tl.int64) * COLUMNS
     tail = tails + tl.load(slots + owner).to(tl.int64) * (ROWS * COLUMNS)
     column = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -89,9 +90,10 @@ def _pool(
 def _advance_tails(
     x: tl.tensor,
     tails: tl.tensor,
-    positions: tl.tensor,
+    row_positions: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    num_drafts: tl.tensor,  # each request's last rows, which stay out of its tail
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -104,8 +106,8 @@ def _advance_tails(
     count = tl.load(starts + request + 1) - start
     if count == 0:  # a padding request
         return
-    first = tl.load(positions + start)
-    end = first + count
+    first = tl.load(row_positions + start)
+    end = first + count - tl.load(num_drafts + request)
     chunk = x + start.to(tl.int64) * COLUMNS
     tail = tails + tl.load(slots + request).to(tl.int64) * (ROWS * COLUMNS)
     column = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -119,10 +121,14 @@ def _advance_tails(
 
 
 def pool(x: Tensor, tails: Tensor, spec: CompressorSpec, batch: DeviceBatch) -> Tensor:
-    """float32 [T, width]: the entry that each token finishes, or zeros. x is contiguous, and as wide as a tail."""
-    out = x.new_zeros((len(x), spec.width), dtype=torch.float32)
+    """float32 [T, width]: the entry that each token finishes, or zeros.
+
+    x has the rows of `batch.replay`. It is contiguous, and as wide as a tail.
+    """
+    replay = batch.replay
+    out = x.new_zeros((len(batch.positions), spec.width), dtype=torch.float32)
     _, rows, columns = tails.shape
-    _pool[len(x), triton.cdiv(spec.width, TILE_COLUMNS)](
+    _pool[len(out), triton.cdiv(spec.width, TILE_COLUMNS)](
         x=x,
         tails=tails,
         position_bias=spec.position_bias,
@@ -130,7 +136,8 @@ def pool(x: Tensor, tails: Tensor, spec: CompressorSpec, batch: DeviceBatch) -> 
         positions=batch.positions,
         slot_mapping=batch.slot_mapping(0),
         owners=batch.owners,
-        starts=batch.starts,
+        row_positions=replay.positions,
+        starts=replay.starts,
         slots=batch.states,
         GROUP=spec.group,
         ROWS=rows,
@@ -143,9 +150,10 @@ def pool(x: Tensor, tails: Tensor, spec: CompressorSpec, batch: DeviceBatch) -> 
     _advance_tails[len(batch.states), triton.cdiv(columns, TILE_COLUMNS)](
         x=x,
         tails=tails,
-        positions=batch.positions,
-        starts=batch.starts,
+        row_positions=replay.positions,
+        starts=replay.starts,
         slots=batch.states,
+        num_drafts=replay.num_drafts,
         GROUP=spec.group,
         ROWS=rows,
         COLUMNS=columns,

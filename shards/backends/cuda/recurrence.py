@@ -1,4 +1,7 @@
-"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place."""
+"""The convolution and the delta rule, batched over requests. Each advances its requests' state slots in place.
+
+Their rows are those of `batch.replay`. A request's drafts get their outputs, but do not enter its slot.
+"""
 
 import torch
 import triton
@@ -44,6 +47,7 @@ def _convolve(
     out: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    num_drafts: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -79,7 +83,8 @@ def _convolve(
         tl.store(out + (first + token).to(tl.int64) * CHANNELS + channel, acc, mask)
     row = tl.arange(0, BLOCK_DEPTH)[:, None]
     state_mask = (row < DEPTH) & (channel < CHANNELS)
-    latest = _load_inputs(source, conv_state, count + row - DEPTH, state_mask, STRIDE, CHANNELS, DEPTH)
+    settled = count - tl.load(num_drafts + request)
+    latest = _load_inputs(source, conv_state, settled + row - DEPTH, state_mask, STRIDE, CHANNELS, DEPTH)
     tl.debug_barrier()  # every thread has read the slot before any overwrites it
     tl.store(conv_state + row * CHANNELS, latest, state_mask)
 
@@ -94,8 +99,9 @@ def convolve(x: Tensor, spec: ConvSpec, conv_states: Tensor, batch: DeviceBatch)
         bias=spec.bias,
         conv_states=conv_states,
         out=out,
-        starts=batch.starts,
+        starts=batch.replay.starts,
         slots=batch.states,
+        num_drafts=batch.replay.num_drafts,
         STRIDE=x.stride(0),
         CHANNELS=channels,
         DEPTH=depth,
@@ -121,6 +127,7 @@ def _delta_rule(
     out: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    num_drafts: tl.tensor,
     B_STRIDE: tl.constexpr,
     A_STRIDE: tl.constexpr,
     BY_ROW: tl.constexpr,  # each row of the state has its own decay
@@ -158,7 +165,9 @@ def _delta_rule(
     b_gate = b_gates + first.to(tl.int64) * B_STRIDE + head
     a_gate = a_gates + first.to(tl.int64) * A_STRIDE
     target = out + first.to(tl.int64) * (HEADS * V)
-    for _ in range(first, tl.load(starts + request + 1)):
+    end = tl.load(starts + request + 1)
+    last_settled = end - tl.load(num_drafts + request) - 1
+    for row in range(first, end):
         q = tl.load(source + key_column, i < K, 0.0)
         k = tl.load(source + KEY_HEADS * K + key_column, i < K, 0.0)
         v = tl.load(source + 2 * KEY_HEADS * K + value_column, j < V, 0.0)
@@ -169,11 +178,12 @@ def _delta_rule(
         state *= tl.exp(-rate * softplus(a) if LOWER_BOUND is None else LOWER_BOUND * tl.sigmoid(rate * a))
         state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
         tl.store(target + value_column, tl.sum(state * q[:, None], 0), j < V)
+        if row == last_settled:
+            tl.store(state_pointers, state, mask)
         source += 2 * KEY_HEADS * K + HEADS * V
         b_gate += B_STRIDE
         a_gate += A_STRIDE
         target += HEADS * V
-    tl.store(state_pointers, state, mask)
 
 
 def delta_rule(
@@ -202,8 +212,9 @@ def delta_rule(
         dt_bias=dt_bias,
         states=states,
         out=out,
-        starts=batch.starts,
+        starts=batch.replay.starts,
         slots=batch.states,
+        num_drafts=batch.replay.num_drafts,
         B_STRIDE=b.stride(0),
         A_STRIDE=a.stride(0),
         BY_ROW=a.shape[1] > heads,

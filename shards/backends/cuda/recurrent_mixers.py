@@ -8,6 +8,7 @@ from torch import Tensor
 from shards.backends.cuda import recurrence, state_space
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
+from shards.backends.cuda.replay import StateInputs, trim
 from shards.backends.cuda.weights import Linear, norm_of
 from shards.backends.ngrams import ngram_rows
 from shards.backends.tuned import Caches, slots_of
@@ -16,10 +17,11 @@ from shards.model.spec import DeltaNetSpec, MambaSpec, NgramSpec, ShortConvSpec
 
 
 class DeltaNet:
-    def __init__(self, spec: DeltaNetSpec, cache: RecurrentCache) -> None:
+    def __init__(self, spec: DeltaNetSpec, cache: RecurrentCache, needs: Needs) -> None:
         self.spec = spec
         self.cache = cache
         self.project = Linear(*spec.projections)
+        self.inputs = StateInputs(sum(spec.sizes), spec.projections[0].weight.dtype, needs)
         self.order = None if spec.order is None else torch.from_numpy(spec.order).to(cache.state.device)
         self.gates_up = [Linear(projection) for projection in spec.gates_up or ()]
         self.norm = norm_of(spec.norm)
@@ -30,41 +32,45 @@ class DeltaNet:
         projected = self.project(x)
         if self.order is not None:
             projected = projected.index_select(1, self.order)
-        qkv, z, b, a = projected.split(list(spec.sizes), 1)
+        _, z, _, _ = projected.split(list(spec.sizes), 1)
+        qkv, _, b, a = self.inputs.extend(projected, batch).split(list(spec.sizes), 1)
         if self.gates_up:
             z = self.gates_up[0](z)
             a = self.gates_up[1](a)
         qkv = recurrence.convolve(qkv, spec.conv, self.cache.conv, batch)
         mixed = recurrence.delta_rule(qkv, b, a, spec.a_log, spec.dt_bias, spec.lower_bound, self.cache.state, batch)
-        return BlockOutput(self.out(rms_norm(mixed, self.norm, gate=z, silu_gate=spec.silu_gate)))
+        return BlockOutput(self.out(rms_norm(trim(mixed, batch), self.norm, gate=z, silu_gate=spec.silu_gate)))
 
 
 class Mamba:
-    def __init__(self, spec: MambaSpec, cache: RecurrentCache) -> None:
+    def __init__(self, spec: MambaSpec, cache: RecurrentCache, needs: Needs) -> None:
         self.spec = spec
         self.cache = cache
         self.project = Linear(spec.projection)
         self.sizes = [len(spec.norm.weight), len(spec.conv.weight), len(spec.a_log)]
+        self.inputs = StateInputs(sum(self.sizes), spec.projection.weight.dtype, needs)
         self.norm = norm_of(spec.norm)
         self.out = Linear(spec.out)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
-        z, xbc, dt = self.project(x).split(self.sizes, 1)
+        z, xbc, dt = self.inputs.extend(self.project(x), batch).split(self.sizes, 1)
         xbc = recurrence.convolve(xbc, self.spec.conv, self.cache.conv, batch)
         mixed = state_space.scan(xbc, z, dt, self.spec, self.cache.state, batch)
-        return BlockOutput(self.out(rms_norm(mixed, self.norm)))
+        return BlockOutput(self.out(rms_norm(trim(mixed, batch), self.norm)))
 
 
 class ShortConv:
-    def __init__(self, spec: ShortConvSpec, cache: RecurrentCache) -> None:
+    def __init__(self, spec: ShortConvSpec, cache: RecurrentCache, needs: Needs) -> None:
         self.spec = spec
         self.cache = cache
         self.project = Linear(spec.projection)
+        self.inputs = StateInputs(len(spec.conv.weight), spec.projection.weight.dtype, needs)
         self.out = Linear(spec.out)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
         b, c, inputs = self.project(x).chunk(3, 1)
-        return BlockOutput(self.out(recurrence.convolve(b * inputs, self.spec.conv, self.cache.conv, batch).mul_(c)))
+        convolved = recurrence.convolve(self.inputs.extend(b * inputs, batch), self.spec.conv, self.cache.conv, batch)
+        return BlockOutput(self.out(trim(convolved, batch).mul_(c)))
 
 
 class Ngram:
@@ -77,6 +83,7 @@ class Ngram:
         self.query_norm = norm_of(spec.query_norm)
         self.conv_norm = norm_of(spec.conv_norm)
         self.conv_states = slots_of(caches, "ngram_conv")
+        self.inputs = StateInputs(self.conv_states.shape[2], torch.float32, needs)
         needs.lookups[spec.layer] = partial(ngram_rows, spec, slots_of(caches, "ngram_tokens"))
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
@@ -86,5 +93,6 @@ class Ngram:
         products = rms_norm(key, self.key_norm).float() * rms_norm(x, self.query_norm)
         scores = products.unflatten(1, (-1, hidden)).sum(2, keepdim=True) / hidden**0.5
         gated = ((scores.sign() * scores.abs().clamp(min=1e-6).sqrt()).sigmoid() * value[:, None]).flatten(1)
-        convolved = recurrence.convolve(rms_norm(gated, self.conv_norm), self.spec.conv, self.conv_states, batch)
-        return BlockOutput(convolved.add_(gated))
+        inputs = self.inputs.extend(rms_norm(gated, self.conv_norm), batch)
+        convolved = recurrence.convolve(inputs, self.spec.conv, self.conv_states, batch)
+        return BlockOutput(trim(convolved, batch).add_(gated))

@@ -24,6 +24,7 @@ def _scan(
     out: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
+    num_drafts: tl.tensor,  # each request's last rows, which do not enter its slot
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -54,7 +55,9 @@ def _scan(
     b_column = HEADS * P + head // (HEADS // GROUPS) * N + j
     first = tl.load(starts + request)
     token = first.to(tl.int64)
-    for _ in range(first, tl.load(starts + request + 1)):
+    end = tl.load(starts + request + 1)
+    last_settled = end - tl.load(num_drafts + request) - 1
+    for row in range(first, end):
         source = xbc + token * (HEADS * P + 2 * GROUPS * N)
         x = tl.load(source + column, i < P, 0.0)
         b = tl.load(source + b_column, j < N, 0.0)
@@ -64,8 +67,9 @@ def _scan(
         state = state * tl.exp(-rate * step) + (step * x)[:, None] * b[None, :]
         y = tl.sum(state * c[None, :], 1) + skip_weight * x
         tl.store(out + token * (HEADS * P) + column, y * gate * tl.sigmoid(gate), i < P)
+        if row == last_settled:
+            tl.store(state_pointers, state, mask)
         token += 1
-    tl.store(state_pointers, state, mask)
 
 
 def scan(xbc: Tensor, z: Tensor, dt: Tensor, spec: MambaSpec, states: Tensor, batch: DeviceBatch) -> Tensor:
@@ -81,8 +85,9 @@ def scan(xbc: Tensor, z: Tensor, dt: Tensor, spec: MambaSpec, states: Tensor, ba
         skip=spec.skip,
         states=states,
         out=out,
-        starts=batch.starts,
+        starts=batch.replay.starts,
         slots=batch.states,
+        num_drafts=batch.replay.num_drafts,
         STRIDE=z.stride(0),
         HEADS=heads,
         GROUPS=(xbc.shape[1] - heads * head_dim) // (2 * state_size),

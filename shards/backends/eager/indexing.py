@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.eager.pieces import Piece, named_arguments, pieces, rows_of
+from shards.backends.eager.pieces import Arguments, Piece, by_pieces, named_arguments
 from shards.model import hf
 from shards.model.cache import LayerCache, PooledCache, SlotCache
 from shards.protocol.messages import BLOCK
@@ -18,7 +18,7 @@ from shards.protocol.messages import BLOCK
 MAX_PAIRS = 1 << 19  # of a query and a position, in one call of an indexer, which holds a score for each in every head
 
 
-def by_piece(
+def call_in_pieces(
     forward: Callable[..., Any],
     parts: dict[str, LayerCache],
     batch: Batch,
@@ -28,12 +28,14 @@ def by_piece(
     """Calls an indexer or a compressor as its layer did, but for one piece of a request at a time."""
     arguments = named_arguments(forward, args, kwargs)
     hidden = arguments["hidden_states"]
-    outputs = []
-    for piece in pieces(batch, MAX_PAIRS):
+
+    def run(piece: Piece, inputs: Arguments) -> object:
         store = hf.PooledStore(partial(_tail, parts, piece, hidden.dtype), partial(_exchange, parts, piece))
         counts = torch.arange(piece.end + 1, device=hidden.device)[None]  # transformers' mask: tokens before each
-        outputs.append(forward(**rows_of(arguments, piece.rows), attention_mask=counts, cache=store))
-    return outputs
+        return forward(**inputs, attention_mask=counts, cache=store)
+
+    tails = tuple(part.values for name, part in parts.items() if name.endswith("_tail") and isinstance(part, SlotCache))
+    return by_pieces(run, arguments, batch, tails, MAX_PAIRS)
 
 
 def joined(choices: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.eager.attention import attend_expanded, attend_paged, attend_stored, exchange_latent
-from shards.backends.eager.pieces import pieces
+from shards.backends.eager.pieces import Piece, by_pieces
 from shards.backends.eager.sparse import SparseAttention
 from shards.model import hf
 from shards.model.cache import LayerCache, PagedCache, RecurrentCache, SlotCache
@@ -98,11 +98,10 @@ def _compressed(patches: ExitStack, mixer: Module, sparse: SparseAttention, wind
 def _recur_by_request(
     forward: Callable[..., Tensor], cache: RecurrentCache, batch: Batch, /, hidden_states: Tensor, **_: object
 ) -> Tensor:
-    outputs = []
-    for piece in pieces(batch):
-        store = hf.RecurrentStore(cache.conv[piece.slot], cache.state[piece.slot])
-        outputs.append(forward(hidden_states[:, piece.rows], cache=store))
-    return torch.cat(outputs, 1)
+    def run(piece: Piece, inputs: Arguments) -> Tensor:
+        return forward(inputs["hidden"], cache=hf.RecurrentStore(cache.conv[piece.slot], cache.state[piece.slot]))
+
+    return torch.cat(by_pieces(run, {"hidden": hidden_states}, batch, (cache.conv, cache.state)), 1)
 
 
 def ngram_by_request(
@@ -118,8 +117,9 @@ def ngram_by_request(
     earlier = parts["ngram_tokens"]
     assert isinstance(conv, SlotCache) and isinstance(earlier, SlotCache)
     tokens = torch.from_numpy(batch.tokens).to(hidden.device)[None]
-    outputs = []
-    for piece in pieces(batch):
+
+    def run(piece: Piece, inputs: Arguments) -> Tensor:
         store = hf.NgramStore(conv.values[piece.slot], earlier.values[piece.slot], piece.first)
-        outputs.append(forward(hidden[:, piece.rows], tokens[:, piece.rows], store))
-    return torch.cat(outputs, 1)
+        return forward(inputs["hidden"], inputs["tokens"], store)
+
+    return torch.cat(by_pieces(run, {"hidden": hidden, "tokens": tokens}, batch, (conv.values, earlier.values)), 1)

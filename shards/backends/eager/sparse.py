@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.eager.attention import write_pages
-from shards.backends.eager.indexing import by_piece, joined
+from shards.backends.eager.indexing import call_in_pieces, joined
 from shards.model.cache import LayerCache, PagedCache, PooledCache
 from shards.model.hf import Module
 from shards.model.parts import softmax_of
@@ -44,7 +44,7 @@ class SparseAttention:
     # Choosing.
 
     def choose_tokens(self, forward: Callable[..., Tensor], /, *args: object, **kwargs: Any) -> Tensor:
-        choices = by_piece(forward, self.parts, self.batch, args, kwargs)
+        choices = call_in_pieces(forward, self.parts, self.batch, args, kwargs)
         self.batch.carried["indices"] = joined([choice[0] for choice in choices])
         return self.nothing
 
@@ -52,7 +52,7 @@ class SparseAttention:
         self, forward: Callable[..., Any], size: int, /, *args: object, **kwargs: Any
     ) -> tuple[None, None]:
         """MiniMax M3 chooses blocks of `size` positions, for each head of the keys."""
-        choices = by_piece(forward, self.parts, self.batch, args, kwargs)
+        choices = call_in_pieces(forward, self.parts, self.batch, args, kwargs)
         blocks = joined([choice[0].transpose(0, 1) for choice, _ in choices])
         positions = (blocks[..., None] * size + torch.arange(size, device=blocks.device)).flatten(-2)
         self.chosen = positions.masked_fill(positions > self.positions[:, None, None], -1)
@@ -60,11 +60,12 @@ class SparseAttention:
 
     def compress(self, forward: Callable[..., Any], /, *args: object, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """DeepSeek V4's compressor. Without an indexer, a token reads every group that is complete."""
-        (no_entries, _), *_ = by_piece(forward, self.parts, self.batch, args, kwargs)
+        outputs = call_in_pieces(forward, self.parts, self.batch, args, kwargs)
+        no_entries, _ = outputs[0]
         pool = self.parts["compressed"]
         assert isinstance(pool, PooledCache)
         if self._compressed_choices:
-            self.chosen = joined(self._compressed_choices)[:, None]
+            self.chosen = joined(self._compressed_choices[-len(outputs) :])[:, None]  # replayed drafts came first
         else:
             complete = (self.positions[:, None] + 1) // pool.group
             groups = torch.arange(int(complete.max()), device=complete.device)
