@@ -30,6 +30,8 @@ def main(argv: list[str] | None = None) -> int:
             module = importlib.import_module(f"lapstrake.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            if respell := command.get_default("respell"):
+                argv = respell(argv)
     try:
         args = parser.parse_args(argv)
         return int(args.run(args))

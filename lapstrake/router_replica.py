@@ -108,7 +108,7 @@ def _router_options(settings: Settings, service: str) -> RouterOptions:
         settings_digest=settings.settings_digest,
         enable_prefix_caching=settings.enable_prefix_caching,
         move_hand_overs=settings.move_hand_overs,
-        speculation=settings.speculation,
+        speculation=bool(settings.speculation),
         weight_folders=settings.weight_folders,
         weights_archive=settings.weights_archive,
         limits=settings.limits,

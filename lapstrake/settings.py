@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -88,6 +89,15 @@ def _parse_experts(value: JsonValue) -> JsonValue:
     return int(str(name))
 
 
+def _parse_speculation(value: JsonValue) -> JsonValue:
+    if _lowercase(value) == "mtp":
+        return "mtp"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("write true for prompt lookup, mtp for the checkpoint's own head too, or false") from None
+
+
 def _check_store(location: str) -> str:
     """Its messages never quote the value, which may hold a password."""
     location = location.strip()
@@ -131,6 +141,7 @@ Tokens = Annotated[int, BeforeValidator(parse_tokens)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)]
 Quantization = Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)]
 Backend = Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)]
+Speculation = Annotated[bool | Literal["mtp"], BeforeValidator(_parse_speculation)]
 LoadStrategy = Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)]
 Experts = Annotated[ExpertsSetting, BeforeValidator(_parse_experts)]
 Store = Annotated[Text, AfterValidator(_check_store)]
@@ -271,6 +282,7 @@ class ModelSettings(Section):
     gpu_memory_utilization: Amount = Field(
         default=GPU_MEMORY_UTILIZATION, le=1, description="the share of a GPU's free memory that shards take"
     )
+    speculation: Speculation = Field(default=True, description="drafts by prompt lookup; mtp adds the model's own head")
     hang_timeout_s: float = Field(default=10, ge=0.5, description="a shard that is silent for this long is lost")
     prefix_store: Store | None = Field(default=None, repr=False, description="a folder or Redis URL for prefixes")
     prefix_store_gib: Amount = Field(default=16, description="the most that the prefix store holds")
@@ -313,6 +325,7 @@ class ModelSettings(Section):
             quantization=self.quantization,
             load_strategy=self.load_strategy,
             backend=self.backend,
+            draft_head=self.speculation == "mtp",
             device=device,
             experts=self.experts if shard.experts is None else shard.experts,
             gpu_share=gpu_share,
@@ -343,7 +356,6 @@ class Settings(ModelSettings):
         default="raw_logprobs", description="whether logprobs come before or after temperature and penalties"
     )
     enable_prefix_caching: bool = Field(default=True, description="reuses the cache of prompts that begin alike")
-    speculation: bool = Field(default=True, description="drafts tokens by prompt lookup")
     async_scheduling: bool | Literal["auto"] = Field(
         default="auto", description="sends the next decode step before this one's tokens are back"
     )

@@ -14,7 +14,8 @@ from lapstrake.commands.flags import add_flags, read_flags
 from lapstrake.commands.serve_config import keep_on_head, make_config
 from lapstrake.commands.terminal import ProgressLines
 from lapstrake.config_file import applications
-from lapstrake.settings import Settings
+from lapstrake.settings import JoinSettings, Settings
+from shards.protocol.errors import SetupError
 from tests.ports import free_port
 
 
@@ -61,6 +62,9 @@ def test_a_new_setting_gets_its_flag_by_itself():
         ("--gpu-memory-utilization 0.95", "gpu_memory_utilization", 0.95),
         ("--trust-remote-code", "trust_remote_code", True),
         ("--no-enable-prefix-caching", "enable_prefix_caching", False),
+        ("--speculation MTP", "speculation", "mtp"),
+        ("--speculation", "speculation", True),
+        ("--no-speculation", "speculation", False),
         ("--weights-archive None", "weights_archive", None),
         ("--weight-folders a b --weight-folders c", "weight_folders", ["a", "b", "c"]),
         ('--weight-folders ["a","b"]', "weight_folders", ["a", "b"]),
@@ -68,6 +72,22 @@ def test_a_new_setting_gets_its_flag_by_itself():
 )
 def test_a_flag_is_read_as_vllm_users_write_it(words, name, meant):
     assert getattr(settings_of("m", *words.split())[0], name) == meant
+
+
+@pytest.mark.parametrize(("words", "meant"), [("--speculation m", True), ("--speculation mtp m", "mtp")])
+def test_a_switch_with_modes_does_not_take_the_model_for_one(monkeypatch, words, meant):
+    found = []
+    monkeypatch.setattr(serve, "run", lambda args: found.extend(applications(make_config(args))) or 0)
+    assert main(["serve", *words.split()]) == 0
+    ((_, settings),) = found
+    assert (settings.model, settings.speculation) == ("m", meant)
+
+
+def test_a_joined_shard_takes_speculation_too():
+    joined = JoinSettings.read({"model": "m", "speculation": "mtp", "shards": [{"layers": "4-7"}]})
+    assert joined.options(joined.shards[0]).draft_head
+    with pytest.raises(SetupError, match="`speculation` is wrong: write true for prompt lookup, mtp"):
+        Settings.read({"model": "m", "speculation": "eagle"})
 
 
 def test_flags_override_a_config_and_reach_its_spares(tmp_path):

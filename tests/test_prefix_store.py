@@ -32,12 +32,16 @@ class StoringWorker(LocalWorker):
         self.shard = shard.runner.step
         self.info = replace(shard.info, name=name, hardware=name, has_store=True)
         runner = shard.runner
-        for layer, layout in runner.cache.layouts.items():
-            for part_name, part in layout.parts.items():
-                for tensor in part.tensors(runner.cache.parts[layer][part_name]):
-                    tensor.fill_(3)
+        head_cache = runner.drafter and runner.drafter.predictor.cache
+        for each in filter(None, (runner.cache, head_cache)):
+            for layer, layout in each.layouts.items():
+                for part_name, part in layout.parts.items():
+                    for tensor in part.tensors(each.parts[layer][part_name]):
+                        tensor.fill_(3)
         client = StoreClient(FolderStorage(str(store), 1 << 30), timeout=600)
         self.prefixes = PrefixTransfers(runner.cache, client, runner.top_k, runner.expert_dtype)
+        if head_cache:
+            self.prefixes.add_draft_head(shard.model.config.num_layers, head_cache, "digest")
         self.seconds, self.loads, self.computed = seconds, 0, 0
 
     async def step(self, message, previous):

@@ -67,6 +67,8 @@ def check(config: Json, local: bool) -> list[str]:
                 plan.validate()
             needs.append(needs_of(plan.model, options))
             lines.append(f"  {shard.name}: layers {shard.layers}, {plan.model.weight_bytes / GIB:.2f} GiB of weights")
+            if plan.model.draft_head:
+                lines[-1] += " with the draft head"
             if plan.model.host_layers and shard.device != "cpu":
                 layers = format_layers(plan.model.host_layers)
                 lines[-1] += f", of which {needs[-1].on_host / GIB:.2f} are experts in host memory (layers {layers})"

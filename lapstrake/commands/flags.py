@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
@@ -25,6 +26,7 @@ VLLM_ONLY = {
     ("--enable-expert-parallel",): BY_LAYER,
     ("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"): FROM_TEMPLATE,
     ("--cpu-offload-gb",): "whole layers' experts stay in host memory instead, so give --experts cpu or --experts N",
+    ("--speculative-config",): "give --speculation mtp to draft with the checkpoint's own head",
     ("--api-key",): "every user of a machine can read a command line, so set LAPSTRAKE_API_KEY instead",
 }
 
@@ -41,6 +43,13 @@ class Flag(NamedTuple):
     def kind(self) -> Any:
         """The setting's type, without None and constraints."""
         return next(each for each in _members(self.field.annotation) if each is not NoneType)
+
+    @property
+    def modes(self) -> list[str]:
+        """The words that a switch takes besides true and false, as in `--speculation mtp`."""
+        members = _members(self.field.annotation)
+        literals = [each for each in members if get_origin(each) is Literal]
+        return [word for each in literals for word in get_args(each)] if bool in members else []
 
     @property
     def may_be_none(self) -> bool:
@@ -70,6 +79,20 @@ def add_flags(
         group.add_argument(flag.name, *aliases.get(flag.path, ()), help=_help(flag, show_defaults), **options)
         if "_" in flag.path and "." not in flag.path:  # vLLM also takes --max_model_len
             group.add_argument(f"--{flag.path}", help=argparse.SUPPRESS, **options)
+        if flag.modes:
+            negations = dict.fromkeys([f"--no-{flag.name[2:]}", f"--no-{flag.path}"])
+            group.add_argument(*negations, action="store_false", dest=options["dest"], default=argparse.SUPPRESS)
+    parser.set_defaults(respell=partial(_spell_out_switches, section))
+
+
+def _spell_out_switches(section: type[Section], argv: list[str]) -> list[str]:
+    """argparse would take the model in `--speculation MODEL` for the switch's mode."""
+    modes = {name: flag.modes for flag in flags_of(section) if flag.modes for name in (flag.name, f"--{flag.path}")}
+    words = []
+    for word, following in zip(argv, [*argv[1:], ""]):
+        is_bare = word in modes and following.lower() not in (*modes[word], "true", "false")
+        words.append(f"{word}=true" if is_bare else word)
+    return words
 
 
 def refuse_vllm_only(parser: argparse.ArgumentParser) -> None:
@@ -126,6 +149,8 @@ def _members(annotation: Any) -> list[Any]:
 
 def _options(flag: Flag) -> dict[str, Any]:
     origin = get_origin(flag.kind)
+    if flag.modes:
+        return {"nargs": "?", "const": True, "metavar": "{" + ",".join(flag.modes) + "}"}
     if flag.kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if origin in (list, tuple, dict):

@@ -42,6 +42,7 @@ class Footprint:
     chosen_share: float  # of the experts, by one token
     embedding: int
     head: int
+    draft_head: int  # with the embeddings that it reads; 0 without `speculation: mtp`
     whole: int  # less than the sum where the head is tied to the embeddings
     cuts: Cuts
     mapped: Mapping[int, int]  # bytes that stay on disk, by layer
@@ -55,7 +56,8 @@ class Footprint:
         plan = plan_range(config, replace(options, layers=Span(0, config.num_layers - 1)))
         model = plan.model
         with_embedding = plan_range(config, replace(options, layers=groups[0])).model
-        with_head = plan_range(config, replace(options, layers=groups[-1])).model
+        with_head = plan_range(config, replace(options, layers=groups[-1], draft_head=False)).model
+        with_drafts = plan_range(config, replace(options, layers=groups[-1])).model if options.draft_head else with_head
         layers = [sum(tensor.nbytes for tensor in layer.state_dict().values()) for layer in model.layers.values()]
         active = list(layers)
         experts = [0] * len(layers)
@@ -66,7 +68,11 @@ class Footprint:
 
         @cache
         def layouts_for(max_len: int, step_tokens: int) -> list[LayerLayout]:
-            return [layout_of(model, index, max_len, step_tokens) for index in model.layers]
+            layouts = [layout_of(model, index, max_len, step_tokens) for index in model.layers]
+            if model.draft_head:  # its cache goes wherever the last layer's does
+                parts = layout_of(model.draft_head, 0, max_len, step_tokens).parts
+                layouts[-1] = LayerLayout(layouts[-1].parts | {f"draft_{name}": part for name, part in parts.items()})
+            return layouts
 
         return cls(
             layers=layers,
@@ -75,6 +81,7 @@ class Footprint:
             chosen_share=config.top_k / config.num_experts if config.top_k else 0,
             embedding=with_embedding.weight_bytes - sum(layers[: groups[0].last + 1]),
             head=with_head.weight_bytes - sum(layers[groups[-1].first :]),
+            draft_head=with_drafts.weight_bytes - with_head.weight_bytes,
             whole=model.weight_bytes,
             cuts=config.cuts,
             mapped=plan.mapped_bytes,
@@ -116,7 +123,7 @@ class Footprint:
         has_head = span.last == self.num_layers - 1
         if has_embedding and has_head:
             return self.whole
-        return self._sum("weights", span) + self.embedding * has_embedding + self.head * has_head
+        return self._sum("weights", span) + self.embedding * has_embedding + (self.head + self.draft_head) * has_head
 
     def read_per_token(self, span: Span) -> int:
         """The weights that decoding one token reads. Of the embeddings that is a single row, which is left out."""

@@ -12,6 +12,7 @@ SHARD_FIELDS = (
     "backend",
     "fallbacks",
     "lost_kernels",
+    "has_draft_head",
     "weight_bytes",
     "host_weight_bytes",
     "host_expert_layers",

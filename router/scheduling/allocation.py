@@ -92,6 +92,7 @@ class Allocation:
         self.num_transfers = 0  # to or from the prefix store; as chunks in flight do, they pin its cache
         self.backlog = 0  # the peak prefill backlog of its route, in tokens, while it was prefilling
         self.has_sampled = False
+        self.head_drafts: list[int] = []  # what the last hop's head expects after the latest sampled token
         self.closed = False  # its results are ignored, and its cache is freed once no chunk is in flight
         self.hops = [HopAllocation(shard, span, shard.seq_slots.take()) for shard, span in route]
         self.takes_snapshots = caching and any(shard.states.size for shard, _ in route)
@@ -139,7 +140,7 @@ class Allocation:
             end = min([end, *(mark for mark in self.pinned_snapshots if mark > self.num_scheduled)])
         return end
 
-    def send(self, end: int, drafts: list[int]) -> tuple[ScheduledChunk, list[Chunk]]:
+    def send(self, end: int, drafts: list[int], num_drafts: int = 0) -> tuple[ScheduledChunk, list[Chunk]]:
         """Schedules the positions up to `end` and then the drafts. Returns that, and the message for each hop."""
         request = self.request
         position = self.num_scheduled
@@ -161,6 +162,8 @@ class Allocation:
                 experts=None if forced is None else forced[:, hop.span.first : hop.span.last + 1],
                 allowed=allowed if hop is self.hops[-1] else None,
                 save=chunk.saves[index] if chunk.saves else -1,
+                num_drafts=num_drafts,
+                next_token=-1 if num_samples else request.tokens[end],
             )
             for index, hop in enumerate(self.hops)
         ]
@@ -170,7 +173,7 @@ class Allocation:
         self.chunks.append(chunk)
         return chunk, hop_chunks
 
-    def send_ahead(self, source: int) -> tuple[ScheduledChunk, list[Chunk]]:
+    def send_ahead(self, source: int, num_drafts: int) -> tuple[ScheduledChunk, list[Chunk]]:
         """As `send`, for the token that chunk `source` of a step in flight is about to sample."""
         position = self.num_scheduled
         chunk = ScheduledChunk(self, position, length=1, drafts=0, saves=self._take_saves(position + 1))
@@ -179,7 +182,11 @@ class Allocation:
             blocks = hop.blocks[hop.num_blocks_sent :]
             hop.num_blocks_sent = len(hop.blocks)
             save = chunk.saves[index] if chunk.saves else -1
-            hop_chunks.append(Chunk(hop.seq_slot, position, [], blocks, num_samples=1, save=save, source=source))
+            hop_chunks.append(
+                Chunk(
+                    hop.seq_slot, position, [], blocks, num_samples=1, save=save, source=source, num_drafts=num_drafts
+                )
+            )
         self.num_scheduled += 1
         self.chunks.append(chunk)
         return chunk, hop_chunks

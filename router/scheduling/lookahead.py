@@ -8,7 +8,8 @@ from typing import Literal
 
 from router.scheduling.allocation import Allocation
 from router.scheduling.balancer import Balancer
-from router.scheduling.steps import PendingStep, may_draft
+from router.scheduling.drafting import LOOKUP_WITH_AT_MOST
+from router.scheduling.steps import PendingStep
 
 Mode = bool | Literal["auto"]
 
@@ -24,7 +25,7 @@ def should_lead(step: PendingStep, mode: Mode, balancer: Balancer) -> bool:
         return False
     # A grammar's mask needs the token, and after drafts even the position is unknown. A request that could not follow
     # would run in only every other step, so the whole step waits.
-    if any(chunk.drafts or chunk.allocation.request.constrained for chunk in step.chunks):
+    if step.wants_drafts or any(chunk.drafts or chunk.allocation.request.constrained for chunk in step.chunks):
         return False
     if mode is True:
         return True
@@ -35,7 +36,7 @@ def should_lead(step: PendingStep, mode: Mode, balancer: Balancer) -> bool:
 def sources_in(leader: PendingStep) -> dict[Allocation, int]:
     """The requests that go on after `leader`, each with the index of its chunk. Empty if any needs the router first."""
     sources = {}
-    drafting = may_draft(len(leader.chunks))
+    drafting = len(leader.chunks) <= LOOKUP_WITH_AT_MOST
     for index, chunk in enumerate(leader.chunks):
         allocation = chunk.allocation
         request = allocation.request

@@ -61,7 +61,7 @@ class Metrics:
         self.preemptions = counter("num_preemptions", "Requests sent back to the queue for lack of cache")
         self.rejections = counter("admission_rejections", "Calls answered with 429 for a full queue")
         self.recoveries = counter("recoveries", "Requests moved off a lost or stopping shard, or a lost router")
-        self.drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted by prompt lookup")
+        self.drafted = counter("spec_decode_num_draft_tokens", "Drafted tokens that were verified")
         self.accepted = counter("spec_decode_num_accepted_tokens", "Drafted tokens that were accepted")
         self.steps_ahead = counter("async_steps", "Steps sent before the tokens of the step before were back")
         self.expert_bytes_sent = counter("routed_experts_sent_bytes", "Routed experts returned, before base64")

@@ -16,6 +16,7 @@ from router.errors import RequestError, context_exceeded, queue_full
 from router.history import Milestone
 from router.scheduling.admission import Admission
 from router.scheduling.allocation import ScheduledChunk
+from router.scheduling.drafting import take_drafts
 from router.scheduling.journal import Journal
 from router.scheduling.lookahead import Mode, should_lead, sources_in
 from router.scheduling.metrics import Metrics
@@ -225,6 +226,7 @@ class Scheduler:
             chunk.allocation.settle(chunk)
             self.admission.sweep(chunk.allocation)
             first += chunk.length
+        take_drafts(step.route, step.chunks, output, now - step.sent_at)
         for shard, _ in step.route:
             shard.step_limit.succeeded(step.tokens)
         self.admission.balancer.measure(step.route, step.tokens, sum(map(len, output.sampled)), output.hops)
@@ -247,8 +249,7 @@ class Scheduler:
         if chunk.position + num_accepted > request.max_computed:
             request.max_computed = chunk.position + num_accepted
             self.quarantine.clear(request)
-        if chunk.drafts and request.drafter:
-            request.drafter.learn(chunk.drafts, len(sampled) - 1)
+        if chunk.drafts:
             self.metrics.drafted.inc(chunk.drafts)
             self.metrics.accepted.inc(num_new - 1)
         if num_new:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from router.scheduling.block_pool import BlockPool
+from router.scheduling.draft_count import DraftCount
 from router.scheduling.step_limit import StepLimit
 from shards.protocol.messages import BLOCK, ShardInfo
 
@@ -19,6 +20,7 @@ class ShardState:
         self.blocks = BlockPool(info.blocks)
         self.states = BlockPool(info.states)
         self.step_limit = StepLimit(info.max_step_tokens)
+        self.draft_count = DraftCount()  # for its head, if it has one
         self.unreachable: set[ShardState] = set()  # the shards that its activations do not get to
         self.address = ""  # of its local socket, where it shares the router's node
         self.draining = False

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from router.scheduling.allocation import Allocation, ScheduledChunk
+from router.scheduling.drafting import choose_count, drafts_to_request, drafts_to_verify
 from router.scheduling.routes import Route, max_step_tokens, prompt_step
-from shards.protocol.messages import BLOCK, Chunk, Output, Step
-
-DRAFT_WITH_AT_MOST = 4  # requests in a step; a fuller one has no idle arithmetic to spend on guesses
+from shards.protocol.messages import Chunk, Output, Step
 
 
 @dataclass(eq=False)
@@ -19,6 +18,7 @@ class PendingStep:
     hop_chunks: list[list[Chunk]] = field(default_factory=list)  # the messages: [chunk][hop]
     tokens: int = 0
     num_samples: int = 0
+    wants_drafts: bool = False  # of the last hop's head
     id: int = 0
     live: tuple[int, ...] = ()
     after: list["PendingStep"] = field(default_factory=list)  # hold earlier chunks of its requests: each hop must wait
@@ -69,7 +69,7 @@ def pack(
     decoding = [each for each, count in unscheduled.items() if count == 1 or each in sources][:quota]
     prefilling = [each for each, count in unscheduled.items() if count > 1]
     prefilling.sort(key=lambda each: each.request.call.turn)
-    drafting = not prefilling and may_draft(len(decoding))
+    count = 0 if prefilling else choose_count(route, len(decoding))
     if prefilling:
         budget = min(budget, len(decoding) + prompt_step(route, _peak_backlog(prefilling)))
     for allocation in (*decoding, *prefilling):
@@ -78,22 +78,24 @@ def pack(
         if allocation.closed or allocation.request.awaits_mask:
             continue
         if allocation in sources:
-            chunk, hop_chunks = allocation.send_ahead(sources[allocation])
+            wanted = drafts_to_request(allocation, allocation.num_scheduled + 1, count)
+            chunk, hop_chunks = allocation.send_ahead(sources[allocation], wanted)
         else:
             end = allocation.next_end(budget - step.tokens)
             if not make_room(allocation, end):
                 continue
-            drafts = _drafts(allocation, end, (budget - step.tokens) // len(decoding) - 1) if drafting else []
-            chunk, hop_chunks = allocation.send(end, drafts)
+            drafts = []
+            if not prefilling:
+                most = (budget - step.tokens) // (len(decoding) - len(step.chunks)) - 1
+                drafts = drafts_to_verify(allocation, end, most, len(decoding))
+            wanted = drafts_to_request(allocation, end + len(drafts), count)
+            chunk, hop_chunks = allocation.send(end, drafts, wanted)
+        step.wants_drafts |= wanted > 0
         step.chunks.append(chunk)
         step.hop_chunks.append(hop_chunks)
         step.tokens += chunk.length
         step.num_samples += hop_chunks[0].num_samples
     return step if step.chunks else None
-
-
-def may_draft(num_decoding: int) -> bool:
-    return num_decoding <= DRAFT_WITH_AT_MOST
 
 
 def _peak_backlog(prefilling: list[Allocation]) -> int:
@@ -102,14 +104,3 @@ def _peak_backlog(prefilling: list[Allocation]) -> int:
     for each in prefilling:
         each.backlog = max(each.backlog, backlog)
     return max(each.backlog for each in prefilling)
-
-
-def _drafts(allocation: Allocation, end: int, most: int) -> list[int]:
-    request = allocation.request
-    most = min(most, request.most_positions - end)
-    if allocation.takes_snapshots:  # a snapshot needs a block's last token to be no draft
-        most = min(most, (-end - 1) % BLOCK)
-    if not request.drafter or request.constrained or most <= 0:
-        return []
-    drafts = request.drafter.propose(most)
-    return [] if drafts and allocation.grow(end + len(drafts)) else drafts

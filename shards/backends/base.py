@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from shards.backends.batch import Batch
 
@@ -27,6 +27,12 @@ class Backend(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, streams * hidden] -> float32 [n, vocabulary], which the caller may overwrite."""
+
+    def linear(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
+        """Runs one of the model's linear layers that is in no block, on [n, in] of any float type."""
+
+    def mixers_only(self) -> "Backend":
+        """A backend that writes the same cache, and may skip each layer's feed-forward block. Valid until `refresh`."""
 
     def refresh(self) -> None:
         """Called after the weights were overwritten in place: renews whatever was derived from them."""

@@ -50,6 +50,12 @@ class ReferenceBackend:
     def refresh(self) -> None:
         """Nothing is derived from the weights here."""
 
+    def linear(self, module: Module) -> Callable[[Tensor], Tensor]:
+        return lambda x: module(x.to(self.model.dtype))
+
+    def mixers_only(self) -> "ReferenceBackend":
+        return self
+
     def embed(self, tokens: np.ndarray) -> Tensor:
         model = self.model
         embedded = model.embedding(torch.from_numpy(tokens).to(model.device)) * model.embedding_scale

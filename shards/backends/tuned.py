@@ -9,8 +9,9 @@ import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -18,13 +19,16 @@ from torch import Tensor
 from shards.backends.batch import Batch
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.model.cache import LayerCache, PooledCache, SlotCache
+from shards.model.describe.claims import linear
 from shards.model.describe.feed_forward import describe_experts
 from shards.model.describe.layers import describe_head, describe_layer
+from shards.model.hf import Module
 from shards.model.spec import (
     BlockSpec,
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
+    LinearSpec,
     MixerSpec,
     ResidualSpec,
     Undescribed,
@@ -73,6 +77,21 @@ class TunedBackend(ABC, Generic[Stream, Metadata, Ids]):
     @abstractmethod
     def head_kernel(self, spec: HeadSpec) -> Head:
         """The final norm and the output projection."""
+
+    @abstractmethod
+    def linear_kernel(self, spec: LinearSpec) -> Callable[[Tensor], Tensor]:
+        """As `Backend.linear`."""
+
+    def linear(self, module: Module) -> Callable[[Tensor], Tensor]:
+        try:
+            return self.linear_kernel(linear(module))
+        except NoKernel:
+            return self.reference.linear(module)
+
+    def mixers_only(self) -> Self:
+        twin = copy(self)
+        twin.layers = {index: blocks[:-1] or blocks for index, blocks in self.layers.items()}
+        return twin
 
     def run_layers(
         self, layers: range, stream: Stream, metadata: Metadata, experts: Iterable[Ids], progress: Callable[[], None]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ from shards.model.parts import (
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
+
+if TYPE_CHECKING:
+    from shards.model.draft_head import DraftHead
 
 HEAD = "lm_head.weight"
 CACHE_LINE = 64  # bytes
@@ -65,7 +68,7 @@ class NoSharedExperts(nn.ModuleDict):
 class LayerRange:
     """Starts on the meta device; `allocate` gives it memory, and a load plan fills it."""
 
-    def __init__(self, config: ModelConfig, span: Span, dtype: str) -> None:
+    def __init__(self, config: ModelConfig, span: Span, dtype: str, keep_embedding: bool = False) -> None:
         self.config = config
         self.span = span = config.cuts.usable(span)
         self.streams = config.streams
@@ -86,13 +89,14 @@ class LayerRange:
                 setattr(block, name, NoSharedExperts(dict(getattr(block, name).named_children())))
         self.embedding_key = next(f"model.{name}.weight" for name in EMBEDDINGS if hasattr(body, name))
         if span.first > 0:
-            _drop(body, *EMBEDDINGS, *LAYER_INPUTS)
+            _drop(body, *LAYER_INPUTS, *(() if keep_embedding else EMBEDDINGS))
         if span.last < config.num_layers - 1:
             _drop(body, *STREAM_MERGERS, *FINAL_NORMS)
             self.module.lm_head = None
         self.embedding: Module = child_of(body, *EMBEDDINGS)
         self.stream_merger: Module = child_of(body, *STREAM_MERGERS)
         self.final_norm: Module = child_of(body, *FINAL_NORMS)
+        self.draft_head: DraftHead | None = None
         self._map_tables()
         # These follow from the config, so a checkpoint need not hold them.
         self.computed = {key for key, tensor in self.module.state_dict().items() if not tensor.is_meta}
@@ -140,7 +144,8 @@ class LayerRange:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors().values())
+        own = sum(tensor.nbytes for tensor in self.tensors().values())
+        return own + (self.draft_head.weight_bytes if self.draft_head else 0)
 
     def experts(self) -> Iterator[tuple[str, Module]]:
         """Each layer's routed experts, with their name in the `state_dict`."""
@@ -163,7 +168,8 @@ class LayerRange:
     @property
     def host_bytes(self) -> int:
         """The part of `weight_bytes` that stays in host memory."""
-        return sum(tensor.nbytes for tensor in self._host_tensors().values())
+        own = sum(tensor.nbytes for tensor in self._host_tensors().values())
+        return own + (self.draft_head.host_bytes if self.draft_head else 0)
 
     def expert_matrices(self) -> Iterator[tuple[str, LinearSpec]]:
         """The matrices of those experts, with their key in the `state_dict`."""
@@ -199,6 +205,8 @@ class LayerRange:
             for name, buffer in module.named_buffers(recurse=False):
                 if f"{prefix}.{name}" not in on_host:
                     setattr(module, name, buffer.to(device))
+        if self.draft_head:
+            self.draft_head.allocate(device)
 
 
 def _drop(body: Module, *names: str) -> None:

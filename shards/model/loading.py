@@ -50,8 +50,8 @@ class LoadPlan:
         self.checkpoint = checkpoint
         self.quantize = quantize
         self.quantization = model.config.quantization
-        if checkpoint.source is not model.config.source:
-            model.config.require_same(ModelConfig.read(checkpoint.source))
+        self.draft_plan: LoadPlan | None = None  # of the range's draft head, where the checkpoint has one
+        self._require_same_model()
         sources = self._map_keys()
         if model.device.type == "meta":
             self._tie_head(sources)
@@ -97,6 +97,8 @@ class LoadPlan:
             self._check_values()
         for head in self._redundant_head:
             self._require_equal(head.key, self.sources[self.model.embedding_key][0].key)
+        if self.draft_plan:
+            self.draft_plan.validate()
 
     def fill(self) -> None:
         copies = self._in_file_order()
@@ -105,20 +107,30 @@ class LoadPlan:
                 self._copy(source, destination)
         for table in self.tables:
             table.attach()
+        if self.draft_plan:
+            self.draft_plan.fill()
 
     # Planning, from key names.
+
+    def _require_same_model(self) -> None:
+        if self.checkpoint.source is not self.model.config.source:
+            self.model.config.require_same(ModelConfig.read(self.checkpoint.source))
+
+    def _candidates(self) -> dict[str, str]:
+        """The keys on disk that may be the range's, each with the name to map."""
+        return {key: key for key in self.checkpoint.files if self._may_be_in_range(key)}
 
     def _map_keys(self) -> dict[str, list[SourceTensor]]:
         model = self.model
         target_of = hf.key_mapper(model.module, model.config.family.key_rules)
-        keys = self.checkpoint.files
-        quantized = {key: find_keys(key, keys) for key in keys if self._may_be_in_range(key)}
+        names = self._candidates()
+        quantized = {key: find_keys(key, self.checkpoint.files) for key in names}
         beside_codes = {key for found in quantized.values() if found for key in found[1:]}
         sources = defaultdict(list)
         for key, found in quantized.items():
             if key in beside_codes or key.endswith(UNUSED_SUFFIXES):
                 continue
-            target = target_of(weight_name(key))
+            target = target_of(weight_name(names[key]))
             if self._may_be_in_range(target.key):
                 sources[target.key].append(SourceTensor(key, found, target))
         embedding = model.embedding_key
@@ -144,7 +156,7 @@ class LoadPlan:
 
     def _tie_head(self, sources: dict[str, list[SourceTensor]]) -> None:
         model = self.model
-        holds_both_ends = len(model.layers) == model.config.num_layers
+        holds_both_ends = model.embedding is not None and model.module.lm_head is not None
         stored_once = sources[HEAD] is sources[model.embedding_key]
         model.tied = holds_both_ends and stored_once and isinstance(model.module.lm_head.weight, Tensor)
 

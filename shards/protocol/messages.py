@@ -91,6 +91,8 @@ class Chunk(NamedTuple):
     allowed: np.ndarray | None = None  # bit mask over the vocabulary, from a grammar
     save: int = -1  # slot that takes a snapshot of the state after this chunk, its drafts left out
     source: int = -1  # in place of `tokens`: the chunk of the step before whose sample is its one token (feedback.py)
+    num_drafts: int = 0  # how many tokens the last hop's head is to draft after the sampled ones
+    next_token: int = -1  # the one after `tokens` where the chunk samples none, which that head reads
 
 
 class Step(NamedTuple):
@@ -129,6 +131,8 @@ class Output(NamedTuple):
     ready_at: float = 0.0  # wall clock
     carried: dict[str, np.ndarray] | None = None  # what later layers need besides `hidden`, each [tokens, ...]
     fed: list[int] | None = None  # what each chunk of the step before has sampled, for `Chunk.source`
+    drafts: list[list[int]] | None = None  # per chunk, from a last hop that has a draft head
+    draft_seconds: float = 0.0
 
 
 class Weights(NamedTuple):
@@ -172,6 +176,7 @@ class ShardInfo:
     fallbacks: tuple[str, ...] = ()  # the blocks for which a tuned backend runs transformers' code, and why
     lost_kernels: bool = False  # it runs the `transformers` backend, though its settings ask for the kernels
     standby: bool = False  # it serves only what the other shards cannot
+    has_draft_head: bool = False
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
     joined: tuple[int, ...] = ()  # the model's layers at which no hop may start, since they read an earlier one's cache

@@ -19,6 +19,7 @@ class ShardOptions:
     quantization: str | None = None
     load_strategy: str = "read"
     backend: str = "auto"
+    draft_head: bool = False  # a range with the last layer also loads the checkpoint's multi-token-prediction head
     device: str = "cpu"
     experts: ExpertsSetting = 0
     gpu_share: float = 1.0

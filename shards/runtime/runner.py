@@ -15,6 +15,7 @@ from shards.model.parts import feed_forward_of, router_of
 from shards.model.range_cache import Cache
 from shards.protocol.errors import StaleStep
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output, SequenceInit, Span, Step, Token
+from shards.runtime.drafting import Drafter
 from shards.runtime.history import History
 from shards.runtime.sampling import SampleRequest, sample, score_prompt
 
@@ -39,6 +40,7 @@ class Runner:
         self.model = model
         self.cache = cache
         self.backend = backend
+        self.drafter: Drafter | None = None  # with the checkpoint's own head
         self.sequences: dict[int, SequenceState] = {}
         self.progress_at: float | None = None  # when the running step last finished a layer
         self.top_k = model.config.top_k
@@ -98,9 +100,12 @@ class Runner:
         sampled = self._sample(chunks, hidden, batch)
         for index in _not_finite(chunks, hidden, batch):
             sampled[index] = [Token(NOT_FINITE)]
+        sampling_done = time.perf_counter()
+        drafts = self.drafter.step(chunks, self.sequences, hidden, sampled) if self.drafter else None
+        draft_seconds = time.perf_counter() - sampling_done
         head_seconds = time.perf_counter() - layers_done
         report = HopReport(span, routed, layer_seconds=layers_done - began, head_seconds=head_seconds, sent_bytes=0)
-        return Output(None, [*hops, report], sampled, prompt_logprobs)
+        return Output(None, [*hops, report], sampled, prompt_logprobs, drafts=drafts, draft_seconds=draft_seconds)
 
     def _pack(self, span: Span, chunks: list[Chunk]) -> Batch:
         for chunk in chunks:  # all are checked before any sequence changes

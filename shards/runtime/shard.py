@@ -13,6 +13,8 @@ from shards.backends.selfcheck import choose_backend
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
+from shards.model.draft_head import DraftHead
+from shards.model.draft_loading import plan_draft_head
 from shards.model.layer_range import LayerRange
 from shards.model.loading import LoadPlan
 from shards.model.mapped_table import MappedTable
@@ -21,8 +23,10 @@ from shards.model.range_cache import Cache, CacheSize, LayerLayout, layout_of, s
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
+from shards.runtime.drafting import Drafter
 from shards.runtime.gpus import GpuUnfit, first_sentence, why_unusable
 from shards.runtime.memory import GIB, Needs, cache_budget, free_bytes, require_host_room, why_too_large
+from shards.runtime.predictor import Predictor
 from shards.runtime.prefixes import PrefixTransfers
 from shards.runtime.runner import Runner
 from shards.store.client import open_client
@@ -37,16 +41,25 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     """The range on the meta device, with every key accounted for. No weight is read."""
     if options.experts and not config.top_k:
         raise SetupError("This model has no routed experts to keep in host memory: leave out `experts`.")
-    model = LayerRange(config, options.layers or Span(0, config.num_layers - 1), config.dtype(options.dtype))
+    span = options.layers or Span(0, config.num_layers - 1)
+    drafts = options.draft_head and span.last == config.num_layers - 1
+    model = LayerRange(config, span, config.dtype(options.dtype), keep_embedding=drafts)
+    model.draft_head = DraftHead(model) if drafts else None
     if options.quantization:
-        swap_in_quantized_weights(model, options.quantization)
+        for each in filter(None, (model, model.draft_head)):
+            swap_in_quantized_weights(each, options.quantization)
     model.keep_experts_on_host(None if options.experts == "cpu" else options.experts)
+    if model.draft_head and options.experts == "cpu":
+        model.draft_head.keep_experts_on_host(None)
     return _plan_load(model, config.source, options)
 
 
 def _plan_load(model: LayerRange, source: Source, options: ShardOptions) -> LoadPlan:
     checkpoint = Checkpoint(source, options.load_strategy, model.config.family.skip_files)
-    return LoadPlan(model, checkpoint, quantize=_quantize_on_cpu)
+    plan = LoadPlan(model, checkpoint, quantize=_quantize_on_cpu)
+    if model.draft_head:
+        plan.draft_plan = plan_draft_head(model.draft_head, checkpoint, quantize=_quantize_on_cpu)
+    return plan
 
 
 def _quantize_on_cpu(format: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -70,7 +83,11 @@ def _least_cache(model: LayerRange, options: ShardOptions) -> int:
 
 
 def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, LayerLayout]:
-    return {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+    """By layer. A draft head counts as the layer after the model's last."""
+    layouts = {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+    if model.draft_head:
+        layouts[model.config.num_layers] = layout_of(model.draft_head, 0, max_len, options.max_step_tokens)
+    return layouts
 
 
 def _sampled_digest(module: nn.Module) -> str:
@@ -141,13 +158,19 @@ class Shard:
         plan.validate()
         model.allocate(device)
         plan.fill()
-        cache = Cache(model, layouts, size)
+        cache = Cache(model, {index: layouts[index] for index in model.layers}, size)
 
         self.model = model
         self.reference = ReferenceBackend(model, cache)
         self.threads = options.threads or torch.get_num_threads()
         self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
+        if head := model.draft_head:
+            head_cache = Cache(head, {0: layouts[config.num_layers]}, size)
+            backend = choose_backend(ReferenceBackend(head, head_cache), options.backend, self.threads)
+            predictor = Predictor(head, head_cache, backend, self.runner.backend)
+            self.runner.drafter = Drafter(predictor, options.max_num_seqs, options.max_step_tokens)
         self.prefixes = self._open_store()
+        self._store_draft_cache()
         self.info = self._info(size, max_len)
         log.info(
             "%s: ready in %.1f s on %s, %s backend, %s, %.2f GiB of cache",
@@ -163,6 +186,13 @@ class Shard:
         client = open_client(self.options)
         runner = self.runner
         return PrefixTransfers(runner.cache, client, runner.top_k, runner.expert_dtype) if client else None
+
+    def _store_draft_cache(self) -> None:
+        """The head's weights change no token, so they are not among the `digests`. They do change its cache."""
+        if self.prefixes and self.runner.drafter:
+            predictor = self.runner.drafter.predictor
+            layer = self.model.config.num_layers
+            self.prefixes.add_draft_head(layer, predictor.cache, _sampled_digest(predictor.head.module))
 
     def _info(self, cache_size: CacheSize, max_len: int) -> ShardInfo:
         options = self.options
@@ -182,6 +212,7 @@ class Shard:
             fallbacks=self.runner.backend.fallbacks,
             lost_kernels=options.backend == "auto" and self.runner.backend is self.reference,
             standby=options.standby,
+            has_draft_head=self.runner.drafter is not None,
             has_store=self.prefixes is not None,
             weight_bytes=model.weight_bytes,
             host_weight_bytes=model.host_bytes if host_layers else 0,
@@ -220,5 +251,8 @@ class Shard:
         """Overwrites the weights in place. After a failure they are a mix, until a later call succeeds."""
         self.check_weights(weights).fill()
         self.runner.backend.refresh()
+        if self.runner.drafter:
+            self.runner.drafter.predictor.refresh()
+        self._store_draft_cache()
         self.info = replace(self.info, weights=weights, digests=self._digests())
         return self.info

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 def fetch_share(model: "LayerRange", staging: Staging, update: str, source: Peer) -> None:
     holds_an_end = model.span.first == 0 or model.span.last == model.config.num_layers - 1
     parts = {str(layer) for layer in model.layers} | ({ENDS} if holds_an_end else set())
+    if model.draft_head:  # some families number it as one more layer
+        parts.add(str(model.config.num_layers))
     staging.fetch(update, source, parts.__contains__)
 
 

@@ -21,7 +21,7 @@ INDEX = "model.safetensors.index.json"  # it is written last
 WHOLE = "whole"  # marks the folder into which the update arrived
 ARCHIVED_AT = "archived-at"  # holds the path of the update's archive
 CHUNK_BYTES = 64 << 20  # of a file on its way to another node
-ENDS = "ends"  # the part that belongs to no layer: the embeddings, the final norm and the head
+ENDS = "ends"  # the part that belongs to no layer: the embeddings, the final norm, the head and `mtp.*`
 BUFFERS = "buffers"
 
 
@@ -37,7 +37,7 @@ class Peer(Protocol):
 
 def part_of(key: str) -> str:
     layer = re.search(r"\blayers\.(\d{1,6})\.", key)
-    return str(int(layer[1])) if layer else ENDS
+    return str(int(layer[1])) if layer and not key.startswith("mtp.") else ENDS
 
 
 def file_name(number: int, part: str) -> str:

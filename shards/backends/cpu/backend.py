@@ -29,6 +29,7 @@ from shards.model.spec import (
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
+    LinearSpec,
     MambaSpec,
     MixerSpec,
     MlaSpec,
@@ -111,6 +112,10 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
 
     def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
         return ExpertsKernel(spec, self.threads)
+
+    def linear_kernel(self, spec: LinearSpec) -> Callable[[Tensor], Tensor]:
+        matrix = matrix_of(spec, self.threads)
+        return lambda x: torch.from_numpy(linear(matrix, floats(x)))
 
     def head_kernel(self, spec: HeadSpec) -> Head:
         merge = merger_of(spec.streams, self.model.streams, self.threads)

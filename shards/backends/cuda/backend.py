@@ -6,6 +6,7 @@ and copies the experts' ids back.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ from shards.model.spec import (
     ExpertsSpec,
     FeedForwardSpec,
     HeadSpec,
+    LinearSpec,
     MambaSpec,
     MixerSpec,
     MlaSpec,
@@ -150,6 +152,20 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
 
     def experts_kernel(self, spec: ExpertsSpec) -> Experts:
         return HostExperts(spec, self.host) if spec.on_host else ExpertsKernel(spec)
+
+    def mixers_only(self) -> Self:
+        twin = super().mixers_only()
+        twin.graphs = GraphCache(enabled=self.graphs.enabled)
+        return twin
+
+    def linear_kernel(self, spec: LinearSpec) -> Callable[[Tensor], Tensor]:
+        project = Linear(spec)
+
+        def run(x: Tensor) -> Tensor:
+            with torch.cuda.device_of(x):
+                return project(x)
+
+        return run
 
     def head_kernel(self, spec: HeadSpec) -> Head:
         merge = merger_of(spec.streams, self.model.streams)
