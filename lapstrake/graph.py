@@ -1,6 +1,7 @@
 """Builds the Serve applications. It runs as a Ray task on any node, so it imports no torch and reads no weights."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 from ray import serve
@@ -11,6 +12,7 @@ from lapstrake.placement.cluster import Cluster, Demand, read_actor_overrides, r
 from lapstrake.placement.front import place_front
 from lapstrake.placement.gpu_shares import demand_of, most_replicas, place
 from lapstrake.placement.packing import why_unplaceable, why_unsure
+from lapstrake.placement.spans import likely_spans
 from lapstrake.retries import UNLIMITED, until_downloaded
 from lapstrake.router_replica import RouterReplica
 from lapstrake.settings import Autoscaling, JoinSettings, ModelSettings, Settings, ShardSettings
@@ -140,6 +142,10 @@ def _bind_shards(
             **options,
         )
         shard_options = settings.options(shard, device="cuda" if share else "cpu", gpu_share=share or 1.0)
+        if share:
+            hand_overs_move = not isinstance(settings, Settings) or settings.move_hand_overs
+            spans = likely_spans(shard.layers, [each.layers for each, _ in placed], hand_overs_move)
+            shard_options = replace(shard_options, spans=spans)
         bound.append(deployment.bind(shard_options, service, settings.settings_digest, worker_class))
     return bound
 

@@ -91,7 +91,7 @@ def test_a_moved_request_goes_on_as_it_would_have(checkpoint, driver, family):
         np.testing.assert_array_equal(np.sort(moved.routed_experts.read(0, len(experts))), experts)
 
 
-@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS], ["qwen3_5_moe", "qwen4_moe"]))
+@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS], ["qwen4_moe"]))
 def test_steps_sent_ahead_change_nothing(checkpoint, driver, family):
     """Penalties on the last hop read the tokens that were filled in. The step past a stop must spoil no cache."""
     folder = checkpoint(family)

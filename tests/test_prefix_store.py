@@ -45,7 +45,7 @@ class StoringWorker(LocalWorker):
         self.seconds, self.loads, self.computed = seconds, 0, 0
 
     async def step(self, message, previous):
-        self.computed += sum(len(chunk.tokens) for chunk in message.chunks)
+        self.computed += sum(len(chunk.tokens) if chunk.source < 0 else 1 for chunk in message.chunks)
         return await super().step(message, previous)
 
     async def save_blocks(self, jobs):

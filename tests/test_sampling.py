@@ -14,12 +14,29 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from shards.backends import pinned
 from shards.protocol.messages import NOT_FINITE, Sampling
 from shards.runtime.history import History
-from shards.runtime.sampling import SampleRequest, sample, score, score_prompt
+from shards.runtime.logit_processors import SampleRequest
+from shards.runtime.logprobs import queue_prompt_scores
+from shards.runtime.sampling import queue_samples, sample
+from tests import late_copies
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HISTORY = [3, 4, 4, 9, 9, 9, 11]
+
+
+@pytest.fixture(params=["at once", "late"] if DEVICE == "cpu" else ["on the GPU"])
+def copies(request, monkeypatch):
+    """On a CPU, a test also takes the GPU's way through the sampler."""
+    return late_copies.emulate(monkeypatch) if request.param == "late" else None
+
+
+def score_prompt(rows, ids, sampling):
+    downloads = pinned.Downloads(rows.device)
+    read = queue_prompt_scores(rows, ids, sampling, downloads)
+    downloads.wait()
+    return read()
 
 
 def logits(size=40, spread=2.0):
@@ -63,9 +80,10 @@ def test_draws_follow_transformers_distribution(fields):
 
 
 @pytest.mark.parametrize("top_p", [0.0, 0.02, 0.5, 0.99])
-def test_top_p_over_a_flat_vocabulary(top_p):
+def test_top_p_over_a_flat_vocabulary(copies, top_p):
     row, sampling = logits(5000, 0.5), Sampling(top_p=top_p, report_kept=True)
     assert len(set(draw(row, sampling)[0].kept) ^ set(np.flatnonzero(expected(row, sampling)))) <= (top_p > 0.1)
+    assert not copies or copies.num_waits == 1 + (top_p == 0.99)  # which takes more than the candidates
 
 
 def test_a_draw_depends_on_seed_and_position_alone():
@@ -79,7 +97,7 @@ def test_a_draw_depends_on_seed_and_position_alone():
     assert alone != [token.id for token in draw(logits(), Sampling(seed=6), 20)]
 
 
-def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
+def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other(copies):
     odd = np.full(160, 0xAAAAAAAA, np.uint32).view(np.int32)
     settings = [
         dict(top_p=0.99),
@@ -105,14 +123,41 @@ def test_rows_with_other_settings_or_no_numbers_do_not_disturb_each_other():
         assert token[:3] == alone[:3] and np.array_equal(token.kept, alone.kept)
 
 
+def test_no_setting_reads_a_value_before_the_wait(monkeypatch):
+    """Tensors on the meta device hold no values, so any read raises."""
+    stream = late_copies.emulate(monkeypatch)
+    history = History(HISTORY, 2)
+    everything = Sampling(
+        top_p=0.9,
+        min_p=0.1,
+        frequency_penalty=1,
+        repetition_penalty=2,
+        logit_bias={1: 1.0},
+        logprobs=2,
+        scale_logprobs=True,
+        report_kept=True,
+        logprob_ids=(3,),
+        prompt_logprobs=1,
+        allowed_ids=bytes([255] * 5),
+        bad_words=((7,),),
+    )
+    requests = [SampleRequest(each, 7, 2, history) for each in (everything, Sampling(temperature=0), Sampling(top_k=2))]
+    rows = torch.empty(3, 40, device="meta")
+    downloads = pinned.Downloads(rows.device)
+    queue_samples(rows, requests, downloads)
+    queue_prompt_scores(rows, [1, 2, 3], everything, downloads)
+    assert stream.queued and not stream.num_waits
+
+
 def test_a_prompt_token_under_logits_that_are_not_finite_gets_no_logprob():
     rows = logits().repeat(3, 1)
     rows[0, 5], rows[1, 5] = torch.nan, torch.inf
-    assert [token.id for token in score(rows.to(DEVICE), [1, 2, 3], [1, 1, 1])] == [NOT_FINITE, NOT_FINITE, 3]
+    tokens = score_prompt(rows.to(DEVICE), [1, 2, 3], Sampling(logprobs=1))
+    assert [token.id for token in tokens] == [NOT_FINITE, NOT_FINITE, 3]
 
 
 @pytest.mark.parametrize("fields", [{"top_p": 0.7}, {"top_k": 5, "temperature": 0.5}, {"min_p": 0.1}, {}])
-def test_logprobs_are_normalised_over_the_kept_ids_where_those_are_reported(fields):
+def test_logprobs_are_normalised_over_the_kept_ids_where_those_are_reported(copies, fields):
     sampling = Sampling(**fields, report_kept=True, logprobs=2, scale_logprobs=True)
     probs = expected(logits(), sampling)
     for token in draw(logits(), sampling, 20):
@@ -133,7 +178,7 @@ def test_counts_follow_a_history_whose_drafts_are_taken_back():
         assert dict(zip(*history.generated(end))) == Counter(tokens[90:end])
 
 
-def test_penalties_count_the_answer_only_and_logprobs_are_raw_unless_scaled():
+def test_penalties_count_the_answer_only_and_logprobs_are_raw_unless_scaled(copies):
     fields = dict(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={0: 3.0}, temperature=2.0, logprobs=40)
     adjusted = logits()[0]
     adjusted[[4, 9, 11, 0]] += torch.tensor([-0.75, -1.75, -0.75, 3.0])
@@ -162,7 +207,7 @@ def test_only_allowed_ids_are_drawn():
     assert draw(logits(), Sampling(allowed_ids=mask, report_kept=True))[0].kept.tolist() == [3, 17, 39]
 
 
-def test_named_tokens_get_their_logprobs_at_sampled_and_prompt_positions():
+def test_named_tokens_get_their_logprobs_at_sampled_and_prompt_positions(copies):
     rows = torch.randn(3, 40, generator=torch.Generator().manual_seed(2))
     logprobs = rows.log_softmax(-1)
     named = [(5, 0, 5), (), (39,)]

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from shards.backends.batch import Batch
+from shards.backends.pinned import Downloads
 
 
 class Backend(Protocol):
@@ -17,12 +18,18 @@ class Backend(Protocol):
         """[T] -> [T, streams * hidden]: the residual streams, side by side"""
 
     def run(
-        self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
+        self,
+        layers: range,
+        hidden: Tensor,
+        batch: Batch,
+        experts: np.ndarray,
+        progress: Callable[[], None],
+        downloads: Downloads | None = None,
     ) -> Tensor:
         """Runs `layers` on [T, streams * hidden] of any float type, and calls `progress` after each.
 
         `experts` is int64 [layers, T, top_k]. A row of -1 is routed and then filled in; any other row is forced.
-        Dense layers leave theirs alone.
+        Dense layers leave theirs alone. With `downloads`, it may be filled in only when the caller waits for those.
         """
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.eager.packing import Arguments, ngram_by_request, packed, replaced
+from shards.backends.pinned import Downloads, upload
 from shards.checkpoint.formats import QuantizedWeight
 from shards.model import hf
 from shards.model.hf import Module
@@ -58,7 +59,7 @@ class ReferenceBackend:
 
     def embed(self, tokens: np.ndarray) -> Tensor:
         model = self.model
-        embedded = model.embedding(torch.from_numpy(tokens).to(model.device)) * model.embedding_scale
+        embedded = model.embedding(upload(torch.from_numpy(tokens), model.device)) * model.embedding_scale
         return embedded.repeat(1, model.streams)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -71,7 +72,13 @@ class ReferenceBackend:
         return torch.tanh(logits / model.logit_cap) * model.logit_cap if model.logit_cap else logits
 
     def run(
-        self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
+        self,
+        layers: range,
+        hidden: Tensor,
+        batch: Batch,
+        experts: np.ndarray,
+        progress: Callable[[], None],
+        downloads: Downloads | None = None,
     ) -> Tensor:
         hidden = hidden.to(self.model.device, self.model.dtype)
         for index, ids in zip(layers, experts):

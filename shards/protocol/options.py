@@ -13,6 +13,7 @@ ExpertsSetting = Literal["cpu"] | int  # a GPU shard keeps the routed experts of
 class ShardOptions:
     model: str
     layers: Span | None = None  # None: the whole model
+    spans: tuple[Span, ...] = ()  # that routes may ask of a GPU shard, likeliest first; empty: its whole range
     name: str = "shard"
     revision: str | None = None
     dtype: str = "auto"

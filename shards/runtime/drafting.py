@@ -16,8 +16,9 @@ from torch import Tensor
 from shards.backends.batch import Batch
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, Sampling, SequenceInit, Token
 from shards.runtime.history import History
+from shards.runtime.logit_processors import SampleRequest
 from shards.runtime.predictor import LAYERS, Predictor
-from shards.runtime.sampling import SampleRequest, sample
+from shards.runtime.sampling import sample
 
 ONE_PASS_TOKENS = 5  # of more, all but the last take a pass of their own, which reads no experts
 

@@ -1,4 +1,7 @@
-"""Runs steps on a loaded range: keeps each sequence's state, packs the batch, and samples after the last layer."""
+"""Runs steps on a loaded range: keeps each sequence's state, packs the batch, and samples after the last layer.
+
+A step first queues all its work and the copies of its results, and then waits for the device once.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -10,6 +13,7 @@ from torch import Tensor
 from shards.backends.base import Backend
 from shards.backends.batch import Batch
 from shards.backends.drafts import NO_DRAFTS, Drafts
+from shards.backends.pinned import Downloads, Stopwatch, to_device, upload
 from shards.model.layer_range import LayerRange
 from shards.model.parts import feed_forward_of, router_of
 from shards.model.range_cache import Cache
@@ -17,7 +21,9 @@ from shards.protocol.errors import StaleStep
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, HopReport, Output, SequenceInit, Span, Step, Token
 from shards.runtime.drafting import Drafter
 from shards.runtime.history import History
-from shards.runtime.sampling import SampleRequest, sample, score_prompt
+from shards.runtime.logit_processors import SampleRequest
+from shards.runtime.logprobs import ReadTokens, queue_prompt_scores
+from shards.runtime.sampling import queue_samples
 
 LOGIT_ROWS = 64  # prompt positions whose logits are computed at a time, to bound memory
 
@@ -70,39 +76,46 @@ class Runner:
         if not (holds_span and has_its_input and is_legal):
             raise ValueError(f"A shard with layers {self.model.span} cannot run {step.span} at this point of a route")
 
+        device = self.model.device
+        received = _receive(previous, device) if previous else {}  # first, so that they move while the host packs
         batch = self._pack(span, chunks)
         experts = self._forced_experts(span, chunks, batch)
-        if previous is None:
-            hidden = self.backend.embed(batch.tokens)
-        else:
-            assert previous.hidden is not None
-            hidden = _from_wire(previous.hidden)
-            for name, wire in (previous.carried or {}).items():
-                batch.carried[name] = _from_wire(wire).to(self.model.device)
-        hidden = self.backend.run(span.layers, hidden, batch, experts, self._progress)
+        hidden = received.pop("hidden") if previous else self.backend.embed(batch.tokens)
+        batch.carried |= received
+        downloads = Downloads(device)
+        hidden = self.backend.run(span.layers, hidden, batch, experts, self._progress, downloads)
         for chunk in chunks:
             if chunk.save >= 0:
                 self.cache.copy_state(span.layers, self.sequences[chunk.seq_slot].init.state, chunk.save)
-        routed = self._routed_experts(span, experts)
         hops = previous.hops if previous else []
 
         if span.last < self.last_layer:
-            wire = _to_wire(hidden)
-            carried = {name: _to_wire(batch.carried[name]) for name in self.model.config.carried_into(span.last + 1)}
+            wire = _to_wire(hidden, downloads)
+            names = self.model.config.carried_into(span.last + 1)
+            carried = {name: _to_wire(batch.carried[name], downloads) for name in names}
+            downloads.wait()
+            routed = self._routed_experts(span, experts)
             sent = wire.nbytes + sum(each.nbytes for each in carried.values())
             seconds = time.perf_counter() - began
             report = HopReport(span, routed, layer_seconds=seconds, head_seconds=0.0, sent_bytes=sent)
             return Output(wire, [*hops, report], sampled=[], prompt_logprobs=[], carried=carried)
 
-        layers_done = time.perf_counter()
+        head = Stopwatch(device)
         starts = batch.starts.tolist()
-        prompt_logprobs = [self._prompt_logprobs(chunk, hidden, start) for chunk, start in zip(chunks, starts)]
-        sampled = self._sample(chunks, hidden, batch)
-        for index in _not_finite(chunks, hidden, batch):
+        scores = [self._queue_scores(chunk, hidden, start, downloads) for chunk, start in zip(chunks, starts)]
+        read_samples = self._queue_samples(chunks, hidden, batch, downloads)
+        finite_rows = _queue_finite_rows(chunks, hidden, downloads)
+        head.stop()
+        downloads.wait()
+        layers_done = time.perf_counter() - head.seconds
+        prompt_logprobs = [[token for read in parts for token in read()] for parts in scores]
+        sampled = _verified(chunks, read_samples())
+        for index in _not_finite(finite_rows, batch):
             sampled[index] = [Token(NOT_FINITE)]
         sampling_done = time.perf_counter()
         drafts = self.drafter.step(chunks, self.sequences, hidden, sampled) if self.drafter else None
         draft_seconds = time.perf_counter() - sampling_done
+        routed = self._routed_experts(span, experts)
         head_seconds = time.perf_counter() - layers_done
         report = HopReport(span, routed, layer_seconds=layers_done - began, head_seconds=head_seconds, sent_bytes=0)
         return Output(None, [*hops, report], sampled, prompt_logprobs, drafts=drafts, draft_seconds=draft_seconds)
@@ -164,22 +177,23 @@ class Runner:
             raise RuntimeError(f"A layer of {span} did not record its experts")
         return experts.transpose(1, 0, 2).astype(self.expert_dtype, order="C")
 
-    def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor, start: int) -> list[Token]:
+    def _queue_scores(self, chunk: Chunk, hidden: Tensor, start: int, downloads: Downloads) -> list[ReadTokens]:
+        """The logprobs of a chunk's prompt tokens."""
         if chunk.targets is None:
             return []
         first, targets = chunk.targets
         sampling = self.sequences[chunk.seq_slot].init.sampling
-        tokens = []
+        parts = []
         for offset in range(0, len(targets), LOGIT_ROWS):
             ids = targets[offset : offset + LOGIT_ROWS]
             row = start + first + offset
             logits = self.backend.logits(hidden[row : row + len(ids)])
-            tokens += score_prompt(logits, ids, sampling)
+            parts.append(queue_prompt_scores(logits, ids, sampling, downloads))
             self._progress()
-        return tokens
+        return parts
 
-    def _sample(self, chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[list[Token]]:
-        """Also verifies drafts: a token is sampled after each, and a draft is accepted if it equals the sample."""
+    def _queue_samples(self, chunks: list[Chunk], hidden: Tensor, batch: Batch, downloads: Downloads) -> ReadTokens:
+        """A token after each chunk that samples, and one after each of its drafts."""
         rows = []
         requests = []
         for chunk, end in zip(chunks, batch.starts[1:].tolist()):
@@ -192,34 +206,46 @@ class Runner:
                     SampleRequest(init.sampling, position, init.prompt_len, sequence.history, chunk.allowed)
                 )
         if not rows:
-            return [[] for _ in chunks]
-        logits = self.backend.logits(hidden if len(rows) == len(hidden) else hidden[rows])
-        tokens = iter(sample(logits, requests))
-        sampled = []
-        for chunk in chunks:
-            samples = [next(tokens) for _ in range(chunk.num_samples)]
-            drafts = chunk.tokens[len(chunk.tokens) - chunk.num_samples + 1 :]
-            num_accepted = next((i for i, draft in enumerate(drafts) if draft != samples[i].id), len(drafts))
-            sampled.append(samples[: num_accepted + 1])
-        return sampled
+            return list
+        logits = self.backend.logits(hidden if len(rows) == len(hidden) else hidden[to_device(rows, hidden)])
+        return queue_samples(logits, requests, downloads)
 
 
-def _not_finite(chunks: list[Chunk], hidden: Tensor, batch: Batch) -> list[int]:
-    """The prompt chunks with NaN or infinity in a row. Their blocks must not reach the prefix cache.
+def _verified(chunks: list[Chunk], tokens: list[Token]) -> list[list[Token]]:
+    """Each chunk's samples, up to the first that differs from its draft."""
+    remaining = iter(tokens)
+    sampled = []
+    for chunk in chunks:
+        samples = [next(remaining) for _ in range(chunk.num_samples)]
+        drafts = chunk.tokens[len(chunk.tokens) - chunk.num_samples + 1 :]
+        num_accepted = next((i for i, draft in enumerate(drafts) if draft != samples[i].id), len(drafts))
+        sampled.append(samples[: num_accepted + 1])
+    return sampled
 
-    Rows that are sampled need no check, since the sampler sees their logits.
-    """
+
+def _queue_finite_rows(chunks: list[Chunk], hidden: Tensor, downloads: Downloads) -> np.ndarray | None:
+    """None where all rows are sampled, since the sampler sees their logits."""
     if all(chunk.num_samples == len(chunk.tokens) for chunk in chunks):
+        return None
+    return downloads.add(hidden.isfinite().all(1))
+
+
+def _not_finite(finite_rows: np.ndarray | None, batch: Batch) -> list[int]:
+    """The prompt chunks with NaN or infinity in a row. Their blocks must not reach the prefix cache."""
+    if finite_rows is None:
         return []
-    finite_rows = hidden.isfinite().all(1).cpu().numpy()
     return np.flatnonzero(~np.logical_and.reduceat(finite_rows, batch.starts[:-1])).tolist()
 
 
-def _to_wire(hidden: Tensor) -> np.ndarray:
-    hidden = hidden.cpu()
-    return (hidden.view(torch.uint16) if hidden.dtype == torch.bfloat16 else hidden).numpy()
+def _to_wire(values: Tensor, downloads: Downloads) -> np.ndarray:
+    return downloads.add(values.view(torch.uint16) if values.dtype == torch.bfloat16 else values)
 
 
-def _from_wire(wire: np.ndarray) -> Tensor:
-    hidden = torch.from_numpy(wire.copy())  # a backend may work in place
-    return hidden.view(torch.bfloat16) if hidden.dtype == torch.uint16 else hidden
+def _receive(previous: Output, device: torch.device) -> dict[str, Tensor]:
+    """What the previous hop has carried, and its "hidden"."""
+    assert previous.hidden is not None
+    received = {}
+    for name, wire in {"hidden": previous.hidden, **(previous.carried or {})}.items():
+        values = torch.from_numpy(wire.copy() if device.type == "cpu" else wire)  # a backend may work in place
+        received[name] = upload(values.view(torch.bfloat16) if values.dtype == torch.uint16 else values, device)
+    return received

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from shards.model.mapped_table import MappedTable
 from shards.model.quantization import swap_in_quantized_weights
 from shards.model.range_cache import Cache, CacheSize, LayerLayout, layout_of, size_cache
 from shards.protocol.errors import SetupError
-from shards.protocol.messages import ShardInfo, Span, Weights
+from shards.protocol.messages import BLOCK, ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.drafting import Drafter
 from shards.runtime.gpus import GpuUnfit, first_sentence, why_unusable
@@ -30,6 +31,9 @@ from shards.runtime.predictor import Predictor
 from shards.runtime.prefixes import PrefixTransfers
 from shards.runtime.runner import Runner
 from shards.store.client import open_client
+
+if TYPE_CHECKING:
+    from shards.backends.cuda.backend import CudaBackend
 
 log = logging.getLogger("lapstrake")
 DIGEST_SAMPLES = 1024  # per tensor
@@ -169,6 +173,7 @@ class Shard:
             backend = choose_backend(ReferenceBackend(head, head_cache), options.backend, self.threads)
             predictor = Predictor(head, head_cache, backend, self.runner.backend)
             self.runner.drafter = Drafter(predictor, options.max_num_seqs, options.max_step_tokens)
+        self.warm_up(context=min(max_len, size.blocks * BLOCK))
         self.prefixes = self._open_store()
         self._store_draft_cache()
         self.info = self._info(size, max_len)
@@ -181,6 +186,12 @@ class Shard:
             self.info.dtype,
             size.nbytes / GIB,
         )
+
+    def warm_up(self, context: int) -> None:
+        if self.runner.backend.name == "cuda":
+            from shards.runtime.warm_up import warm_up  # loads Triton
+
+            warm_up(cast("CudaBackend", self.runner.backend), self.options, context)
 
     def _open_store(self) -> PrefixTransfers | None:
         client = open_client(self.options)

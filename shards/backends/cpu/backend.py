@@ -19,6 +19,7 @@ from shards.backends.cpu.recurrent_mixers import DeltaNet, Mamba, Ngram, ShortCo
 from shards.backends.cpu.residual import Residual, add_residual, pre_norm
 from shards.backends.cpu.sparse_mixers import CompressedAttention, SparseAttention, SparseLatentAttention
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, residual_of
+from shards.backends.pinned import Downloads
 from shards.backends.reference import ReferenceBackend, RunExperts
 from shards.backends.tuned import Caches, Head, TorchCode, TunedBackend
 from shards.model.cache import PagedCache, RecurrentCache
@@ -62,7 +63,15 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
         embedded = model.embedding(torch.from_numpy(tokens)).float() * model.embedding_scale
         return embedded.repeat(1, model.streams) if model.streams > 1 else embedded
 
-    def run(self, layers: range, hidden: Tensor, batch: Batch, experts: Array, progress: Callable[[], None]) -> Tensor:
+    def run(
+        self,
+        layers: range,
+        hidden: Tensor,
+        batch: Batch,
+        experts: Array,
+        progress: Callable[[], None],
+        downloads: Downloads | None = None,
+    ) -> Tensor:
         x = floats(hidden)
         self.run_layers(layers, x, AttentionMetadata(batch, self.frequencies), experts, progress)
         return torch.from_numpy(x)

@@ -1,7 +1,7 @@
 """The CUDA backend. Activations keep the model's dtype between kernels, and are float32 inside them.
 
 A step uploads its batch in one copy, launches every layer or replays their CUDA graph,
-and copies the experts' ids back.
+and queues a copy of the experts' ids.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from shards.backends.cuda.mixers import Attention, CompressedAttention, LatentAt
 from shards.backends.cuda.norms import BlockOutput, rms_norm
 from shards.backends.cuda.recurrent_mixers import DeltaNet, Mamba, Ngram, ShortConv
 from shards.backends.cuda.weights import Linear, norm_of
+from shards.backends.pinned import Downloads
 from shards.backends.reference import ReferenceBackend
 from shards.backends.tuned import Caches, Head, TorchCode, TunedBackend
 from shards.model.cache import PagedCache, RecurrentCache
@@ -72,7 +73,13 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         return self.reference.embed(tokens)
 
     def run(
-        self, layers: range, hidden: Tensor, batch: Batch, experts: np.ndarray, progress: Callable[[], None]
+        self,
+        layers: range,
+        hidden: Tensor,
+        batch: Batch,
+        experts: np.ndarray,
+        progress: Callable[[], None],
+        downloads: Downloads | None = None,
     ) -> Tensor:
         num_tokens = len(hidden)
         layout = self.inputs.upload(batch, experts, layers)
@@ -87,10 +94,27 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         x = x.clone()
         if device_batch.indices is not None:
             batch.carried["indices"] = device_batch.indices[:num_tokens].clone()
-        experts[:] = device_batch.experts.cpu().numpy()[:, :num_tokens]
-        if x.is_cuda and not experts.size:  # no copy synchronised, but the step's time and faults belong to this call
-            torch.cuda.synchronize(x.device)
+        pending = downloads or Downloads(x.device)
+        pending.fill(experts, device_batch.experts[:, :num_tokens])
+        if downloads is None:
+            pending.wait()
         return x
+
+    def record(self, layers: range, batch: Batch) -> bool:
+        """Records the graph for steps of this batch's shape, unless it exists. Returns whether it was new.
+
+        Every row runs as padding, which reads no experts and writes no cache.
+        """
+        experts = np.full((len(layers), len(batch.positions), self.model.config.top_k), -1)
+        layout = self.inputs.upload(batch, experts, layers, as_padding=True)
+        self.needs.drafts.keep(batch)  # for a next batch that accepts them
+        entry = self.graphs.entry((layers, layout), partial(self.inputs.view, layout))
+        if entry.graph:
+            return False
+        entry.batch.host = batch
+        with torch.cuda.device_of(entry.batch.x):
+            self.graphs.record(entry, partial(self.launch_layers, layers, entry.batch, lambda: None))
+        return True
 
     def launch_layers(self, layers: range, batch: DeviceBatch, progress: Callable[[], None]) -> None:
         """Advances batch.x in place. Only experts on the host and blocks that fell back wait for the device."""

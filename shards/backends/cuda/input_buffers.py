@@ -13,16 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shards.backends import pinned
 from shards.backends.batch import Batch
 from shards.backends.cuda.draft_buffers import DraftBuffers
 from shards.backends.cuda.piecewise import PiecewiseGraph
 from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry, plan_splits
 from shards.model.spec import RopeSpec
-from shards.protocol.messages import BLOCK
+from shards.protocol.messages import BLOCK, cdiv
 
 ALIGN = 4  # int32s. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 NO_EXPERT = 1 << 30  # is forced on padding tokens, which therefore read no expert's weights
 MEMORY_BOUND_TOKENS = 128  # up to here a GEMM takes the time of reading its weights, and padding costs nothing
+FIELDS_SLACK = 4  # other mixes of prompts and decodes may have more fields than those that size the buffer
 MIN_GPU_CONTEXT = 4096  # shorter contexts are padded to this, so that they share their graphs
 
 
@@ -52,8 +54,8 @@ class BufferLayout(NamedTuple):
     fields: tuple[tuple[Hashable, int, tuple[int, ...]], ...]  # each one's name, start and shape
     block_tables_start: int
     context: int  # at least that of every token, where attention is sparse; else 0
-    sides: tuple[tuple[Hashable, int], ...]  # the name and padded width of each further input [T, width]
-    capacity: tuple[int, ...]  # differs once a buffer has been reallocated, so that no graph is replayed on the old
+    sides: tuple[tuple[Hashable, int, int], ...]  # the name, padded width and capacity of each further [T, width]
+    capacity: tuple[int, int]  # differs once a buffer has been reallocated, so that no graph is replayed on the old
 
 
 class DeviceSplitPlan(NamedTuple):
@@ -159,21 +161,30 @@ class DeviceBatch:
 
 
 class InputBuffers:
-    """Owns the buffers. Each step overwrites those of the previous step, which must have finished."""
+    """Owns the buffers. Each step overwrites those of the previous step, in the order of the device's stream."""
 
     def __init__(self, needs: Needs, like: Tensor, padded: bool = True) -> None:
         """like: an empty [0, hidden], of the activations' type and device."""
         self.needs = needs
         self.padded = padded
-        # Attention's grid is padded to this size in decode. Idle programs cost a GPU next to nothing.
+        # Attention's grid in decode has room for this many splits of keys. Idle ones cost a GPU next to nothing.
         self.min_decode_programs = TARGET_PROGRAMS if like.is_cuda else 0
         self.min_context = MIN_GPU_CONTEXT if like.is_cuda else 0
         self._x = like
         self._sides: dict[Hashable, Tensor] = {}  # flat
         self._device = like.new_empty(0, dtype=torch.int32)
-        self._host = torch.empty(0, dtype=torch.int32)
 
-    def upload(self, batch: Batch, experts: np.ndarray, layers: range) -> BufferLayout:
+    def reserve(self, largest: list[Batch], num_layers: int, top_k: int) -> None:
+        """Makes the buffers as large as they will be. `largest` have the most tokens, requests and pages."""
+        all_fields = [self._fields(each, np.empty((num_layers, len(each.positions), top_k))) for each in largest]
+        num_tokens = max(fields["positions"].shape[0] for fields in all_fields)
+        num_integers = sum(math.prod(each.shape) + ALIGN for fields in all_fields for each in fields.values())
+        self._x = self._x.new_zeros((num_tokens, self._x.shape[1]))
+        self._device = self._device.new_empty(FIELDS_SLACK * num_integers + max(each.blocks.size for each in largest))
+        self._sides.clear()  # each is sized by `_x` when it is next used
+
+    def upload(self, batch: Batch, experts: np.ndarray, layers: range, as_padding: bool = False) -> BufferLayout:
+        """With `as_padding` the layout is the batch's, but the kernels find nothing to do."""
         fields = self._fields(batch, experts)
         num_tokens = fields["positions"].shape[0]
         sizes = [math.prod(each.shape) for each in fields.values()]
@@ -184,19 +195,21 @@ class InputBuffers:
         end = tables_start + batch.blocks.size
         self._reserve(num_tokens, end)
 
-        host = self._host.numpy()
+        staged = pinned.empty([end], torch.int32, self._device.device)  # a new one: the last may still be in use
+        host = staged.numpy()
         for (array, shape, fill), start, size in zip(fields.values(), starts, sizes):
             target = host[start : start + size].reshape(shape)
-            if array.shape != shape:
+            if as_padding or array.shape != shape:
                 target.fill(fill)
-            target[tuple(map(slice, array.shape))] = array
+            if not as_padding:
+                target[tuple(map(slice, array.shape))] = array
         host[tables_start:end] = batch.blocks.ravel()
-        self._device[:end].copy_(self._host[:end], non_blocking=True)
+        self._device[:end].copy_(staged, non_blocking=True)
         sides: dict[Hashable, Tensor]
         sides = {layer: look_up(batch) for layer, look_up in self.needs.lookups.items() if layer in layers}
         if self.needs.indices and "indices" in batch.carried:
             sides["indices"] = batch.carried["indices"]
-        widths = tuple((name, self._upload_side(name, values, num_tokens)) for name, values in sides.items())
+        widths = tuple((name, *self._upload_side(name, values, num_tokens)) for name, values in sides.items())
         context = max(self.min_context, _bucket(int(batch.positions.max()) + 1)) if self.needs.sparse_rings else 0
         return BufferLayout(
             num_tokens=num_tokens,
@@ -204,29 +217,29 @@ class InputBuffers:
             block_tables_start=tables_start,
             context=context,
             sides=widths,
-            capacity=tuple(map(len, (self._x, self._device, *self._sides.values()))),
+            capacity=(len(self._x), len(self._device)),
         )
 
-    def _upload_side(self, name: Hashable, values: Tensor, num_tokens: int) -> int:
-        """Pads with -1, which as an index stands for none. Returns the padded width."""
+    def _upload_side(self, name: Hashable, values: Tensor, num_tokens: int) -> tuple[int, int]:
+        """Pads with -1, which as an index stands for none. Returns the padded width, and the buffer's capacity."""
         width = _bucket(values.shape[1])
         if name not in self._sides or len(self._sides[name]) < num_tokens * width:
             self._sides[name] = self._x.new_empty(len(self._x) * width, dtype=values.dtype)
         padded = self._sides[name][: num_tokens * width].view(num_tokens, width).fill_(-1)
         padded[: len(values), : values.shape[1]] = values
-        return width
+        return width, len(self._sides[name])
 
     def view(self, layout: BufferLayout) -> DeviceBatch:
         buffer = self._device
         fields = {name: buffer[start : start + math.prod(shape)].view(shape) for name, start, shape in layout.fields}
         tokens = layout.num_tokens
-        sides = {name: self._sides[name][: tokens * width].view(tokens, width) for name, width in layout.sides}
+        sides = {name: self._sides[name][: tokens * width].view(tokens, width) for name, width, _ in layout.sides}
         return DeviceBatch(self._x[:tokens], fields, buffer[layout.block_tables_start :], layout.context, sides)
 
     def _fields(self, batch: Batch, experts: np.ndarray) -> dict[Hashable, PaddedArray]:
         num_tokens = len(batch.positions)
         num_requests = len(batch.states)
-        padded_tokens = _token_bucket(num_tokens) if self.padded else num_tokens
+        padded_tokens = token_bucket(num_tokens) if self.padded else num_tokens
         padded_requests = _bucket(num_requests)
         fields: dict[Hashable, PaddedArray] = {
             "positions": PaddedArray(batch.positions, (padded_tokens,)),
@@ -246,15 +259,19 @@ class InputBuffers:
         for ring in sorted(needs.sparse_rings | {geometry.ring for geometry in needs.geometries}):
             slot_mapping = batch.pages(ring)[1] * BLOCK + batch.positions % BLOCK
             fields["slot_mapping", ring] = PaddedArray(slot_mapping, (padded_tokens,), fill=-1)
+        is_prefill = num_tokens > max(num_requests, MEMORY_BOUND_TOKENS)
         for geometry in sorted(needs.geometries):
             for tile_rows, splits, merges in plan_splits(batch, geometry):
-                num_splits = len(splits)
-                num_merges = len(merges)
-                if tile_rows == geometry.tile_rows[0]:  # or decode would need a new graph whenever its context doubled
-                    num_splits = max(num_splits, self.min_decode_programs // geometry.kv_heads)
-                    num_merges = max(num_merges, num_requests) if num_merges else 0
-                fields["splits", geometry, tile_rows] = PaddedArray(splits, (_bucket(num_splits), splits.shape[1]))
-                fields["merges", geometry, tile_rows] = PaddedArray(merges, (_bucket(num_merges), merges.shape[1]))
+                is_largest = tile_rows == geometry.tile_rows[-1]
+                most_splits = most_merges = 0
+                if self.min_decode_programs and not (is_prefill and is_largest):
+                    # The most that any contexts need, so that a step's layout does not depend on them.
+                    tiles = padded_requests + (padded_tokens * geometry.group // tile_rows if is_largest else 0)
+                    further_splits = cdiv(self.min_decode_programs, geometry.kv_heads)
+                    most_splits = tiles + further_splits
+                    most_merges = min(tiles, further_splits)
+                fields["splits", geometry, tile_rows] = _padded_rows(splits, most_splits)
+                fields["merges", geometry, tile_rows] = _padded_rows(merges, most_merges)
         return fields
 
     def _replay_fields(self, batch: Batch, padded_tokens: int, padded_requests: int) -> dict[Hashable, PaddedArray]:
@@ -274,7 +291,10 @@ class InputBuffers:
             self._x = self._x.new_zeros((_bucket(num_tokens), self._x.shape[1]))
         if num_integers > len(self._device):
             self._device = self._device.new_empty(_bucket(4 * num_integers))
-            self._host = torch.empty(len(self._device), dtype=torch.int32, pin_memory=self._device.is_cuda)
+
+
+def _padded_rows(plan: np.ndarray, usual: int) -> PaddedArray:
+    return PaddedArray(plan, (usual if len(plan) <= usual else _bucket(len(plan)), plan.shape[1]))
 
 
 def _bucket(count: int) -> int:
@@ -282,7 +302,7 @@ def _bucket(count: int) -> int:
     return 1 << (count - 1).bit_length() if count else 0
 
 
-def _token_bucket(count: int) -> int:
+def token_bucket(count: int) -> int:
     """Powers of two while padding is free, and then four sizes for each doubling."""
     if count <= MEMORY_BOUND_TOKENS:
         return _bucket(count)
