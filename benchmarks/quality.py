@@ -20,7 +20,7 @@ from lapstrake.commands.load_generator import sample_text
 from router.json_types import JsonValue
 from shards.backends.batch import Batch
 from shards.protocol.messages import BLOCK
-from shards.protocol.options import ShardOptions
+from shards.protocol.options import INT8_CACHE, ShardOptions
 from shards.runtime.shard import Shard
 
 STRETCH = 512
@@ -87,6 +87,9 @@ def main() -> None:
     ours = by_lapstrake(tokens)
     report.add("bf16 from float32", "Lapstrake", divergence(truth, ours))
     report.add("bf16 from float32", "transformers", divergence(truth, by_transformers(tokens, torch.bfloat16)))
+    report.add(
+        "int8 KV cache from bf16", "Lapstrake", divergence(ours, by_lapstrake(tokens, kv_cache_dtype=INT8_CACHE))
+    )
     theirs = {}
     if args.llama_cpp:
         theirs = by_llama_cpp(args.llama_cpp / "llama-perplexity", args.gguf, text, args.stretches)

@@ -25,7 +25,7 @@ from router.limits import Limits
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
-from shards.protocol.options import GPU_MEMORY_UTILIZATION, ExpertsSetting, ShardOptions
+from shards.protocol.options import GPU_MEMORY_UTILIZATION, INT8_CACHE, ExpertsSetting, ShardOptions
 
 # Between the ends: a hyphen, any dash that a word processor makes of it, a colon, or two dots.
 RANGE = re.compile(r"\s*([0-9]{1,6})\s*(?:(?:[-\u2010-\u2015\u2212:]|\.\.)\s*([0-9]{1,6})\s*)?")
@@ -66,6 +66,13 @@ def parse_dtype(value: JsonValue) -> JsonValue:
 
 def parse_quantization(value: JsonValue) -> JsonValue:
     return None if _lowercase(value) == "none" else _lowercase(value)
+
+
+def parse_kv_cache_dtype(value: JsonValue) -> JsonValue:
+    name = _lowercase(value)
+    if isinstance(name, str) and name.startswith("fp8"):
+        raise ValueError(f"the 8-bit cache holds integers here, so write {INT8_CACHE}")
+    return INT8_CACHE if name == "int8" else name
 
 
 def parse_tokens(value: JsonValue) -> JsonValue:
@@ -140,6 +147,7 @@ Text = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[int, BeforeValidator(parse_tokens)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(parse_dtype)]
 Quantization = Annotated[Literal["int8", "int4"] | None, BeforeValidator(parse_quantization)]
+KvCacheDtype = Annotated[Literal["auto", "int8_per_token_head"], BeforeValidator(parse_kv_cache_dtype)]
 Backend = Annotated[Literal["auto", "transformers"], BeforeValidator(_lowercase)]
 Speculation = Annotated[bool | Literal["mtp"], BeforeValidator(_parse_speculation)]
 LoadStrategy = Annotated[Literal["read", "mmap", "direct"], BeforeValidator(_lowercase)]
@@ -271,6 +279,7 @@ class ModelSettings(Section):
     revision: Text | None = Field(default=None, description="a hub model's branch, tag or commit")
     dtype: Dtype = Field(default="auto", description="of weights and cache; auto follows the checkpoint")
     quantization: Quantization = Field(default=None, description="converts the weights while they load")
+    kv_cache_dtype: KvCacheDtype = Field(default="auto", description="int8 nearly halves the cache; auto follows dtype")
     backend: Backend = Field(default="auto", description="the tuned kernels, or transformers' own layers")
     experts: Experts = Field(
         default=0, description="cpu keeps a GPU shard's routed experts in host memory, and N those of N layers"
@@ -295,7 +304,9 @@ class ModelSettings(Section):
 
     @property
     def settings_digest(self) -> str:
-        return hashlib.sha256(repr((self.model, self.revision, self.dtype, self.quantization)).encode()).hexdigest()
+        cache = () if self.kv_cache_dtype == "auto" else (self.kv_cache_dtype,)  # the default keeps earlier digests
+        facts = (self.model, self.revision, self.dtype, self.quantization, *cache)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def named_shards(self, num_layers: int) -> list[ShardSettings]:
         """With the defaults filled in, and the ranges checked against the model."""
@@ -323,6 +334,7 @@ class ModelSettings(Section):
             revision=self.revision,
             dtype=self.dtype,
             quantization=self.quantization,
+            kv_cache_dtype=self.kv_cache_dtype,
             load_strategy=self.load_strategy,
             backend=self.backend,
             draft_head=self.speculation == "mtp",

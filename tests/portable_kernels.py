@@ -8,7 +8,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from shards.backends.cpu import attention, matmul, quantize, recurrence, state_space
+from shards.backends.cpu import attention, matmul, paged_attention, quantize, recurrence, state_space
 from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
 
 RANDOM = np.random.default_rng(0)
@@ -148,27 +148,60 @@ def check_recurrences(width=80):
     np.testing.assert_allclose(found[0], expected @ v + 2 * q[1:], atol=1e-4)
 
 
-def check_attention(length=300, heads=4, width=80, window=200):
-    q, (_, k), (_, v) = normal(length, heads * width), *(bfloat16(normal(length, 2 * width)) for _ in range(2))
-    table, positions, sinks = RANDOM.permutation(19), np.arange(length), normal(heads)
-    keys, values = np.zeros((2, 19, 2, 16, width), np.uint16)
-    attention.store(keys, k, table[positions // 16], positions, True)
-    attention.store(values, v, table[positions // 16], positions, False)
-    found = attention.attend(
-        q, keys, values, width, table[None], np.array([0, length]), positions, window, 0.1, sinks, 2, 0
+def cached(x, dtype, table, is_key, scales):
+    """x [length, heads, width] in a cache of NaN, and the values that it then holds."""
+    length, heads, width = x.shape
+    cache = np.full((len(table), heads, 16, width * np.dtype(dtype).itemsize), 255, np.uint8)
+    if dtype == "int8":
+        scale = np.abs(x).max(-1, keepdims=True) / 127
+        meant = np.rint(x / scale) * scale
+    else:
+        x = meant = {"float32": x, "uint16": bfloat16(x)[1], "int16": x.astype(np.float16).astype(np.float32)}[dtype]
+    positions, format = np.arange(length), attention.CACHE_DTYPES.index(dtype)
+    attention.store_as(format, cache, scales, x.reshape(length, -1), table[positions // 16], positions, is_key)
+    return cache.view(dtype), meant
+
+
+def check_attention(dtype, group, width, window=0, rank=0, kv_heads=2, length=2150):
+    """With `rank`, it is MLA's. The context has three segments, and the keys grow, so that the softmax rescales."""
+    table, positions, heads = RANDOM.permutation(-(-length // 16)), np.arange(length), group * kv_heads
+    scales = np.full((len(table), kv_heads, 2, 16), np.nan, np.float32)
+    growth = np.linspace(1, 8, length, dtype=np.float32)[:, None, None]
+    keys, k = cached(normal(length, kv_heads, width) * growth, dtype, table, not rank, scales)
+    values, v = (keys, k[..., :rank]) if rank else cached(normal(length, kv_heads, width), dtype, table, False, scales)
+    cache = paged_attention.latent_pages(keys, rank) if rank else paged_attention.kv_pages(keys, values, scales, window)
+    q, sinks = normal(length, heads * width), 10 + normal(heads if window else 0)
+
+    def attend(threads, *requests):
+        rows, starts = np.concatenate(requests), np.cumsum([0, *map(len, requests)])
+        return paged_attention.attend(
+            q[rows], cache, np.stack([table] * len(requests)), starts, rows, 0.1, sinks, threads
+        )
+
+    found = attend(2, positions)
+    some = np.array([0, 15, 16, 129, 1023, 1024, 1100, 2047, 2048, length - 1])
+    age = some[:, None] - positions
+    scores = (
+        0.1 * q[some].reshape(-1, heads, width).swapaxes(0, 1) @ k.repeat(group, 1).transpose(1, 2, 0).astype(float)
     )
-    k, v = (each.reshape(length, 2, width).repeat(2, 1) for each in (k, v))
-    age = positions[:, None] - positions
-    weights = np.exp(np.einsum("thd,shd->hts", q.reshape(length, heads, width), k) * 0.1) * (
-        (age >= 0) & (age < window)
-    )
-    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]
-    np.testing.assert_allclose(found, np.einsum("hts,shd->thd", weights, v).reshape(length, -1), atol=1e-4)
+    weights = np.exp(scores) * ((age >= 0) & (age < (window or length)))
+    weights /= weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if window else 0)
+    expected = (weights @ v.repeat(group, 1).swapaxes(0, 1)).swapaxes(0, 1).reshape(len(some), -1)
+    np.testing.assert_allclose(found[some], expected, atol=2e-5 * np.abs(v).max())
+    for threads, count in itertools.product((1, 50), range(1, 10)):  # neither a batch nor split-KV changes a bit
+        requests = [positions[max(0, last + 1 - count) : last + 1] for last in some]
+        np.testing.assert_array_equal(attend(threads, *requests), found[np.concatenate(requests)])
 
 
 if __name__ == "__main__":
     check_products()
     check_grouped_products(COMMON + FURTHER if "--all" in sys.argv else COMMON)
     check_recurrences()
-    check_attention()
+    check_attention("uint16", group=1, width=80, window=200)
+    check_attention("int8", group=2, width=64, window=1100)
+    check_attention("float32", group=5, width=48, rank=32, kv_heads=1)
+    if "--all" in sys.argv:
+        check_attention("int8", group=1, width=16)
+        check_attention("int16", group=8, width=128)
+        check_attention("uint16", group=3, width=112, rank=80, kv_heads=1)
     print("The kernels agree with numpy.")

@@ -29,6 +29,7 @@ from shards.checkpoint.formats import ONLINE_QUANTIZED, GroupedWeight
 from shards.model.range_cache import Cache, CacheSize, layout_of
 from shards.model.spec import Activation, ExpertsSpec, LinearSpec
 from shards.protocol.messages import BLOCK, Span
+from shards.protocol.options import INT8_CACHE
 
 pytestmark = [
     pytest.mark.kernels("cuda"),
@@ -59,11 +60,11 @@ SPANS = {
 M3_LAYERS = dict(num_hidden_layers=5, layer_types=["indexed_attention"] * 5)
 
 
-def backend_of(name, dtype):
+def backend_of(name, dtype, kv_cache_dtype):
     shapes = MODELS.get(name) or Shapes(name, M3_LAYERS if "minimax" in name else {})
     model = empty_range(shapes, dtype, SPANS[name][0])
     model.module.to("meta")
-    layouts = {index: layout_of(model, index, CONTEXT, 1024) for index in model.layers}
+    layouts = {index: layout_of(model, index, CONTEXT, 1024, kv_cache_dtype) for index in model.layers}
     backend = CudaBackend(ReferenceBackend(model, Cache(model, layouts, CacheSize(CONTEXT, 8, 0))))
     for layer in backend.needs.lookups:  # the host's part needs values
         backend.needs.lookups[layer] = lambda batch: backend.inputs._x.new_empty((len(batch.positions), 2560))
@@ -107,14 +108,14 @@ def compile_for(monkeypatch):
     pdl.pdl_enabled.cache_clear()
 
 
-CASES = [(name, "bfloat16", capability) for name in SPANS for capability in SHARED_MEMORY]
+CASES = [(name, "bfloat16", "auto", capability) for name in SPANS for capability in SHARED_MEMORY]
+CASES += [(name, "float32", "auto", 80) for name in ("DeepSeek-V3/5", "GLM-5")]
+CASES += [("gpt-oss-20b", "bfloat16", INT8_CACHE, 90), ("gemma-4-26B-A4B", "bfloat16", INT8_CACHE, 80)]
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "capability"), [*CASES, ("DeepSeek-V3/5", "float32", 80), ("GLM-5", "float32", 80)]
-)
-def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, capability):
-    backend, compiled = backend_of(name, dtype), compile_for(capability)
+@pytest.mark.parametrize(("name", "dtype", "kv_cache_dtype", "capability"), CASES)
+def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, kv_cache_dtype, capability):
+    backend, compiled = backend_of(name, dtype, kv_cache_dtype), compile_for(capability)
     assert not backend.fallbacks
     drafted = NO_DRAFTS.followed_by(count=1, accepted=0)
     run(backend, (0, 2), drafts=[drafted])  # as the start-up check does

@@ -56,6 +56,7 @@ def test_a_new_setting_gets_its_flag_by_itself():
         ("--max-model-len 32K", "max_model_len", 32768),
         ("--max_model_len=25.6k", "max_model_len", 25600),
         ("-q int8", "quantization", "int8"),
+        ("--kv-cache-dtype INT8", "kv_cache_dtype", "int8_per_token_head"),
         ("--served-model-name 007", "served_model_name", "007"),
         ("--revision 1.10", "revision", "1.10"),
         ("--chat-template {{messages}}", "chat_template", "{{messages}}"),

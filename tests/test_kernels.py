@@ -165,11 +165,11 @@ def test_a_change_to_a_file_renews_the_kernels_that_are_compiled_from_it_and_no_
 
 ATTENDS = """
 import hashlib, numpy as np
-from shards.backends.cpu.attention import attend
+from shards.backends.cpu.paged_attention import attend, kv_pages
 shapes = (200, 64), (16, 2, 16, 16), (16, 2, 16, 16)
 q, keys, values = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes)
 pages = np.arange(16)[None], np.array([0, 200]), np.arange(200)
-out = attend(q, keys, values, 16, *pages, 0, 0.25, np.empty(0, np.float32), 2, 0)
+out = attend(q, kv_pages(keys, values), *pages, 0.25, np.empty(0, np.float32), 2)
 print(attend.stats.cache_misses.total(), hashlib.sha256(out).hexdigest())
 """
 

@@ -77,6 +77,7 @@ def held_bytes():
         (sorted(quantised.NAMES)[0], []),
         ("wide", ["--quantization", "int8"]),
         ("wide", ["--quantization", "int4"]),
+        ("gpt_oss", ["--kv-cache-dtype", "int8"]),
     ],
 )
 def test_the_estimate_is_what_shards_report_and_hold(plan, checkpoint, wide, monkeypatch, name, more):

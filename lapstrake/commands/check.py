@@ -42,7 +42,7 @@ def check(config: Json, local: bool) -> list[str]:
     from lapstrake.model.info import read_model
     from shards.runtime.gpus import probe
     from shards.runtime.memory import free_bytes
-    from shards.runtime.shard import needs_of, plan_range
+    from shards.runtime.shard import cache_bytes_per_token, needs_of, plan_range
 
     machine = None
     if local:
@@ -57,7 +57,7 @@ def check(config: Json, local: bool) -> list[str]:
         app_shards = shards[index]
         model = ModelConfig.read(source)
         model.max_model_len(settings.max_model_len)  # raises if the model has less
-        precision = model.precision(settings.dtype, settings.quantization)
+        precision = model.precision(settings.dtype, settings.quantization, settings.kv_cache_dtype)
         lines.append(f"{settings.model}: {model.num_layers} layers in {precision}")
         needs = []
         for shard in app_shards:
@@ -74,6 +74,8 @@ def check(config: Json, local: bool) -> list[str]:
                 lines[-1] += f", of which {needs[-1].on_host / GIB:.2f} are experts in host memory (layers {layers})"
             if mapped := sum(plan.mapped_bytes.values()):
                 lines[-1] += f", and a table of {mapped / GIB:.2f} GiB that stays on disk"
+            if settings.kv_cache_dtype != "auto":
+                lines[-1] += f"; {cache_bytes_per_token(plan.model, options) / 1024:.3g} KiB of cache a token"
         if machine:
             shares = machine.admit(settings, app_shards, needs)
             lines += _describe_cpu(app_shards, [share.why_cpu for share in shares])

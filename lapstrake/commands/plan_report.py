@@ -17,7 +17,7 @@ COLUMNS = ["shard", "layers", "", "weights", "cache", "usable", "tokens", "runs"
 
 
 def headline(model: str, settings: ModelSettings, config: ModelConfig) -> str:
-    precision = config.precision(settings.dtype, settings.quantization)
+    precision = config.precision(settings.dtype, settings.quantization, settings.kv_cache_dtype)
     return f"{escape_controls(model)}: {config.num_layers} layers in {precision}"
 
 

@@ -17,14 +17,14 @@ LEAST_CONTEXT = 256  # a shorter one is no remedy
 
 
 def misfit(goal: Goal, quantized: Mapping[str, Footprint]) -> SetupError:
-    """`quantized` has the model's footprint under each `quantization` that it can take."""
+    """`quantized` has the model's footprint under each flag that would quantise its weights or its cache."""
     footprint = goal.footprint
     cache = footprint.least_cache(Span(0, footprint.num_layers - 1))
     times = f", {goal.survive + 1} times over" if goal.survive else ""
     remedies = [*_more_hardware(goal), *_less_load(goal)]
     if plan := with_host_experts(goal):
         remedies.insert(0, experts_flag(plan))
-    remedies += [f"--quantization {name}" for name, each in quantized.items() if replace(goal, footprint=each).fits()]
+    remedies += [flag for flag, each in quantized.items() if replace(goal, footprint=each).fits()]
     return SetupError(
         f"The model does not fit (it has {amount(footprint.whole)} of weights and {amount(cache)} of cache{times}), "
         f"but would with any one of these: {'; '.join(remedies)}."

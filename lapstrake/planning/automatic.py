@@ -12,6 +12,7 @@ from router.scheduling.routes import held_by_fewer
 from shards.checkpoint.config import ModelConfig
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
+from shards.protocol.options import INT8_CACHE
 
 SHORTER_CONTEXTS = (32768, 8192)
 
@@ -33,12 +34,12 @@ def goal_of(settings: ModelSettings, config: ModelConfig, devices: Sequence[Devi
 
 
 def quantized_footprints(settings: ModelSettings, config: ModelConfig, goal: Goal) -> dict[str, Footprint]:
-    """Under each other `quantization` that this model can take."""
+    """Under each `quantization` and `kv_cache_dtype` that this model can take, by its flag."""
     footprints = {}
-    for name in ("int8", "int4"):
+    for setting, value in (("quantization", "int8"), ("quantization", "int4"), ("kv_cache_dtype", INT8_CACHE)):
         with suppress(SetupError):
-            other = goal_of(settings.model_copy(update={"quantization": name}), config, goal.devices)
-            footprints[name] = replace(other.footprint, load=goal.footprint.load)
+            other = goal_of(settings.model_copy(update={setting: value}), config, goal.devices)
+            footprints[f"--{setting.replace('_', '-')} {value}"] = replace(other.footprint, load=goal.footprint.load)
     return footprints
 
 

@@ -68,7 +68,7 @@ class Footprint:
 
         @cache
         def layouts_for(max_len: int, step_tokens: int) -> list[LayerLayout]:
-            layouts = [layout_of(model, index, max_len, step_tokens) for index in model.layers]
+            layouts = [layout_of(model, index, max_len, step_tokens, options.kv_cache_dtype) for index in model.layers]
             if model.draft_head:  # its cache goes wherever the last layer's does
                 parts = layout_of(model.draft_head, 0, max_len, step_tokens).parts
                 layouts[-1] = LayerLayout(layouts[-1].parts | {f"draft_{name}": part for name, part in parts.items()})

@@ -250,7 +250,7 @@ class Membership:
         layers = format_spans(unknown or [info.layers])
         return (
             f"No shard of the service has loaded layers {layers}, so its weights cannot be compared: "
-            "start one, or give it the service's own `model`, `revision`, `dtype` and `quantization`."
+            "start one, or give it the service's own `model`, `revision`, `dtype`, `quantization` and `kv_cache_dtype`."
         )
 
     def _free_name(self, name: str) -> str:

@@ -9,6 +9,7 @@ SHARD_FIELDS = (
     "device",
     "dtype",
     "quantization",
+    "kv_cache_dtype",
     "backend",
     "fallbacks",
     "lost_kernels",

@@ -82,8 +82,9 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
             experts[:, TOKENS:] = np.arange(model.config.top_k)
         found = _layer_update(tuned, reference, index, hidden, experts, tokens)
         expected = _layer_update(reference, reference, index, hidden, experts, tokens)
-        _compare(f"layer {index}", found, expected, TOLERANCE[model.dtype])
-        _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * TOLERANCE[model.dtype])
+        tolerance = TOLERANCE[_coarsest_dtype(reference, index)]
+        _compare(f"layer {index}", found, expected, tolerance)
+        _compare(f"the last token of layer {index}", found[-1], expected[-1], 2 * tolerance)
     if model.module.lm_head is not None:
         last = hidden[: 1 if tokens <= TOKENS else GPU_HEAD_ROWS].to(model.device)
         _compare("the head", tuned.logits(last), reference.logits(last), TOLERANCE[model.dtype])
@@ -93,7 +94,7 @@ def check(tuned: Backend, reference: ReferenceBackend, tokens: int = TOKENS, ste
 def check_routing(tuned: Backend, reference: ReferenceBackend) -> None:
     """Compares the experts that one layer chooses. `check` cannot, since it forces them on the reference."""
     share = routing_agreement(tuned, reference)
-    if share < AGREEMENT[reference.model.dtype]:
+    if share < min(AGREEMENT[_coarsest_dtype(reference, index)] for index in reference.model.layers):
         raise ArithmeticError(f"the router chooses only {share:.0%} of the reference's experts")
 
 
@@ -123,6 +124,12 @@ def routing_agreement(tuned: Backend, reference: ReferenceBackend) -> float:
         distinct = torch.tensor([len(set(ids)) for ids in found[0].tolist()])  # an expert chosen twice counts once
         agreed.append(torch.minimum(matches, distinct))
     return float(torch.cat(agreed).sum()) / (ROUTED_TOKENS * model.config.top_k)
+
+
+def _coarsest_dtype(reference: ReferenceBackend, index: int) -> torch.dtype:
+    """Two backends may round a key to different int8 codes, which lie about as far apart as bfloat16's values."""
+    cache = reference.cache.layers[index]
+    return torch.bfloat16 if isinstance(cache, PagedCache) and cache.scales is not None else reference.model.dtype
 
 
 def _kind(reference: ReferenceBackend, index: int) -> tuple[object, ...]:

@@ -254,10 +254,11 @@ class ModelConfig:
             raise SetupError(f"float16 is not served for {self.name}: set `dtype` to bfloat16 or float32.")
         return dtype
 
-    def precision(self, dtype: str, quantization: str | None) -> str:
+    def precision(self, dtype: str, quantization: str | None, kv_cache_dtype: str = "auto") -> str:
         """In words, from the settings of these names."""
         format = self.quantization.format if self.quantization else quantization
-        return " and ".join(filter(None, [self.dtype(dtype), format]))
+        cache = "" if kv_cache_dtype == "auto" else ", with an int8 KV cache"
+        return " and ".join(filter(None, [self.dtype(dtype), format])) + cache
 
     def max_model_len(self, setting: int | None) -> int:
         limit = int(self.text.max_position_embeddings)

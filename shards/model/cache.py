@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -18,12 +18,15 @@ class PagedCache:
     """Keys and values, [pages, heads, BLOCK, width]. For MLA the values are the leading columns of the keys.
 
     With a window, pages are not blocks: each state slot has a `ring` of pages, which it overwrites in turn.
+    An int8 cache has `scales` [pages, heads, 2, BLOCK] in float32: one for each key, and then one for each value.
     """
 
     keys: Tensor
     values: Tensor
     window: int = 0
     ring: int = 0
+    scales: Tensor | None = None
+    decoded_dtype: torch.dtype | None = None  # what int8 keys and values stand for
 
     def transpose_key_pages(self) -> None:
         """Stores each page of keys as [width, BLOCK]. Only the strides change, so call it while the cache is empty."""
@@ -109,6 +112,29 @@ class FullLayout(Layout):
 
 
 @dataclass(frozen=True)
+class Int8Layout(FullLayout):
+    """Each head's key and value is rounded to int8, with a scale that makes its largest magnitude 127."""
+
+    kind = "full-int8"
+
+    @property
+    def nbytes(self) -> int:
+        return self._codes.nbytes + self.state.num_heads * 2 * BLOCK * torch.float32.itemsize
+
+    @property
+    def _codes(self) -> FullLayout:
+        return FullLayout(self.state, torch.int8)
+
+    def allocate(self, count: int, device: torch.device) -> PagedCache:
+        scales = zeros((count, self.state.num_heads, 2, BLOCK), torch.float32, device)
+        return replace(self._codes.allocate(count, device), scales=scales, decoded_dtype=self.dtype)
+
+    def tensors(self, cache: LayerCache) -> tuple[Tensor, ...]:
+        assert isinstance(cache, PagedCache) and cache.scales is not None
+        return cache.keys, cache.values, cache.scales
+
+
+@dataclass(frozen=True)
 class LatentLayout(Layout):
     """MLA's compressed latent and rotary key of every position."""
 
@@ -144,8 +170,7 @@ class WindowLayout(Layout):
         return self.ring * self.page.nbytes
 
     def allocate(self, count: int, device: torch.device) -> PagedCache:
-        pages = self.page.allocate(count * self.ring, device)
-        return PagedCache(pages.keys, pages.values, self.window, self.ring)
+        return replace(self.page.allocate(count * self.ring, device), window=self.window, ring=self.ring)
 
     def copy_slot(self, cache: LayerCache, source: int, target: int) -> None:
         for pages in self.tensors(cache):
@@ -159,6 +184,12 @@ class WindowLayout(Layout):
         """Those of the window alone, oldest first, so that rings of any length agree."""
         first = max(0, num_blocks - cdiv(self.window, BLOCK))
         return [slot * self.ring + block % self.ring for block in range(first, num_blocks)]
+
+
+class Int8WindowLayout(WindowLayout):
+    """A window whose pages are an `Int8Layout`'s."""
+
+    kind = "window-int8"
 
 
 class OverwrittenLayout(Layout):

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from shards.model.cache import (
     FullLayout,
+    Int8Layout,
+    Int8WindowLayout,
     LatentLayout,
     Layout,
     OverwrittenLayout,
@@ -18,7 +20,7 @@ from shards.model.cache import (
     WindowLayout,
 )
 from shards.model.layer_range import LayerRange
-from shards.model.parts import states_of
+from shards.model.parts import indexer_of, mixer_of, state_of, states_of
 from shards.model.state import KvState, PooledState, RecurrentState, SlotState, State
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK, cdiv
@@ -52,8 +54,19 @@ class LayerLayout:
         return any(isinstance(part, OverwrittenLayout) for part in self.parts.values())
 
 
-def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int) -> LayerLayout:
+def can_round_cache(model: LayerRange, index: int) -> bool:
+    """Whether `kv_cache_dtype` applies: to the keys and values of attention, unless that is MLA or sparse."""
+    layer = model.layers[index]
+    has_keys = isinstance(state_of(layer, model.config), KvState)
+    return has_keys and not indexer_of(mixer_of(layer)) and not model.config.reuses_indices(index)
+
+
+def layout_of(
+    model: LayerRange, index: int, max_len: int, max_step_tokens: int, kv_cache_dtype: str = "auto"
+) -> LayerLayout:
     window = model.config.window(index)
+    rounded = kv_cache_dtype != "auto" and can_round_cache(model, index)
+    full, windowed = (Int8Layout, Int8WindowLayout) if rounded else (FullLayout, WindowLayout)
 
     def layout(state: State) -> Layout:
         if isinstance(state, RecurrentState):
@@ -62,10 +75,10 @@ def layout_of(model: LayerRange, index: int, max_len: int, max_step_tokens: int)
             return SlotLayout(state)
         if isinstance(state, PooledState):
             return PooledLayout(state, model.dtype)
-        page = FullLayout(state, model.dtype) if isinstance(state, KvState) else LatentLayout(state, model.dtype)
+        page = full(state, model.dtype) if isinstance(state, KvState) else LatentLayout(state, model.dtype)
         if 0 < window < max_len:
             # A step stores all its keys before it attends, so the ring holds a step more than the window.
-            return WindowLayout(page, window, ring=cdiv(window + max_step_tokens, BLOCK) + 1)
+            return windowed(page, window, ring=cdiv(window + max_step_tokens, BLOCK) + 1)
         return page
 
     return LayerLayout({name: layout(state) for name, state in states_of(model.layers[index], model.config).items()})

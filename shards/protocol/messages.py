@@ -166,6 +166,7 @@ class ShardInfo:
     model_identity: dict[str, str]  # must be equal on all shards of a service
     digests: dict[int, str]  # of each layer's weights; the embeddings count as layer -1 and the head as -2
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     dense: tuple[int, ...] = ()  # its layers that have no experts
     host_expert_layers: tuple[int, ...] = ()  # on a GPU: its layers whose routed experts are in host memory
     host_weight_bytes: int = 0  # of those experts; `weight_bytes` includes them

@@ -6,6 +6,7 @@ from typing import Literal
 from shards.protocol.messages import Span
 
 GPU_MEMORY_UTILIZATION = 0.9
+INT8_CACHE = "int8_per_token_head"
 ExpertsSetting = Literal["cpu"] | int  # a GPU shard keeps the routed experts of all or so many layers in host memory
 
 
@@ -18,6 +19,7 @@ class ShardOptions:
     revision: str | None = None
     dtype: str = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"  # or INT8_CACHE
     load_strategy: str = "read"
     backend: str = "auto"
     draft_head: bool = False  # a range with the last layer also loads the checkpoint's multi-token-prediction head

@@ -20,7 +20,7 @@ from shards.model.layer_range import LayerRange
 from shards.model.loading import LoadPlan
 from shards.model.mapped_table import MappedTable
 from shards.model.quantization import swap_in_quantized_weights
-from shards.model.range_cache import Cache, CacheSize, LayerLayout, layout_of, size_cache
+from shards.model.range_cache import Cache, CacheSize, LayerLayout, can_round_cache, layout_of, size_cache
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import BLOCK, ShardInfo, Span, Weights
 from shards.protocol.options import ShardOptions
@@ -52,10 +52,27 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
     if options.quantization:
         for each in filter(None, (model, model.draft_head)):
             swap_in_quantized_weights(each, options.quantization)
+    if options.kv_cache_dtype != "auto":
+        _require_cache_to_round(model, options)
     model.keep_experts_on_host(None if options.experts == "cpu" else options.experts)
     if model.draft_head and options.experts == "cpu":
         model.draft_head.keep_experts_on_host(None)
     return _plan_load(model, config.source, options)
+
+
+def _require_cache_to_round(model: LayerRange, options: ShardOptions) -> None:
+    """A range may have no such layer, as long as the model has one."""
+
+    def has_one(part: LayerRange) -> bool:
+        return any(can_round_cache(part, index) for index in part.layers)
+
+    config = model.config
+    whole = Span(0, config.num_layers - 1)
+    if not has_one(model) and not has_one(LayerRange(config, whole, config.dtype(options.dtype))):
+        raise SetupError(
+            "`kv_cache_dtype` would change nothing, since this model has only the caches of MLA, sparse attention "
+            "or recurrent layers, and those are never quantised: leave it out."
+        )
 
 
 def _plan_load(model: LayerRange, source: Source, options: ShardOptions) -> LoadPlan:
@@ -86,11 +103,18 @@ def _least_cache(model: LayerRange, options: ShardOptions) -> int:
     return 2 * one_request  # state slots may take only half of the cache
 
 
+def cache_bytes_per_token(model: LayerRange, options: ShardOptions) -> float:
+    """Without the windows and states, whose size is fixed."""
+    max_len = model.config.max_model_len(options.max_model_len)
+    return sum(layout.block_bytes for layout in _layouts(model, options, max_len).values()) / BLOCK
+
+
 def _layouts(model: LayerRange, options: ShardOptions, max_len: int) -> dict[int, LayerLayout]:
     """By layer. A draft head counts as the layer after the model's last."""
-    layouts = {index: layout_of(model, index, max_len, options.max_step_tokens) for index in model.layers}
+    step_tokens = options.max_step_tokens
+    layouts = {index: layout_of(model, index, max_len, step_tokens, options.kv_cache_dtype) for index in model.layers}
     if model.draft_head:
-        layouts[model.config.num_layers] = layout_of(model.draft_head, 0, max_len, options.max_step_tokens)
+        layouts[model.config.num_layers] = layout_of(model.draft_head, 0, max_len, step_tokens)
     return layouts
 
 
@@ -214,6 +238,9 @@ class Shard:
         # A prefill step reads every expert, though each token is multiplied by only top_k of them.
         sparsity = config.num_experts // config.top_k if config.top_k else 1
         host_layers = model.host_layers if model.device.type == "cuda" else []
+        precision = f"{dtype}/{quantization}"  # part of the prefix store's keys, so a default must add nothing
+        if options.kv_cache_dtype != "auto":
+            precision += f"/{options.kv_cache_dtype}"
         return ShardInfo(
             name=options.name,
             layers=model.span,
@@ -237,10 +264,11 @@ class Shard:
             model_identity={
                 "config": config.digest,
                 "revision": str(config.source.revision) if config.source.on_hub else "",
-                "precision": f"{dtype}/{quantization}",
+                "precision": precision,
             },
             digests=self._digests(),
             quantization=quantization,
+            kv_cache_dtype=options.kv_cache_dtype,
             dense=tuple(self.runner.dense),
             joined=self.runner.joined,
             step_overhead=TOKENS_PER_READ["cpu" if host_layers else model.device.type] * sparsity,

@@ -11,6 +11,7 @@ from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.jit import kernel
 from shards.backends.cpu.matmul import Matrix, linear
 from shards.backends.cpu.metadata import AttentionMetadata
+from shards.backends.cpu.paged_attention import KvPages, attend, kv_pages, latent_pages
 from shards.backends.cpu.pointwise import Norm, mul_sigmoid, rms_norm
 from shards.backends.cpu.residual import Residual, add_residual, pre_norm
 from shards.backends.cpu.struct_refs import StructRef, struct_ref
@@ -21,6 +22,7 @@ from shards.model.spec import AttentionSpec, MlaSpec
 
 Array = np.ndarray
 NO_SINKS = np.empty(0, np.float32)
+NO_CACHE_SCALES = np.empty((0, 0, 0, 0), np.float32)
 contiguous = np.ascontiguousarray  # kernels are compiled for contiguous arrays only
 
 
@@ -33,15 +35,17 @@ class AttentionWeights(NamedTuple):
     q_norm: Norm
     k_norm: Norm
     v_norm: Norm
-    keys: Array
+    cache_format: int
+    keys: Array  # as bytes, like the next
     values: Array
+    scales: Array  # empty unless the cache is int8
+    cache: KvPages  # those three, as attention reads them
     sinks: Array
     num_heads: int
     gated: bool
     clip: float  # 0: none
     rotary: bool
     interleaved: bool
-    window: int
     scale: float
 
 
@@ -70,7 +74,8 @@ def _add_attention(weights: StructRef, x: Array, metadata: StructRef) -> None:
     """Norm, projections, attention and residual sum in one call."""
     a = weights.value
     rope, tables, pages, starts, positions = metadata.value
-    _, kv_heads, _, width = a.values.shape
+    kv_heads = a.cache.kv_heads
+    width = a.cache.width
     # Typed constants: for a literal argument, Numba would compile the callee again.
     zero = np.int64(0)
     no = np.bool_(False)
@@ -93,22 +98,9 @@ def _add_attention(weights: StructRef, x: Array, metadata: StructRef) -> None:
         attention.rotate(q, width, zero, *rope, a.interleaved)
         attention.rotate(k, width, zero, *rope, a.interleaved)
 
-    attention.store(a.keys, k, pages, positions, transposed=yes)
-    attention.store(a.values, v, pages, positions, transposed=no)
-    mixed = attention.attend(
-        q=q,
-        keys=a.keys,
-        values=a.values,
-        value_width=width,
-        tables=tables,
-        starts=starts,
-        positions=positions,
-        window=a.window,
-        scale=a.scale,
-        sinks=a.sinks,
-        threads=a.qkv.threads,
-        mla_kernel=zero,
-    )
+    attention.store_as(a.cache_format, a.keys, a.scales, k, pages, positions, is_key=yes)
+    attention.store_as(a.cache_format, a.values, a.scales, v, pages, positions, is_key=no)
+    mixed = attend(q, a.cache, tables, starts, positions, a.scale, a.sinks, a.qkv.threads)
     if a.gated:
         mul_sigmoid(mixed, _copy_heads(qkv, width, a.num_heads, width, stride))
     add_residual(a.residual, x, linear(a.out, mixed))
@@ -120,6 +112,9 @@ class Attention:
         qkv = matrix_of(fuse(*spec.projections), threads)
         out = matrix_of(spec.out, threads)
         cache.transpose_key_pages()  # one vector then scores a query against a whole page
+        keys = stored(cache.keys.mT).reshape(cache.keys.shape)
+        values = stored(cache.values)
+        scales = NO_CACHE_SCALES if cache.scales is None else stored(cache.scales)
         weights = AttentionWeights(
             residual=residual,
             qkv=qkv,
@@ -127,15 +122,17 @@ class Attention:
             q_norm=norm_of(spec.qk_norms[0]) if spec.qk_norms else NO_NORM,
             k_norm=norm_of(spec.qk_norms[1]) if spec.qk_norms else NO_NORM,
             v_norm=norm_of(spec.v_norm),
-            keys=stored(cache.keys.mT).reshape(cache.keys.shape),
-            values=stored(cache.values),
+            cache_format=attention.CACHE_DTYPES.index(keys.dtype.name),
+            keys=keys.view(np.uint8),
+            values=values.view(np.uint8),
+            scales=scales,
+            cache=kv_pages(keys, values, scales, cache.window),
             sinks=NO_SINKS if spec.sinks is None else floats(spec.sinks),
             num_heads=spec.num_heads,
             gated=spec.gated,
             clip=float(spec.clip or 0),
             rotary=spec.rotary is not None,
             interleaved=spec.rotary is not None and spec.rotary.interleaved,
-            window=cache.window,
             scale=spec.scale,
         )
         self.metadata_key = cache.ring, spec.rotary.name if spec.rotary else None
@@ -172,8 +169,8 @@ class LatentAttention:
         self.kv_up = stored(spec.kv_up).reshape(spec.num_heads, -1, spec.rank)
         self.out = matrix_of(spec.out, threads)
         self.latents = stored(cache.keys)
-        # `kv_up` has the latents' dtype, so one microkernel serves both.
-        self.microkernel = microkernel_address(FORMATS[str(self.latents.dtype)], layouts.FLOAT32)
+        self.pages = latent_pages(self.latents, spec.rank)
+        self.microkernel = microkernel_address(FORMATS[str(self.kv_up.dtype)], layouts.FLOAT32)
 
     def __call__(self, x: Array, metadata: AttentionMetadata, ids: Array) -> None:
         spec = self.spec
@@ -201,17 +198,5 @@ class LatentAttention:
     def attend(self, q: Array, metadata: AttentionMetadata) -> Array:
         """Absorbed queries [T, heads * (rank + rope)] -> [T, heads * rank]"""
         batch = metadata.batch
-        return attention.attend(
-            q=q,
-            keys=self.latents,
-            values=self.latents,
-            value_width=self.spec.rank,
-            tables=batch.blocks,
-            starts=batch.starts,
-            positions=batch.positions,
-            window=0,
-            scale=self.spec.scale,
-            sinks=NO_SINKS,
-            threads=self.threads,
-            mla_kernel=self.microkernel,
-        )
+        scale = self.spec.scale
+        return attend(q, self.pages, batch.blocks, batch.starts, batch.positions, scale, NO_SINKS, self.threads)

@@ -9,16 +9,25 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from shards.backends.cpu.attention import KEY_TILE, softmax_update
 from shards.backends.cpu.codegen import activation_layouts as layouts
 from shards.backends.cpu.codegen.dispatch import run_microkernel
 from shards.backends.cpu.codegen.gemm_tile import TILE_TOKENS
-from shards.backends.cpu.codegen.intrinsics import SUM_COLUMNS, SUM_ROWS, atomic_increment, exp, prefetch, weighted_sum
+from shards.backends.cpu.codegen.intrinsics import (
+    SUM_COLUMNS,
+    SUM_ROWS,
+    atomic_increment,
+    exp,
+    prefetch,
+    row_max,
+    weighted_sum,
+)
 from shards.backends.cpu.jit import cdiv, kernel
 from shards.protocol.messages import BLOCK
 
 Array = np.ndarray
 f32 = np.float32
+KEY_TILE = 128  # keys in one step of the online softmax
+MASKED = f32(-1e30)
 HEAD_TILE = 32  # of one token's heads, which share a pass over its keys
 QUERY_ROWS = 64  # an indexer's (token, head) pairs that share a pass, unless one token has more heads
 INDEX_TILE = 512  # of an indexer's entries, in one task
@@ -72,6 +81,20 @@ def _multiply(
     for row in range(0, len(rows), TILE_TOKENS):
         tile = rows[row : row + TILE_TOKENS]
         run_microkernel(product.microkernel, gathered[:count], no_scales, 0, queries, tile, out[row:], (0, 1))
+
+
+@kernel()
+def _softmax_update(scores: Array, count: int, old_max: np.float32) -> tuple[np.float32, np.float32]:
+    """Turns scores[:count] into exp(score - new max), and the rest into 0. Returns the new max and their sum."""
+    for i in range(count, KEY_TILE):
+        scores[i] = MASKED
+    new_max = max(old_max, row_max(scores))
+    total = f32(0)
+    for i in range(KEY_TILE):
+        weight = f32(0) if scores[i] == MASKED else exp(scores[i] - new_max)
+        scores[i] = weight
+        total += weight
+    return new_max, total
 
 
 @kernel()
@@ -131,7 +154,7 @@ def _attend_thread(
                 weights = scores[row]
                 for i in range(KEY_TILE):
                     weights[i] *= scale
-                new_max, total = softmax_update(weights, np.int64(0), len(tile), maxes[row])
+                new_max, total = _softmax_update(weights, len(tile), maxes[row])
                 rescale = exp(maxes[row] - new_max)
                 maxes[row] = new_max
                 sums[row] = sums[row] * rescale + total

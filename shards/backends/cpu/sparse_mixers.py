@@ -11,7 +11,7 @@ from shards.backends.cpu.metadata import AttentionMetadata
 from shards.backends.cpu.mixers import LatentAttention
 from shards.backends.cpu.pointwise import mul_sigmoid, rms_norm
 from shards.backends.cpu.residual import Residual, add_residual, pre_norm
-from shards.backends.cpu.sparse_attention import Product, attend_chosen
+from shards.backends.cpu.sparse_attention import MASKED, Product, attend_chosen
 from shards.backends.cpu.weights import floats, matrix_of, norm_of, stored
 from shards.backends.fusion import fuse
 from shards.backends.tuned import Caches
@@ -32,7 +32,7 @@ class Softmax:
         self.queries, _ = layouts.pack(q.reshape(-1, width), product.layout)
         self.out = np.zeros((tokens, heads, value_width), f32)
         # A sink is a first score that has no value.
-        self.log_sums = np.full((tokens, heads), attention.MASKED if sinks is None else sinks, f32)
+        self.log_sums = np.full((tokens, heads), MASKED if sinks is None else sinks, f32)
 
     def extend(
         self, product: Product, keys: Array, values: Array, tables: Array, owners: Array, chosen: Array

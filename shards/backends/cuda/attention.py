@@ -19,7 +19,7 @@ MERGE_ELEMENTS = 8192  # of partial outputs, in one iteration of the merge
 
 def geometry_of(cache: PagedCache, heads: int) -> AttentionGeometry:
     kv_heads = cache.keys.shape[1]
-    itemsize = cache.keys.itemsize
+    itemsize = (cache.decoded_dtype or cache.keys.dtype).itemsize
     large = min(64, TILE_BYTES // (triton.next_power_of_2(cache.values.shape[-1]) * itemsize))
     return AttentionGeometry(
         kv_heads=kv_heads,
@@ -37,6 +37,7 @@ def _attend(
     queries_rope: tl.tensor,  # [T, heads, ROPE_WIDTH] for MLA, else None
     keys: tl.tensor,  # [pages, KV_HEADS, PAGE, WIDTH + ROPE_WIDTH]
     values: tl.tensor,  # likewise; MLA reads its values from `keys`
+    scales: tl.tensor,  # [pages, KV_HEADS, 2, PAGE] for an int8 cache, else None
     sinks: tl.tensor,  # [heads], or None
     out: tl.tensor,  # [T, heads, WIDTH]
     partial_out: tl.tensor,  # [slots, KV_HEADS, BLOCK_M, WIDTH], not normalised
@@ -95,6 +96,8 @@ def _attend(
             page = tl.load(block_tables + table_start + key // PAGE, key_mask, 0)
         offset = (((page.to(tl.int64) * KV_HEADS + kv_head) * PAGE + key % PAGE) * (WIDTH + ROPE_WIDTH))[:, None]
         k = tl.load(keys + offset + column, key_mask[:, None] & (column < WIDTH), 0.0)
+        if scales is not None:
+            k = k.to(tl.float32).to(q.dtype)  # the codes fit every dtype exactly
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if ROPE_WIDTH > 0:
             k_rope = tl.load(keys + offset + WIDTH + rope_column, key_mask[:, None] & (rope_column < ROPE_WIDTH), 0.0)
@@ -102,6 +105,10 @@ def _attend(
             v = k
         else:
             v = tl.load(values + offset + column, key_mask[:, None] & (column < WIDTH), 0.0)
+        if scales is not None:
+            key_scales = scales + (page.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE) + key % PAGE
+            scores *= tl.load(key_scales, key_mask, 0.0)[None, :]
+            v = (v.to(tl.float32) * tl.load(key_scales + PAGE, key_mask, 0.0)[:, None]).to(q.dtype)
         distance = position[:, None] - key[None, :]
         visible = key_mask[None, :] & (distance >= 0)
         if WINDOW > 0:
@@ -203,6 +210,7 @@ def attend(
             queries_rope=q_rope,
             keys=cache.keys,
             values=cache.values,
+            scales=cache.scales,
             sinks=sinks,
             out=out,
             partial_out=partial_out,

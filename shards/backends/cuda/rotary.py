@@ -68,6 +68,16 @@ def _norm_and_rotate(
 
 
 @triton.jit
+def _quantize(x: tl.tensor, scales: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The int8 codes of float32 [heads, columns]. Each head's scale goes to the pointers `scales` [heads, 1]."""
+    not_finite = tl.sum(x * 0.0, 1)  # NaN if any value is NaN, which a maximum would skip
+    scale = ((tl.max(tl.abs(x), 1) + not_finite) / 127)[:, None]
+    tl.store(scales, scale, mask)
+    rounded = (x / scale + 12582912.0) - 12582912.0  # to the nearest even: beside 1.5 * 2**23 no fraction is left
+    return tl.where(scale > 0, rounded, 0.0).to(tl.int8)
+
+
+@triton.jit
 def _rotate_and_cache(
     q: tl.tensor,  # [T, Q_HEADS, Q_WIDTH], strided, or None
     k: tl.tensor,  # [T, KV_HEADS * KV_WIDTH], strided
@@ -77,6 +87,7 @@ def _rotate_and_cache(
     out: tl.tensor,  # like q, but contiguous
     key_cache: tl.tensor,  # [pages, KV_HEADS, PAGE, KV_WIDTH]
     value_cache: tl.tensor,
+    scales: tl.tensor,  # [pages, KV_HEADS, 2, PAGE] for an int8 cache, else None
     slot_mapping: tl.tensor,
     cos: tl.tensor,  # [T, PAIRS]
     sin: tl.tensor,
@@ -132,7 +143,12 @@ def _rotate_and_cache(
         )
         if v is not None:
             value_target = value_cache + target
-            value = tl.load(v + token * V_STRIDE + head * KV_WIDTH + column, mask)
+            value = tl.load(v + token * V_STRIDE + head * KV_WIDTH + column, mask, 0.0)
+            if scales is not None:
+                key_scales = scales + (slot // PAGE * KV_HEADS + head) * (2 * PAGE) + slot % PAGE
+                stored = (head < KV_HEADS) & (slot >= 0)
+                key = _quantize(key, key_scales, stored)
+                value = _quantize(value.to(tl.float32), key_scales + PAGE, stored)
             tl.store(value_target, value, mask & (slot >= 0))
         tl.store(key_cache + target, key, mask & (slot >= 0))
     elif q is not None:
@@ -183,6 +199,7 @@ def rotate_and_cache(
         out=out,
         key_cache=cache.keys,
         value_cache=cache.values,
+        scales=cache.scales,
         slot_mapping=batch.slot_mapping(cache.ring),
         cos=cos,
         sin=sin,

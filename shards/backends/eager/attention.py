@@ -45,9 +45,18 @@ def attend_expanded(batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tenso
     return torch.cat(outputs, 1)
 
 
+def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., width] -> int8 codes, and float32 scales [..., 1]. A row that is not finite passes that on to its scale."""
+    scales = x.float().abs().amax(-1, keepdim=True) / 127
+    return (x / scales).nan_to_num(0, 0, 0).round().to(torch.int8), scales
+
+
 def attend_paged(cache: PagedCache, batch: Batch, module: Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    write_pages(cache.keys, cache.ring, batch, k)
-    write_pages(cache.values, cache.ring, batch, v)
+    for part, (pages, new) in enumerate([(cache.keys, k), (cache.values, v)]):
+        if cache.scales is not None:
+            new, scales = _quantized(new)
+            write_pages(cache.scales[:, :, part, :, None], cache.ring, batch, scales)
+        write_pages(pages, cache.ring, batch, new)
     return attend_stored(cache, batch, module, q, k, v)
 
 
@@ -61,6 +70,10 @@ def attend_stored(cache: PagedCache, batch: Batch, module: Module, q: Tensor, k:
             first = max(0, int(batch.positions[rows.start]) + 1 - cache.window)
         keys = _read_pages(cache.keys, table, first, length)
         values = _read_pages(cache.values, table, first, length)
+        if cache.scales is not None:
+            key_scales, value_scales = _read_pages(cache.scales.mT, table, first, length).split(1, -1)
+            keys = (keys * key_scales).to(q.dtype)
+            values = (values * value_scales).to(q.dtype)
         outputs.append(_attention(module, q[:, :, rows], keys, values, cache.window))
     return torch.cat(outputs, 1)
 
