@@ -19,6 +19,7 @@ import ray
 from ray.exceptions import RayError
 
 from benchmarks.report import Report
+from lapstrake.running import list_routers
 from router.link.directory import ROUTER_NAMESPACE
 from shards.actor.worker import Worker
 from shards.protocol.messages import Output, Step
@@ -60,11 +61,8 @@ def victims(server: serving.Server, dead: set[int]) -> dict[str, list[int]]:
 
 
 def num_started_routers() -> int:
-    named = ray.util.list_named_actors(all_namespaces=True)
     try:
-        actors = [
-            ray.get_actor(each["name"], ROUTER_NAMESPACE) for each in named if each["namespace"] == ROUTER_NAMESPACE
-        ]
+        actors = [ray.get_actor(name, ROUTER_NAMESPACE) for _, name in list_routers()]
         return len(ray.get([actor.describe.remote() for actor in actors], timeout=0.3))
     except (ValueError, RayError):
         return 0

@@ -17,7 +17,7 @@ ANSWER_SECONDS = 60
 class RunningService:
     def __init__(self, name: str | None) -> None:
         """Without a name, the cluster's only one."""
-        names = sorted({service for service, _ in _routers()})
+        names = sorted({service for service, _ in list_routers()})
         if not names:
             raise SetupError("No Lapstrake service runs on this cluster: start one, and wait until it is ready.")
         if name not in names and (name or len(names) > 1):
@@ -37,7 +37,7 @@ class RunningService:
 
     def shards(self) -> list[Json] | None:
         """As in /v1/shards. None while no router leads."""
-        for service, actor in _routers():
+        for service, actor in list_routers():
             with suppress(ValueError, RayError):  # it has just died
                 if service == self.name:
                     shards = ray.get(ray.get_actor(actor, ROUTER_NAMESPACE).shards.remote(), timeout=ANSWER_SECONDS)
@@ -46,7 +46,7 @@ class RunningService:
         return None
 
 
-def _routers() -> list[tuple[str, str]]:
+def list_routers() -> list[tuple[str, str]]:
     """Each router's service, and its actor's name."""
     actors = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"] for actor in actors if actor["namespace"] == ROUTER_NAMESPACE]

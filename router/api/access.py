@@ -15,6 +15,7 @@ from router.link.directory import Keys
 from router.link.messages import KeyNames
 
 AccessCheck = Callable[[HttpRequest], None]  # raises RequestError
+CALLER = "lapstrake.caller"  # its key in the ASGI scope
 
 
 class Access(NamedTuple):
@@ -44,8 +45,14 @@ class Access(NamedTuple):
             raise RequestError("Send the admin key as `Authorization: Bearer KEY`.", status=401)
 
     def caller(self, raw_request: HttpRequest) -> Caller | None:
-        """None if it lacks a key that the service asks for. The file comes first, so it can limit any key."""
-        offered = _offered_keys(raw_request)
+        """None if it lacks a key that the service asks for. A call keeps its caller, even if the keys change."""
+        scope = raw_request.scope
+        if CALLER not in scope:
+            scope[CALLER] = self._identify(_offered_keys(raw_request))
+        return scope[CALLER]
+
+    def _identify(self, offered: list[bytes]) -> Caller | None:
+        """The file comes first, so it can limit any key."""
         for secret in offered:
             if self.keys_file and (caller := self.keys_file.callers.find(secret)):
                 return caller

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from router.cluster.workers import CallFailed, WorkerLost
+from router.cluster.workers import CallFailed, WorkerLost, unless_lost
 from router.scheduling.allocation import Allocation
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.shard_state import ShardState
@@ -18,7 +18,6 @@ from shards.protocol.transfers import LoadedRun
 log = logging.getLogger("lapstrake")
 Result = TypeVar("Result")
 
-POLL_SECONDS = 0.25
 SNAPSHOT_TRIES = 3  # the latest may have lost a layer to eviction
 NOTHING = LoadedRun(tags=[], experts=None, has_snapshot=[])
 
@@ -89,15 +88,10 @@ class StoreTransfers:
 
         It needs no deadline, since a worker bounds its own waits for the store.
         """
-        answer = asyncio.ensure_future(call)
         try:
-            while not answer.done() and shard in self._scheduler.admission.shards:
-                await asyncio.wait([answer], timeout=POLL_SECONDS)
-            return answer.result() if answer.done() else None
+            return await unless_lost(call, lambda: shard not in self._scheduler.admission.shards)
         except CallFailed as error:
             log.warning("A transfer between %s and the prefix store failed: %s", shard, error)
         except WorkerLost:
             self._lose(shard, False)
-        finally:
-            answer.cancel()
         return None

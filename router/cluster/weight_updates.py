@@ -9,13 +9,12 @@ from pathlib import Path
 from router.cluster.archive import replace_links, take_copy
 from router.cluster.member import Member
 from router.cluster.membership import Membership
-from router.cluster.workers import WorkerLost
+from router.cluster.workers import POLL_SECONDS, WorkerLost, unless_lost
 from router.errors import RequestError
 from router.scheduling.routes import format_spans, held_by_fewer
 from shards.protocol.messages import ShardInfo, Span, Weights
 
 log = logging.getLogger("lapstrake")
-POLL_SECONDS = 0.25
 
 
 class Updater:
@@ -194,15 +193,12 @@ async def call_each(members: list[Member], method: str, *arguments: object) -> l
     """Each member's result or error. Loading takes as long as it takes, but a lost member is not waited for."""
 
     async def call(member: Member) -> ShardInfo | BaseException | None:
-        answer = asyncio.ensure_future(getattr(member.worker, method)(*arguments))
-        while not answer.done() and not member.silent:
-            await asyncio.wait([answer], timeout=POLL_SECONDS)
-        if not answer.done():
-            answer.cancel()
-            return WorkerLost()
-        if error := answer.exception():
+        answer = getattr(member.worker, method)(*arguments)
+        try:
+            info = await unless_lost(answer, lambda: member.silent)
+        except Exception as error:
             return error
-        member.info = answer.result() or member.info
-        return answer.result()
+        member.info = info or member.info
+        return info
 
     return await asyncio.gather(*map(call, members))

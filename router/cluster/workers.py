@@ -1,7 +1,8 @@
 """What the router needs of the workers and of the way to them. ray_workers.py and transport.py provide it."""
 
-from collections.abc import Callable
-from typing import Protocol
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
 from router.scheduling.steps import PendingStep
 from shards.protocol.heartbeat import Heartbeat
@@ -10,6 +11,8 @@ from shards.protocol.trainers import Bucket, Group
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
 
 Outcome = Output | BaseException
+Result = TypeVar("Result")
+POLL_SECONDS = 0.25
 
 
 class WorkerError(RuntimeError):
@@ -23,6 +26,19 @@ class WorkerLost(WorkerError):
 
 class CallFailed(WorkerError):
     """The worker lives, and its method raised. The message is that error's."""
+
+
+async def unless_lost(call: Awaitable[Result], is_lost: Callable[[], bool]) -> Result:
+    """Awaits a call that has no deadline. Raises `WorkerLost` once the router has given its worker up."""
+    answer = asyncio.ensure_future(call)
+    try:
+        while not answer.done():
+            if is_lost():
+                raise WorkerLost
+            await asyncio.wait([answer], timeout=POLL_SECONDS)
+        return answer.result()
+    finally:
+        answer.cancel()
 
 
 class WorkerHandle(Protocol):
