@@ -1,5 +1,6 @@
 """Fixtures and the choice of tests, for tests/ and checks/."""
 
+import gc
 import os
 import subprocess
 from functools import cache
@@ -40,8 +41,17 @@ def site():
     from tests import serving  # here, so that the GPU tests need no Ray
 
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
+    quick["worker_maximum_startup_concurrency"] = 4  # with no CPUs to count, a node starts one process at a time
     with serving.site(_system_config=quick) as site:
         yield site
+
+
+def pytest_configure(config):
+    """Makes garbage collections rare, in this process and in all that it starts."""
+    from tests.startup import sitecustomize
+
+    folders = os.environ.get("PYTHONPATH"), os.path.dirname(sitecustomize.__file__)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def pytest_addoption(parser):
@@ -61,6 +71,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])
         items[:] = filter(runs_by_default, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, transformers and Ray
 
 
 def runs_by_default(item):

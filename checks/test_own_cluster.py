@@ -41,7 +41,7 @@ if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv):
 @pytest.fixture(scope="module")
 def hooks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hooks")
-    (folder / "sitecustomize.py").write_text(SLOW_AGENT)
+    (folder / "sitecustomize.py").write_text((ROOT / "tests/startup/sitecustomize.py").read_text() + SLOW_AGENT)
     return folder
 
 
