@@ -27,7 +27,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# The checks that need outside programs: Prometheus, kube-apiserver, Valkey, Chromium, ip and nft.
+# Packaging and deployment. Some checks need outside programs: Prometheus, kube-apiserver, Valkey, Chromium, ip and nft.
 check-deploy: .venv/.dev
 	$(BIN)/pytest checks
 

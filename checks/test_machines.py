@@ -5,7 +5,8 @@ import pytest
 from checks.machines import run_isolated
 from checks.programs import ROOT
 
-pytestmark = pytest.mark.exhaustive  # tests/test_found_devices.py has the ranges, and tests/test_recovery.py a drain
+# tests/test_found_devices.py has the ranges, and checks/test_live_changes.py a drain.
+pytestmark = pytest.mark.exhaustive
 
 
 def test_one_command_adds_a_machine(checkpoint):

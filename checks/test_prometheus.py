@@ -113,7 +113,7 @@ def watched(site, folder, traces):
         victim = traffic_with_a_kill(server, prometheus)
         prometheus.wait_for_series('count(lapstrake_key_calls_total{status="499"}) == 2')
         yield server, prometheus, victim
-    site.stop("watched")
+    site.stop("watched", wait=False)
     site.cluster.remove_node(node)
 
 

@@ -38,7 +38,7 @@ def service(site, folder):
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16}
     # A hand-over that moved would leave a short prompt's cached prefix behind.
     yield site.start("moe", folder, ["0-4", "2-7"], workers.Holding, move_hand_overs=False, **limits)
-    site.stop("moe")
+    site.stop("moe", wait=False)
 
 
 @pytest.fixture
@@ -290,6 +290,7 @@ def assert_a_stream_outlives(server, folder, victim):
     assert server.metric("recoveries_total") == 1
 
 
+@pytest.mark.exhaustive  # tests/test_outliving.py kills a shard under such a stream, and the router with it
 def test_a_stream_outlives_a_shard_and_equals_transformers(server, folder):
     assert_a_stream_outlives(server, folder, lambda: server.shards()["layers-2-7"])
 
@@ -330,5 +331,5 @@ def test_a_dense_model_on_one_shard_behind_keys_with_its_own_defaults(site, chec
     assert server.call("/health", key="") and server.call("/", key="")
     server.call("/flush_cache", status=401)
     server.call("/flush_cache", key="admin-key")
-    site.stop("dense")
+    site.stop("dense", wait=False)
     site.cluster.remove_node(node)

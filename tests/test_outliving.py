@@ -5,22 +5,17 @@ import io
 import json
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 import jsonschema
 import pytest
-import yaml
 
 from lapstrake.cli import main
 from lapstrake.client import AsyncConversation, Conversation
-from tests import oracle, toy, workers
+from tests import oracle, workers
 from tests.cases import sample
-from tests.serving import Server, kill_router_replica, rows_of, until, write_toy_model
+from tests.serving import kill_router_replica, rows_of, until
 
 COMPLETIONS = "/v1/completions"
 PROMPT = oracle.prompt(40)
@@ -61,7 +56,7 @@ class TestKills:
             max_num_batched_tokens=16,
             open_controls=True,
         )
-        site.stop("outlives")
+        site.stop("outlives", wait=False)
         for node in nodes:
             site.cluster.remove_node(node)
 
@@ -114,8 +109,10 @@ class TestKills:
         assert last.response.output_text == calm.choices[0].message.content
         assert {responses.retrieve(made.id).output_text for _ in range(12)} == {last.response.output_text}
 
-    CHOSEN = (("router", "front end"), ("front end", "router+shard"), ("", "router+front end"))
+    CHOSEN = (("front end", "router+shard"), ("router", "router+front end"))
     OTHERS = (
+        ("router", "front end"),
+        ("", "router+front end"),
         ("shard", "router"),
         ("router+shard", "shard"),
         ("router+front end", "front end+shard"),
@@ -183,47 +180,3 @@ class TestKills:
             until(lambda: server.metric("generation_tokens_total") > before + 3)
             self.strike(server, ["front end"], release=lambda: move_hold(workers.TOY_CONTEXT))
             assert answer.result() == talk()
-
-
-def test_a_config_rolls_under_load(site, tmp_path):
-    """Limits change in place, a wrong one changes nothing, and new `args` replace every process under a stream."""
-    server = Server(f"http://127.0.0.1:{site.port}/rolls")
-    args = {"model": str(write_toy_model(tmp_path / "model")), "shards": [{"layers": "0-7", "device": "cpu"}]}
-    args |= {"speculation": False, "recovery_timeout_s": 900, "open_controls": True}
-    app = {"name": "rolls", "route_prefix": "/rolls", "import_path": "tests.quick_start:build", "args": args}
-
-    def deploy(**changes):
-        http = {"host": "127.0.0.1", "port": site.port}
-        config = {"proxy_location": "HeadOnly", "http_options": http, "applications": [app | changes]}
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-        command = ["run", tmp_path / "config.yaml", "--non-blocking", "--address", site.cluster.address]
-        subprocess.run([Path(sys.executable).with_name("serve"), *command], check=True)
-
-    def pids():
-        status = server.status() or {"front_ends": [], "shards": [], "router": {"pid": 0}}
-        return {each["pid"] for each in (status["router"], *status["front_ends"], *status["shards"])}
-
-    deploy()
-    server.wait_for(1)
-    first = pids()
-    body = {"prompt": PROMPT, "max_tokens": workers.ENDLESS, "return_token_ids": True}
-    with closing(server.events(COMPLETIONS, body)) as events:
-        received = [next(events)]
-        user_configs = {"api": {"max_answer_mib": 1}, "router": {"max_queued_request": 3}}
-        deploy(deployments=[{"name": name, "user_config": each} for name, each in user_configs.items()])
-        until(lambda: server.status()["limits"]["max_answer_mib"] == 1 and server.status()["config_errors"])
-        assert "`max_queued_request`" in server.status()["config_errors"][0]
-        wordy = {"prompt": PROMPT, "max_tokens": 900, "logprobs": 100, "ignore_eos": True}
-        assert "1 MiB" in server.call(COMPLETIONS, wordy, 400)["error"]["message"]
-        assert pids() == first
-
-        deploy(args=args | {"shards": [{"layers": layers, "device": "cpu"} for layers in ("0-3", "4-7")]})
-        until(lambda: len(pids() & first) == 1 and len(server.shards()) == 2)  # the front end with the stream
-        assert server.call(COMPLETIONS, body | {"max_tokens": 3})["choices"][0]["token_ids"] == toy.answer(PROMPT, 3)[0]
-        until(lambda: server.metric("recovery_pause_seconds_count"))
-        server.call("/abort_request", {"abort_all": True})
-        received += events
-    tokens = [token for event in received for token in event["choices"][0]["token_ids"]]
-    assert tokens == toy.answer(PROMPT, len(tokens))[0]
-    until(lambda: pids().isdisjoint(first))
-    site.stop("rolls", wait=False)

@@ -64,7 +64,7 @@ class TestServed:
         on_node = {"resources": {"hub": 1}}
         shards = [shard | on_node | {"threads": None, "cache_gib": 0.25} for shard in ARGS["shards"]]
         yield lambda: site.start("granite", ARGS["model"], shards, workers.Holding, dtype=ARGS["dtype"], router=on_node)
-        site.stop("granite")
+        site.stop("granite", wait=False)
         site.cluster.remove_node(node)
 
     @pytest.fixture(scope="class")
@@ -152,7 +152,7 @@ class TestServed:
         assert 20 < results["prompt_tokens"] < 80 and results["cached_tokens"] == 0
         assert main(["bench", f"{server.url}/nowhere"]) == 1
 
-    def test_it_starts_again_and_a_chat_without_max_tokens_outlives_a_shard(self, site, server, start, cache):
+    def test_a_chat_without_max_tokens_outlives_a_shard_which_starts_again_from_the_cache(self, server, cache):
         messages = [{"role": "user", "content": "Count from 1 to 10, with commas."}]
         prompt_tokens = len(server.call("/tokenize", {"messages": messages})["tokens"])
 
@@ -160,8 +160,6 @@ class TestServed:
             return server.openai.chat.completions.create(model="granite", messages=messages, temperature=0, stream=True)
 
         calm = [chunk.choices[0].delta.content for chunk in chat()]
-        site.stop("granite")
-        start()
         assert (
             server.call("/get_server_info")["max_total_num_tokens"] < server.call("/v1/models/granite")["max_model_len"]
         )
@@ -174,3 +172,8 @@ class TestServed:
         assert [chunk.choices[0].delta.content for chunk in disturbed] == calm
         assert disturbed[-1].choices[0].finish_reason == "stop" and server.metric("recoveries_total") == 1
         assert [shard["backend"] for shard in server.shards().values()] == ["cpu", "cpu"]
+
+    @pytest.mark.exhaustive  # the first start was from that cache too, as in tests/test_hub.py
+    def test_the_whole_service_starts_again(self, site, server, start):
+        site.stop("granite")
+        assert "Paris" in self.ask(start(), "What is the capital of France?").choices[0].message.content

@@ -1,30 +1,26 @@
 """What happens on a Ray cluster of several nodes when shards, routers and clients come and go.
 
-The workers run the toy model, whose answer changes with any misplaced block. tests/test_api.py kills a real one.
+The workers run the toy model, whose answer changes with any misplaced block. tests/test_outliving.py has real ones.
 """
 
 import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 import ray
-import yaml
 from ray import serve
 
 from router.cluster.transport import MAX_SOCKET_TOKENS
 from shards.protocol.fence import epoch_after
 from tests import oracle, quick_start, toy, workers
 from tests.cases import sample
-from tests.serving import ON_HEAD, Server, rows_of, stopped_replica, until, workers_of, write_toy_model
+from tests.serving import ON_HEAD, rows_of, stopped_replica, until, workers_of, write_toy_model
 
 COMPLETIONS = "/v1/completions"
 PROMPT = oracle.prompt(30)
@@ -105,7 +101,7 @@ class TestSpares:
             {"name": "last", "layers": "5-7", "replicas": 2} | ON_HEAD,
         ]
         yield site.start("spares", folder, shards, max_num_batched_tokens=4, hang_timeout_s=3, **TOY)
-        site.stop("spares")
+        site.stop("spares", wait=False)
 
     def test_copies_share_the_load(self, server):
         server.wait_for(6)
@@ -160,7 +156,7 @@ class TestNoSpare:
     def service(cls, site, folder):
         shards = [{"layers": layers} | ON_HEAD for layers in ("0-4", "3-7")]
         yield site.start("bare", folder, shards, hang_timeout_s=2, max_num_seqs=4, max_queued_requests=6, **TOY)
-        site.stop("bare")
+        site.stop("bare", wait=False)
 
     @pytest.fixture
     def server(self, service):
@@ -326,48 +322,3 @@ def test_no_state_is_a_dead_end(site, tmp_path):
     os.kill(pids(server)["head"], signal.SIGKILL)
     assert weights_served() == 2
     site.stop("spare", "ends", wait=False)
-
-
-@pytest.mark.exhaustive  # the next test scales a shard too
-def test_num_replicas_in_a_config_applies_in_place(site, folder, tmp_path):
-    server = Server(f"http://127.0.0.1:{site.port}/copies")
-    args = {"model": str(folder), "shards": [{"name": "whole", "layers": "0-7", "device": "cpu"}]}
-    app = {"name": "copies", "route_prefix": "/copies", "import_path": "tests.quick_start:build", "args": args}
-    http = {"host": "127.0.0.1", "port": site.port}
-
-    def deploy(count):
-        apps = [app | {"deployments": [{"name": "whole", "num_replicas": count}]}]
-        config = tmp_path / "config.yaml"
-        config.write_text(yaml.safe_dump({"proxy_location": "HeadOnly", "http_options": http, "applications": apps}))
-        command = ["run", config, "--non-blocking", "--address", site.cluster.address]
-        subprocess.run([Path(sys.executable).with_name("serve"), *command], check=True)
-        server.wait_for(count)
-        return set(pids(server).values())
-
-    first = deploy(1)
-    assert_answers(server, count=2)
-    assert deploy(2) > first and server.metric("generation_tokens_total") == 2, "something restarted"
-    site.stop("copies", wait=False)
-
-
-def test_a_draining_node_hands_over_and_demand_scales_a_shard(site, folder):
-    nodes = [site.add_node(scaling=2)]
-    scaling = {"max": 2, "target_requests": 2, "upscale_delay_s": 0, "downscale_delay_s": 0}
-    shard = {"layers": "0-7", "replicas": scaling, "resources": {"scaling": 1}}
-    server = site.start("scales", folder, [shard], **TOY)
-    (first,) = server.shards().values()
-    nodes.append(site.add_node(scaling=2))
-
-    with undisturbed_stream(server):
-        drain = ["drain-node", "--address", site.cluster.address, "--node-id", first["node_id"]]
-        reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
-        subprocess.run([Path(sys.executable).with_name("ray"), *drain, *reason], check=True)
-        until(lambda: [s for s in server.shards().values() if s["running"] and s["node_id"] != first["node_id"]])
-
-    until(lambda: len(server.call("/v1/shards")["shards"]) == 1)
-    with server.open(COMPLETIONS, ENDLESS | {"stream": True, "n": 8}):
-        server.wait_for(2)
-    server.wait_for(1)
-    site.stop("scales")
-    for node in nodes:
-        site.cluster.remove_node(node)

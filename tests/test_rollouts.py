@@ -58,7 +58,7 @@ def service(site, folder, exchange, archive, tmp_path_factory):
         weights_archive=str(archive),
         prefix_store=str(tmp_path_factory.mktemp("store")),
     )
-    site.stop("rl")
+    site.stop("rl", wait=False)
 
 
 @pytest.fixture
