@@ -21,6 +21,7 @@ from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import plan_range
+from tests.cases import sample
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "published"
 CONFIGS, SHAPES = (sorted(PUBLISHED.glob(f"{kind}/*.json")) for kind in ("configs", "shapes"))
@@ -74,7 +75,11 @@ def true_format(config):
     return next(known, "fp8")
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+# One for each family and format. Building a model of sixty layers takes a second, even without weights.
+DISTINCT = {(json.loads(each.read_text())["model_type"], true_format(each)): each for each in CONFIGS}
+
+
+@pytest.mark.parametrize("config", sample(CONFIGS, DISTINCT.values()), ids=lambda path: path.stem)
 def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     if cause := true_cause(config):
         with pytest.raises(SetupError, match=cause):

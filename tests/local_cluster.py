@@ -269,7 +269,7 @@ def submit(engine, requests):
     engine.wake()
 
 
-async def until(condition):
+async def until(condition, every=0.01):
     while not (value := condition()):
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(every)
     return value

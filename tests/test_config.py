@@ -65,7 +65,7 @@ def test_old_and_new_styles_describe_the_same_model(checkpoint, tmp_path, family
     assert (old.options, old.digest, old.stored_dtype) == (new.options, new.digest, new.stored_dtype)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", sample(["deepseek_v3", "qwen3_5_moe"], ["deepseek_v3"]))
 def test_a_new_style_config_gives_the_same_output(checkpoint, tmp_path, family):
     folder = shutil.copytree(checkpoint(family), tmp_path / "new")
     AutoConfig.from_pretrained(folder).save_pretrained(folder)
@@ -263,7 +263,12 @@ def test_a_block_without_a_kernel_falls_back_and_the_log_says_which(tmp_path, ca
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("qwen3_5_moe", "auto"), ("granitemoe", "float16"), ("deepseek_v3-fp8", "auto"), ("gpt_oss-mxfp4", "auto")],
+    [
+        pytest.param("qwen3_5_moe", "auto", marks=pytest.mark.exhaustive),  # tests/test_precision.py has it
+        ("granitemoe", "float16"),
+        ("deepseek_v3-fp8", "auto"),
+        ("gpt_oss-mxfp4", "auto"),
+    ],
 )
 def test_half_precision_stays_near_float32(checkpoint, name, dtype, backend):
     shard = hops.load(checkpoint(name), dtype=dtype, backend=backend)

@@ -122,12 +122,12 @@ async def test_a_broken_link_is_named_avoided_and_taken_again():
 
     head.cut_off = {tail, copy}
     submit(engine, requests := [request([1], 3)])
-    await until(lambda: metric(engine, "links_broken") == 2)
+    await until(lambda: metric(engine, "links_broken") == 2, every=1)
     with pytest.raises(RequestError, match="head to copy, head to tail"):
         await engine.require_route()
     head.cut_off = set()
     await assert_finish(engine, requests)
-    await until(lambda: metric(engine, "links_broken") == 0)
+    await until(lambda: metric(engine, "links_broken") == 0, every=1)
 
 
 @simulated

@@ -38,7 +38,7 @@ def test_a_hand_over_at_every_cut_equals_transformers(checkpoint, family, backen
     hops.assert_like_transformers(checkpoint(family), hops.at_every_cut(shard), [LONG, PROMPTS[1]], count=3, chunk=27)
 
 
-@pytest.mark.parametrize(("family", "backend"), sample(product(MODELS, BACKENDS), [*product(KINDS, ["auto"])]))
+@pytest.mark.parametrize(("family", "backend"), sample(product(MODELS, BACKENDS), [("qwen3_5_moe", "auto")]))
 def test_every_cut_equals_whole_equals_transformers(checkpoint, family, backend):
     folder = checkpoint(family)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 6), (1, 7)))
@@ -62,8 +62,13 @@ def test_every_hand_over_chunked_or_not_alone_or_batched(checkpoint, family, bac
             hops.assert_like_transformers(folder, route, prompts, chunk=chunk)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample([*KINDS, *DESIGNS, "gemma4_small"], ["qwen3_5_moe", "nemotron_h_latent"]))
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    sample(
+        product([*KINDS, *DESIGNS, "gemma4_small"], BACKENDS),
+        always=[("qwen3_5_moe", "transformers"), ("nemotron_h_latent", "auto")],
+    ),
+)
 def test_a_range_may_be_one_layer_of_any_kind(checkpoint, family, backend):
     folder = checkpoint(family)
     route = [(hops.load(folder, group, backend=backend), group) for group in read_cuts(Source(str(folder))).groups]

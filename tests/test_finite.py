@@ -1,16 +1,20 @@
 """NaN and infinity: weights that hold them are refused, and a row that holds them stays in its own request."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Weights
 from tests import hops, poison, quantised
+from tests.cases import sample
 from tests.checkpoints import build, shortened, write_checkpoint
 from tests.test_families import BACKENDS, PROMPTS
 from tests.test_files import record_reads
 from tests.test_kernels import WIDE
 
+KINDS = ["mixtral", "qwen3_5_moe", "deepseek_v3", "gpt_oss"]
 LAYER = "model.layers.7"
 
 
@@ -81,9 +85,11 @@ def test_an_update_is_scanned_once_and_again_when_its_files_change(checkpoint, t
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("family", "value"),
+    sample(product(KINDS, [torch.nan, torch.inf]), [*product(KINDS, [torch.nan]), ("deepseek_v3", torch.inf)]),
+)
 def test_a_row_that_is_not_finite_reaches_no_other_request(checkpoint, family, backend, value):
     poison.assert_contained(checkpoint(family), hops.load(checkpoint(family), backend=backend), value)
 

@@ -42,7 +42,7 @@ def split(driver, folder, backend="auto", **changes):
     ("name", "backend"),
     sample(
         [(name, "auto") for name in (*MODELS, *quantised.NAMES)] + [(kind, "transformers") for kind in KINDS],
-        always=[(kind, backend) for kind in KINDS for backend in ("auto", "transformers")] + [("flex_olmo", "auto")],
+        always=[(name, "auto") for name in (*KINDS, "flex_olmo")] + [("qwen3_5_moe", "transformers")],
     ),
 )
 def test_a_warm_turn_equals_a_cold_one(checkpoint, driver, name, backend):

@@ -170,7 +170,7 @@ def trained(tensors):
     }
 
 
-UPDATED = ["granitemoe", "qwen3_5_moe", "qwen4_moe", "deepseek_v3-fp8", "gpt_oss-mxfp4"]
+UPDATED = ["granitemoe", "qwen3_5_moe", "deepseek_v3-fp8", "gpt_oss-mxfp4"]  # tests/test_tuned_mixers.py has Qwen4
 
 
 @pytest.mark.parametrize("name", sample([*MODELS, *quantised.NAMES], UPDATED))

@@ -140,7 +140,15 @@ def test_a_dense_model_has_no_expert_series():
     assert watched.read("expert_tokens_total", "layer") == watched.read("expert_imbalance", "layer") == {}
 
 
-@pytest.mark.parametrize(("limit", "last"), [(LIMIT, "381-383"), (61 * 384, "383"), (5000, "380-383"), (1, "000-383")])
+@pytest.mark.parametrize(
+    ("limit", "last"),
+    [
+        (LIMIT, "381-383"),
+        (1, "000-383"),
+        pytest.param(61 * 384, "383", marks=pytest.mark.exhaustive),
+        pytest.param(5000, "380-383", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_series_stay_bounded_for_61_layers_of_384_experts(limit, last):
     watched = Watched({f"s{at}": (at, min(60, at + 10)) for at in range(0, 61, 8)}, 61, 384, limit=limit)
     rows = np.random.default_rng(0).integers(0, 384, (500, 61, 8), np.uint16)

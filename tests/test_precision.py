@@ -15,7 +15,7 @@ from shards.protocol.messages import Weights
 from shards.protocol.options import ShardOptions
 from shards.runtime.shard import plan_range
 from tests import checkpoints, hops, oracle, routers
-from tests.cases import FALLBACKS, MODELS, sample
+from tests.cases import FALLBACKS, KINDS, MODELS, sample
 from tests.checkpoints import shortened, with_float32_routers, write_checkpoint
 from tests.oracle import divergence
 from tests.test_families import BACKENDS
@@ -59,8 +59,13 @@ def test_routers_are_float32_and_the_rest_is_as_transformers_loads_it(published,
     assert planned(published(family), dtype=dtype).model.weight_bytes == shard.info.weight_bytes
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", sample(MODELS, [*ROUTERS, "qwen3_5_moe", *FALLBACKS]))
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    sample(
+        product(MODELS, BACKENDS),
+        always=[*product([*ROUTERS, "qwen3_5_moe", "gemma4", *FALLBACKS], ["auto"]), *product(KINDS, ["transformers"])],
+    ),
+)
 def test_bfloat16_stays_near_transformers(published, family, backend):
     folder = published(family)
     prompt = oracle.prompt(64)
@@ -74,7 +79,7 @@ def test_bfloat16_stays_near_transformers(published, family, backend):
         assert (np.sort(free.experts) == experts).all(-1).mean() > 0.9
 
 
-@pytest.mark.parametrize("family", sample(MODELS, ["gemma4"]))
+@pytest.mark.parametrize("family", sample(MODELS, []))  # tests/test_tuned_mixers.py asks it of a long context
 def test_bfloat16_diverges_no_more_than_in_transformers(published, family):
     folder = published(family)
     prompts = [oracle.prompt(128, seed) for seed in range(32)]
@@ -113,7 +118,7 @@ def test_a_float32_router_chooses_the_same_experts_in_bfloat16(tmp_path, family)
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("minimax_m2", dict(dtype="bfloat16")),
+        pytest.param("minimax_m2", dict(dtype="bfloat16"), marks=pytest.mark.exhaustive),
         ("minimax_m2", dict(dtype="bfloat16", quantization="int4")),
         ("mixtral", dict(dtype="bfloat16", quantization="int8")),
         ("gpt_oss", dict(dtype="float16")),

@@ -29,8 +29,8 @@ def test_split_equals_whole_equals_transformers(checkpoint, name, backend):
     plain = checkpoint(name + quantised.PLAIN)
     whole, head, tail = (hops.load(folder, layers, backend=backend) for layers in (None, (0, 4), (3, 7)))
     assert_fallbacks(whole.runner.backend, name.split("-")[0])
-    hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1])
-    hops.assert_like_transformers(plain, [(head, (0, 3)), (tail, (4, 7))], PROMPTS[:2], chunk=16)
+    hops.assert_like_transformers(plain, [(whole, (0, 7))], PROMPTS[:1], count=2)
+    hops.assert_like_transformers(plain, [(head, (0, 3)), (tail, (4, 7))], PROMPTS[:2], count=2, chunk=16)
 
     mxfp4 = "mxfp4" in name
     assert (whole.info.dtype, whole.info.quantization) == ("float32", "mxfp4" if mxfp4 else "fp8")
