@@ -42,12 +42,13 @@ CONTEXT = 32768
 DENSE = {"_rotate_and_cache", "_attend", "_merge"}
 SPARSE = {"_rotate_and_cache", "_attend_chosen", "_score_entries", "_store_entries"}
 POOLING = {"_pool", "_advance_tails", "_splice"}
-DELTA = {"_convolve", "_delta_rule", "_splice"}
+DELTA = {"_convolve", "_delta_rule", "_prepare_chunks", "_walk_chunks", "_splice"}
 EVERY = {"_rms_norm", "_route", "_sort", "_grouped_gemm"}
+PREFETCHING = ("_attend", "_attend_chosen", "_attend_expanded", "_grouped_gemm", "_walk_chunks")
 # Layers of each kind, and their kernels. The last three have transformers' default sizes, which are the published ones.
 SPANS = {
     "Qwen3.5-35B-A3B": (Span(2, 3), DENSE | DELTA),
-    "DeepSeek-V3/5": (Span(2, 3), DENSE),
+    "DeepSeek-V3/5": (Span(2, 3), DENSE | {"_attend_expanded"}),
     "gpt-oss-20b": (Span(2, 3), DENSE),
     "Qwen3.8-Flash-Next": (Span(1, 3), SPARSE | POOLING | DELTA | {"_rotate"}),
     "gemma-4-26B-A4B": (Span(4, 5), DENSE),
@@ -109,7 +110,7 @@ def compile_for(monkeypatch):
 
 
 CASES = [(name, "bfloat16", "auto", capability) for name in SPANS for capability in SHARED_MEMORY]
-CASES += [(name, "float32", "auto", 80) for name in ("DeepSeek-V3/5", "GLM-5")]
+CASES += [(name, "float32", "auto", 80) for name in ("DeepSeek-V3/5", "GLM-5", "Qwen3.5-35B-A3B")]
 CASES += [("gpt-oss-20b", "bfloat16", INT8_CACHE, 90), ("gemma-4-26B-A4B", "bfloat16", INT8_CACHE, 80)]
 
 
@@ -128,14 +129,15 @@ def test_kernels_compile_fit_and_serve_every_batch(compile_for, name, dtype, kv_
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
         assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == (capability >= 90)
         assert "tf32" not in kernel.asm["ptx"], kernel.name
-        if kernel.name in ("_attend", "_attend_chosen", "_score_entries", "_grouped_gemm"):
+        if kernel.name in (*PREFETCHING, "_score_entries", "_prepare_chunks"):
             assert ("mma" in kernel.asm["ptx"]) == (dtype != "float32"), kernel.name
-        if kernel.name in ("_attend", "_attend_chosen", "_grouped_gemm"):
+        if kernel.name in PREFETCHING:
             assert "cp.async" in kernel.asm["ptx"] or dtype == "float32", f"{kernel.name} does not prefetch"
 
     run(backend, (0, 1))
     run(backend, (9000, 1), (30000, 3), (16, 1), (20000, 77))
     run(backend, (4096, 1024))
+    run(backend, (31000, 700), (50, 1), (0, 65))
     run(backend, (9001, 24), (17, 1), drafts=[NO_DRAFTS.followed_by(count=23, accepted=0), NO_DRAFTS])
     assert len(compiled) == len(kernels), "a request would wait for the compiler"
 

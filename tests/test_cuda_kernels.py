@@ -240,6 +240,7 @@ def test_an_expert_past_two_to_the_31():
 def test_a_state_past_two_to_the_31():
     states, qkv = huge((1, 16, 16), torch.float32), torch.randn(1, 48)
     device_batch, zero = upload(batch_of([(0, 1)], first_state=len(states) - 1)), torch.zeros(1, device=DEVICE)
-    recurrence.delta_rule(qkv.to(DEVICE), zero[None], zero[None], zero, zero, None, states, device_batch)
+    gates = recurrence.Gates(zero[None], zero[None], zero, zero, None)
+    recurrence.delta_rule(qkv.to(DEVICE), gates, states, device_batch.states, device_batch)
     _, k, v = qkv.view(3, 16)
     assert_near(states[-1, 0], torch.outer(k / k.norm(), v / 2))  # from an empty state, with beta = 1/2

@@ -22,6 +22,7 @@ FAMILIES = [
     "deepseek_v4",  # groups that overlap
 ]
 EACH_STATE = ["qwen4_moe", "nemotron_h_latent", "lfm2_moe", "glm5_next", "deepseek_v4"]
+ALWAYS = [*product(["qwen4_moe", "deepseek_v4"], ["auto", "transformers"]), ("nemotron_h_latent", "auto")]
 # For each request, the (drafts, accepted drafts) of each step that samples.
 ROUNDS = [
     [(3, 1), (2, 2), (0, 0), (4, 0), (1, 1), (3, 2), (0, 0)],
@@ -75,7 +76,7 @@ def short(folder, family, **changes):
 
 @pytest.mark.parametrize(
     ("family", "backend"),
-    sample(product(FAMILIES, ["auto", "transformers"]), [*product(EACH_STATE, ["auto", "transformers"])]),
+    sample(product(FAMILIES, ["auto", "transformers"]), ALWAYS),
 )
 def test_each_hop_learns_of_accepted_drafts_with_the_next_step(tmp_path, family, backend):
     """The blocks are built again between the steps, as a weight update would do."""
@@ -94,7 +95,7 @@ def test_drafts_in_padded_steps_that_replay_graphs(tmp_path, monkeypatch, family
     assert any(entry.graph and entry.batch.replay.splice for entry in entries)
 
 
-@pytest.mark.parametrize("device", sample(["cpu", "cuda"], ["cpu"], with_cuda=["cuda"]))
+@pytest.mark.parametrize("device", sample(["cpu", "cuda"], [], with_cuda=["cuda"]))
 def test_drafts_in_a_mixer_that_has_no_kernel(tmp_path, device):
     gpu = pytest.importorskip("tests.gpu") if device == "cuda" else None
     with gpu.kernels() if gpu else nullcontext():

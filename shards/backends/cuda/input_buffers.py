@@ -17,7 +17,8 @@ from shards.backends import pinned
 from shards.backends.batch import Batch
 from shards.backends.cuda.draft_buffers import DraftBuffers
 from shards.backends.cuda.piecewise import PiecewiseGraph
-from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry, plan_splits
+from shards.backends.cuda.prefill_plans import MIN_CHUNKED_TOKENS, plan_chunks, plan_expansion
+from shards.backends.cuda.split_kv import MIN_EXPANDED_TOKENS, TARGET_PROGRAMS, AttentionGeometry, plan_splits
 from shards.model.spec import RopeSpec
 from shards.protocol.messages import BLOCK, cdiv
 
@@ -35,6 +36,7 @@ class Needs:
     geometries: set[AttentionGeometry] = field(default_factory=set)  # of dense attention
     sparse_rings: set[int] = field(default_factory=set)  # the ring sizes of the caches that sparse attention reads
     drafts: DraftBuffers = field(default_factory=DraftBuffers)
+    chunk_rows: int = 0  # of the chunked delta rule; 0: no block has one
     tokens: bool = False
     indices: bool = False  # those that an earlier hop chose
     # By layer: what the host computes for it before each step, [T, width].
@@ -64,6 +66,23 @@ class DeviceSplitPlan(NamedTuple):
     tile_rows: int
     splits: Tensor
     merges: Tensor
+
+
+class DeviceChunkPlan(NamedTuple):
+    """A `ChunkPlan` on the device, padded with rows of zeros."""
+
+    chunk_rows: int
+    prompts: Tensor
+    chunks: Tensor
+    other_states: Tensor
+
+
+class DeviceExpansionPlan(NamedTuple):
+    """An `ExpansionPlan` on the device, padded with zeros."""
+
+    tile_tokens: int
+    pages: Tensor
+    tiles: Tensor
 
 
 class Splice(NamedTuple):
@@ -150,6 +169,18 @@ class DeviceBatch:
     def slot_mapping(self, ring: int) -> Tensor:
         """[T]: each token's page * BLOCK + row, in a cache with this ring size; -1 for padding."""
         return self._fields["slot_mapping", ring]
+
+    def chunk_plan(self, chunk_rows: int) -> DeviceChunkPlan | None:
+        fields = self._fields
+        if ("chunks", chunk_rows) not in fields:
+            return None
+        return DeviceChunkPlan(chunk_rows, fields["prompts"], fields["chunks", chunk_rows], fields["other_states"])
+
+    def expansion_plan(self, geometry: AttentionGeometry) -> DeviceExpansionPlan | None:
+        fields = self._fields
+        if ("tiles", geometry) not in fields:
+            return None
+        return DeviceExpansionPlan(geometry.expanded_tokens, fields["pages", geometry], fields["tiles", geometry])
 
     def split_plans(self, geometry: AttentionGeometry) -> list[DeviceSplitPlan]:
         fields = self._fields
@@ -248,6 +279,7 @@ class InputBuffers:
             "states": PaddedArray(batch.states, (padded_requests,), fill=-1),
         }
         fields |= self._replay_fields(batch, padded_tokens, padded_requests)
+        fields |= self._prompt_fields(batch, padded_tokens, padded_requests)
         needs = self.needs
         if needs.tokens:
             fields["tokens"] = PaddedArray(batch.tokens, (padded_tokens,))
@@ -272,6 +304,25 @@ class InputBuffers:
                     most_merges = min(tiles, further_splits)
                 fields["splits", geometry, tile_rows] = _padded_rows(splits, most_splits)
                 fields["merges", geometry, tile_rows] = _padded_rows(merges, most_merges)
+        return fields
+
+    def _prompt_fields(self, batch: Batch, padded_tokens: int, padded_requests: int) -> dict[Hashable, PaddedArray]:
+        """Each has room for any division of the step's tokens among prompts, so that such steps share a graph."""
+        fields: dict[Hashable, PaddedArray] = {}
+        chunk_rows = self.needs.chunk_rows
+        if chunk_rows and (chunked := plan_chunks(batch, chunk_rows)):
+            most_prompts = min(padded_requests, padded_tokens // MIN_CHUNKED_TOKENS)
+            most_chunks = max(len(chunked.chunks), padded_tokens // chunk_rows + most_prompts)
+            fields["prompts"] = PaddedArray(chunked.prompts, (most_prompts, 4))
+            fields["chunks", chunk_rows] = PaddedArray(chunked.chunks, (most_chunks, 2))
+            fields["other_states"] = PaddedArray(chunked.other_states, (padded_requests,), fill=-1)
+        for geometry in sorted(self.needs.geometries):
+            if expansion := plan_expansion(batch, geometry):
+                most_prompts = min(padded_requests, padded_tokens // MIN_EXPANDED_TOKENS)
+                most_tiles = padded_tokens // geometry.expanded_tokens + most_prompts
+                padded_keys = token_bucket(len(expansion.pages) * BLOCK)
+                fields["tiles", geometry] = PaddedArray(expansion.tiles, (most_tiles, 3))
+                fields["pages", geometry] = PaddedArray(expansion.pages, (padded_keys // BLOCK,))
         return fields
 
     def _replay_fields(self, batch: Batch, padded_tokens: int, padded_requests: int) -> dict[Hashable, PaddedArray]:

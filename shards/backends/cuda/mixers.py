@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shards.backends.cuda import attention
+from shards.backends.cuda import attention, expanded_mla
 from shards.backends.cuda.indexer import Compressor, Indexer
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
@@ -62,7 +62,7 @@ class Attention:
 
 
 class LatentAttention:
-    """MLA with weight absorption: queries move into the latent's space, so keys and values are never expanded."""
+    """MLA. With weight absorption, queries move into the latent's space. Long prompts expand the latents instead."""
 
     def __init__(self, spec: MlaSpec, cache: PagedCache, caches: Caches, needs: Needs) -> None:
         _require_head_fits(spec.rank)
@@ -81,6 +81,7 @@ class LatentAttention:
             needs.indices = True
             needs.sparse_rings.add(0)
         elif not self.indexer:
+            self.geometry = expanded_mla.with_expansion(self.geometry, spec)
             needs.geometries.add(self.geometry)
 
     def __call__(self, x: Tensor, batch: DeviceBatch, ids: Tensor) -> BlockOutput:
@@ -93,9 +94,21 @@ class LatentAttention:
             q = up(low_rank)
         q = q.view(len(q), spec.num_heads, -1)
         q_rope = rotate_and_cache(q[..., spec.nope_dim :], latent, None, self.rope, self.cache, batch)
-        absorbed = torch.bmm(q[..., : spec.nope_dim].transpose(0, 1), self.k_up).transpose(0, 1)
         if self.indexer:
             batch.indices = self.indexer(x, low_rank, batch)[:, 0]
+        expansion = batch.expansion_plan(self.geometry)
+        if expansion and not batch.split_plans(self.geometry):  # it serves every request
+            values = q.new_empty((len(q), *self.v_up.shape[:2]))
+        else:
+            values = self._attend_absorbed(q, q_rope, batch).contiguous()
+        if expansion:
+            expanded_mla.attend_prompts(q, q_rope, self.cache.keys, spec, expansion, batch, values)
+        return BlockOutput(self.out(values.flatten(1)))
+
+    def _attend_absorbed(self, q: Tensor, q_rope: Tensor, batch: DeviceBatch) -> Tensor:
+        """[T, heads, value width]"""
+        spec = self.spec
+        absorbed = torch.bmm(q[..., : spec.nope_dim].transpose(0, 1), self.k_up).transpose(0, 1)
         if self.indexer or spec.reuses_indices:
             assert batch.indices is not None
             queries = torch.cat([absorbed, q_rope], -1)
@@ -103,8 +116,7 @@ class LatentAttention:
             mixed = attend_chosen(queries, entries, batch.indices[:, None], batch, spec.scale).out
         else:
             mixed = attention.attend(absorbed, self.cache, self.geometry, batch, spec.scale, q_rope=q_rope)
-        values = torch.bmm(mixed.transpose(0, 1), self.v_up.mT).transpose(0, 1)
-        return BlockOutput(self.out(values.flatten(1)))
+        return torch.bmm(mixed.transpose(0, 1), self.v_up.mT).transpose(0, 1)
 
 
 class CompressedAttention:

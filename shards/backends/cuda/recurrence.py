@@ -3,6 +3,8 @@
 Their rows are those of `batch.replay`. A request's drafts get their outputs, but do not enter its slot.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,13 +16,29 @@ from shards.model.spec import ConvSpec
 
 CONV_TOKENS = 16  # in one iteration of the convolution
 CONV_CHANNELS = 128  # for each of its programs
+CONV_PART_TOKENS = 64  # a longer prompt is divided among programs
 STATE_COLUMNS = 16  # of a head's state, which one program of the delta rule keeps in its registers
+
+
+class Gates(NamedTuple):
+    """Of the delta rule: see `DeltaNetSpec`."""
+
+    b: Tensor  # [R, heads]
+    a: Tensor  # likewise, or [R, heads * K]
+    a_log: Tensor
+    dt_bias: Tensor
+    lower_bound: float | None
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1.0 + small))  # log1p
+
+
+@triton.jit
+def log_decay(a: tl.tensor, rate: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    return -rate * softplus(a) if LOWER_BOUND is None else LOWER_BOUND * tl.sigmoid(rate * a)
 
 
 @triton.jit
@@ -58,7 +76,7 @@ def _convolve(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Grid: (request, tile of channels). DEPTH is (TAPS - 1) * DILATION."""
+    """Grid: (request, tile of channels, part of its tokens). DEPTH is (TAPS - 1) * DILATION."""
     pdl_wait()
     request = tl.program_id(0)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -68,9 +86,12 @@ def _convolve(
         return
     source = x + first.to(tl.int64) * STRIDE + channel
     conv_state = conv_states + tl.load(slots + request).to(tl.int64) * (DEPTH * CHANNELS) + channel
-    for start in range(0, count, BLOCK_T):
+    part = tl.program_id(2)
+    part_tokens = tl.maximum(tl.cdiv(count, tl.num_programs(2)), DEPTH)  # so that only the first part reads the slot
+    end = tl.minimum(count, (part + 1) * part_tokens)
+    for start in range(part * part_tokens, end, BLOCK_T):
         token = start + tl.arange(0, BLOCK_T)[:, None]
-        mask = (token < count) & (channel < CHANNELS)
+        mask = (token < end) & (channel < CHANNELS)
         acc = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
         if bias is not None:
             acc += tl.load(bias + channel, channel < CHANNELS, 0.0).to(tl.float32)
@@ -82,7 +103,7 @@ def _convolve(
             acc *= tl.sigmoid(acc)
         tl.store(out + (first + token).to(tl.int64) * CHANNELS + channel, acc, mask)
     row = tl.arange(0, BLOCK_DEPTH)[:, None]
-    state_mask = (row < DEPTH) & (channel < CHANNELS)
+    state_mask = (row < DEPTH) & (channel < CHANNELS) & (part == 0)
     settled = count - tl.load(num_drafts + request)
     latest = _load_inputs(source, conv_state, settled + row - DEPTH, state_mask, STRIDE, CHANNELS, DEPTH)
     tl.debug_barrier()  # every thread has read the slot before any overwrites it
@@ -93,7 +114,8 @@ def convolve(x: Tensor, spec: ConvSpec, conv_states: Tensor, batch: DeviceBatch)
     """Causal depthwise conv1d, in float32. x: [T, C]; conv_states: [slots, (kernel - 1) * dilation, C]."""
     out = x.new_empty(x.shape, dtype=torch.float32)
     _, depth, channels = conv_states.shape
-    _convolve[len(batch.states), triton.cdiv(channels, CONV_CHANNELS)](
+    parts = max(1, len(x) // (len(batch.states) * CONV_PART_TOKENS))
+    _convolve[len(batch.states), triton.cdiv(channels, CONV_CHANNELS), parts](
         x=x,
         taps=spec.weight,
         bias=spec.bias,
@@ -175,7 +197,7 @@ def _delta_rule(
         a = tl.load(a_gate + a_column).to(tl.float32) + bias
         q *= tl.rsqrt(tl.sum(q * q, 0) + 1e-6) * SCALE
         k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
-        state *= tl.exp(-rate * softplus(a) if LOWER_BOUND is None else LOWER_BOUND * tl.sigmoid(rate * a))
+        state *= tl.exp(log_decay(a, rate, LOWER_BOUND))
         state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
         tl.store(target + value_column, tl.sum(state * q[:, None], 0), j < V)
         if row == last_settled:
@@ -186,25 +208,16 @@ def _delta_rule(
         target += HEADS * V
 
 
-def delta_rule(
-    qkv: Tensor,
-    b: Tensor,
-    a: Tensor,
-    a_log: Tensor,
-    dt_bias: Tensor,
-    lower_bound: float | None,
-    states: Tensor,
-    batch: DeviceBatch,
-) -> Tensor:
-    """Returns [T, heads * V].
+def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, slots: Tensor, batch: DeviceBatch) -> Tensor:
+    """Returns [R, heads * V]. Leaves out the requests whose entry in `slots` [S] is -1.
 
-    qkv: float32 [T, 2 * key_heads * K + heads * V]; b: [T, heads]; a: likewise, or [T, heads * K];
-    states: [slots, heads, K, V].
+    qkv: float32 [R, 2 * key_heads * K + heads * V]; states: [slots, heads, K, V].
     """
+    b, a, a_log, dt_bias, lower_bound = gates
     _, heads, key_width, value_width = states.shape
     out = b.new_empty((len(qkv), heads * value_width))
     key_heads = (qkv.shape[1] - heads * value_width) // (2 * key_width)
-    _delta_rule[triton.cdiv(value_width, STATE_COLUMNS), heads, len(batch.states)](
+    _delta_rule[triton.cdiv(value_width, STATE_COLUMNS), heads, len(slots)](
         qkv=qkv,
         b_gates=b,
         a_gates=a,
@@ -213,7 +226,7 @@ def delta_rule(
         states=states,
         out=out,
         starts=batch.replay.starts,
-        slots=batch.states,
+        slots=slots,
         num_drafts=batch.replay.num_drafts,
         B_STRIDE=b.stride(0),
         A_STRIDE=a.stride(0),

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shards.backends.cuda import recurrence, state_space
+from shards.backends.cuda import chunked_delta, recurrence, state_space
 from shards.backends.cuda.input_buffers import DeviceBatch, Needs
 from shards.backends.cuda.norms import BlockOutput, rms_norm
 from shards.backends.cuda.replay import StateInputs, trim
@@ -21,7 +21,10 @@ class DeltaNet:
         self.spec = spec
         self.cache = cache
         self.project = Linear(*spec.projections)
-        self.inputs = StateInputs(sum(spec.sizes), spec.projections[0].weight.dtype, needs)
+        dtype = spec.projections[0].weight.dtype
+        self.inputs = StateInputs(sum(spec.sizes), dtype, needs)
+        self.chunk_rows = chunked_delta.chunk_rows(cache.state, dtype)
+        needs.chunk_rows = max(needs.chunk_rows, self.chunk_rows)
         self.order = None if spec.order is None else torch.from_numpy(spec.order).to(cache.state.device)
         self.gates_up = [Linear(projection) for projection in spec.gates_up or ()]
         self.norm = norm_of(spec.norm)
@@ -38,7 +41,11 @@ class DeltaNet:
             z = self.gates_up[0](z)
             a = self.gates_up[1](a)
         qkv = recurrence.convolve(qkv, spec.conv, self.cache.conv, batch)
-        mixed = recurrence.delta_rule(qkv, b, a, spec.a_log, spec.dt_bias, spec.lower_bound, self.cache.state, batch)
+        gates = recurrence.Gates(b, a, spec.a_log, spec.dt_bias, spec.lower_bound)
+        plan = batch.chunk_plan(self.chunk_rows)
+        mixed = recurrence.delta_rule(qkv, gates, self.cache.state, plan.other_states if plan else batch.states, batch)
+        if plan:
+            chunked_delta.advance_prompts(qkv, gates, self.cache.state, plan, mixed)
         return BlockOutput(self.out(rms_norm(trim(mixed, batch), self.norm, gate=z, silu_gate=spec.silu_gate)))
 
 

@@ -16,6 +16,7 @@ Array = np.ndarray
 TARGET_PROGRAMS = 512  # a few for each multiprocessor. No tile has more splits.
 KEYS_PER_ROW = 8  # a split has at least this many keys for each row, or merging costs more than it saves
 KEY_MULTIPLE = 64
+MIN_EXPANDED_TOKENS = 64  # fewer are not worth expanded MLA's further launches
 
 
 class AttentionGeometry(NamedTuple):
@@ -26,6 +27,8 @@ class AttentionGeometry(NamedTuple):
     window: int
     ring: int
     tile_rows: tuple[int, ...]  # one or two sizes, ascending. A request that fits in one small tile gets that.
+    expanded_tokens: int = 0  # in a tile of expanded MLA; 0: nothing is expanded
+    pairs_per_expansion: int = 0  # of a query and a key, which save what it costs to expand one latent
 
 
 class SplitPlan(NamedTuple):
@@ -38,20 +41,36 @@ class SplitPlan(NamedTuple):
     merges: Array  # [m, 4]: first row, end row, first slot, number of slots
 
 
+def expanded_requests(batch: Batch, geometry: AttentionGeometry) -> Array | None:
+    """bool [S]: the prompts for which expanded MLA is less arithmetic, and that get no splits. None for no request.
+
+    Each pair of a query and a key gets cheaper. But every key must be expanded, where only each query was absorbed.
+    """
+    if not geometry.expanded_tokens or len(batch.positions) - len(batch.states) < MIN_EXPANDED_TOKENS - 1:
+        return None
+    counts = np.diff(batch.starts)
+    earlier = batch.positions[batch.starts[:-1]]
+    pairs = counts * (earlier + counts // 2)
+    requests = (counts >= MIN_EXPANDED_TOKENS) & (pairs > geometry.pairs_per_expansion * earlier)
+    return requests if requests.any() else None
+
+
 def plan_splits(batch: Batch, geometry: AttentionGeometry) -> list[SplitPlan]:
     small = geometry.tile_rows[0]
     large = geometry.tile_rows[-1]
     request_rows = (batch.starts[1:] - batch.starts[:-1]) * geometry.group
     sizes = np.where(request_rows <= small, small, large)
-    return [_plan(batch, geometry, size, (sizes == size).nonzero()[0]) for size in sorted(set(sizes.tolist()))]
+    if (expanded := expanded_requests(batch, geometry)) is not None:
+        sizes[expanded] = 0
+    return [_plan(batch, geometry, size, (sizes == size).nonzero()[0]) for size in sorted(set(sizes.tolist()) - {0})]
 
 
 def _plan(batch: Batch, geometry: AttentionGeometry, tile_rows: int, requests: Array) -> SplitPlan:
-    kv_heads, group, window, ring, _ = geometry
+    kv_heads, group, window, ring, *_ = geometry
 
     # Each array has an element for each tile.
     bounds = batch.starts * group
-    owner, tile_rank = _expand(_cdiv_each(bounds[requests + 1] - bounds[requests], tile_rows))
+    owner, tile_rank = expand(cdiv_each(bounds[requests + 1] - bounds[requests], tile_rows))
     request = requests[owner]
     first_row = bounds[request] + tile_rank * tile_rows
     end_row = np.minimum(first_row + tile_rows, bounds[request + 1])
@@ -65,13 +84,13 @@ def _plan(batch: Batch, geometry: AttentionGeometry, tile_rows: int, requests: A
     if is_prefill and 2 * len(num_keys) * kv_heads >= TARGET_PROGRAMS:  # the tiles fill the GPU without splitting
         split_keys = max(split_keys, int(num_keys.max()))
     split_keys += -split_keys % KEY_MULTIPLE
-    num_splits = _cdiv_each(num_keys, split_keys)
+    num_splits = cdiv_each(num_keys, split_keys)
     num_slots = np.where(num_splits > 1, num_splits, 0)
     first_slot = num_slots.cumsum() - num_slots
     merges = np.array([first_row, end_row, first_slot, num_slots]).T[num_slots > 0]
 
     # Each array has an element for each split.
-    tile, split_rank = _expand(num_splits)
+    tile, split_rank = expand(num_splits)
     start = first_key[tile] + split_rank * split_keys
     end = np.minimum(start + split_keys, end_key[tile])
     slot = np.where(num_slots[tile] > 0, first_slot[tile] + split_rank, -1)
@@ -79,11 +98,11 @@ def _plan(batch: Batch, geometry: AttentionGeometry, tile_rows: int, requests: A
     return SplitPlan(tile_rows, splits, merges)
 
 
-def _cdiv_each(counts: Array, size: int) -> Array:
+def cdiv_each(counts: Array, size: int) -> Array:
     return (counts + (size - 1)) // size
 
 
-def _expand(counts: Array) -> tuple[Array, Array]:
+def expand(counts: Array) -> tuple[Array, Array]:
     """[2, 1] -> each item's owner [0, 0, 1], and its rank within that owner [0, 1, 0]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
