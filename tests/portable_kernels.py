@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from shards.backends.cpu import attention, matmul, paged_attention, quantize, recurrence, state_space
-from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
+from shards.backends.cpu.codegen.grouped_format import GroupedFormat
 
 RANDOM = np.random.default_rng(0)
-ROWS, COLUMNS = 29, 256
+ROWS, COLUMNS, TOKENS = 93, 256, 200  # beyond one panel of weights, and one batch of tokens for it
 
 
 def normal(*shape):
@@ -24,17 +25,20 @@ def bfloat16(x):
     return bits, (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def formats():
-    """Codes, scales, group, and the values meant."""
-    w, none = normal(ROWS, COLUMNS), np.empty((0, 0), np.float32)
-    yield w, none, 0, w
-    yield bfloat16(w)[0], none, 0, bfloat16(w)[1]
-    yield bfloat16(w[:, :48].copy())[0], none, 0, bfloat16(w)[1][:, :48]  # too narrow for pairs
-    yield w.astype(np.float16).view(np.int16), none, 0, w.astype(np.float16)
+def matrices():
+    """What makes a `Matrix` from a bias, threads and `exact`, and the values meant."""
+    w = normal(ROWS, COLUMNS)
+    yield partial(matmul.matrix, w), w
+    yield partial(matmul.matrix, bfloat16(w)[0]), bfloat16(w)[1]
+    yield partial(matmul.matrix, bfloat16(w[:, :48].copy())[0]), bfloat16(w)[1][:, :48]  # too narrow for pairs
+    yield partial(matmul.matrix, w.astype(np.float16).view(np.int16)), w.astype(np.float16)
+
+    def online(format, codes, scales, group):
+        return lambda bias, threads, exact: matmul.grouped_matrix(format, codes, scales, group, bias, threads)
 
     codes, scales = np.empty(w.shape, np.int8), np.empty((ROWS, 2), np.float32)
     quantize.to_int8(w, codes, scales)
-    yield codes, scales, 128, codes * scales.repeat(128, 1)
+    yield online(GroupedFormat("int8", "float32"), codes, scales, 128), codes * scales.repeat(128, 1)
 
     codes, scales = np.empty((ROWS, COLUMNS // 2), np.uint8), np.empty((ROWS, 8), np.int32)
     quantize.to_int4(w, codes, scales)
@@ -42,16 +46,34 @@ def formats():
     least, scale = ((scales << 16).view(np.float32), (scales & -0x10000).view(np.float32))
     values = (least.reshape(ROWS, 2, 1, 4, 1) + scale.reshape(ROWS, 2, 1, 4, 1) * nibbles).reshape(w.shape)
     assert np.linalg.norm(values - w) < 0.08 * np.linalg.norm(w)
-    yield codes.view(np.int32), scales, 32, values
+    yield online(GroupedFormat("int4", "pairs"), codes, scales, 32), values
+
+
+def assert_batch_invariant(matrix, x, found):
+    """The counts cover each register tile, and each way to split tokens into tiles."""
+    for count in range(1, 14):
+        np.testing.assert_array_equal(matmul.linear(matrix, x[-count:]), found[-count:])
 
 
 def check_products():
-    for codes, scales, group, values in formats():
-        for count, exact, threads in itertools.product([*range(1, 8), 130], (False, True), (1, 2, 5)):
-            x, bias = normal(count, values.shape[1]), normal(1, ROWS)
+    for make, values in matrices():
+        for exact, threads in itertools.product((False, True), (1, 2, 5)):
+            x, bias = normal(TOKENS, values.shape[1]), normal(1, ROWS)
             x = x if exact else bfloat16(x)[1]
-            found = matmul.linear(matmul.matrix(codes, scales, group, bias, threads, exact), x)
-            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3, err_msg=str(codes.dtype))
+            matrix = make(bias, threads, exact)
+            found = matmul.linear(matrix, x)
+            np.testing.assert_allclose(found, x @ values.T.astype(float) + bias, atol=5e-3)
+            assert_batch_invariant(matrix, x, found)
+
+
+def check_largest_sums():
+    """The largest codes and activations, all of one sign, overflow no integer."""
+    ones = np.ones((ROWS, 1), np.float32)
+    for codes, byte, value in (("uint8", 0xFF, 127), ("int8", 0x80, -128), ("e2m1", 0x77, 6)):
+        format = GroupedFormat(codes, "float32")
+        weights = np.full((ROWS, COLUMNS * format.bits // 8), byte, np.uint8)
+        matrix = matmul.grouped_matrix(format, weights, ones, COLUMNS, np.zeros((1, ROWS), np.float32), 1)
+        np.testing.assert_allclose(matmul.linear(matrix, np.ones((9, COLUMNS), np.float32)), value * COLUMNS, rtol=1e-5)
 
 
 def e4m3(codes):
@@ -94,10 +116,10 @@ def random_grouped(format, group, columns):
     return packed, np.concatenate(fields, 1), values * factors.repeat(group, 1)[:, :columns]
 
 
-# A format, its group and its columns. A row of 208 or 320 ends in the middle of a step.
+# A format, its group and its columns. A row of 208, 224 or 320 ends in the middle of a panel.
 COMMON = [
     (GroupedFormat("e4m3", "float32"), 128, 320),
-    (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 208),
+    (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 224),
 ]
 FURTHER = [
     (GroupedFormat("e4m3", "e8m0"), 32, 256),
@@ -106,6 +128,7 @@ FURTHER = [
     (GroupedFormat("uint4", "bfloat16"), 256, 512),
     (GroupedFormat("uint8", "bfloat16", zero_points=True), 32, 160),
     (GroupedFormat("uint8", "float32"), 208, 208),
+    (GroupedFormat("uint4", "float16", zero_points=True), 48, 224),
 ]
 
 
@@ -115,12 +138,11 @@ def check_grouped_products(cases):
         bias = normal(1, ROWS)
         matrix = matmul.grouped_matrix(format, codes, scales, group, bias, 2, exact)
         assert (matrix.layout != 0) == (not exact and format.codes != "e4m3")
-        x = normal(130, columns)
+        x = normal(TOKENS, columns)
         found = matmul.linear(matrix, x)
         expected = x @ values.T + bias
         assert np.abs(found - expected).max() < (1e-6 if exact else 1e-4) * np.abs(expected).max(), format
-        for count in range(1, 8):  # no batch changes a bit
-            np.testing.assert_array_equal(matmul.linear(matrix, x[:count]), found[:count])
+        assert_batch_invariant(matrix, x, found)
 
         order = np.stack([RANDOM.permutation(columns) for _ in range(2)]).astype(np.int32)
         found = matmul.linear(matrix._replace(order=order[None], parts=np.array([0, 7, ROWS])), x)
@@ -196,6 +218,8 @@ def check_attention(dtype, group, width, window=0, rank=0, kv_heads=2, length=21
 if __name__ == "__main__":
     check_products()
     check_grouped_products(COMMON + FURTHER if "--all" in sys.argv else COMMON)
+    if "--all" in sys.argv:
+        check_largest_sums()
     check_recurrences()
     check_attention("uint16", group=1, width=80, window=200)
     check_attention("int8", group=2, width=64, window=1100)

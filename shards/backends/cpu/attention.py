@@ -126,5 +126,5 @@ def expand(latent: Array, kv_up: Array, nope: int, microkernel: int) -> Array:
         for token in range(0, tokens, TILE_TOKENS):
             tile = index[token : token + TILE_TOKENS]
             v_up = kv_up[head, nope:]
-            run_microkernel(microkernel, v_up, no_scales, 0, latent[:, head], tile, out[token:, head], (0, 1))
+            run_microkernel(microkernel, v_up, no_scales, 0, latent[:, head], tile, out[token:, head], (0, 1, 0))
     return out.reshape(tokens, heads * out.shape[2])

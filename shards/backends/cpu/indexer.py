@@ -108,7 +108,7 @@ class Indexer:
         if spec.q_norm:
             q = rms_norm(self.q_norm, q)
         metadata.rotate(q, spec.keys.width, spec.keys.rotary)
-        packed, _ = layouts.pack(q.reshape(-1, spec.keys.width), self.keys.product.layout)
+        packed = layouts.pack(q.reshape(-1, spec.keys.width), self.keys.product.layout)
         weights = self._weights(normed)
 
         most = int(counts.max())

@@ -13,9 +13,9 @@ from shards.backends.cpu.linking import link_kernels_apart
 link_kernels_apart()
 
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
-# Whether to use VDPBF16PS, the only instruction that is asked for by name.
-# AMD runs it at twice the float32 rate, but Intel at half of that rate.
+# Whether to use VDPBF16PS. AMD runs it at twice the float32 rate, but Intel at half of that rate.
 USE_BFLOAT16_DOT = "+avx512bf16" in FEATURES and CPU_NAME.startswith("znver")
+USE_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES.split(",")  # VPDPWSSD
 MIN_PARALLEL_SIZE = 1 << 15  # elements; below this, waking threads costs more than it saves
 # Only explicit `prange` loops run in parallel: Numba's automatic parallelisation is off.
 PRANGE_ONLY = {
@@ -30,8 +30,12 @@ PRANGE_ONLY = {
 }
 
 
-def kernel(parallel: bool = False, inline: bool = False) -> Callable[[Callable], Dispatcher]:
-    """`numba.njit`, cached. Sums may be reassociated to vectorise them, but NaN and infinity keep their meaning."""
+def kernel(parallel: bool = False, inline: bool = False, borrows: bool = False) -> Callable[[Callable], Dispatcher]:
+    """`numba.njit`, cached. Sums may be reassociated to vectorise them, but NaN and infinity keep their meaning.
+
+    A kernel that `borrows` its arrays can neither allocate nor return one. In exchange it counts no references, which
+    are atomic operations on cache lines that all threads share.
+    """
 
     def compile_lazily(function: Callable) -> Dispatcher:
         with own_cache():
@@ -44,6 +48,7 @@ def kernel(parallel: bool = False, inline: bool = False) -> Callable[[Callable],
                 parallel=dict(PRANGE_ONLY) if parallel else False,  # Numba empties the dict that it is given
                 forceinline=inline,
                 no_cfunc_wrapper=True,
+                _nrt=not borrows,
             )
 
     return compile_lazily

@@ -1,7 +1,7 @@
 """Grouped GEMM of float32 activations with stored weights, over threads. A linear layer is the case of one expert.
 
-A task is a block of one expert's weight rows. It stays in the CPU's cache while the microkernel passes over it,
-once for each tile of that expert's tokens.
+A task is a block of one expert's weight rows, for all of that expert's tokens. The block stays in the CPU's cache while
+the microkernel passes over it, once for each tile of tokens.
 """
 
 from typing import NamedTuple
@@ -10,18 +10,21 @@ import numpy as np
 from numba import prange
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
+from shards.backends.cpu.codegen import integer_activations
 from shards.backends.cpu.codegen.dispatch import microkernel_address, run_microkernel
 from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.codegen.gemm_tile import LONG_ROW_BYTES, TILE_TOKENS
-from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
+from shards.backends.cpu.codegen.grouped_format import GroupedFormat
+from shards.backends.cpu.codegen.integer_tile import PANEL_ROWS
 from shards.backends.cpu.codegen.intrinsics import atomic_increment
-from shards.backends.cpu.jit import USE_BFLOAT16_DOT, cdiv, kernel
+from shards.backends.cpu.jit import LANES, USE_BFLOAT16_DOT, cdiv, kernel
 
 Array = np.ndarray
 f32 = np.float32
 TASK_BYTES = 192 << 10  # of weights: they stay in the L2 cache for all passes
-SINGLE_PASS_TASK_BYTES = 48 << 10  # where weights are read once: small, so that the threads end together
-ROW_MULTIPLE = 12  # of every register tile's height
+SINGLE_PASS_TASK_BYTES = 32 << 10  # where weights are read once: small, so that the threads end together
+ROW_MULTIPLE = 12  # of the height of every floating-point register tile
+NO_SCALES = np.empty((1, 0, 0), np.float32)
 IN_ORDER = np.empty((0, 0, 0), np.int32)
 
 
@@ -32,7 +35,7 @@ class Matrix(NamedTuple):
     layout: int  # in which the microkernel reads activations
     codes: Array  # bytes [experts, rows, ...]
     scales: Array  # likewise, or empty
-    group: int  # columns for each scale
+    group: int  # columns for each scale; in int16, for each integer sum
     bias: Array  # float32 [experts, rows], or empty
     threads: int
     order: Array  # [experts, parts, columns]: the column of x that each code meets, or empty where they are in order
@@ -45,26 +48,28 @@ def _bytes_by_expert(array: Array) -> Array:
 
 def layout_for(codes: Array, exact: bool) -> int:
     """The fastest activation layout for these weights. `exact` keeps activations in float32."""
-    format = FORMATS[str(codes.dtype)]
-    if format in ("int8", "int4"):
-        return layouts.INT16
-    if format != "bfloat16" or codes.shape[-1] % 32:
+    if FORMATS[str(codes.dtype)] != "bfloat16" or codes.shape[-1] % 32:
         return layouts.FLOAT32
     return layouts.BFLOAT16 if USE_BFLOAT16_DOT and not exact else layouts.DEINTERLEAVED
 
 
-def matrix(codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False) -> Matrix:
-    """The dtype of `codes` names their format."""
-    return _matrix(FORMATS[str(codes.dtype)], layout_for(codes, exact), codes, scales, group, bias, threads)
+def matrix(codes: Array, bias: Array, threads: int, exact: bool = False) -> Matrix:
+    """Unquantised weights, whose dtype names their format."""
+    return _matrix(FORMATS[str(codes.dtype)], layout_for(codes, exact), codes, NO_SCALES, 0, bias, threads)
 
 
 def grouped_matrix(
     format: GroupedFormat, codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False
 ) -> Matrix:
-    """The weights of a quantised checkpoint, as `GroupedWeight` holds them."""
+    """Quantised weights, with codes and scales as bytes."""
     if not exact:
-        format = format.with_int16(group, columns=codes.shape[-1] * 8 // format.bits)
-    return _matrix(format.name, format.layout, codes, scales, group, bias, threads)
+        format = format.with_integers(group, columns=codes.shape[-1] * 8 // format.bits)
+    layout = layouts.FLOAT32
+    if format.span and format.codes == "int4":
+        layout = layouts.INT16_FOR_INT4
+    elif format.span:
+        layout = layouts.INT16_FOR_BYTES if format.bits == 8 else layouts.INT16_FOR_NIBBLES
+    return _matrix(format.name, layout, codes, scales, format.span or group, bias, threads)
 
 
 def _matrix(format: str, layout: int, codes: Array, scales: Array, group: int, bias: Array, threads: int) -> Matrix:
@@ -97,28 +102,22 @@ def _reorder(order: Array, x: Array, index: Array, bounds: Array) -> Array:
     return out
 
 
-@kernel(inline=True)
+@kernel(inline=True, borrows=True)
 def _run_task(
-    m: Matrix, expert: int, first: int, end: int, x: Array, x_scales: Array, index: Array, bounds: Array, out: Array
+    m: Matrix, expert: int, first: int, end: int, rows_ahead: int, x: Array, index: Array, bounds: Array, out: Array
 ) -> None:
-    """Weight rows first:end of one expert, for all of its tokens. The epilogue dequantises and adds the bias."""
+    """Weight rows first:end of one expert, for all of its tokens."""
     block = m.codes[expert, first:end]
     scales = m.scales[min(expert, len(m.scales) - 1), first:end]
     token = bounds[expert]
     stop = bounds[expert + 1]
-    num_passes = cdiv(stop - token, TILE_TOKENS)
+    num_passes = 1 if layouts.is_int16(m.layout) else cdiv(stop - token, TILE_TOKENS)
     for pass_index in range(num_passes):
         count = cdiv(stop - token, num_passes - pass_index)  # even tiles: a tile of one token would waste registers
         tokens = index[token : token + count]
         target = out[token : token + count, first:end]
-        run_microkernel(m.microkernel, block, scales, m.group, x, tokens, target, (pass_index, num_passes))
+        run_microkernel(m.microkernel, block, scales, m.group, x, tokens, target, (pass_index, num_passes, rows_ahead))
         token += count
-    if m.layout >= layouts.INT16:
-        for token in range(bounds[expert], stop):
-            results = out[token, first:end]
-            x_scale = x_scales[index[token]]
-            for row in range(len(results)):
-                results[row] *= x_scale
     if m.bias.size:
         for token in range(bounds[expert], stop):
             results = out[token, first:end]
@@ -126,11 +125,10 @@ def _run_task(
                 results[row] += m.bias[expert, first + row]
 
 
-@kernel()
+@kernel(borrows=True)
 def _run_thread(
     m: Matrix,
     x: Array,  # packed activations
-    x_scales: Array,
     index: Array,  # for each part in turn, the rows of x
     bounds: Array,
     out: Array,
@@ -153,11 +151,14 @@ def _run_thread(
                 break
             expert = active[task // tasks_per_expert]
             row = task % tasks_per_expert * task_rows
+            following = min(task + 1, end - 1)
+            next_expert = active[following // tasks_per_expert]
+            rows_ahead = (next_expert - expert) * rows + following % tasks_per_expert * task_rows - row
             for part in range(len(m.parts) - 1):
                 low = max(row, m.parts[part])
                 high = min(row + task_rows, m.parts[part + 1])
                 if low < high:
-                    _run_task(m, expert, low, high, x, x_scales, index[part * len(out) :], bounds, out)
+                    _run_task(m, expert, low, high, rows_ahead, x, index[part * len(out) :], bounds, out)
 
 
 @kernel(parallel=True)
@@ -167,7 +168,9 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     microkernel, layout, codes, scales, group, bias, threads, order, parts = m
     experts, rows, row_bytes = codes.shape
     out = np.empty((len(index), rows), f32)
-    packed, x_scales = layouts.pack(_reorder(order, x, index, bounds) if order.size else x, layout)
+    is_int16 = layouts.is_int16(layout)
+    ordered = _reorder(order, x, index, bounds) if order.size else x
+    packed = integer_activations.pack(ordered, layout, group, threads) if is_int16 else layouts.pack(ordered, layout)
     x_rows = np.arange(len(packed)) if order.size else index
 
     candidates = np.empty(experts, np.int64)
@@ -178,15 +181,18 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     active = candidates[:num_active]
 
     single_pass = len(x) <= TILE_TOKENS or len(index) <= num_active * 2
-    task_bytes = SINGLE_PASS_TASK_BYTES if single_pass else TASK_BYTES
+    task_bytes = SINGLE_PASS_TASK_BYTES if single_pass or is_int16 else TASK_BYTES
     if layout == layouts.BFLOAT16 and row_bytes > LONG_ROW_BYTES and not single_pass:
         task_bytes = 2 * max(TASK_BYTES, ROW_MULTIPLE * row_bytes)  # each task reads all tokens again, from L3
     max_rows = cdiv(rows * num_active, 2 * threads)  # few enough for every thread to get work
-    task_rows = max(1, min(task_bytes // row_bytes, max_rows) // ROW_MULTIPLE) * ROW_MULTIPLE
+    multiple = ROW_MULTIPLE
+    if is_int16:
+        multiple = LANES if single_pass else PANEL_ROWS
+    task_rows = max(1, min(task_bytes // row_bytes, max_rows) // multiple) * multiple
     counters = np.zeros((threads, 16), np.int64)  # padded against false sharing
     for thread in prange(threads):
         weights = Matrix(microkernel, layout, codes, scales, group, bias, threads, order, parts)
-        _run_thread(weights, packed, x_scales, x_rows, bounds, out, active, task_rows, counters, np.int64(thread))
+        _run_thread(weights, packed, x_rows, bounds, out, active, task_rows, counters, np.int64(thread))
     return out
 
 

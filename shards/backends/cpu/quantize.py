@@ -3,12 +3,12 @@
 import numpy as np
 from numba import prange
 
-from shards.backends.cpu.codegen.activation_layouts import INT_GROUP
 from shards.backends.cpu.codegen.intrinsics import downcast
 from shards.backends.cpu.jit import kernel
 
 Array = np.ndarray
 f32 = np.float32
+INT_GROUP = 128  # columns that share a scale in int8, and that are interleaved in int4
 FIT_ROUNDS = 4  # of least squares
 
 

@@ -80,7 +80,7 @@ def _multiply(
     no_scales = np.empty((0, 0), f32)
     for row in range(0, len(rows), TILE_TOKENS):
         tile = rows[row : row + TILE_TOKENS]
-        run_microkernel(product.microkernel, gathered[:count], no_scales, 0, queries, tile, out[row:], (0, 1))
+        run_microkernel(product.microkernel, gathered[:count], no_scales, 0, queries, tile, out[row:], (0, 1, 0))
 
 
 @kernel()

@@ -29,7 +29,7 @@ class Softmax:
     def __init__(self, q: Array, scale: float, value_width: int, product: Product, sinks: Array | None = None) -> None:
         tokens, heads, width = q.shape
         self.scale = f32(scale)
-        self.queries, _ = layouts.pack(q.reshape(-1, width), product.layout)
+        self.queries = layouts.pack(q.reshape(-1, width), product.layout)
         self.out = np.zeros((tokens, heads, value_width), f32)
         # A sink is a first score that has no value.
         self.log_sums = np.full((tokens, heads), MASKED if sinks is None else sinks, f32)

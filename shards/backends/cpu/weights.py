@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from shards.backends.cpu import quantize
-from shards.backends.cpu.codegen.emitter import FORMATS
-from shards.backends.cpu.codegen.grouped_tile import CODE_BITS, GroupedFormat
+from shards.backends.cpu.codegen.grouped_format import CODE_BITS, GroupedFormat
 from shards.backends.cpu.matmul import Matrix, grouped_matrix, matrix
 from shards.backends.cpu.pointwise import Norm
 from shards.backends.cpu.residual import Residual
@@ -15,7 +14,6 @@ from shards.model.spec import LinearSpec, NormSpec, ResidualSpec
 from shards.protocol.errors import NoKernel
 
 WIDTH_MULTIPLE = 16  # the widest vector
-NO_SCALES = np.empty((1, 0, 0), np.float32)
 NO_NORM = Norm(np.empty(0, np.float32), 0.0, 0)
 NO_BIAS = np.empty((0, 0), np.float32)
 # numpy lacks these types, so they travel as integers.
@@ -27,7 +25,7 @@ SCALE_FORMATS = {
     torch.float8_e4m3fn: "e4m3",
     torch.uint8: "e8m0",
 }
-KERNEL_DTYPES = {format: dtype for dtype, format in FORMATS.items()}  # the dtype of codes selects their kernel
+ONLINE_FORMATS = {"int8": GroupedFormat("int8", "float32"), "int4": GroupedFormat("int4", "pairs")}
 QUANTIZE_KERNELS = {"int8": quantize.to_int8, "int4": quantize.to_int4}
 
 
@@ -52,14 +50,14 @@ def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
     bias = NO_BIAS if spec.bias is None else floats(spec.bias).reshape(-1, rows)
     if not isinstance(weight, QuantizedWeight):
         require_vectors(columns)
-        return matrix(stored(weight), NO_SCALES, 0, bias, threads, exact)
+        return matrix(stored(weight), bias, threads, exact)
     require_vectors(columns, weight.group_size)
     if isinstance(weight, GroupedWeight) and weight.name in CODE_BITS:
         return _grouped_matrix_of(weight, bias, threads, exact or weight.dtype == torch.float32)
-    if weight.name not in KERNEL_DTYPES:
+    if weight.name not in ONLINE_FORMATS:
         raise NoKernel(f"its weights are {weight.name}")
-    codes = weight.codes.numpy().view(KERNEL_DTYPES[weight.name])
-    return matrix(codes, weight.scales.numpy(), weight.group_size, bias, threads, exact)
+    format = ONLINE_FORMATS[weight.name]
+    return grouped_matrix(format, weight.codes.numpy(), weight.scales.numpy(), weight.group_size, bias, threads)
 
 
 def _grouped_matrix_of(weight: GroupedWeight, bias: np.ndarray, threads: int, exact: bool) -> Matrix:

@@ -5,7 +5,7 @@ so each of them is compiled once for all formats.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from llvmlite import ir
 from numba import types
@@ -14,10 +14,11 @@ from numba.core.ccallback import CFunc
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from shards.backends.cpu.codegen import gemm_tile
+from shards.backends.cpu.codegen import gemm_tile, grouped_tile
 from shards.backends.cpu.codegen.emitter import BITS, I64, Emitter, Lowering
 from shards.backends.cpu.codegen.gemm_tile import Arguments
-from shards.backends.cpu.codegen.grouped_tile import GroupedFormat
+from shards.backends.cpu.codegen.grouped_format import GroupedFormat
+from shards.backends.cpu.codegen.integer_tile import IntegerKernel
 from shards.backends.cpu.jit import c_function
 
 NUM_ARGUMENTS = len(Arguments._fields)
@@ -26,9 +27,12 @@ NUM_ARGUMENTS = len(Arguments._fields)
 def _emit(e: Emitter, format: str, layout: int, arguments: Arguments) -> None:
     if format in BITS:
         gemm_tile.emit(e, format, BITS[format], layout, gemm_tile.K_LOOPS[layout], arguments)
+        return
+    grouped = GroupedFormat.named(format)
+    if grouped.span:
+        IntegerKernel(e, grouped, arguments).emit()
     else:
-        grouped = GroupedFormat.named(format)
-        gemm_tile.emit(e, format, grouped.bits, layout, grouped.k_loop, arguments)
+        gemm_tile.emit(e, format, grouped.bits, layout, partial(grouped_tile.k_loop, grouped), arguments)
 
 
 @intrinsic(prefer_literal=True)
@@ -44,9 +48,9 @@ def _emit_microkernel(
 
 @cache
 def _compile(format: str, layout: int) -> CFunc:
-    def microkernel(a, b, c, d, e, f, g, h, i, j, k, m, n, o):  # type: ignore[no-untyped-def]
+    def microkernel(a, b, c, d, e, f, g, h, i, j, k, m, n, o, p):  # type: ignore[no-untyped-def]
         """Takes the fields of `Arguments`, one by one: a C function cannot have *args."""
-        _emit_microkernel(format, layout, (a, b, c, d, e, f, g, h, i, j, k, m, n, o))
+        _emit_microkernel(format, layout, (a, b, c, d, e, f, g, h, i, j, k, m, n, o, p))
 
     return c_function(microkernel, f"{format}_{layout}", types.void(*[types.int64] * NUM_ARGUMENTS))
 
@@ -68,11 +72,11 @@ def run_microkernel(
     x: types.Array,
     index: types.Array,
     out: types.Array,
-    passes: types.BaseTuple,
+    hints: types.BaseTuple,
 ) -> Lowering:
-    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens. `w` must be contiguous.
+    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens, or any number in int16. `w` must be contiguous.
 
-    `passes` is (i, n) for the i-th of n calls with this `w`. It only steers prefetching.
+    `hints` only steers prefetching. It is (pass_index, num_passes, rows_ahead) of `Arguments`.
     """
 
     def generate(context: BaseContext, b: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
@@ -95,7 +99,8 @@ def run_microkernel(
             out_stride=out.stride,
             pass_index=b.extract_value(args[7], 0),
             num_passes=b.extract_value(args[7], 1),
+            rows_ahead=b.extract_value(args[7], 2),
         )
         b.call(function, arguments)
 
-    return types.void(types.int64, w, scales, types.int64, x, index, out, types.UniTuple(types.int64, 2)), generate
+    return types.void(types.int64, w, scales, types.int64, x, index, out, types.UniTuple(types.int64, 3)), generate

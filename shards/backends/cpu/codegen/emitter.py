@@ -1,7 +1,7 @@
 """Helpers that emit portable LLVM vector code. Throughout this package, `e` is an `Emitter` and `b` LLVM's builder."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -12,15 +12,14 @@ from numba.core.typing import Signature
 
 from shards.backends.cpu.jit import LANES
 
-# An array's dtype names its weight format, since numpy has no bfloat16. Those of checkpoints are in `grouped_tile`.
+# An array's dtype names its format, since numpy has no bfloat16. Quantised weights are in `grouped_format`.
 FORMATS = {
     "float32": "float32",
     "uint16": "bfloat16",
     "int16": "float16",
     "int8": "int8",
-    "int32": "int4",
 }
-BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8}
 
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
@@ -29,6 +28,8 @@ I64 = ir.IntType(64)
 F16 = ir.HalfType()
 F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
+INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
 
 Lowering = tuple[Signature, Callable]  # what a Numba intrinsic returns: its signature and its code generator
 
@@ -41,6 +42,11 @@ class ArrayFields(NamedTuple):
 
 def _int64(value: ir.Value | int) -> ir.Value:
     return I64(value) if isinstance(value, int) else value
+
+
+def constant(vector_type: ir.Type, *pattern: float) -> ir.Value:
+    """A vector that repeats `pattern`."""
+    return vector_type(list(pattern) * (vector_type.count // len(pattern)))
 
 
 class Emitter:
@@ -60,11 +66,39 @@ class Emitter:
         """base + index * stride"""
         return self.b.add(base, self.b.mul(_int64(index), _int64(stride)))
 
+    def cdiv(self, a: ir.Value, b: ir.Value | int) -> ir.Value:
+        return self.b.udiv(self.b.add(a, self.b.sub(_int64(b), I64(1))), _int64(b))
+
+    def min(self, a: ir.Value, b: ir.Value | int) -> ir.Value:
+        return self.call("llvm.smin.i64", I64, a, _int64(b))
+
+    def max(self, a: ir.Value, b: ir.Value | int) -> ir.Value:
+        return self.call("llvm.smax.i64", I64, a, _int64(b))
+
+    def scratch(self, size: ir.Value | int) -> ir.Value:
+        """The address of bytes on the stack, which start on a cache line. Not for use inside a loop."""
+        memory = self.b.alloca(I8, _int64(size))
+        memory.align = 64
+        return self.b.ptrtoint(memory, I64)
+
     def load(self, address: ir.Value, value_type: ir.Type) -> ir.Value:
         return self.b.load(self.b.inttoptr(address, value_type.as_pointer()), align=1)
 
     def store(self, address: ir.Value, value: ir.Value) -> None:
         self.b.store(value, self.b.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def copy(self, target: ir.Value, source: ir.Value, size: ir.Value) -> None:
+        pointers = (self.b.inttoptr(address, I8.as_pointer()) for address in (target, source))
+        cgutils.raw_memcpy(self.b, *pointers, size, 1)
+
+    def store_first(self, address: ir.Value, floats: ir.Value, count: ir.Value) -> None:
+        """Stores only the lanes below `count`, which may be any number."""
+        b = self.b
+        with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                self.store(address, floats)
+            with part, self.loop(0, count) as (lane, _):
+                self.store(self.at(address, lane, 4), b.extract_element(floats, lane))
 
     def call(self, name: str, result_type: ir.Type, *args: ir.Value) -> ir.Value:
         function_type = ir.FunctionType(result_type, [arg.type for arg in args])
@@ -77,9 +111,13 @@ class Emitter:
         single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
         return self.shuffle(single, single, [0] * LANES)
 
-    def accumulator(self) -> ir.Value:
-        """A variable of LANES zeros, which LLVM keeps in a register."""
-        return cgutils.alloca_once_value(self.b, FLOATS([0.0] * LANES))
+    def variable(self, value: ir.Value) -> ir.Value:
+        """LLVM keeps it in a register."""
+        return cgutils.alloca_once_value(self.b, value)
+
+    def accumulator(self, vector_type: ir.Type = FLOATS) -> ir.Value:
+        """A variable of zeros."""
+        return self.variable(vector_type(None))
 
     def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
@@ -127,9 +165,9 @@ class Emitter:
             sums += [b.extract_element(vector, I32(lane)) for lane in range(4)]
         return sums[: len(vectors)]
 
-    def specialize(self, count: ir.Value, maximum: int, emit: Callable[[int], None]) -> None:
-        """Emits a branch for each `count` from 1 to `maximum`, so that each keeps its accumulators in registers."""
-        for value in range(1, maximum + 1):
+    def specialize(self, count: ir.Value, maximum: int, emit: Callable[[int], None], minimum: int = 1) -> None:
+        """Emits a branch for each `count` up to `maximum`, so that each keeps its accumulators in registers."""
+        for value in range(minimum, maximum + 1):
             with self.b.if_then(self.b.icmp_signed("==", count, I64(value))):
                 emit(value)
 
@@ -140,6 +178,16 @@ class Emitter:
             emit(first, size)
         with self.loop(tail, count) as (first, _):
             emit(first, 1)
+
+    @contextmanager
+    def even_parts(self, count: ir.Value, num_parts: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """A loop over range(count) in parts whose sizes differ by one at most. Gives a part's start and size."""
+        b = self.b
+        size = b.udiv(count, num_parts)
+        num_larger = b.urem(count, num_parts)
+        with self.loop(0, num_parts) as (part, _):
+            is_larger = b.zext(b.icmp_signed("<", part, num_larger), I64)
+            yield self.at(self.min(part, num_larger), part, size), b.add(size, is_larger)
 
     def loop(
         self, start: ir.Value | int, stop: ir.Value, step: int = 1

@@ -1,7 +1,7 @@
-"""The GEMM microkernel: a register tile of a few weight rows by a few tokens, vectorised along K.
+"""The floating-point GEMM microkernel: a register tile of a few weight rows by a few tokens, vectorised along K.
 
 Accumulation is in float32, in an order that depends on K alone. That makes it batch invariant: a token's result has
-the same bits in any batch. The activation layout selects the K loop: float32 FMAs, bfloat16 dot products, or int16.
+the same bits in any batch. The activation layout selects the K loop: float32 FMAs or bfloat16 dot products.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 from llvmlite import ir
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.codegen.activation_layouts import INT_GROUP, INT_GROUP_BYTES
-from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I16, I32, I64, Emitter
+from shards.backends.cpu.codegen.emitter import BITS, FLOATS, I64, INTS, Emitter
+from shards.backends.cpu.codegen.prefetch import LINE, Prefetcher
 from shards.backends.cpu.jit import LANES
 
 # Weight rows per tile, by its tokens: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
@@ -20,8 +20,6 @@ TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7
 TILE_TOKENS = max(TILE_ROWS)
 PREFETCH_BYTES = 8192  # the least prefetch distance
 LONG_ROW_BYTES = 2048  # with longer rows, a tile, the next one and their tokens overflow the L1 cache
-INTS = ir.VectorType(I32, LANES)
-SHORTS = ir.VectorType(I16, 2 * LANES)
 
 Weights = TypeVar("Weights")  # one step of a weight row, in registers
 Activations = TypeVar("Activations")  # one step of a token, in registers
@@ -60,6 +58,7 @@ class Arguments(NamedTuple):
     out_stride: ir.Value
     pass_index: ir.Value  # which of `num_passes` calls with this w
     num_passes: ir.Value
+    rows_ahead: ir.Value  # from w to the block that this thread takes next; 0 if there is none, or it is unknown
 
 
 class RegisterTile(NamedTuple):
@@ -69,13 +68,12 @@ class RegisterTile(NamedTuple):
     scales: list[ir.Value]  # the address of each row's scales
     tokens: list[ir.Value]  # the address of each token
     accumulators: list[list[ir.Value]]  # [token][row]
-    l1_ahead: ir.Value  # the address of the weights that the next tiles read
-    l1_share: ir.Value  # 1, or 0 to leave the L1 cache to the hardware's prefetcher
+    l1_prefetcher: Prefetcher
     l2_ahead: ir.Value  # the address of this tile's share of the next block of weights
     l2_share: ir.Value  # the size of that share, in 256ths of the tile's own weights
 
     def prefetch(self, step: ir.Value, row_bytes: int) -> None:
-        """Prefetches sequentially, at the rate at which the tile consumes weights: `row_bytes` a row and step.
+        """Prefetches at the rate at which the tile consumes weights: `row_bytes` a row and step.
 
         Where the tokens need several passes over a block of weights, each pass also brings a part of the next block
         into L2, so that memory never stands idle.
@@ -83,9 +81,7 @@ class RegisterTile(NamedTuple):
         e = self.e
         b = e.b
         size = len(self.rows) * row_bytes
-        l1_stride = b.mul(self.l1_share, I64(size))
-        for line in range(0, size, 64):
-            e.prefetch(e.at(b.add(self.l1_ahead, I64(line)), step, l1_stride))
+        self.l1_prefetcher.emit(e, step, size)
         if len(self.tokens) >= (TILE_TOKENS + 1) // 2:  # a tile has fewer tokens only if there is a single pass
             stride = b.lshr(e.at(I64(255), self.l2_share, size), I64(8))
             for line in range(0, size // 2, 64):
@@ -167,90 +163,11 @@ def _bfloat16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
         )
 
 
-def int16_dot(e: Emitter, codes: list[ir.Value], values: list[ir.Value]) -> ir.Value:
-    """Lane l sums elements 2l and 2l + 1 of every run, in int32. LLVM makes each run one multiply-add (PMADDWD)."""
-    b = e.b
-    products_type = ir.VectorType(I32, 2 * LANES)
-    total = INTS([0] * LANES)
-    for code, value in zip(codes, values):
-        products = b.mul(b.sext(code, products_type), b.sext(value, products_type))
-        even = e.shuffle(products, products, list(range(0, 2 * LANES, 2)))
-        odd = e.shuffle(products, products, list(range(1, 2 * LANES, 2)))
-        total = b.add(total, b.add(even, odd))
-    return b.sitofp(total, FLOATS)
-
-
-class _IntWeights(NamedTuple):
-    """A code q means offset + scale * q."""
-
-    codes: list[ir.Value]  # an int16 vector for each run
-    scale: ir.Value
-    offset: ir.Value | None  # int4 only
-
-
-class _IntActivations(NamedTuple):
-    values: list[ir.Value]  # an int16 vector for each run
-    sums: ir.Value | None  # of each lane's values, to multiply by the weights' offset
-
-
-def _int16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
-    """The K loop for int8 and int4 weights with int16 activations (W8A16, W4A16).
-
-    A step is INT_GROUP columns, as 4 runs of 32. Lane l sums columns 2l and 2l + 1 of each run exactly, in int32.
-    `Int4Weight` describes how int4 is packed.
-    """
-    e = tile.e
-    b = e.b
-    is_int4 = tile.format == "int4"
-    step_bytes = INT_GROUP * BITS[tile.format] // 8
-
-    def load_int8(r: int, step: ir.Value, column: int) -> _IntWeights:
-        start = e.at(tile.rows[r], step, step_bytes)
-        runs = [e.load(e.at(start, 32 * run + column, 1), ir.VectorType(I8, 2 * LANES)) for run in range(4)]
-        codes = [b.sext(run, SHORTS) for run in runs]
-        scale = e.broadcast(e.load(e.at(tile.scales[r], step, 4), F32))
-        return _IntWeights(codes, scale, offset=None)
-
-    def load_int4(r: int, step: ir.Value, column: int) -> _IntWeights:
-        start = e.at(tile.rows[r], step, step_bytes)
-        words = e.load(e.at(start, column, 2), SHORTS)
-        pairs = e.load(e.at(tile.scales[r], step, 16), ir.VectorType(I32, 4))  # of bfloat16: offset and scale
-        codes = [b.and_(b.lshr(words, SHORTS([4 * run] * 2 * LANES)), SHORTS([15] * 2 * LANES)) for run in range(4)]
-        lane_pairs = e.shuffle(pairs, pairs, [(column + 2 * lane) // 8 for lane in range(LANES)])
-        scale = b.and_(lane_pairs, INTS([-0x10000] * LANES))
-        offset = b.shl(lane_pairs, INTS([16] * LANES))
-        return _IntWeights(codes, b.bitcast(scale, FLOATS), b.bitcast(offset, FLOATS))
-
-    def load_token(t: int, step: ir.Value, column: int) -> _IntActivations:
-        start = e.at(tile.tokens[t], step, INT_GROUP_BYTES)
-        values = [e.load(e.at(start, 32 * run + column, 2), SHORTS) for run in range(4)]
-        sums = e.load(e.at(start, INT_GROUP + column, 2), FLOATS) if is_int4 else None
-        return _IntActivations(values, sums)
-
-    def accumulate(total: ir.Value, row: _IntWeights, token: _IntActivations) -> None:
-        e.fma(total, int16_dot(e, row.codes, token.values), row.scale)
-        if is_int4:
-            e.fma(total, token.sums, row.offset)
-
-    load_row = load_int4 if is_int4 else load_int8
-    scale_bytes = len(tile.rows) * (16 if is_int4 else 4)
-    with e.loop(0, b.udiv(width, I64(INT_GROUP))) as (step, _):
-        tile.prefetch(step, step_bytes)
-        e.prefetch(e.at(b.add(tile.scales[-1], I64(PREFETCH_BYTES // 4)), step, scale_bytes))
-        for column in range(0, 32, 2 * LANES):
-            tile.outer_product(
-                load_row=partial(load_row, step=step, column=column),
-                load_token=partial(load_token, step=step, column=column),
-                accumulate=accumulate,
-            )
-
-
 KLoop = Callable[[RegisterTile, ir.Value, ir.Value], None]  # takes the columns of a row, and of a group
 K_LOOPS: dict[int, KLoop] = {
     layouts.FLOAT32: _float32,
     layouts.DEINTERLEAVED: _deinterleaved,
     layouts.BFLOAT16: _bfloat16,
-    layouts.INT16: _int16,
 }
 
 
@@ -259,11 +176,15 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
     b = e.b
     several_passes = b.icmp_signed(">", args.num_passes, I64(1))
     l2_share = b.select(several_passes, b.udiv(I64(256), args.num_passes), I64(0))
-    l1_share = I64(1)
+    l1_line = I64(LINE)
     if layout == layouts.BFLOAT16:  # long rows would be evicted before their turn, and this loop needs L2's bandwidth
         long_rows = b.icmp_signed(">", args.w_stride, I64(LONG_ROW_BYTES))
-        l1_share = b.select(b.and_(several_passes, long_rows), I64(0), I64(1))
+        l1_line = b.select(b.and_(several_passes, long_rows), I64(0), l1_line)
     width = b.udiv(b.mul(args.w_stride, I64(8)), I64(bits))
+    block_bytes = b.mul(args.num_rows, args.w_stride)
+    knows_next = b.icmp_signed(">", args.rows_ahead, I64(0))
+    next_block = e.at(args.w, b.select(knows_next, args.rows_ahead, args.num_rows), args.w_stride)
+    streams_next = b.and_(knows_next, b.not_(several_passes))
 
     def emit_tile(first_row: ir.Value, height: int, tokens: list[ir.Value]) -> None:
         row_indices = [b.add(first_row, I64(r)) for r in range(height)]
@@ -272,8 +193,9 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
         accumulators = [[e.accumulator() for _ in rows] for _ in tokens]
 
         tile_bytes = b.mul(I64(height), args.w_stride)
-        l1_ahead = b.add(rows[0], e.call("llvm.smax.i64", I64, tile_bytes, I64(PREFETCH_BYTES)))
-        next_block = e.at(args.w, args.num_rows, args.w_stride)
+        next_tiles = Prefetcher.in_order(e, b.add(rows[0], e.max(tile_bytes, PREFETCH_BYTES)), l1_line)
+        streams = Prefetcher.in_streams(e, next_block, block_bytes, done=b.mul(first_row, args.w_stride))
+        l1_prefetcher = Prefetcher(*(b.select(streams_next, *either) for either in zip(streams, next_tiles)))
         bytes_done = b.mul(e.at(first_row, args.pass_index, args.num_rows), args.w_stride)  # over all passes
         l2_ahead = b.add(next_block, b.lshr(b.mul(bytes_done, l2_share), I64(8)))
 
@@ -284,8 +206,7 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
             scales=scales,
             tokens=tokens,
             accumulators=accumulators,
-            l1_ahead=l1_ahead,
-            l1_share=l1_share,
+            l1_prefetcher=l1_prefetcher,
             l2_ahead=l2_ahead,
             l2_share=l2_share,
         )
@@ -297,9 +218,6 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
 
     def emit_all_rows(num_tokens: int) -> None:
         tokens = [e.at(args.x, e.load(e.at(args.index, t, 8), I64), args.x_stride) for t in range(num_tokens)]
-        height = TILE_ROWS[num_tokens]
-        if layout >= layouts.INT16 and num_tokens > 2:
-            height = 2  # an unpacked row takes six registers
-        e.in_tiles(args.num_rows, height, partial(emit_tile, tokens=tokens))
+        e.in_tiles(args.num_rows, TILE_ROWS[num_tokens], partial(emit_tile, tokens=tokens))
 
     e.specialize(args.num_tokens, TILE_TOKENS, emit_all_rows)

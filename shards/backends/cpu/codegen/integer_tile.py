@@ -1,0 +1,245 @@
+"""The GEMM microkernel for integer products: quantised weights by int16 activations (W8A16, W4A16).
+
+A lane is a weight row, and each instruction multiplies two columns. The products of a span of columns are summed
+exactly in int32, and the spans are then scaled and added in order. So a token's result has the same bits in any batch.
+
+A few tokens meet the weights in registers, as these are unpacked. For more, a panel of weights is unpacked once into
+the L1 cache, and all tokens pass over it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from llvmlite import ir
+
+from shards.backends.cpu.codegen import integer_weights
+from shards.backends.cpu.codegen.emitter import F32, FLOATS, I32, I64, INTS, SHORTS, Emitter, constant
+from shards.backends.cpu.codegen.gemm_tile import Arguments
+from shards.backends.cpu.codegen.grouped_format import MAX_SPAN, GroupedFormat
+from shards.backends.cpu.codegen.prefetch import LINE, STREAMS, Prefetcher
+from shards.backends.cpu.jit import LANES, USE_VNNI
+
+VECTOR_BYTES = 4 * LANES
+# The register tile: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
+TILE_VECTORS, TILE_TOKENS = (4, 6) if LANES == 16 else (2, 5)
+PANEL_ROWS = TILE_VECTORS * LANES
+PANEL_COLUMNS = MAX_SPAN
+BATCH_TOKENS = 32 * TILE_TOKENS  # that pass over a panel before it is unpacked again
+UNROLLED_COLUMNS = 16
+
+
+def _add_dot(e: Emitter, total: ir.Value, codes: ir.Value, pair: ir.Value) -> ir.Value:
+    """Each lane of `total` plus its two codes times the two values of `pair`."""
+    b = e.b
+    values = b.bitcast(e.broadcast(pair), SHORTS)
+    if USE_VNNI:  # no sum saturates, but LLVM splits the plain instruction in two, which halves the rate
+        return e.call(f"llvm.x86.avx512.vpdpwssds.{32 * LANES}", INTS, total, codes, values)
+    wide = ir.VectorType(I32, 2 * LANES)  # LLVM makes this PMADDWD on x86, and SMULL on Arm
+    products = b.mul(b.sext(codes, wide), b.sext(values, wide))
+    even, odd = (e.shuffle(products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    return b.add(total, b.add(even, odd))
+
+
+class IntegerKernel:
+    """Emits out[t, r] = w[r] . x[index[t]], for any number of tokens."""
+
+    def __init__(self, e: Emitter, format: GroupedFormat, args: Arguments) -> None:
+        self.e = e
+        self.b = e.b
+        self.format = format
+        self.args = args
+        self.width = e.b.mul(args.w_stride, I64(8 // format.bits))
+        self.num_groups = e.cdiv(self.width, format.group) if format.group else I64(1)
+        self.has_offsets = integer_weights.has_offsets(format)
+        self.code_rows = integer_weights.Rows(e, args.w, args.w_stride, args.num_rows)
+        self.scale_rows = integer_weights.Rows(e, args.scales, args.scales_stride, args.num_rows)
+        self.next_codes = e.at(args.w, args.rows_ahead, args.w_stride)
+        self.next_scales = e.at(args.scales, args.rows_ahead, args.scales_stride)
+        self.block_bytes = e.b.mul(args.num_rows, args.w_stride)
+        # Decoded scales: [TILE_VECTORS, groups, 1 or 2, LANES].
+        self.group_bytes = (1 + self.has_offsets) * VECTOR_BYTES
+        self.scales_bytes = e.b.mul(self.num_groups, I64(self.group_bytes))
+        self.scales = e.scratch(e.b.mul(self.scales_bytes, I64(TILE_VECTORS)))
+        self.factors = e.scratch(TILE_VECTORS * VECTOR_BYTES)
+
+    def emit(self) -> None:
+        args = self.args
+        self.e.specialize(args.num_tokens, TILE_TOKENS, self._in_registers)
+        with self.b.if_then(self.b.icmp_signed(">", args.num_tokens, I64(TILE_TOKENS))):
+            self._over_panels()
+
+    def _token(self, number: ir.Value) -> ir.Value:
+        e = self.e
+        return e.at(self.args.x, e.load(e.at(self.args.index, number, 8), I64), self.args.x_stride)
+
+    def _span_sum(self, token: ir.Value, column: ir.Value) -> ir.Value:
+        """The address of the sum of a token's span. The token's scale follows the last."""
+        e = self.e
+        return e.at(e.at(token, self.width, 2), self.b.udiv(column, I64(self.format.span)), 4)
+
+    def _decode_scales(self, first_row: ir.Value, vector: ir.Value) -> None:
+        e = self.e
+        rows = self.scale_rows.addresses(first_row)
+        target = e.at(self.scales, vector, self.scales_bytes)
+
+        def decode(first: ir.Value, count: int) -> None:
+            groups = integer_weights.load_scales(e, self.format, rows, first, count, self.num_groups)
+            for i, value in enumerate(value for group in groups for value in group):
+                e.store(e.at(e.at(target, first, self.group_bytes), i, VECTOR_BYTES), value)
+
+        e.in_tiles(self.num_groups, 4, decode)
+        factors = integer_weights.load_factors(e, self.format, rows, self.num_groups)
+        e.store(e.at(self.factors, vector, VECTOR_BYTES), factors)
+
+    def _add_span(self, result: ir.Value, total: ir.Value, vector: int, token: ir.Value, column: ir.Value) -> ir.Value:
+        """`result` plus the span from `column` on, whose codes gave the integer sum `total`."""
+        e = self.e
+        b = self.b
+        group = b.udiv(column, I64(self.format.group)) if self.format.group else I64(0)
+        scales = e.at(e.at(self.scales, vector, self.scales_bytes), group, self.group_bytes)
+        result = e.multiply_add(b.sitofp(total, FLOATS), e.load(scales, FLOATS), result)
+        if not self.has_offsets:
+            return result
+        offsets = e.load(b.add(scales, I64(VECTOR_BYTES)), FLOATS)
+        return e.multiply_add(e.broadcast(e.load(self._span_sum(token, column), F32)), offsets, result)
+
+    def _store(self, result: ir.Value, number: ir.Value, first_row: ir.Value, vector: int) -> None:
+        """Dequantises one vector of a token's results, and stores the rows that exist."""
+        e = self.e
+        b = self.b
+        args = self.args
+        scale = e.broadcast(e.load(self._span_sum(self._token(number), self.width), F32))
+        factors = e.load(e.at(self.factors, vector, VECTOR_BYTES), FLOATS)
+        row = b.add(first_row, I64(vector * LANES))
+        target = e.at(e.at(args.out, number, args.out_stride), row, 4)
+        e.store_first(target, b.fmul(b.fmul(result, factors), scale), b.sub(args.num_rows, row))
+
+    def _in_registers(self, num_tokens: int) -> None:
+        """Memory sets the pace here, so the next block is prefetched at the rate at which this one is read."""
+        e = self.e
+        b = self.b
+        args = self.args
+        format = self.format
+        step = max(format.span, format.quad_columns)
+        tokens = [self._token(I64(t)) for t in range(num_tokens)]
+        num_chains = 2 if num_tokens == 1 else 1  # of additions, each of which waits for the one before
+        scale_bytes = b.udiv(b.mul(args.scales_stride, I64(LANES * step * 256)), self.width)  # in 256ths, of a step
+
+        with e.loop(0, args.num_rows, LANES) as (first_row, _):
+            self._decode_scales(first_row, I64(0))
+            rows = self.code_rows.addresses(first_row)
+            codes_ahead = Prefetcher.in_streams(e, self.next_codes, self.block_bytes, b.mul(first_row, args.w_stride))
+            scales_ahead = e.at(self.next_scales, first_row, args.scales_stride)
+            results = [e.accumulator() for _ in tokens]
+            totals = [[e.accumulator(INTS) for _ in range(num_chains)] for _ in tokens]
+
+            def end_span(column: ir.Value) -> None:
+                for token, result, chains in zip(tokens, results, totals):
+                    total = constant(INTS, 0)
+                    for chain in chains:
+                        total = b.add(total, b.load(chain))
+                        b.store(constant(INTS, 0), chain)
+                    b.store(self._add_span(b.load(result), total, 0, token, column), result)
+
+            with e.loop(0, self.width, step) as (first, number):
+                for line in range(0, LANES * (format.scale_bytes + format.zero_points) * step // format.span, LINE):
+                    e.prefetch(e.at(b.add(scales_ahead, b.lshr(b.mul(number, scale_bytes), I64(8))), line, 1))
+                with e.loop(first, b.add(first, I64(step)), format.quad_columns) as (column, _):
+                    codes_ahead.emit(e, b.udiv(column, I64(format.quad_columns)), 16 * LANES)
+                    for i, codes in enumerate(integer_weights.load_codes(e, format, rows, column)):
+                        for token, chains in zip(tokens, totals):
+                            pair = e.load(e.at(b.add(token, I64(4 * i)), column, 2), I32)
+                            chain = chains[i % num_chains]
+                            b.store(_add_dot(e, b.load(chain), codes, pair), chain)
+                        if format.span < step and 2 * (i + 1) == format.span:  # a quad holds two spans
+                            end_span(first)
+                end_span(b.add(first, I64(step - format.span)))
+            for t, result in enumerate(results):
+                self._store(b.load(result), I64(t), first_row, 0)
+
+    def _over_panels(self) -> None:
+        e = self.e
+        b = self.b
+        args = self.args
+        panel = e.scratch(PANEL_COLUMNS * PANEL_ROWS * 2)  # int16 [columns / 2, rows, 2]
+        results = e.scratch(BATCH_TOKENS * PANEL_ROWS * 4)  # float32 [tokens, rows]
+        num_batches = e.cdiv(args.num_tokens, BATCH_TOKENS)
+        with e.loop(0, args.num_rows, PANEL_ROWS) as (first_row, _):
+            with e.loop(0, I64(TILE_VECTORS)) as (vector, _):
+                self._decode_scales(e.at(first_row, vector, LANES), vector)
+            prefetch = self._prefetcher(first_row)
+            with e.even_parts(args.num_tokens, num_batches) as (first_token, count):
+                with e.loop(results, e.at(results, count, 4 * PANEL_ROWS), VECTOR_BYTES) as (address, _):
+                    e.store(address, constant(FLOATS, 0.0))
+                with e.loop(0, self.width, PANEL_COLUMNS) as (first_column, _):
+                    columns = first_column, e.min(b.add(first_column, I64(PANEL_COLUMNS)), self.width)
+                    self._unpack(panel, first_row, *columns)
+                    with e.even_parts(count, e.cdiv(count, TILE_TOKENS)) as (first, size):
+                        tile_results = e.at(results, first, 4 * PANEL_ROWS)
+                        tile = partial(self._tile, panel, columns, b.add(first_token, first), tile_results, prefetch)
+                        e.specialize(size, TILE_TOKENS, tile, minimum=(TILE_TOKENS + 1) // 2)
+                with e.loop(0, count) as (token, _):
+                    for vector in range(TILE_VECTORS):
+                        result = e.load(e.at(e.at(results, token, 4 * PANEL_ROWS), vector, VECTOR_BYTES), FLOATS)
+                        self._store(result, b.add(first_token, token), first_row, vector)
+
+    def _prefetcher(self, first_row: ir.Value) -> Callable[[], None]:
+        """For each UNROLLED_COLUMNS of each tile: prefetches an even share of the next block."""
+        e = self.e
+        b = self.b
+        args = self.args
+        num_calls = b.mul(e.cdiv(args.num_tokens, TILE_TOKENS), b.udiv(self.width, I64(UNROLLED_COLUMNS)))
+        streams = Prefetcher.in_streams(e, self.next_codes, self.block_bytes, b.mul(first_row, args.w_stride))
+        codes = e.variable(streams.start)
+        scales = e.variable(e.at(self.next_scales, first_row, args.scales_stride))
+        code_share = e.cdiv(b.mul(args.w_stride, I64(PANEL_ROWS // STREAMS)), num_calls)
+        scale_share = e.cdiv(b.mul(args.scales_stride, I64(PANEL_ROWS)), num_calls)
+        most_bytes = max(STREAMS * LINE, PANEL_ROWS * self.format.bits)  # of a call, where there are just two tiles
+
+        def prefetch() -> None:
+            streams._replace(start=b.load(codes)).emit(e, I64(0), most_bytes)
+            e.prefetch(b.load(scales))
+            b.store(b.add(b.load(codes), code_share), codes)
+            b.store(b.add(b.load(scales), scale_share), scales)
+
+        return prefetch
+
+    def _unpack(self, panel: ir.Value, first_row: ir.Value, first_column: ir.Value, end_column: ir.Value) -> None:
+        e = self.e
+        with e.loop(0, I64(TILE_VECTORS)) as (vector, _):
+            rows = self.code_rows.addresses(e.at(first_row, vector, LANES))
+            with e.loop(first_column, end_column, self.format.quad_columns) as (column, _):
+                target = e.at(e.at(panel, self.b.sub(column, first_column), 2 * PANEL_ROWS), vector, VECTOR_BYTES)
+                for i, codes in enumerate(integer_weights.load_codes(e, self.format, rows, column)):
+                    e.store(e.at(target, i, 4 * PANEL_ROWS), codes)
+
+    def _tile(
+        self,
+        panel: ir.Value,
+        columns: tuple[ir.Value, ir.Value],
+        first_token: ir.Value,
+        results: ir.Value,
+        prefetch: Callable[[], None],
+        num_tokens: int,
+    ) -> None:
+        """Adds the panel's product with these tokens to `results`."""
+        e = self.e
+        b = self.b
+        span = self.format.span
+        tokens = [self._token(b.add(first_token, I64(t))) for t in range(num_tokens)]
+        with e.loop(*columns, span) as (first, _):
+            totals = [[e.accumulator(INTS) for _ in range(TILE_VECTORS)] for _ in tokens]
+            with e.loop(first, b.add(first, I64(span)), UNROLLED_COLUMNS) as (column, _):
+                prefetch()
+                source = e.at(panel, b.sub(column, columns[0]), 2 * PANEL_ROWS)
+                for i in range(UNROLLED_COLUMNS // 2):
+                    start = e.at(source, i, 4 * PANEL_ROWS)
+                    vectors = [e.load(e.at(start, vector, VECTOR_BYTES), SHORTS) for vector in range(TILE_VECTORS)]
+                    for token, token_totals in zip(tokens, totals):
+                        pair = e.load(e.at(b.add(token, I64(4 * i)), column, 2), I32)
+                        for total, codes in zip(token_totals, vectors):
+                            b.store(_add_dot(e, b.load(total), codes, pair), total)
+            for t, token in enumerate(tokens):
+                for vector, total in enumerate(totals[t]):
+                    result = e.at(results, t * TILE_VECTORS + vector, VECTOR_BYTES)
+                    e.store(result, self._add_span(e.load(result, FLOATS), b.load(total), vector, token, first))
