@@ -1,4 +1,4 @@
-"""Lapstrake beside llama.cpp, vLLM and transformers: one client, the same cores, interleaved rounds."""
+"""Lapstrake beside llama.cpp, ik_llama.cpp, vLLM and transformers: one client, the same cores, interleaved rounds."""
 
 import argparse
 import time
@@ -16,6 +16,9 @@ from benchmarks.servers import MODEL, Server
 from lapstrake.commands.load_generator import Prompts, Target, decode_rate
 
 Work = Callable[[Target, Prompts], dict[str, float]]
+Member = tuple[Callable[[], Server] | None, list[Work]]
+LONG_CONTEXT = 4352
+BATCH_CONTEXT = 768  # of a slot
 
 
 def prefill(target: Target, prompts: Prompts, tokens: int) -> dict[str, float]:
@@ -103,15 +106,35 @@ def limits(report: Report) -> None:
         report.add("matrix rate, GFLOP/s", str(each.dtype), 2 * 2048**3 / best(partial(torch.mm, each, each.T)) / 1e9)
 
 
-def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server] | None, list[Work]]]]:
+def groups(args: argparse.Namespace) -> dict[str, list[Member]]:
     """The servers that are compared, and so held in memory together. A peer that was not given is None."""
 
-    def llama(name: str, file: str, slots: int = 1, rpc: bool = False) -> Callable[[], Server] | None:
+    def context_for(slots: int) -> int:
+        return LONG_CONTEXT if slots == 1 else BATCH_CONTEXT * slots
+
+    def llama(name: str, file: str, slots: int = 1, rpc: bool = False, context: int = 0) -> Callable[[], Server] | None:
         if not args.llama_cpp:
             return None
         gguf = args.gguf / f"{file}.gguf"
-        context = 4352 * slots
+        context = context or context_for(slots)
         return partial(servers.llama_cpp, name, args.llama_cpp, gguf, slots, context, args.llama_options, rpc)
+
+    def ik(name: str, file: str, slots: int = 1) -> Callable[[], Server] | None:
+        if not args.ik_llama_cpp:
+            return None
+        gguf = args.gguf / f"{file}.gguf"
+        return partial(servers.llama_cpp, name, args.ik_llama_cpp, gguf, slots, context_for(slots), args.ik_options)
+
+    def against_gguf(quantization: str | None, file: str) -> list[Member]:
+        """A peer runs one request fastest with one slot, so it gets a second server for the batch."""
+        alone: list[Work] = [partial(prefill, tokens=512), long_prefill, one_stream]
+        return [
+            (partial(ours, "Lapstrake", quantization=quantization), [*alone, batch_throughput, where_time_goes]),
+            (ik(f"ik_llama.cpp {file}", file), alone),
+            (ik(f"ik_llama.cpp {file}, 16 slots", file, 16), [batch_throughput]),
+            (llama(f"llama.cpp {file}", file), alone),
+            (llama(f"llama.cpp {file}, 16 slots", file, 16), [batch_throughput]),
+        ]
 
     ours = servers.lapstrake
     long_prefill = partial(prefill, tokens=4096)
@@ -130,7 +153,7 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
         ],
         "bf16": [
             (partial(ours, "Lapstrake"), everything),
-            (llama("llama.cpp", "bf16", 16), everything),
+            (llama("llama.cpp", "bf16", 16, context=16 * LONG_CONTEXT), everything),
             (args.vllm and partial(servers.vllm, args.vllm), everything),
             (servers.transformers if args.transformers else None, [many_streams, one_stream]),
         ],
@@ -140,17 +163,13 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
             (partial(ours, "Lapstrake, one shard", ["0-23"]), [one_stream, where_time_goes]),
             (llama("llama.cpp", "bf16"), [one_stream]),
         ],
-        "int8": [
-            (partial(ours, "Lapstrake int8", quantization="int8"), [one_stream, where_time_goes]),
-            (llama("llama.cpp Q8_0", "q8_0"), [one_stream]),
-        ],
-        "int4": [
-            (partial(ours, "Lapstrake int4", quantization="int4"), [one_stream, where_time_goes]),
-            (llama("llama.cpp Q4_K_M", "q4_k_m"), [one_stream]),
-            (
-                partial(ours, "the same, no links", quantization="int4", local_links=False),
-                [one_stream, where_time_goes],
-            ),
+        "bf16-gguf": against_gguf(None, "bf16"),
+        "int8": against_gguf("int8", "q8_0"),
+        "int4": against_gguf("int4", "q4_k_m"),
+        "overhead": [
+            (partial(ours, "lapstrake serve", quantization="int4"), [one_stream, where_time_goes]),
+            (partial(ours, "serve run", bare_serve_run=True, quantization="int4"), [one_stream, where_time_goes]),
+            (partial(ours, "no local links", quantization="int4", local_links=False), [one_stream, where_time_goes]),
         ],
         "speculation": [
             (partial(ours, "with speculation", speculation=True), [copying, one_stream]),
@@ -168,13 +187,14 @@ def groups(args: argparse.Namespace) -> dict[str, list[tuple[Callable[[], Server
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "groups", nargs="*", help="of headline, before, bf16, one-stream, int8, int4, speculation, pipelining"
-    )
+    names = "headline, before, bf16, one-stream, bf16-gguf, int8, int4, overhead, speculation, pipelining"
+    parser.add_argument("groups", nargs="*", help=f"of {names}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="the folder with ik_llama.cpp's llama-server")
+    parser.add_argument("--ik-options", default="-rtr", help="further options for that server")
     parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
     parser.add_argument("--before", type=Path, help="another checkout of Lapstrake, for the groups headline and before")
     parser.add_argument("--transformers", action="store_true", help="adds its `generate` to the bf16 group")

@@ -22,6 +22,13 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CORES = sorted(os.sched_getaffinity(0))
 THREADS = len(CORES)
 SPIN = {"GOMP_SPINCOUNT": "10000"}  # where several processes take turns on the same cores
+# Keeps a head of Ray's own on this machine, and leaves its housekeeping as it is.
+OFFLINE_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "TPU_VISIBLE_CHIPS": "",
+}
 
 
 def token_prompts() -> Prompts:
@@ -108,6 +115,7 @@ def lapstrake(
     ranges: Sequence[str] = ("0-14", "10-23"),
     pinned: bool = False,
     checkout: Path | None = None,
+    bare_serve_run: bool = False,
     **args: JsonValue,
 ) -> Server:
     """As users start it. Speculation is off unless asked for, since a long forced answer tends to repeat itself."""
@@ -117,9 +125,13 @@ def lapstrake(
     app = {"name": "lapstrake", "import_path": "lapstrake:build", "args": args}
     path.write_text(yaml.safe_dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}))
     command = [sys.executable, "-m", "lapstrake.cli", "serve", "--no-check", "--config", path]
+    if bare_serve_run:
+        if not Path("~/ray_bootstrap_config.yaml").expanduser().exists():
+            raise SystemExit("Ray's own head would ask cloud metadata addresses: see docs/deployment.md to stop that.")
+        command = [Path(sys.executable).with_name("serve"), "run", path]
     if checkout:
         command = ["env", "--chdir", checkout, f"PYTHONPATH={checkout}", *command]
-    return Server(name, port, [command], {})
+    return Server(name, port, [command], OFFLINE_RAY if bare_serve_run else {})
 
 
 def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, options: str, rpc: bool = False) -> Server:
