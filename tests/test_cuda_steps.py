@@ -1,9 +1,10 @@
 """What keeps the host off a GPU step's path: graphs that are recorded at the start, and one wait for each step."""
 
+# ruff: noqa: F811 (fixtures are imported)
+
 import random
 import warnings
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -16,29 +17,15 @@ from shards.backends.batch import Batch
 from shards.backends.cuda import graphs, recording
 from shards.backends.cuda.recording import Limits, record_graphs
 from shards.backends.cuda.split_kv import TARGET_PROGRAMS
+from shards.backends.drafts import NO_DRAFTS
 from shards.protocol.messages import BLOCK, Sampling, Span, cdiv
 from tests import checkpoints, gpu, hops, late_copies, oracle
 from tests.cases import sample
 from tests.driver import Driver
+from tests.test_cuda import kernels, needs_gpu, short  # noqa: F401
 from tests.toy_requests import assert_complete, join, request
 
 on_cpu = pytest.mark.skipif(gpu.DEVICE != "cpu", reason="emulates a GPU")
-needs_gpu = pytest.mark.skipif(gpu.DEVICE != "cuda", reason="needs a GPU")
-
-
-@pytest.fixture(autouse=True)
-def kernels():
-    with gpu.kernels():
-        yield
-
-
-@pytest.fixture(scope="module")
-def short(tmp_path_factory):
-    @cache
-    def write(family):
-        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(family), *checkpoints.shortened(family))
-
-    return write
 
 
 def cache_tensors(shard):
@@ -73,6 +60,22 @@ def test_decode_replays_the_graphs_of_the_start_which_leave_the_cache_alone(shor
     assert set(map(id, recorded)) < set(map(id, backend.graphs.entries.values()))  # none was evicted
 
 
+@pytest.mark.parametrize("family", sample(["glm_moe_dsa", "glm5_next"], [], with_cuda=["glm_moe_dsa"]))
+def test_a_hop_that_takes_over_an_indexers_choice_finds_its_graph(short, monkeypatch, family):
+    changes = {"layer_types": ["full_attention"] * 2, "indexer_types": ["full", "shared"]}
+    monkeypatch.setitem(checkpoints.TWO_LAYERS, "glm5_next", checkpoints.TWO_LAYERS["glm5_next"] | changes)
+    folder = short(family, tie_word_embeddings=False)
+    shard = gpu.load(folder, max_num_seqs=1)
+    gpu.enable_graphs(shard, monkeypatch)
+    monkeypatch.setattr(recording, "DRAFTING_TOKENS", 1)
+    backend = shard.runner.backend
+    backend.inputs.min_context = max(backend.inputs.min_context, 4 * BLOCK)  # beyond the budget, as on a GPU
+    shard.options = replace(shard.options, spans=(Span(0, 0), Span(1, 1)))
+    shard.warm_up(context=4 * BLOCK)
+    hops.assert_like_transformers(folder, hops.at_every_cut(shard), [[5]], count=2)
+    assert [(entry.is_permanent, entry.runs) for entry in backend.graphs.entries.values()] == [(True, 2)] * 2
+
+
 def batch_of(chunks):
     """chunks: (context, length)"""
     positions = np.concatenate([np.arange(context - length, context) for context, length in chunks])
@@ -104,17 +107,18 @@ def test_no_decode_has_a_new_shape_and_no_step_outgrows_the_buffers(unlaunched, 
     recorded = {layout for _, layout in backend.graphs.entries}
     choose = random.Random(0)
 
-    def layout_of(lengths):
+    def layout_of(lengths, drafted=False):
         longest = choose.choice([8, 200, 3000, limits.context])
         contexts = [choose.choice([longest, choose.randint(1, longest)]) for _ in lengths]
         batch = batch_of([(max(context, length), length) for context, length in zip(contexts, lengths)])
+        batch.drafts = [NO_DRAFTS.followed_by(length - 1, 0) for length in lengths if drafted]
         experts = np.zeros((2, sum(lengths), backend.model.config.top_k), int)
         return backend.inputs.upload(batch, experts, range(2))
 
     for _ in range(60):
         assert layout_of([1] * choose.randint(1, choose.choice([8, limits.requests]))) in recorded
         if not backend.needs.sparse_rings:
-            assert layout_of([choose.randint(1, 8) for _ in range(choose.randint(1, 4))]) in recorded
+            assert layout_of([choose.randint(1, 8) for _ in range(choose.randint(1, 4))], drafted=True) in recorded
         ends = sorted(choose.sample(range(1, limits.tokens + 1), choose.choice([1, 3, limits.requests])))
         assert layout_of(np.diff([0, *ends]).tolist()).capacity == next(iter(recorded)).capacity
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from shards.backends.batch import Batch
 from shards.backends.cuda.backend import CudaBackend
 from shards.backends.cuda.graphs import MAX_GRAPH_TOKENS
 from shards.backends.cuda.input_buffers import token_bucket
 from shards.backends.drafts import NO_DRAFTS
+from shards.model.layer_range import LayerRange
 from shards.protocol.messages import BLOCK, Span, cdiv
 
 log = logging.getLogger("lapstrake")
@@ -40,12 +42,18 @@ def record_graphs(backend: CudaBackend, spans: Sequence[Span], limits: Limits) -
             log.info("The graphs of rarer steps, from layers %s on, are recorded when they first occur", span)
             break
         if "indices" in backend.model.config.carried_into(span.first):
-            shape = (len(batch.positions), backend.model.config.option("index_topk"))
-            batch.carried["indices"] = torch.full(shape, -1, dtype=torch.int32, device=backend.model.device)
+            batch.carried["indices"] = _no_indices(backend.model, len(batch.positions))
         if backend.record(span.layers, batch):
             num_graphs += 1
             num_layers += len(span.layers)
     return num_graphs
+
+
+def _no_indices(model: LayerRange, num_tokens: int) -> Tensor:
+    """As wide as an earlier hop's indexer makes them. One that pools its keys adds the unfinished group."""
+    config = model.config
+    width = config.text.index_topk + (config.option("index_kpool") or 1) - 1
+    return torch.full((num_tokens, width), -1, dtype=torch.int32, device=model.device)
 
 
 def _reserve(backend: CudaBackend, limits: Limits) -> None:
