@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import sys
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from shards.protocol.errors import SetupError
 
@@ -19,10 +19,17 @@ COMMANDS = {
 }
 
 
+def _version() -> str:
+    try:
+        return version("lapstrake")
+    except PackageNotFoundError:
+        return "from a checkout that is not installed"
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="lapstrake", description="Serve a model over overlapping layer shards.")
-    parser.add_argument("--version", action="version", version=f"lapstrake {version('lapstrake')}")
+    parser.add_argument("--version", action="version", version=f"lapstrake {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")

@@ -16,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 from triton.language import target_info
 from triton.runtime import jit
 
-from benchmarks.shapes import MODELS, Shapes, empty_range
 from shards.backends.batch import Batch
 from shards.backends.cuda import pdl
 from shards.backends.cuda.backend import CudaBackend
@@ -30,6 +29,7 @@ from shards.model.range_cache import Cache, CacheSize, layout_of
 from shards.model.spec import Activation, ExpertsSpec, LinearSpec
 from shards.protocol.messages import BLOCK, Span
 from shards.protocol.options import INT8_CACHE
+from tests.shapes import MODELS, Shapes, empty_range
 
 pytestmark = [
     pytest.mark.kernels("cuda"),

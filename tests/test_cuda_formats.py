@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from shards.backends.cuda.weights import Linear
 from shards.checkpoint.formats import QuantizedWeight
 from shards.model.spec import LinearSpec
-from tests import gpu, hops, oracle, packers
+from tests import gpu, hops, oracle, packers, whole_models
 from tests.cases import sample
 from tests.checkpoints import shortened, write_checkpoint
 
@@ -73,3 +73,22 @@ def test_the_setting_gives_a_gpu_the_weights_of_a_cpu_so_that_one_route_has_both
     (run,) = hops.generate([(on_cpu, (0, 0)), (on_gpu, (1, 1))], PROMPTS, 2, forced=truth.experts)
     assert run.output_tokens == truth.tokens
     np.testing.assert_allclose(run.logprobs, truth.chosen(), atol=5e-3)  # the CPU rounds tokens to 16 bits
+
+
+@pytest.mark.parametrize("name", sample(packers.CASES, [], with_cuda=["modelopt mixed", "w4a16 act-order"]))
+def test_experts_in_host_memory_equal_transformers(tmp_path, name):
+    pytest.importorskip("numba")
+    folder, plain = packers.write_case(tmp_path, name)
+    if oracle.greedy(plain, PROMPTS[0], 2).experts is None:
+        pytest.skip("it has no experts")
+    shard = gpu.load(folder, experts="cpu")
+    assert not shard.runner.backend.fallbacks
+    hops.assert_like_transformers(plain, [(shard, (0, 1))], PROMPTS, count=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", whole_models.DTYPES)
+@pytest.mark.parametrize("name", packers.CASES)
+def test_a_whole_model_with_and_without_graphs(tmp_path, monkeypatch, name, dtype):
+    folder, plain = packers.write_case(tmp_path, name)
+    whole_models.assert_like_transformers(gpu.load(folder, dtype=dtype), plain, monkeypatch)

@@ -10,10 +10,10 @@ import torch
 pytest.importorskip("triton")
 
 from shards.backends import reference, selfcheck
-from shards.backends.cuda import graphs, host_experts, moe_gemm
+from shards.backends.cuda import graphs, host_experts, moe_gemm, recording
 from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.messages import Weights
-from tests import gpu, hops, oracle, packers, poison, quantised
+from tests import gpu, hops, oracle, poison, quantised
 from tests.cases import MODELS, assert_fallbacks, sample
 from tests.checkpoints import shortened, write_checkpoint
 
@@ -71,6 +71,20 @@ def test_one_layer_on_the_host_replays_from_graphs_also_after_an_update(tmp_path
     assert pieces_of(shard) == [2]
 
 
+@needs_numba
+@CHANGED
+def test_decode_replays_the_graphs_of_the_start(tmp_path, monkeypatch, caplog):
+    folder = short(tmp_path, "mixtral")
+    shard = gpu.load(folder, experts="cpu", max_num_seqs=1)
+    gpu.enable_graphs(shard, monkeypatch)
+    monkeypatch.setattr(recording, "DRAFTING_TOKENS", 1)
+    shard.warm_up(context=16)
+    assert "failed" not in caplog.text
+    hops.assert_like_transformers(folder, [(shard, (0, 1))], [[7]], count=2)
+    (entry,) = shard.runner.backend.graphs.entries.values()
+    assert entry.is_permanent and entry.runs == 2 and pieces_of(shard) == [3]
+
+
 @CHANGED
 def test_graphs_and_copies_are_right_with_transformers_experts_as_the_hosts_kernel(tmp_path, monkeypatch):
     """It needs no Numba. The prompts' step is larger than the pinned buffers."""
@@ -87,17 +101,6 @@ def test_graphs_and_copies_are_right_with_transformers_experts_as_the_hosts_kern
         hops.generate([(shard, (0, 1))], [[7], [8], [9]], count=1)
     assert pieces_of(shard) == [3]
     assert progress.call_count == 3  # as the replay began, and after each layer's experts
-
-
-@needs_numba
-@pytest.mark.parametrize("name", sample(packers.CASES, [], with_cuda=["modelopt mixed", "w4a16 act-order"]))
-def test_a_published_format_equals_transformers(tmp_path, name):
-    folder, plain = packers.write_case(tmp_path, name)
-    if oracle.greedy(plain, PROMPTS[0], 2).experts is None:
-        pytest.skip("it has no experts")
-    shard = gpu.load(folder, experts="cpu")
-    assert not shard.runner.backend.fallbacks
-    hops.assert_like_transformers(plain, [(shard, (0, 1))], PROMPTS[:1], count=2)
 
 
 @needs_numba

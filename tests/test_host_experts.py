@@ -13,9 +13,10 @@ import yaml
 from lapstrake.cli import main
 from lapstrake.commands.check import check
 from lapstrake.config_file import applications
-from lapstrake.planning.devices import CUDA_CONTEXT_BYTES, MIB, PROCESS_BYTES
+from lapstrake.planning.automatic import goal_of
+from lapstrake.planning.devices import CUDA_CONTEXT_BYTES, MIB, PROCESS_BYTES, read_devices
 from lapstrake.planning.kuberay import HOST_BYTES_PER_GPU
-from lapstrake.settings import Settings
+from lapstrake.settings import Settings, ShardSettings
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.source import Source
 from shards.model.layer_range import LayerRange
@@ -64,6 +65,17 @@ def test_a_number_counts_only_layers_with_experts_and_a_cpu_shard_reports_none(c
     shard = hops.load(checkpoint("deepseek_v3"), backend="transformers", experts=2)
     assert shard.info.dense == (0,) and shard.model.host_layers == [1, 2]
     assert (shard.info.host_expert_layers, shard.info.host_weight_bytes) == ((), 0)
+
+
+@pytest.mark.parametrize("experts", ["cpu", 3])
+def test_a_plan_counts_what_shards_keep_on_the_host_with_a_draft_head(checkpoint, experts):
+    settings = Settings.read({"model": str(checkpoint("deepseek_v3")), "experts": experts, "speculation": "mtp"})
+    config = ModelConfig.read(Source(settings.model))
+    footprint = goal_of(settings, config, read_devices(["24GiB"])).footprint
+    for span in (Span(0, 4), Span(6, 7)):
+        model = plan_range(config, settings.options(ShardSettings(layers=span))).model
+        assert footprint.host_weights(span) == model.host_bytes
+    assert bool(model.draft_head.host_bytes) == (experts == "cpu")
 
 
 def test_a_dense_model_is_refused(checkpoint):

@@ -9,9 +9,7 @@ from pathlib import Path
 import anthropic
 import pydantic
 import pytest
-import torch
 
-from benchmarks import quality
 from lapstrake.cli import main
 from lapstrake.config_file import read_config
 from lapstrake.model.info import read_model
@@ -36,14 +34,6 @@ def downloaded():
         Source(ARGS["model"]).path("model.safetensors")
     except SetupError as error:
         pytest.skip(f"the hub cannot supply the model: {error}")
-
-
-@pytest.mark.exhaustive  # tests/test_precision.py asks the same of every family
-def test_bfloat16_is_as_close_to_float32_as_transformers_own():
-    _, tokens = quality.stretches(1)
-    truth = quality.by_transformers(tokens, torch.float32)
-    theirs = quality.divergence(truth, quality.by_transformers(tokens, torch.bfloat16))
-    assert 0 < quality.divergence(truth, quality.by_lapstrake(tokens)) <= 1.25 * theirs
 
 
 class TestServed:

@@ -43,6 +43,7 @@ class Footprint:
     embedding: int
     head: int
     draft_head: int  # with the embeddings that it reads; 0 without `speculation: mtp`
+    draft_experts: int  # of that, its routed experts
     whole: int  # less than the sum where the head is tied to the embeddings
     cuts: Cuts
     mapped: Mapping[int, int]  # bytes that stay on disk, by layer
@@ -82,6 +83,7 @@ class Footprint:
             embedding=with_embedding.weight_bytes - sum(layers[: groups[0].last + 1]),
             head=with_head.weight_bytes - sum(layers[groups[-1].first :]),
             draft_head=with_drafts.weight_bytes - with_head.weight_bytes,
+            draft_experts=model.draft_head.expert_bytes if model.draft_head else 0,
             whole=model.weight_bytes,
             cuts=config.cuts,
             mapped=plan.mapped_bytes,
@@ -139,7 +141,8 @@ class Footprint:
 
     def host_weights(self, held: Span) -> int:
         """The part of `weights` that a GPU shard keeps in host memory."""
-        return self._sum("experts", self.host_layers(held))
+        has_draft_head = self.host_experts == "cpu" and held.last == self.num_layers - 1  # a number leaves it out
+        return self._sum("experts", self.host_layers(held)) + self.draft_experts * has_draft_head
 
     def host_read_per_token(self, span: Span, held: Span) -> int:
         """The part of `read_per_token(span)` that lies there."""

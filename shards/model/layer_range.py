@@ -33,6 +33,7 @@ from shards.model.parts import (
 from shards.model.spec import LinearSpec
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Span
+from shards.protocol.options import ExpertsSetting
 
 if TYPE_CHECKING:
     from shards.model.draft_head import DraftHead
@@ -152,8 +153,14 @@ class LayerRange:
         found = {experts_of(feed_forward_of(layer)) for layer in self.layers.values()}
         return ((name, module) for name, module in self.module.named_modules() if module in found)
 
-    def keep_experts_on_host(self, count: int | None) -> None:
-        """Those of the first `count` layers that have any, or of all. `allocate` then leaves them off the GPU."""
+    @property
+    def expert_bytes(self) -> int:
+        own = sum(tensor.nbytes for _, experts in self.experts() for tensor in experts.state_dict().values())
+        return own + (self.draft_head.expert_bytes if self.draft_head else 0)
+
+    def keep_experts_on_host(self, setting: ExpertsSetting) -> None:
+        """Those of all layers, or of the first so many that have any. `allocate` then leaves them off the GPU."""
+        count = None if setting == "cpu" else setting
         for _, experts in list(self.experts())[:count]:
             keep_in_host_memory(experts)
 

@@ -54,9 +54,9 @@ def plan_range(config: ModelConfig, options: ShardOptions) -> LoadPlan:
             swap_in_quantized_weights(each, options.quantization)
     if options.kv_cache_dtype != "auto":
         _require_cache_to_round(model, options)
-    model.keep_experts_on_host(None if options.experts == "cpu" else options.experts)
+    model.keep_experts_on_host(options.experts)
     if model.draft_head and options.experts == "cpu":
-        model.draft_head.keep_experts_on_host(None)
+        model.draft_head.keep_experts_on_host("cpu")
     return _plan_load(model, config.source, options)
 
 
@@ -91,8 +91,9 @@ def _quantize_on_cpu(format: str, values: Tensor, codes: Tensor, scales: Tensor)
 
 
 def needs_of(model: LayerRange, options: ShardOptions) -> Needs:
-    experts = sum(tensor.nbytes for _, module in model.experts() for tensor in module.state_dict().values())
-    return Needs(model.weight_bytes + _least_cache(model, options), on_host=model.host_bytes, experts=experts)
+    return Needs(
+        model.weight_bytes + _least_cache(model, options), on_host=model.host_bytes, experts=model.expert_bytes
+    )
 
 
 def _least_cache(model: LayerRange, options: ShardOptions) -> int:

@@ -1,14 +1,17 @@
 """The GPU benchmark counts the right tokens and bytes. Nothing here reads a real clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from benchmarks import gpu
 from tests import hops
+from tests.checkpoints import shortened, write_checkpoint
 
 
-@pytest.mark.kernels("cuda")  # without a GPU, Triton's interpreter takes most of a minute
+@pytest.mark.exhaustive
 def test_each_rate_times_exactly_the_tokens_that_it_counts(checkpoint, monkeypatch, capsys):
     """The clock advances a millisecond for each embedded token, so every rate must come out as 1,000 tokens/s."""
     embedded = []
@@ -24,9 +27,30 @@ def test_each_rate_times_exactly_the_tokens_that_it_counts(checkpoint, monkeypat
     options = f"--device {device} --prompt 9 --new 2 --streams 1 2 --step-tokens 5 --repeats 1"
     monkeypatch.setattr("sys.argv", ["gpu.py", str(checkpoint("qwen3_5_moe")), *options.split()])
     gpu.main()
-    cells = [row.split(" | ")[1:7] for row in capsys.readouterr().out.splitlines()[4:]]
-    works = ["prefill 9", "decode"]
-    assert cells == [[device, work, streams, "1000", "1000", "1.00"] for streams in "12" for work in works]
+    cells = [row.split(" | ")[1:7] for row in capsys.readouterr().out.splitlines()[4:] if " | " in row]
+    works = [[work, streams, "1000"] for streams in "12" for work in ("prefill 9", "decode")]
+    engines = [f"Lapstrake, {device}", "transformers, eager"]
+    assert [row[:4] for row in cells] == [[engine, *work] for engine in engines for work in works]
+    assert {row[5] for row in cells[4:]} == {"Lapstrake is 1.00x |"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("flag", "count"), [("--experts=1", 1), ("--no-graphs", 0)])
+def test_graphs_are_recorded_before_anything_is_timed(tmp_path, monkeypatch, capsys, flag, count):
+    interpreter = pytest.importorskip("tests.gpu")
+
+    def choose_backend(reference, setting, threads):
+        backend = interpreter.CudaBackend(reference)
+        interpreter.enable_graphs(SimpleNamespace(runner=SimpleNamespace(backend=backend)), monkeypatch)
+        return backend
+
+    folder = write_checkpoint(tmp_path, *shortened("mixtral"))
+    monkeypatch.setattr(gpu, "choose_backend", choose_backend)
+    options = f"{folder} {flag} --device {interpreter.DEVICE} --prompt 2 --new 1 --streams 1 --step-tokens 1"
+    monkeypatch.setattr("sys.argv", ["gpu.py", *options.split()])
+    with interpreter.kernels():
+        gpu.load(str(folder), gpu.arguments())
+    assert f"| {count} graphs were recorded" in capsys.readouterr().out
 
 
 def test_a_step_reads_only_its_own_experts_and_context(checkpoint):
