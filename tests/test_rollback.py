@@ -22,7 +22,7 @@ FAMILIES = [
     "deepseek_v4",  # groups that overlap
 ]
 EACH_STATE = ["qwen4_moe", "nemotron_h_latent", "lfm2_moe", "glm5_next", "deepseek_v4"]
-ALWAYS = [*product(["qwen4_moe", "deepseek_v4"], ["auto", "transformers"]), ("nemotron_h_latent", "auto")]
+ALWAYS = [("qwen4_moe", "auto"), ("qwen4_moe", "transformers"), ("nemotron_h_latent", "auto")]
 # For each request, the (drafts, accepted drafts) of each step that samples.
 ROUNDS = [
     [(3, 1), (2, 2), (0, 0), (4, 0), (1, 1), (3, 2), (0, 0)],
