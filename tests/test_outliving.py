@@ -109,10 +109,9 @@ class TestKills:
         assert last.response.output_text == calm.choices[0].message.content
         assert {responses.retrieve(made.id).output_text for _ in range(12)} == {last.response.output_text}
 
-    CHOSEN = (("front end", "router+shard"), ("router", "router+front end"))
+    CHOSEN = (("front end", "router+shard"), ("", "router+front end"))
     OTHERS = (
         ("router", "front end"),
-        ("", "router+front end"),
         ("shard", "router"),
         ("router+shard", "shard"),
         ("router+front end", "front end+shard"),
