@@ -371,7 +371,9 @@ def _compile(name: str, format: str) -> CFunc:
 
 def microkernel_address(name: str, format: str) -> int:
     """`name` is "softmax", "product" or "transposing_product"."""
-    return _compile(name, format).address
+    entry = _compile(name, format).address
+    assert entry is not None
+    return entry
 
 
 @intrinsic
