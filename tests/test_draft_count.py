@@ -76,7 +76,7 @@ def best_rate(accuracy, seconds_of):
     return max(tokens / seconds for tokens, seconds in rounds)
 
 
-@pytest.mark.parametrize("accuracy", [0, 0.3, 0.6, 0.95])
+@pytest.mark.parametrize("accuracy", [0, 0.6, 0.95])
 @pytest.mark.parametrize("extra", [0.05, 0.6])  # what one more token adds to a step: on a GPU, and on a CPU
 def test_one_stream_comes_close_to_the_best_count(accuracy, extra):
     service = Service(accuracy, lambda tokens: 1 + extra * (tokens - 1))

@@ -2,7 +2,7 @@
 
 With k drafts a round makes 1 + a1 + a1 * a2 + ... tokens, where aj is the acceptance of the j-th draft. What the k-th
 draft adds to a round's time depends on the device, the route and the batch, so it is measured for each size of batch.
-The count moves by one a step, and now and then probes a neighbour, which keeps both estimates fresh even at 0.
+The count rises by one a step at most, and now and then probes a neighbour, which keeps both estimates fresh even at 0.
 """
 
 from collections import defaultdict, deque
@@ -13,10 +13,11 @@ from statistics import median_low
 from typing import NamedTuple
 
 MOST_DRAFTS = 4
-PRIOR_ACCEPTANCE = 0.7
-PRIOR_TRIALS = 4.0  # the weight of that
-MEMORY = 0.98  # of acceptance, from one step to the next
-PRIOR_COST = 1.15  # of a round, against one with a draft fewer
+PRIOR_ACCEPTANCE = 0.6
+PRIOR_TRIALS = 2.0  # the weight of that
+BORROWED_TRIALS = 4.0  # the weight, for each later draft, of the acceptance of the one before
+MEMORY = 0.95  # of acceptance, from one step to the next
+PRIOR_COST = 1.2  # of a round, against one with a draft fewer
 LEAST_COST = 1.02  # whatever noise says: so drafts that are never accepted are never worth it
 COST_SAMPLES = 7
 PROBE_SHARE = 0.01  # of the time, that probes may waste
@@ -53,18 +54,26 @@ class BatchSize:
 
 class DraftCount:
     def __init__(self) -> None:
-        self._trials = [PRIOR_TRIALS] * MOST_DRAFTS  # by depth, where the earlier drafts were accepted
-        self._acceptance = [PRIOR_ACCEPTANCE] * MOST_DRAFTS
+        # By depth: the recent rounds in which all earlier drafts were accepted, and the share in which it was too.
+        self._trials = [PRIOR_TRIALS] + [0.0] * (MOST_DRAFTS - 1)
+        self._shares = [PRIOR_ACCEPTANCE] * MOST_DRAFTS
         self._sizes: dict[int, BatchSize] = defaultdict(BatchSize)
 
     def _size(self, requests: int) -> BatchSize:
         return self._sizes[requests.bit_length()]
 
+    def _acceptance(self) -> list[float]:
+        """By depth. One that was seldom tried of late is taken to be like the one before."""
+        found = self._shares[:1]
+        for trials, share in zip(self._trials[1:], self._shares[1:]):
+            found.append((trials * share + BORROWED_TRIALS * found[-1]) / (trials + BORROWED_TRIALS))
+        return found
+
     def choose(self, requests: int) -> int:
         """For a step in which so many requests decode."""
         size = self._size(requests)
-        self._trials = [max(1.0, trials * MEMORY) for trials in self._trials]
-        tokens = accumulate(accumulate(self._acceptance, mul, initial=1.0))
+        self._trials = [trials * MEMORY for trials in self._trials]
+        tokens = accumulate(accumulate(self._acceptance(), mul, initial=1.0))
         times = list(accumulate(size.costs, mul, initial=1.0))
         rates = [made / time for made, time in zip(tokens, times)]
         target = best = rates.index(max(rates))
@@ -74,13 +83,13 @@ class DraftCount:
             target = best + 1 if size.probes_up else best - 1
             wasted_steps = times[target] / times[best] * (1 - rates[target] / rates[best])
             size.until_probe = min(max(wasted_steps / PROBE_SHARE, PROBE_STEPS[0]), PROBE_STEPS[1])
-        size.count += (target > size.count) - (target < size.count)
+        size.count = min(target, size.count + 1)
         return size.count
 
     def learn(self, drafted: int, accepted: int) -> None:
         for depth in range(min(drafted, accepted + 1)):
             self._trials[depth] += 1
-            self._acceptance[depth] += ((depth < accepted) - self._acceptance[depth]) / self._trials[depth]
+            self._shares[depth] += ((depth < accepted) - self._shares[depth]) / self._trials[depth]
 
     def measure(self, new: Round) -> None:
         """Only successive rounds are compared, since contexts grow and other work comes and goes."""
