@@ -10,11 +10,13 @@ import pytest
 import torch
 
 from shards.checkpoint.config import ModelConfig, count_layers
+from shards.checkpoint.draft_heads import FORMS
 from shards.checkpoint.families import ALIASES, FAMILIES
 from shards.checkpoint.index import INDEX
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import DTYPES, Checkpoint, StoredTensor
 from shards.model.describe.layers import BLOCKS, describe_head, describe_layer
+from shards.model.draft_head import DraftHead
 from shards.model.layer_range import LayerRange
 from shards.model.spec import Undescribed
 from shards.protocol.errors import SetupError
@@ -95,6 +97,10 @@ def test_a_config_is_accepted_or_refused_with_its_true_cause(config, tmp_path):
     if found.family.plain or found.name in BLOCKS:
         by_groups = found.name == "deepseek_v2" and text["topk_method"] == "group_limited_greedy"
         assert [part.name for part in undescribed(model)] == (["DeepseekV2Moe"] if by_groups else [])
+    if found.name in FORMS:
+        head = DraftHead(model)
+        head.module.lm_head = model.module.lm_head
+        assert not undescribed(head)
 
 
 def keys_of(entry):
@@ -112,14 +118,14 @@ def tensors_of(published):
     return tensors
 
 
-def validated(config, tensors, folder, monkeypatch):
+def validated(config, tensors, folder, monkeypatch, **options):
     """The plan of the last layer, checked against these tensors as if they were the files' headers."""
     (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "absent.safetensors")}))
     header = {key: StoredTensor(folder, 0, DTYPES[dtype], shape) for key, (dtype, shape) in tensors.items()}
     monkeypatch.setattr(Checkpoint, "_header", lambda *_: header)
     model = read(PUBLISHED / "configs" / f"{config}.json", folder)
     last = model.num_layers - 1
-    plan = plan_range(model, ShardOptions(str(folder), Span(last, last), dtype="bfloat16"))
+    plan = plan_range(model, ShardOptions(str(folder), Span(last, last), dtype="bfloat16", **options))
     plan.validate()
     return plan
 
@@ -133,6 +139,20 @@ def test_published_tensors_fill_a_layer_and_none_in_float32_is_rounded(listing, 
     for name, sources in plan.sources.items():
         if tensors[sources[0].key][0] == "F32" or re.search(r"\.(gate|router)\.", name):
             assert held[name].dtype == torch.float32, name
+
+
+@pytest.mark.parametrize("listing", SHAPES, ids=lambda path: path.stem)
+def test_published_tensors_fill_a_draft_head(listing, tmp_path, monkeypatch):
+    published = json.loads(listing.read_text())
+    tensors = tensors_of(published)
+    if not any(key.endswith(("eh_proj.weight", "mtp.fc.weight")) for key in tensors):
+        with pytest.raises(SetupError, match="`speculation: true`"):
+            validated(published["config"], tensors, tmp_path, monkeypatch, draft_head=True)
+        return
+    plan = validated(published["config"], tensors, tmp_path, monkeypatch, draft_head=True)
+    used = {key for sources in plan.draft_plan.sources.values() for source in sources for key in source.keys}
+    own = {key for key in tensors if key.startswith(("mtp.", f"model.layers.{plan.model.config.num_layers}."))}
+    assert used == {key for key in own if not re.search("embed_tokens|shared_head.head", key)}
 
 
 def as_nvfp4(rows, columns):

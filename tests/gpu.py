@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from shards.backends.cuda.backend import CudaBackend
+from shards.runtime.predictor import Predictor
 from tests import hops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -23,6 +24,9 @@ def load(folder, layers=None, **options):
     """A shard on the CUDA backend, with its start-up check left out."""
     shard = hops.load(folder, layers, **dict(backend="transformers", device=DEVICE, cache_gib=0.1) | options)
     shard.runner.backend = CudaBackend(shard.reference)
+    if drafter := shard.runner.drafter:
+        old = drafter.predictor
+        drafter.predictor = Predictor(old.head, old.cache, CudaBackend(old.backend), shard.runner.backend)
     return shard
 
 
@@ -117,11 +121,18 @@ class EmulatedGraph(TorchDispatchMode):
             node()
 
 
+def backends_of(shard):
+    """The model's, and then those of its draft head."""
+    head = shard.runner.drafter and shard.runner.drafter.predictor.backend
+    return [shard.runner.backend, *([head, head.mixers_only()] if head else [])]
+
+
 def enable_graphs(shard, patch):
     """Makes the shard capture and replay graphs: CUDA's where there is a GPU, and else emulated ones."""
     if DEVICE == "cpu":
         patch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
         patch.setattr(torch.cuda, "Stream", object)
         patch.setattr(torch.cuda, "stream", nullcontext)
-        shard.runner.backend.graphs.enabled = True
-        shard.runner.backend.inputs.min_decode_programs = 16  # a GPU's idle programs would take the interpreter long
+        for backend in backends_of(shard):
+            backend.graphs.enabled = True
+            backend.inputs.min_decode_programs = 16  # a GPU's idle programs would take the interpreter long

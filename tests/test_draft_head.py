@@ -1,7 +1,10 @@
 """`speculation: mtp` over real shards. Verification hides a wrong head, so its logits are compared too."""
 
 import json
+import os
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from itertools import cycle
@@ -20,10 +23,11 @@ from shards.actor.transfer.staging import Staging
 from shards.protocol.errors import SetupError
 from shards.protocol.messages import Sampling, Span, Weights
 from shards.runtime import drafting
-from tests import checkpoints, draft_heads, hops, oracle, packers, quantised
+from tests import checkpoints, draft_heads, hops, oracle, packers, quantised, workers
 from tests.cases import sample
 from tests.checkpoints import write_checkpoint
 from tests.driver import Driver
+from tests.serving import rows_of, until
 from tests.test_engine import simulated
 from tests.test_loading import trained
 from tests.test_prefix_store import Service
@@ -98,7 +102,9 @@ def rounds(monkeypatch):
 
 
 def load(folder, layers=None, **options):
-    return hops.load(folder, layers, **dict(draft_head=True, max_step_tokens=24) | options)
+    shard = hops.load(folder, layers, **dict(draft_head=True, max_step_tokens=24) | options)
+    assert not (shard.info.lost_kernels or shard.info.fallbacks)
+    return shard
 
 
 def join(driver, folder, *ranges, backend="auto", **changes):
@@ -138,7 +144,7 @@ def assert_some_accepted(driver):
     sample(
         [(name, "auto") for name in (*MAIN, *OTHERS, *OWN_FORMS, "deepseek_v3-fp8", "glm4_moe-fp8-channel")]
         + [(name, "transformers") for name in (*MAIN, *OWN_FORMS)],
-        always=[(name, "auto") for name in MAIN],
+        always=[("qwen3_5_moe", "auto")],  # the tests below have the other two
     ),
 )
 def test_drafts_are_those_of_transformers_and_change_nothing(folder_of, driver, rounds, name, backend):
@@ -305,3 +311,30 @@ def test_plan_and_check_count_the_head(checkpoint):
     args = {"model": str(folder), "speculation": "mtp", "shards": [{"layers": "0-4"}, {"layers": "5-7"}]}
     lines = check({"applications": [{"name": "a", "import_path": "lapstrake:build", "args": args}]}, local=False)
     assert ["with the draft head" in line for line in lines if "of weights" in line] == [False, True]
+
+
+@pytest.mark.exhaustive
+def test_a_service_drafts_through_the_death_of_its_last_shard(site, tmp_path, driver):
+    folder = write_checkpoint(tmp_path, *draft_heads.build("qwen3_5_moe"))
+    join(driver, folder, None)
+    (plain,) = driver.run([request_of(oracle.prompt(20), 60, drafts=False)])
+    logprobs, experts = oracle.forward(oracle.load(str(folder)), plain.tokens[:-1])
+    server = site.start("mtp", folder, ["0-4", "2-7"], workers.Holding, speculation="mtp")
+    body = {"prompt": oracle.prompt(20), "max_tokens": 60, "logprobs": 0, "return_token_ids": True}
+    body |= {"return_routed_experts": True, "temperature": 3, "seed": 5, "logit_bias": TWO_TOKENS.logit_bias}
+    with ThreadPoolExecutor() as pool:
+        with workers.held_at(folder, 40):
+            call = pool.submit(server.call, "/v1/completions", body)
+            until(lambda: server.metric("generation_tokens_total") > 20)
+            accepted = server.metric("spec_decode_num_accepted_tokens_total")
+            (last,) = (shard for shard in server.shards().values() if shard["has_draft_head"])
+            os.kill(last["pid"], signal.SIGKILL)
+        answer = call.result()
+    (choice,) = answer["choices"]
+    assert server.metric("recoveries_total")
+    assert 0 < accepted < server.metric("spec_decode_num_accepted_tokens_total")
+    site.stop("mtp")
+    assert choice["token_ids"] == plain.tokens[20:]
+    expected = logprobs[np.arange(19, 79), plain.tokens[20:]]
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected, atol=1e-4)
+    np.testing.assert_array_equal(np.sort(rows_of(answer["sglext"])), experts)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shards.backends.batch import Batch
 from shards.backends.pinned import Downloads
+from shards.model.spec import NormSpec
 
 
 class Backend(Protocol):
@@ -37,6 +38,9 @@ class Backend(Protocol):
 
     def linear(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
         """Runs one of the model's linear layers that is in no block, on [n, in] of any float type."""
+
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        """Likewise for a norm. Valid until `refresh`."""
 
     def mixers_only(self) -> "Backend":
         """A backend that writes the same cache, and may skip each layer's feed-forward block. Valid until `refresh`."""

@@ -29,7 +29,7 @@ from shards.model.parts import (
     routing_of,
 )
 from shards.model.range_cache import Cache
-from shards.model.spec import LinearSpec
+from shards.model.spec import LinearSpec, NormSpec
 
 RouterOutput = tuple[Tensor, Tensor, Tensor]  # logits [T, experts], and the chosen weights and ids [T, top_k]
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # x [T, hidden], ids and weights [T, top_k] -> [T, hidden]
@@ -53,6 +53,15 @@ class ReferenceBackend:
 
     def linear(self, module: Module) -> Callable[[Tensor], Tensor]:
         return lambda x: module(x.to(self.model.dtype))
+
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        weight = spec.weight.float().view(-1, spec.width) + spec.offset
+
+        def run(x: Tensor) -> Tensor:
+            groups = x.float().reshape(len(x), -1, spec.width)
+            return (F.rms_norm(groups, (spec.width,), eps=spec.eps) * weight).flatten(1)
+
+        return run
 
     def mixers_only(self) -> "ReferenceBackend":
         return self

@@ -67,6 +67,6 @@ class DraftHead(LayerRange):
 
     def allocate(self, device: torch.device) -> None:
         super().allocate(device)
-        vars(self.module)["lm_head"] = self.model.module.lm_head  # an attribute, but no submodule
+        object.__setattr__(self.module, "lm_head", self.model.module.lm_head)  # an attribute, but no submodule
         # A trainer that sends `named_parameters()` leaves these out of an update, and they keep their values.
         self.computed |= {key for key in self.tensors() if key.endswith("e_score_correction_bias")}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
+from shards.backends.pinned import to_device
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, Sampling, SequenceInit, Token
 from shards.runtime.history import History
 from shards.runtime.logit_processors import SampleRequest
@@ -102,10 +103,10 @@ class Drafter:
             self.predictor.fill(self._model_states(segments), _batch(segments))
             self._take_snapshots(segments)
         drafts = self._draft(to_draft) if to_draft else {}
-        if len(rows) == 1:  # a single stream, to which indexing by lists would add much
+        if len(rows) == 1:  # a single stream, to which index arrays would add much
             self._waiting[places[0]] = hidden[rows[0]]
         elif rows:
-            self._waiting[places] = hidden[rows]
+            self._waiting[to_device(places, hidden)] = hidden[to_device(rows, hidden)]
         return [drafts.get(chunk.seq_slot, []) for chunk in chunks]
 
     def _backlog(self, chunk: Chunk, sequence: Sequence) -> Backlog:
@@ -128,8 +129,7 @@ class Drafter:
         return Segment(chunk, sequence, backlog.position, backlog.tokens, hidden)
 
     def _model_states(self, segments: list[Segment]) -> Tensor:
-        predictor = self.predictor
-        return predictor.state_of(predictor.head.model, torch.cat([each.hidden for each in segments]))
+        return self.predictor.state_of(self.predictor.head.model, _hidden(segments))
 
     def _take_snapshots(self, segments: list[Segment]) -> None:
         for segment in segments:
@@ -143,9 +143,9 @@ class Drafter:
         hidden = predictor.run(self._model_states(segments), batch)
         self._take_snapshots(segments)
         if len(hidden) > len(segments):
-            hidden = hidden[(batch.starts[1:] - 1).tolist()]
+            hidden = hidden[to_device(batch.starts[1:] - 1, hidden)]
         drafts: dict[int, list[int]] = {each.chunk.seq_slot: [] for each in segments}
-        with predictor.guessing(batch.states.tolist()):
+        with predictor.guessing(batch.states):
             for depth in count(1):
                 tokens = sample(predictor.backend.logits(hidden), [self._sample_request(each) for each in segments])
                 going_on = []
@@ -159,7 +159,7 @@ class Drafter:
                 if not going_on:
                     break
                 segments = going_on
-                states = predictor.state_of(predictor.head, torch.cat([each.hidden for each in segments]))
+                states = predictor.state_of(predictor.head, _hidden(segments))
                 hidden = predictor.run(states, _batch(segments))
         return drafts
 
@@ -211,6 +211,10 @@ def _passes(segments: list[Segment], max_tokens: int) -> Iterator[list[Segment]]
             room -= len(segment.tokens)
     if taken:
         yield taken
+
+
+def _hidden(segments: list[Segment]) -> Tensor:
+    return segments[0].hidden if len(segments) == 1 else torch.cat([each.hidden for each in segments])
 
 
 def _batch(segments: list[Segment]) -> Batch:

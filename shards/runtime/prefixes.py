@@ -22,16 +22,16 @@ OnCache = Callable[[Callable[[], None]], None]
 
 class StoredLayer(NamedTuple):
     cache: Cache
-    index: int  # in that cache
+    layer: int  # in that cache
     kind: str  # in its keys
     experts_bytes: int  # at the start of a block's body
 
     @property
     def body_bytes(self) -> int:
-        return self.experts_bytes + self.cache.layouts[self.index].block_bytes
+        return self.experts_bytes + self.cache.layouts[self.layer].block_bytes
 
     def block_pages(self, blocks: list[int]) -> list[Pages]:
-        return self.cache.block_pages(self.index, blocks)
+        return self.cache.block_pages(self.layer, blocks)
 
 
 class PrefixTransfers:
@@ -153,13 +153,13 @@ class PrefixTransfers:
 
     def _snapshot_pages(self, scope: Scope, snapshot: Snapshot) -> dict[int, list[list[Pages]]]:
         return {
-            layer: stored.cache.snapshot_pages(stored.index, snapshot.slot, snapshot.num_blocks)
+            layer: stored.cache.snapshot_pages(stored.layer, snapshot.slot, snapshot.num_blocks)
             for layer, stored in self._slotted_layers(scope).items()
         }
 
     def _slotted_layers(self, scope: Scope) -> dict[int, StoredLayer]:
         layers = {layer: self._layers[layer] for layer in self._layers_of(scope)}
-        return {layer: stored for layer, stored in layers.items() if stored.cache.layouts[stored.index].slot_bytes}
+        return {layer: stored for layer, stored in layers.items() if stored.cache.layouts[stored.layer].slot_bytes}
 
     def _key(self, scope: Scope, digest: bytes, layer: int, part: str) -> str:
         return key_of(scope.namespace, digest, layer, self._layers[layer].kind, part)

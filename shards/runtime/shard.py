@@ -194,10 +194,7 @@ class Shard:
         self.threads = options.threads or torch.get_num_threads()
         self.runner = Runner(model, cache, choose_backend(self.reference, options.backend, self.threads))
         if head := model.draft_head:
-            head_cache = Cache(head, {0: layouts[config.num_layers]}, size)
-            backend = choose_backend(ReferenceBackend(head, head_cache), options.backend, self.threads)
-            predictor = Predictor(head, head_cache, backend, self.runner.backend)
-            self.runner.drafter = Drafter(predictor, options.max_num_seqs, options.max_step_tokens)
+            self.runner.drafter = self._drafter(head, Cache(head, {0: layouts[config.num_layers]}, size), options)
         self.warm_up(context=min(max_len, size.blocks * BLOCK))
         self.prefixes = self._open_store()
         self._store_draft_cache()
@@ -213,10 +210,22 @@ class Shard:
         )
 
     def warm_up(self, context: int) -> None:
-        if self.runner.backend.name == "cuda":
-            from shards.runtime.warm_up import warm_up  # loads Triton
+        backends = [(self.runner.backend, self.options)]
+        if drafter := self.runner.drafter:
+            head = drafter.predictor.backend
+            options = replace(self.options, name=f"{self.options.name}'s draft head", spans=())
+            backends += [(head, options), (head.mixers_only(), options)]
+        for backend, options in backends:
+            if backend.name == "cuda":
+                from shards.runtime.warm_up import warm_up  # loads Triton
 
-            warm_up(cast("CudaBackend", self.runner.backend), self.options, context)
+                warm_up(cast("CudaBackend", backend), options, context)
+
+    def _drafter(self, head: DraftHead, cache: Cache, options: ShardOptions) -> Drafter:
+        log.info("%s: its draft head runs as layer 0 of a model of its own", options.name)
+        backend = choose_backend(ReferenceBackend(head, cache), options.backend, self.threads)
+        predictor = Predictor(head, cache, backend, self.runner.backend)
+        return Drafter(predictor, options.max_num_seqs, options.max_step_tokens)
 
     def _open_store(self) -> PrefixTransfers | None:
         client = open_client(self.options)
@@ -242,14 +251,17 @@ class Shard:
         precision = f"{dtype}/{quantization}"  # part of the prefix store's keys, so a default must add nothing
         if options.kv_cache_dtype != "auto":
             precision += f"/{options.kv_cache_dtype}"
+        backend = self.runner.backend
+        draft_backend = self.runner.drafter.predictor.backend if self.runner.drafter else None
+        draft_fallbacks = draft_backend.fallbacks if draft_backend else ()
         return ShardInfo(
             name=options.name,
             layers=model.span,
             device=model.device.type,
             dtype=dtype,
-            backend=self.runner.backend.name,
-            fallbacks=self.runner.backend.fallbacks,
-            lost_kernels=options.backend == "auto" and self.runner.backend is self.reference,
+            backend=backend.name,
+            fallbacks=(*backend.fallbacks, *(f"In the draft head: {each}" for each in draft_fallbacks)),
+            lost_kernels=options.backend == "auto" and ReferenceBackend in map(type, (backend, draft_backend)),
             standby=options.standby,
             has_draft_head=self.runner.drafter is not None,
             has_store=self.prefixes is not None,

@@ -37,6 +37,7 @@ from shards.model.spec import (
     MlpSpec,
     MoeSpec,
     NgramSpec,
+    NormSpec,
     ParallelMoeSpec,
     ResidualSpec,
     ShortConvSpec,
@@ -121,6 +122,10 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
 
     def experts_kernel(self, spec: ExpertsSpec) -> RunExperts:
         return ExpertsKernel(spec, self.threads)
+
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        norm = norm_of(spec)
+        return lambda x: torch.from_numpy(rms_norm(norm, floats(x)))
 
     def linear_kernel(self, spec: LinearSpec) -> Callable[[Tensor], Tensor]:
         matrix = matrix_of(spec, self.threads)

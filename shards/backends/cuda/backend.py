@@ -5,7 +5,8 @@ and queues a copy of the experts' ids.
 """
 
 from collections.abc import Callable
-from functools import partial
+from copy import copy
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -40,6 +41,7 @@ from shards.model.spec import (
     MlaSpec,
     MoeSpec,
     NgramSpec,
+    NormSpec,
     ParallelMoeSpec,
     ResidualSpec,
     RopeSpec,
@@ -178,9 +180,24 @@ class CudaBackend(TunedBackend[ResidualStream, DeviceBatch, Tensor]):
         return HostExperts(spec, self.host) if spec.on_host else ExpertsKernel(spec)
 
     def mixers_only(self) -> Self:
+        return self._mixers_only
+
+    @cached_property
+    def _mixers_only(self) -> Self:
+        """Made once, since its graphs outlast a `refresh`."""
         twin = super().mixers_only()
+        twin.inputs = copy(self.inputs)  # so that each can reallocate its buffers under its own graphs only
         twin.graphs = GraphCache(enabled=self.graphs.enabled)
         return twin
+
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]:
+        norm = norm_of(spec)
+
+        def run(x: Tensor) -> Tensor:
+            with torch.cuda.device_of(x):
+                return rms_norm(x.contiguous(), norm)
+
+        return run
 
     def linear_kernel(self, spec: LinearSpec) -> Callable[[Tensor], Tensor]:
         project = Linear(spec)
