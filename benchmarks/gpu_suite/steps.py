@@ -8,7 +8,8 @@ from shards.protocol.options import INT8_CACHE
 ROOT = Path(__file__).parent.parent.parent
 BASE = ("torch", "triton", "transformers")
 TESTING = (*BASE, "pytest", "hypothesis")
-SERVING = (*BASE, "ray", "fastapi", "uvicorn", "pydantic", "msgspec", "zmq", "llguidance", "opentelemetry", "redis")
+SCHEDULING = (*BASE, "pydantic", "msgspec")
+SERVING = (*SCHEDULING, "ray", "fastapi", "uvicorn", "zmq", "llguidance", "opentelemetry", "redis")
 QWEN3 = "Qwen3-30B-A3B"
 HYBRID = "Qwen3.5-35B-A3B"
 WHOLE = "tests/test_cuda_whole_models.py"
@@ -56,6 +57,9 @@ def all_steps(rehearsal: bool = False) -> list[Step]:
     alone = "--peer none --repeats 1"
     long = f"--prompt 8192 --streams 1 --new 16 {alone}"
     far = f"{QWEN3} --prompt 16384 --streams 1 4 --new 32 {alone}"
+    drafts = "build/draft-model --device cuda"
+    if rehearsal:
+        drafts = "build/rehearsed-draft-model --train-seconds 1 --rounds 1 --widen 1"
     return [
         tests("caches", 180, "whole models of each cache kind", f"{WHOLE} -k 'kind_of_cache or as_it_starts'"),
         tests("formats", 150, "whole models in each weight format", f"{WHOLE} {FORMATS} -k 'a_format_ or with_and'"),
@@ -74,6 +78,7 @@ def all_steps(rehearsal: bool = False) -> list[Step]:
         speed("int8-cache", 90, "the same with an 8-bit cache", f"{far} --kv-cache-dtype {INT8_CACHE}"),
         speed("no-graphs", 60, "decode without graphs", f"{QWEN3} --no-graphs --new 8 {alone}"),
         speed("host", 240, "experts in host memory", f"{QWEN3} --experts cpu --prompt 128 --new 16 {alone}", "numba"),
+        Step("drafts", 3, 240, "a small trained draft head", "benchmarks.speculation", drafts, SCHEDULING),
         served("host-kill", 300, "the kill, with experts in host memory", "kill --experts 4", "numba"),
         tests("mixers", 240, "sparse attention, Mamba2, KDA", "tests/test_tuned_mixers.py -k cuda"),
         tests("rest", 480, "every CUDA test that has not passed yet", everything),
