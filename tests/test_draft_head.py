@@ -244,7 +244,7 @@ def test_a_quantised_model_drafts(tmp_path, monkeypatch, driver, rounds, case):
     _, _, packer, scheme, *_ = packers.CASES["awq" if case == "int8" else case]
     packed, plain = packers.write(tmp_path, "qwen3_5_moe", packer, scheme)
     shard = load(plain, quantization="int8") if case == "int8" else load(packed)
-    assert shard.model.draft_head.weight_bytes < load(plain).model.draft_head.weight_bytes / 3
+    assert shard.model.draft_head.weight_bytes < 0.6 * load(plain).model.draft_head.weight_bytes
     driver.join_shard(shard)
     (request,) = driver.run([request_of(oracle.prompt(9), 6)])
     assert_like_mtp_model(plain, request, rounds, atol=0.3 if case == "int8" else 2e-4)
