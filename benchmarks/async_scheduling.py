@@ -13,10 +13,11 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import ray
 
 from benchmarks.report import Report
-from benchmarks.servers import MODEL
+from benchmarks.servers import CORES, MODEL
 from benchmarks.workers import Sleeping
 from lapstrake import own_cluster
 from router.cluster.ray_workers import RayDirectory
@@ -69,14 +70,14 @@ async def _step_seconds(request: Request) -> float:
 
 
 @asynccontextmanager
-async def service(hops: int, worker_class: type[Worker], quantization: str | None = None) -> AsyncIterator[Bench]:
+async def service(hops: int, worker_class: type[Worker], options: ShardOptions) -> AsyncIterator[Bench]:
     actor_class = ray.remote(concurrency_groups={"control": 1, "store": 2} | CONCURRENCY_GROUPS)(worker_class)
     name = f"{hops}-hops"
     workers = [
         actor_class.options(
             name=f"{name}/{span}", namespace=NAMESPACE, allow_out_of_order_execution=True, enable_task_events=False
         ).remote(
-            ShardOptions(MODEL, span, name=str(span), quantization=quantization, cache_gib=1.0),
+            replace(options, layers=span, name=str(span)),
             gpus="",
             settings_digest=local_cluster.OPTIONS.settings_digest,
         )
@@ -97,9 +98,13 @@ async def service(hops: int, worker_class: type[Worker], quantization: str | Non
 
 async def measure(args: argparse.Namespace, report: Report, seconds_file: Path) -> None:
     sleeping = type("Sleeping", (Sleeping,), {"seconds_file": seconds_file})
+    options = ShardOptions(MODEL, quantization=None if args.real == "bfloat16" else args.real, cache_gib=1.0)
+    if not args.real:  # as on a GPU's host, which has cores to spare: the router does not displace a worker
+        options = replace(options, cpu_affinity=(CORES[-1],))
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, CORES[:1])
     for hops in args.hops:
-        quantization = None if args.real == "bfloat16" else args.real
-        async with service(hops, Worker if args.real else sleeping, quantization) as bench:
+        async with service(hops, Worker if args.real else sleeping, options) as bench:
             for way in args.ways:
                 if way == "ray":
                     bench.leave_sockets()
@@ -116,9 +121,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hops", type=int, nargs="+", choices=list(RANGES), default=list(RANGES))
     parser.add_argument("--ways", nargs="+", choices=["sockets", "ray"], default=["sockets", "ray"])
-    parser.add_argument("--step-ms", type=float, nargs="+", default=[3, 30], help="that the shards sleep in all")
+    parser.add_argument("--step-ms", type=float, nargs="+", default=[3], help="that the shards sleep in all")
     parser.add_argument("--real", choices=["bfloat16", "int8", "int4"], help="run the model instead")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 128])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     args.ways.sort(reverse=True)  # there is no way back to the sockets

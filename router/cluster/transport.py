@@ -21,7 +21,7 @@ from shards.protocol.feedback import feedback_of
 from shards.protocol.messages import Output
 from shards.protocol.sockets import LocalSockets
 
-MAX_SOCKET_TOKENS = 32  # larger activations go through Ray's object store
+MAX_SOCKET_TOKENS = 32  # of a step with prompts: larger activations go through Ray's object store
 
 
 @dataclass(eq=False)
@@ -61,8 +61,9 @@ class RayTransport:
     def send(self, step: PendingStep, epoch: str, deliver: Callable[[Outcome], None]) -> None:
         addresses = [hop.shard.address for hop in step.route]
         is_local = all(map(self._sockets.is_connected, addresses))
+        passes_prompts = len(step.route) > 1 and step.tokens > max(MAX_SOCKET_TOKENS, step.num_samples)
         # Sockets and actor calls can overtake each other, so only a step with no ordering dependency takes sockets.
-        takes_sockets = is_local and step.tokens <= MAX_SOCKET_TOKENS and step.is_independent
+        takes_sockets = is_local and step.is_independent and not passes_prompts
         in_flight = self._in_flight[step.id] = InFlight(
             step_id=step.id,
             route=step.route,

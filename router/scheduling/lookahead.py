@@ -15,7 +15,7 @@ Mode = bool | Literal["auto"]
 
 # About what the router keeps the shards waiting between two steps. `python -m benchmarks.async_scheduling` measures it.
 GAP_SECONDS = 0.001
-GAP_SECONDS_PER_CHUNK = 0.00005
+GAP_SECONDS_PER_CHUNK = 0.00003
 LEAST_GAIN = 0.05  # of a step's time
 
 
