@@ -103,7 +103,8 @@ def rounds(monkeypatch):
 
 def load(folder, layers=None, **options):
     shard = hops.load(folder, layers, **dict(draft_head=True, max_step_tokens=24) | options)
-    assert not (shard.info.lost_kernels or shard.info.fallbacks)
+    assert not shard.info.lost_kernels
+    assert not shard.info.fallbacks or shard.model.config.name == "mellum"  # its layers are transformers' own
     return shard
 
 
