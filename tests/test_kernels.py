@@ -103,6 +103,7 @@ TARGETS = {
         ["avx512bf16"],
     ),
     "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
+    "Arm's SDOT layout": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"{AVX2},+dotprod"}, ["avx2", "fma"]),
 }
 
 

@@ -1,8 +1,10 @@
 """How Numba compiles the kernels: for the host's vector width, into the shared kernel cache."""
 
+import platform
 from collections.abc import Callable
 
 import numba
+from llvmlite import binding
 from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
 from numba.core.typing import Signature
@@ -12,10 +14,29 @@ from shards.backends.cpu.linking import link_kernels_apart
 
 link_kernels_apart()
 
+SUM_OF_BYTES = """
+define i32 @sum(<16 x i8> %bytes) {
+  %words = sext <16 x i8> %bytes to <16 x i32>
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %words)
+  ret i32 %sum
+}
+"""
+
+
+def _compiles_to_sdot() -> bool:
+    """LLVM does not list `dotprod` among a host's features, but infers it from the CPU's name. So ask its compiler."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_default_triple().create_target_machine(CPU_NAME, FEATURES)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(SUM_OF_BYTES))
+
+
+IS_ARM = platform.machine() in ("aarch64", "arm64")
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
 # Whether to use VDPBF16PS. AMD runs it at twice the float32 rate, but Intel at half of that rate.
 USE_BFLOAT16_DOT = "+avx512bf16" in FEATURES and CPU_NAME.startswith("znver")
 USE_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES.split(",")  # VPDPWSSD
+USE_SDOT = _compiles_to_sdot() if IS_ARM else "+dotprod" in FEATURES  # tests name the feature to run its layout on x86
 MIN_PARALLEL_SIZE = 1 << 15  # elements; below this, waking threads costs more than it saves
 # Only explicit `prange` loops run in parallel: Numba's automatic parallelisation is off.
 PRANGE_ONLY = {

@@ -1,26 +1,28 @@
 """Rounds each token to int16, for `integer_tile`.
 
 A packed token has its int16 values, a float32 sum of each span of them, and its float32 scale.
+For SDOT each four values lie as their four low bytes, then their four high bytes: see `integer_dot`.
 """
 
 import numpy as np
 from numba import prange
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.jit import MIN_PARALLEL_SIZE, cdiv, kernel
+from shards.backends.cpu.jit import MIN_PARALLEL_SIZE, USE_SDOT, cdiv, kernel
 
 Array = np.ndarray
 f32 = np.float32
+LARGEST = 127 * 256 + 127 if USE_SDOT else 32767  # SDOT's two bytes are both signed
 
 
 @kernel(inline=True)
 def _int16_scale(x: Array) -> np.float32:
-    """Dynamic per-token quantisation: the largest magnitude becomes 32,767."""
+    """Dynamic per-token quantisation: the largest magnitude becomes LARGEST."""
     bits = x.view(np.int32)
     absmax = np.int32(0x0D000000)  # about 4e-31, so that a row of zeros causes no division by zero
     for i in range(len(x)):  # magnitudes order like their bits, and a maximum of integers vectorises
         absmax = max(absmax, np.int32(bits[i] & 0x7FFFFFFF))
-    return np.int32(absmax).view(f32) / f32(32767)
+    return np.int32(absmax).view(f32) / f32(LARGEST)
 
 
 @kernel(inline=True)
@@ -40,6 +42,16 @@ def _sum_runs(values: Array, sums: Array, length: int) -> None:
         for i in range(length):
             total = np.int32(total + values[np.uint64(run * length + i)])
         sums[run] = total
+
+
+@kernel(inline=True)
+def _split_into_bytes(values: Array, out: Array) -> None:
+    """value = low + 256 * high"""
+    for four in range(len(values) // 4):
+        for i in range(4):
+            value = values[np.uint64(4 * four + i)]
+            out[np.uint64(8 * four + i)] = value & 255
+            out[np.uint64(8 * four + 4 + i)] = (value + 128) >> 8
 
 
 @kernel()
@@ -70,6 +82,13 @@ def _pack_rows(x: Array, layout: int, span: int, out: Array) -> None:
         else:
             _sum_runs(values, sums, span)
         sums[columns // span] = scale
+
+        if USE_SDOT:  # once more, so that neighbours are the columns whose codes lie 8 bits apart
+            if layout == layouts.INT16_FOR_BYTES:
+                _transpose_blocks(values, rounded, 2, 2)
+            else:
+                _transpose_blocks(values, rounded, 2, 4)
+            _split_into_bytes(rounded, out[token])
 
 
 @kernel(parallel=True)

@@ -1,7 +1,7 @@
 """The GEMM microkernel for integer products: quantised weights by int16 activations (W8A16, W4A16).
 
-A lane is a weight row, and each instruction multiplies two columns. The products of a span of columns are summed
-exactly in int32, and the spans are then scaled and added in order. So a token's result has the same bits in any batch.
+A lane is a weight row: see `integer_dot`. The products of a span of columns are summed exactly in int32, and the spans
+are then scaled and added in order. So a token's result has the same bits in any batch.
 
 A few tokens meet the weights in registers, as these are unpacked. For more, a panel of weights is unpacked once into
 the L1 cache, and all tokens pass over it.
@@ -12,32 +12,23 @@ from functools import partial
 
 from llvmlite import ir
 
-from shards.backends.cpu.codegen import integer_weights
-from shards.backends.cpu.codegen.emitter import F32, FLOATS, I32, I64, INTS, SHORTS, Emitter, constant
+from shards.backends.cpu.codegen import integer_dot, integer_weights
+from shards.backends.cpu.codegen.emitter import F32, FLOATS, I64, INTS, Emitter, constant
 from shards.backends.cpu.codegen.gemm_tile import Arguments
 from shards.backends.cpu.codegen.grouped_format import MAX_SPAN, GroupedFormat
+from shards.backends.cpu.codegen.integer_dot import CODES, LANE_COLUMNS, NUM_PARTS
 from shards.backends.cpu.codegen.prefetch import LINE, STREAMS, Prefetcher
-from shards.backends.cpu.jit import LANES, USE_VNNI
+from shards.backends.cpu.jit import LANES, USE_SDOT
 
 VECTOR_BYTES = 4 * LANES
 # The register tile: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
-TILE_VECTORS, TILE_TOKENS = (4, 6) if LANES == 16 else (2, 5)
+# Arm has 32, but with SDOT a vector of sums takes four: two halves of two parts.
+TILE_VECTORS, TILE_TOKENS = (1, 5) if USE_SDOT else (4, 6) if LANES == 16 else (2, 5)
 PANEL_ROWS = TILE_VECTORS * LANES
 PANEL_COLUMNS = MAX_SPAN
+PANEL_COLUMN_BYTES = PANEL_ROWS * 4 // LANE_COLUMNS
 BATCH_TOKENS = 32 * TILE_TOKENS  # that pass over a panel before it is unpacked again
 UNROLLED_COLUMNS = 16
-
-
-def _add_dot(e: Emitter, total: ir.Value, codes: ir.Value, pair: ir.Value) -> ir.Value:
-    """Each lane of `total` plus its two codes times the two values of `pair`."""
-    b = e.b
-    values = b.bitcast(e.broadcast(pair), SHORTS)
-    if USE_VNNI:  # no sum saturates, but LLVM splits the plain instruction in two, which halves the rate
-        return e.call(f"llvm.x86.avx512.vpdpwssds.{32 * LANES}", INTS, total, codes, values)
-    wide = ir.VectorType(I32, 2 * LANES)  # LLVM makes this PMADDWD on x86, and SMULL on Arm
-    products = b.mul(b.sext(codes, wide), b.sext(values, wide))
-    even, odd = (e.shuffle(products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
-    return b.add(total, b.add(even, odd))
 
 
 class IntegerKernel:
@@ -71,6 +62,13 @@ class IntegerKernel:
     def _token(self, number: ir.Value) -> ir.Value:
         e = self.e
         return e.at(self.args.x, e.load(e.at(self.args.index, number, 8), I64), self.args.x_stride)
+
+    def _values(self, token: ir.Value, column: ir.Value, i: int) -> list[ir.Value]:
+        """The parts that meet code vector i from `column` on."""
+        return integer_dot.load_parts(self.e, self.e.at(self.b.add(token, I64(2 * LANE_COLUMNS * i)), column, 2))
+
+    def _accumulators(self) -> list[ir.Value]:
+        return [self.e.accumulator(INTS) for _ in range(NUM_PARTS)]
 
     def _span_sum(self, token: ir.Value, column: ir.Value) -> ir.Value:
         """The address of the sum of a token's span. The token's scale follows the last."""
@@ -131,14 +129,15 @@ class IntegerKernel:
             codes_ahead = Prefetcher.in_streams(e, self.next_codes, self.block_bytes, b.mul(first_row, args.w_stride))
             scales_ahead = e.at(self.next_scales, first_row, args.scales_stride)
             results = [e.accumulator() for _ in tokens]
-            totals = [[e.accumulator(INTS) for _ in range(num_chains)] for _ in tokens]
+            totals = [[self._accumulators() for _ in range(num_chains)] for _ in tokens]
 
             def end_span(column: ir.Value) -> None:
                 for token, result, chains in zip(tokens, results, totals):
                     total = constant(INTS, 0)
                     for chain in chains:
-                        total = b.add(total, b.load(chain))
-                        b.store(constant(INTS, 0), chain)
+                        total = b.add(total, integer_dot.join_parts(e, chain))
+                        for part in chain:
+                            b.store(constant(INTS, 0), part)
                     b.store(self._add_span(b.load(result), total, 0, token, column), result)
 
             with e.loop(0, self.width, step) as (first, number):
@@ -148,10 +147,8 @@ class IntegerKernel:
                     codes_ahead.emit(e, b.udiv(column, I64(format.quad_columns)), 16 * LANES)
                     for i, codes in enumerate(integer_weights.load_codes(e, format, rows, column)):
                         for token, chains in zip(tokens, totals):
-                            pair = e.load(e.at(b.add(token, I64(4 * i)), column, 2), I32)
-                            chain = chains[i % num_chains]
-                            b.store(_add_dot(e, b.load(chain), codes, pair), chain)
-                        if format.span < step and 2 * (i + 1) == format.span:  # a quad holds two spans
+                            integer_dot.accumulate(e, chains[i % num_chains], codes, self._values(token, column, i))
+                        if format.span < step and LANE_COLUMNS * (i + 1) == format.span:  # a quad holds two spans
                             end_span(first)
                 end_span(b.add(first, I64(step - format.span)))
             for t, result in enumerate(results):
@@ -161,7 +158,7 @@ class IntegerKernel:
         e = self.e
         b = self.b
         args = self.args
-        panel = e.scratch(PANEL_COLUMNS * PANEL_ROWS * 2)  # int16 [columns / 2, rows, 2]
+        panel = e.scratch(PANEL_COLUMNS * PANEL_COLUMN_BYTES)  # codes [columns / LANE_COLUMNS, rows, LANE_COLUMNS]
         results = e.scratch(BATCH_TOKENS * PANEL_ROWS * 4)  # float32 [tokens, rows]
         num_batches = e.cdiv(args.num_tokens, BATCH_TOKENS)
         with e.loop(0, args.num_rows, PANEL_ROWS) as (first_row, _):
@@ -209,7 +206,7 @@ class IntegerKernel:
         with e.loop(0, I64(TILE_VECTORS)) as (vector, _):
             rows = self.code_rows.addresses(e.at(first_row, vector, LANES))
             with e.loop(first_column, end_column, self.format.quad_columns) as (column, _):
-                target = e.at(e.at(panel, self.b.sub(column, first_column), 2 * PANEL_ROWS), vector, VECTOR_BYTES)
+                target = e.at(e.at(panel, self.b.sub(column, first_column), PANEL_COLUMN_BYTES), vector, VECTOR_BYTES)
                 for i, codes in enumerate(integer_weights.load_codes(e, self.format, rows, column)):
                     e.store(e.at(target, i, 4 * PANEL_ROWS), codes)
 
@@ -228,18 +225,19 @@ class IntegerKernel:
         span = self.format.span
         tokens = [self._token(b.add(first_token, I64(t))) for t in range(num_tokens)]
         with e.loop(*columns, span) as (first, _):
-            totals = [[e.accumulator(INTS) for _ in range(TILE_VECTORS)] for _ in tokens]
+            totals = [[self._accumulators() for _ in range(TILE_VECTORS)] for _ in tokens]
             with e.loop(first, b.add(first, I64(span)), UNROLLED_COLUMNS) as (column, _):
                 prefetch()
-                source = e.at(panel, b.sub(column, columns[0]), 2 * PANEL_ROWS)
-                for i in range(UNROLLED_COLUMNS // 2):
+                source = e.at(panel, b.sub(column, columns[0]), PANEL_COLUMN_BYTES)
+                for i in range(UNROLLED_COLUMNS // LANE_COLUMNS):
                     start = e.at(source, i, 4 * PANEL_ROWS)
-                    vectors = [e.load(e.at(start, vector, VECTOR_BYTES), SHORTS) for vector in range(TILE_VECTORS)]
+                    vectors = [e.load(e.at(start, vector, VECTOR_BYTES), CODES) for vector in range(TILE_VECTORS)]
                     for token, token_totals in zip(tokens, totals):
-                        pair = e.load(e.at(b.add(token, I64(4 * i)), column, 2), I32)
+                        values = self._values(token, column, i)
                         for total, codes in zip(token_totals, vectors):
-                            b.store(_add_dot(e, b.load(total), codes, pair), total)
+                            integer_dot.accumulate(e, total, codes, values)
             for t, token in enumerate(tokens):
                 for vector, total in enumerate(totals[t]):
                     result = e.at(results, t * TILE_VECTORS + vector, VECTOR_BYTES)
-                    e.store(result, self._add_span(e.load(result, FLOATS), b.load(total), vector, token, first))
+                    before = e.load(result, FLOATS)
+                    e.store(result, self._add_span(before, integer_dot.join_parts(e, total), vector, token, first))

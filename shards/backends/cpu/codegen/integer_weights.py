@@ -1,6 +1,6 @@
 """Unpacks quantised weights for integer products. They are stored by row, and transposed so that a lane is a row.
 
-A 32-bit lane of a code vector holds two int16 codes of its row. `integer_activations` orders the columns to match.
+A lane holds two int16 codes of its row, or four bytes for SDOT. `integer_activations` orders the columns to match.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from llvmlite import ir
 
 from shards.backends.cpu.codegen.emitter import F32, FLOATS, I8, I32, I64, INTS, SHORTS, Emitter, constant
 from shards.backends.cpu.codegen.grouped_format import SCALE_TYPES, SHIFTED, GroupedFormat, decode_scales
-from shards.backends.cpu.jit import LANES
+from shards.backends.cpu.codegen.integer_dot import BYTES, CODES, on_halves
+from shards.backends.cpu.jit import IS_ARM, LANES, USE_SDOT
 from shards.backends.cpu.kernel_cache import FEATURES
 
 DOUBLED_E2M1 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
-E2M1_FACTOR = 512  # doubled, and in the high byte
-BYTES = ir.VectorType(I8, 4 * LANES)
+E2M1_FACTOR = 2 if USE_SDOT else 512  # doubled, and in the high byte of an int16
 BYTE_SHUFFLE, SHUFFLE_FEATURE = {16: ("avx512.pshuf.b.512", "+avx512bw"), 8: ("avx2.pshuf.b", "+avx2")}[LANES]
 
 
@@ -74,12 +74,22 @@ def load_columns(
 
 
 def load_codes(e: Emitter, format: GroupedFormat, rows: list[ir.Value], column: ir.Value) -> list[ir.Value]:
-    """The quad that starts at `column`: a vector for each two columns."""
+    """The quad that starts at `column`: a vector for each LANE_COLUMNS columns."""
     words = load_columns(e, rows, e.b.udiv(column, I64(8 // format.bits)), I32, 4)
-    return [codes for word in words for codes in _unpack(e, format, e.b.bitcast(word, SHORTS))]
+    unpack = _unpack_to_bytes if USE_SDOT else _unpack_to_shorts
+    return [codes for word in words for codes in unpack(e, format, e.b.bitcast(word, CODES))]
 
 
-def _unpack(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> list[ir.Value]:
+def _unpack_to_bytes(e: Emitter, format: GroupedFormat, stored: ir.Value) -> list[ir.Value]:
+    """Vector n has code n of each byte. SDOT's bytes are signed, so a uint8 code becomes 128 less."""
+    b = e.b
+    if format.bits == 8:
+        return [b.xor(stored, constant(BYTES, -128)) if format.codes == "uint8" else stored]
+    nibbles = [b.and_(stored, constant(BYTES, 15)), b.lshr(stored, constant(BYTES, 4))]
+    return [_doubled_e2m1(e, each) for each in nibbles] if format.codes == "e2m1" else nibbles
+
+
+def _unpack_to_shorts(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> list[ir.Value]:
     """Vector n has code n of each 16 bits."""
     b = e.b
     eight = constant(SHORTS, 8)
@@ -95,8 +105,10 @@ def _unpack(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> list[ir.Valu
 
 
 def _doubled_e2m1(e: Emitter, codes: ir.Value) -> ir.Value:
-    """DOUBLED_E2M1 of each byte: by a table where the CPU has one (PSHUFB), and else by arithmetic."""
+    """DOUBLED_E2M1 of each byte: by a table where the CPU has one (PSHUFB, TBL), and else by arithmetic."""
     b = e.b
+    if IS_ARM:
+        return on_halves(e, "tbl1.v16i8", constant(BYTES, *DOUBLED_E2M1), codes)
     if SHUFFLE_FEATURE in FEATURES:
         return e.call(f"llvm.x86.{BYTE_SHUFFLE}", BYTES, constant(BYTES, *DOUBLED_E2M1), codes)
     index = b.and_(codes, constant(BYTES, 7))
@@ -131,6 +143,8 @@ def load_scales(
     if format.zero_points:
         offset = e.at(first, num_groups, format.scale_bytes)
         zeros = load_columns(e, rows, offset, I8, count, lambda stored: b.uitofp(stored, FLOATS))
+    if USE_SDOT and format.codes == "uint8":  # as its codes
+        zeros = [b.fsub(zero, constant(FLOATS, 128.0)) for zero in zeros]
     return [[scale, b.fneg(b.fmul(zero, scale))] for scale, zero in zip(scales, zeros)]
 
 
