@@ -113,6 +113,7 @@ def _router_options(settings: Settings, service: str) -> RouterOptions:
         weights_archive=settings.weights_archive,
         limits=settings.limits,
         async_scheduling=settings.async_scheduling,
+        stream_interval_s=settings.stream_interval_s,
     )
     return RouterOptions(
         service=service,

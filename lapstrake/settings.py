@@ -371,6 +371,9 @@ class Settings(ModelSettings):
     async_scheduling: bool | Literal["auto"] = Field(
         default="auto", description="sends the next decode step before this one's tokens are back"
     )
+    stream_interval_s: Annotated[Seconds, Field(le=1)] | None = Field(
+        default=None, description="the least time between a stream's writes; default: 0.1 beside CPU shards, else 0"
+    )
     move_hand_overs: bool = Field(default=True, description="moves layers to the faster shard where ranges overlap")
     local_links: bool = Field(default=True, description="sends small steps within a node over Unix sockets")
     max_queued_requests: int = Field(default=1024, ge=0, description="further requests get a 429")

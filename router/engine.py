@@ -34,6 +34,8 @@ from router.sessions.table import RequestTable, Session
 from router.tasks import Tasks
 from shards.protocol.trainers import Bucket, Group
 
+SHARED_CORES_STREAM_INTERVAL = 0.1
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -47,6 +49,7 @@ class EngineOptions:
     weights_archive: str | None
     limits: Limits
     async_scheduling: Mode = "auto"
+    stream_interval_s: float | None = None
 
 
 class Engine:
@@ -74,7 +77,7 @@ class Engine:
         self.table = RequestTable(self._scheduler)
         self.incidents = self._scheduler.journal.incidents
         self.key_usage = KeyUsage(model.name, self.table.quotas)
-        self._front_ends = FrontEnds(self, self.table, self._tasks)
+        self._front_ends = FrontEnds(self, self.table, self._tasks, clock)
         self._steps = StepLoop(self._scheduler, transport, self._front_ends, self._tasks)
         self._membership = Membership(self._steps, directory, options.settings_digest, model.max_model_len)
         self._updater = Updater(self._membership, options.weight_folders, options.weights_archive)
@@ -134,6 +137,13 @@ class Engine:
 
     def wake(self) -> None:
         self._steps.wake()
+
+    def stream_interval(self) -> float:
+        """A write to a stream costs a front end and the proxy milliseconds, which CPU shards beside them lose."""
+        if self._options.stream_interval_s is not None:
+            return self._options.stream_interval_s
+        shares_cores = any(shard.address and shard.info.device == "cpu" for shard in self._admission.shards)
+        return SHARED_CORES_STREAM_INTERVAL if shares_cores else 0.0
 
     def state(self) -> State:
         return State(

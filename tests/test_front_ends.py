@@ -258,3 +258,34 @@ class TestParking:
         for key in ("first", "second"):
             await finished(add(self.front, 1, resume_key=key)[0])
         assert [bool(await self.front.claim(key)) for key in ("left", "first", "second")] == [True, False, True]
+
+
+async def writes_of(front):
+    """How many tokens one request has at each time at which its stream gains some."""
+    each = request([1, 2, 3], TOKENS, returns_experts=True)
+    each.arrived_at = front.clock()
+    counts = {}
+    front.add([RequestStream(each, notify=lambda: counts.update({front.clock(): len(each.output_tokens)}))])
+    await finished([each])
+    assert_complete(each)
+    return {time - each.arrived_at: count for time, count in counts.items() if count}
+
+
+@pytest.mark.parametrize(("interval", "is_linked", "most_writes"), [(0.2, False, 8), (None, True, 16)])
+@simulated
+async def test_a_stream_interval_gathers_tokens_but_delays_neither_the_first_nor_the_end(
+    interval, is_linked, most_writes
+):
+    runs = []
+    for options in ({"stream_interval_s": interval}, {"stream_interval_s": 0} if is_linked else {}):
+        service = local_service(async_scheduling=False, **options)
+        front = service.front_end()
+        await asyncio.sleep(1)
+        for shard in service.router._admission.shards:
+            shard.address = "linked" if is_linked else ""
+        await writes_of(front)  # so that tokens have just been sent
+        runs.append(await writes_of(front))
+    gathered, single = runs
+    assert list(single.values()) == list(range(1, TOKENS + 1))
+    assert 4 < len(gathered) <= most_writes
+    assert (min(gathered), max(gathered)) == pytest.approx((min(single), max(single)))

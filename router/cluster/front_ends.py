@@ -1,8 +1,10 @@
-"""The router's end of the links to front ends: it reads their commands, and sends each one message a step."""
+"""The router's end of the links to front ends: it reads their commands, and sends each at most one message a step."""
 
 import asyncio
 import logging
+import math
 import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -55,6 +57,8 @@ class Core(Protocol):
 
     def configure(self, deployment: str, overrides: Overrides) -> None: ...
 
+    def stream_interval(self) -> float: ...
+
     def wake(self) -> None: ...
 
 
@@ -69,11 +73,13 @@ class Peer:
     keys_error: str | None = None
     silent_seconds: float = 0.0  # counted in ticks, so that a pause of this process is not held against it
     quiet_seconds: float = 0.0  # since it was last sent anything
+    tokens_sent_at: float = -math.inf
 
 
 class FrontEnds:
-    def __init__(self, core: Core, table: RequestTable, tasks: Tasks) -> None:
+    def __init__(self, core: Core, table: RequestTable, tasks: Tasks, clock: Callable[[], float]) -> None:
         self._core = core
+        self._clock = clock
         self._table = table
         self._tasks = tasks
         self._peers: list[Peer] = []
@@ -174,13 +180,17 @@ class FrontEnds:
     # Sending
 
     def publish(self) -> None:
+        """Plain tokens wait for the stream interval, and then for the next step or tick. All else leaves at once."""
+        now = self._clock()
+        interval = self._core.stream_interval()
         self._table.collect()
         self._state = state = self._state or self._core.state()
         for peer in self._peers:
             session = peer.session
             is_outdated = peer.state is not state and peer.state != state
             questions = peer.listener.questions
-            has_news = session.updates or session.milestones or peer.answers or questions or is_outdated
+            has_due_updates = session.updates and (now - peer.tokens_sent_at >= interval or session.is_urgent)
+            has_news = has_due_updates or session.milestones or peer.answers or questions or is_outdated
             if not (peer.process and (has_news or peer.quiet_seconds >= HEARTBEAT_SECONDS)):
                 continue
             new_state = state if is_outdated else None
@@ -195,6 +205,8 @@ class FrontEnds:
             peer.link.send(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
             if session.wants_masks:
                 self._owing_masks.add(peer)
+            if session.updates:
+                peer.tokens_sent_at = now
             session.updates = []
             session.milestones.clear()
             session.wants_masks = False

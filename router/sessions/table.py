@@ -26,6 +26,11 @@ class Session:
     milestones: list[tuple[int, Milestone]] = field(default_factory=list)  # to send, each with its request's key
     wants_masks: bool = False  # some of the updated requests cannot go on without one
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the updates have more than further tokens: a request's start or end, or a need for a mask."""
+        return self.wants_masks or any(update.details for update in self.updates)
+
 
 @dataclass(eq=False)
 class OpenCall:

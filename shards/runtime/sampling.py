@@ -51,7 +51,8 @@ def queue_samples(logits: Tensor, requests: list[SampleRequest], downloads: Down
     scaled = [i for i, row in enumerate(reported) if requests[row].sampling.scale_logprobs]
     if scaled:
         reported_logits[to_device(scaled, logits)] = logits[to_device([reported[i] for i in scaled], logits)]
-    row_maxima = downloads.add(logits.amax(1))
+    # On a CPU numpy finds a maximum much faster than torch.
+    row_maxima = logits.numpy().max(1) if logits.is_cpu else downloads.add(logits.amax(1))
 
     choices = _choose_tokens(logits, requests, may_wait=not downloads.is_asynchronous)
     covered = None if choices.covered is None else downloads.add(choices.covered)
