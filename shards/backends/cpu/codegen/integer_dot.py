@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from shards.backends.cpu.codegen.emitter import I8, I32, INTS, SHORTS, Emitter, constant
 from shards.backends.cpu.jit import IS_ARM, LANES, USE_SDOT, USE_VNNI
+from shards.backends.cpu.kernel_cache import FEATURES
 
 BYTES = ir.VectorType(I8, 4 * LANES)
 CODES, NUM_PARTS = (BYTES, 2) if USE_SDOT else (SHORTS, 1)
@@ -57,4 +58,7 @@ def _add_dot(e: Emitter, total: ir.Value, codes: ir.Value, values: ir.Value) -> 
     wide = ir.VectorType(I32, CODES.count)  # LLVM makes this PMADDWD on x86, and SMULL on older Arm CPUs
     products = b.mul(b.sext(codes, wide), b.sext(values, wide))
     columns = [e.shuffle(products, products, list(range(i, CODES.count, LANE_COLUMNS))) for i in range(LANE_COLUMNS)]
-    return b.add(total, reduce(b.add, columns))
+    total = b.add(total, reduce(b.add, columns))
+    if "+avx2" in FEATURES:  # an optimisation barrier: LLVM would regroup the additions, and spill the register tile
+        return b.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [total], side_effect=False)
+    return total
