@@ -179,7 +179,8 @@ def main() -> None:
     with ExitStack() as stack:
         others = [stack.enter_context(released_service(args.released.resolve()))] if args.released else []
         site = stack.enter_context(serving.site())
-        server = site.start("idle", MODEL, ["0-14", "10-23"], Idle, max_num_seqs=320, speculation=False)
+        settings = {"max_num_seqs": 320, "speculation": False, "stream_interval_s": 0}  # a write for each token
+        server = site.start("idle", MODEL, ["0-14", "10-23"], Idle, **settings)
         for _ in range(args.rounds):
             for streams, context in ((32, 128), (32, 16000), (320, 128)):
                 for service in (service_of(server), *others):
