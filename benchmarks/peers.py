@@ -190,6 +190,7 @@ def main() -> None:
     names = "headline, before, bf16, one-stream, bf16-gguf, int8, int4, overhead, speculation, pipelining"
     parser.add_argument("groups", nargs="*", help=f"of {names}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--one-stream-rounds", type=int, default=0, help="further rounds of that work, which is quick")
     parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and its RPC server")
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
@@ -210,9 +211,12 @@ def main() -> None:
             stack.callback(report.print)  # also when the run is cut short
             for server, _ in started:
                 report.add("start to first answer, s", server.name, server.start_seconds)
-            for round in range(args.rounds):
+            for round in range(args.rounds + args.one_stream_rounds):
                 limits(report)
-                for server, works in started:
+                for server, all_works in started:
+                    works = [work for work in all_works if round < args.rounds or work is one_stream]
+                    if not works:
+                        continue
                     with server.running() as target:
                         target.run(prompts.take(1 if round else 4, 64), 4)  # warms it up
                         for work in works:
