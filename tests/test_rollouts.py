@@ -242,16 +242,24 @@ def under_way(server, folder):
     """The request "r", with the step for its next token held. Yields its answer, and `pause(mode)`."""
 
     def pause(mode):
+        """Returns how many tokens the request then has."""
         paused = pool.submit(server.call, "/pause_generation", {"mode": mode})
         until(lambda: server.status()["paused"])
-        move_hold(1 << 20)  # a pause waits for the step in flight
+        move_hold(1 << 20)  # a pause waits for the step in flight, and for its follower if it has one
         paused.result()
+        made = int(server.metric("generation_tokens_total") - before)
+        assert made in (HELD + 1, HELD + 2)
+        return made
 
     before = server.metric("generation_tokens_total")
     with ThreadPoolExecutor() as pool, workers.held_at(folder, len(PROMPT) + HELD - 1) as move_hold:
         answer = pool.submit(server.call, "/generate", body(count=8, extra={"rid": "r"}))
         until(lambda: server.metric("generation_tokens_total") == before + HELD)
-        yield answer, pause
+        try:
+            yield answer, pause
+        except BaseException:
+            server.call("/continue_generation", {})  # or the pool would wait for its request for ever
+            raise
 
 
 @pytest.mark.parametrize("fields", [{"rid": "r"}, {"abort_all": True}, None])
@@ -259,12 +267,11 @@ def test_an_abort_returns_what_was_made_with_its_rows(server, folder, fields):
     with under_way(server, folder) as (answer, pause):
         server.call("/abort_request", {"rid": "other"})
         assert server.call("/v1/loads?include=core")["loads"][0]["num_running_reqs"] == 1
+        made = HELD if fields else pause("abort")
         if fields:
             server.call("/abort_request", fields)
-        else:
-            pause("abort")
         assert answer.result()["meta_info"]["finish_reason"]["type"] == "abort"
-    assert len(answer.result()["output_ids"]) == (HELD if fields else HELD + 1)
+    assert len(answer.result()["output_ids"]) == made
     assert_from(folder, answer.result())
     assert server.call("/v1/loads")["loads"][0]["num_reqs"] == 0
 
@@ -273,11 +280,11 @@ def test_an_abort_returns_what_was_made_with_its_rows(server, folder, fields):
 def test_a_pause_holds_requests(server, folder, mode, admitted):
     before = server.metric("generation_tokens_total")
     with ThreadPoolExecutor() as pool, under_way(server, folder) as (answer, pause):
-        pause(mode)
+        made = pause(mode)
         late = pool.submit(server.call, "/generate", body())
         until(lambda: server.metric("num_requests_waiting") == 2 - admitted)
         server.call("/flush_cache")
-        assert server.metric("generation_tokens_total") == before + HELD + 1
+        assert server.metric("generation_tokens_total") == before + made
         assert server.shards()["layers-0-4"]["running"] == admitted
         server.call("/continue_generation", {})
     for each in (answer, late):
@@ -321,14 +328,14 @@ def test_a_bad_update_leaves_the_old_weights(server, folder, exchange):
 def test_an_update_reaches_all_shards_and_outdates_the_cache(server, folder, exchange, mode):
     (path, twin), before = trained(exchange, mode), server.call("/get_weight_version")["weight_version"]
     with under_way(server, folder) as (answer, pause):
-        pause(mode)
+        made = pause(mode)
         assert update(server, path, mode)["num_paused_requests"] == 1
         shutil.rmtree(path)
         server.call("/continue_generation", {})
     tokens = answer.result()["output_ids"]
     assert answer.result()["meta_info"]["weight_versions"] == [
-        {"version": before, "start": 0, "end": HELD + 1},
-        {"version": mode, "start": HELD + 1, "end": 8},
+        {"version": before, "start": 0, "end": made},
+        {"version": mode, "start": made, "end": 8},
     ]
     prompt = PROMPT + tokens
     after = server.call("/generate", body(prompt))
