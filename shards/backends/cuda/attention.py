@@ -8,12 +8,11 @@ from torch import Tensor
 from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.split_kv import TARGET_PROGRAMS, AttentionGeometry
+from shards.backends.cuda.tiles import MIN_BLOCK, TILE_BYTES, block_for, keys_per_tile, softmax_step
 from shards.model.cache import PagedCache
 from shards.protocol.messages import BLOCK, cdiv
 
-MIN_BLOCK = 16  # the least that tl.dot takes in each dimension
 MAX_WIDTH = 512  # wider heads leave no room in shared memory
-TILE_BYTES = 32 << 10  # of a tile of queries, and of a tile of keys with its values
 MERGE_ELEMENTS = 8192  # of partial outputs, in one iteration of the merge
 
 
@@ -114,12 +113,7 @@ def _attend(
         if WINDOW > 0:
             visible &= distance < WINDOW
         scores = tl.where(visible, scores * scale, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        rescale = tl.exp(row_max - new_max)
-        p = tl.exp(scores - new_max[:, None])
-        row_sum = row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
+        row_max, row_sum, acc = softmax_step(scores, v, row_max, row_sum, acc)
 
     if slot < 0:
         if sinks is not None:  # one more key, with a fixed score and a value of zero
@@ -195,10 +189,10 @@ def attend(
     width = q.shape[2]
     rope_width = 0 if q_rope is None else q_rope.shape[2]
     is_float32 = q.itemsize == 4
-    block_d = max(MIN_BLOCK, triton.next_power_of_2(width))
-    block_rope = max(MIN_BLOCK, triton.next_power_of_2(rope_width))
+    block_d = block_for(width)
+    block_rope = block_for(rope_width)
     bytes_per_key = block_d * q.itemsize * (1 if rope_width else 2)
-    block_n = MIN_BLOCK if is_float32 else min(64, max(MIN_BLOCK, TILE_BYTES // bytes_per_key))
+    block_n = keys_per_tile(bytes_per_key, q.itemsize)
     kv_heads = geometry.kv_heads
     out = q.new_empty(q.shape)
     for tile_rows, splits, merges in batch.split_plans(geometry):

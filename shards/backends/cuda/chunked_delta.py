@@ -18,8 +18,8 @@ from torch import Tensor
 from shards.backends.cuda.input_buffers import DeviceChunkPlan
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.recurrence import Gates, log_decay
+from shards.backends.cuda.tiles import MIN_BLOCK, block_for
 
-MIN_BLOCK = 16  # the least that tl.dot takes in each dimension
 MAX_WIDTH = 128  # wider heads leave no room in shared memory
 STATE_COLUMNS = 32  # of a head's state, which one program keeps in its registers
 
@@ -199,8 +199,8 @@ def advance_prompts(qkv: Tensor, gates: Gates, states: Tensor, plan: DeviceChunk
     updates = out.new_empty((len(qkv), heads, value_width))
     scores = out.new_empty((len(qkv), heads, plan.chunk_rows))
     decays = qkv.new_empty((len(plan.chunks), heads, key_width))
-    block_k = max(MIN_BLOCK, triton.next_power_of_2(key_width))
-    block_v = max(MIN_BLOCK, triton.next_power_of_2(value_width))
+    block_k = block_for(key_width)
+    block_v = block_for(value_width)
     is_float32 = out.itemsize == 4
     _prepare_chunks[len(plan.chunks), heads](
         qkv=qkv,

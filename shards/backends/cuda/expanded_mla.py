@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.attention import MIN_BLOCK, TILE_BYTES
 from shards.backends.cuda.input_buffers import DeviceBatch, DeviceExpansionPlan
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
 from shards.backends.cuda.split_kv import AttentionGeometry
+from shards.backends.cuda.tiles import MIN_BLOCK, TILE_BYTES, block_for, softmax_step
 from shards.model.spec import MlaSpec
 from shards.protocol.messages import BLOCK
 
@@ -23,17 +23,13 @@ def with_expansion(geometry: AttentionGeometry, spec: MlaSpec) -> AttentionGeome
     """The geometry under which prompts are expanded, if that can ever be cheaper."""
     head_width = len(spec.kv_up) // spec.num_heads  # a key's and a value's
     saved_per_pair = 2 * spec.rank - head_width
-    widest = _block(max(spec.nope_dim, head_width - spec.nope_dim))
+    widest = block_for(max(spec.nope_dim, head_width - spec.nope_dim))
     if geometry.window or saved_per_pair <= 0 or widest > 256:
         return geometry
     return geometry._replace(
         expanded_tokens=MIN_BLOCK if spec.kv_up.itemsize == 4 else min(128, TILE_BYTES // (2 * widest)),
         pairs_per_expansion=spec.rank * head_width // saved_per_pair,
     )
-
-
-def _block(width: int) -> int:
-    return max(MIN_BLOCK, triton.next_power_of_2(width))
 
 
 @triton.jit(do_not_specialize=["segment_start", "segment_end"])
@@ -102,12 +98,7 @@ def _attend_expanded(
         v = tl.load(source + NOPE + value, key_mask & (value < VALUE), 0.0)
         visible = key[None, :] <= tl.minimum(last_visible, stop - 1)[:, None]
         scores = tl.where(visible, scores * scale, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        rescale = tl.exp(row_max - new_max)
-        p = tl.exp(scores - new_max[:, None])
-        row_sum = row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
+        row_max, row_sum, acc = softmax_step(scores, v, row_max, row_sum, acc)
 
     out_mask = token_mask[:, None] & (value < VALUE)
     if end_key <= segment_end:
@@ -128,7 +119,7 @@ def attend_prompts(
     """
     tokens, heads, value_width = out.shape
     is_float32 = q.itemsize == 4
-    bytes_per_key = (_block(spec.nope_dim) + _block(value_width)) * q.itemsize
+    bytes_per_key = (block_for(spec.nope_dim) + block_for(value_width)) * q.itemsize
     segment_pages = max(1, SEGMENT_BYTES // (BLOCK * len(spec.kv_up) * q.itemsize))
     carried_tokens = tokens if len(plan.pages) > segment_pages else 1
     carried_out = q.new_empty((carried_tokens, heads, value_width), dtype=torch.float32)
@@ -156,9 +147,9 @@ def attend_prompts(
             VALUE=value_width,
             BLOCK_M=plan.tile_tokens,
             BLOCK_N=MIN_BLOCK if is_float32 else min(64, TILE_BYTES // triton.next_power_of_2(bytes_per_key)),
-            BLOCK_NOPE=_block(spec.nope_dim),
-            BLOCK_ROPE=_block(spec.rope_dim),
-            BLOCK_VALUE=_block(value_width),
+            BLOCK_NOPE=block_for(spec.nope_dim),
+            BLOCK_ROPE=block_for(spec.rope_dim),
+            BLOCK_VALUE=block_for(value_width),
             num_warps=4 if is_float32 else 8,
             num_stages=1 if is_float32 else 2,
             launch_pdl=pdl_enabled(),

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shards.backends.cuda.attention import MIN_BLOCK, TILE_BYTES
 from shards.backends.cuda.input_buffers import DeviceBatch
 from shards.backends.cuda.pdl import pdl_enabled, pdl_wait
+from shards.backends.cuda.tiles import MIN_BLOCK, block_for, keys_per_tile, softmax_step
 from shards.protocol.messages import BLOCK
 
 
@@ -114,24 +114,11 @@ def _attend_chosen(
             scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
         v = k if values is None else tl.load(values + offset + column, mask[:, None] & (column < WIDTH), 0.0)
         scores = tl.where(mask[None, :], scores * scale, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        rescale = tl.exp(row_max - new_max)
-        p = tl.exp(scores - new_max[:, None])
-        row_sum = row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
+        row_max, row_sum, acc = softmax_step(scores, v, row_max, row_sum, acc)
 
     tl.debug_barrier()  # every thread has read the earlier part before any overwrites it
     tl.store(out + row[:, None] * WIDTH + column, acc / row_sum[:, None], (head < HEADS)[:, None] & (column < WIDTH))
     tl.store(log_sums + row, row_max + tl.log(row_sum), head < HEADS)
-
-
-def _block(width: int) -> int:
-    return max(MIN_BLOCK, triton.next_power_of_2(width))
-
-
-def _block_n(bytes_per_key: int, itemsize: int) -> int:
-    return MIN_BLOCK if itemsize == 4 else min(64, max(MIN_BLOCK, TILE_BYTES // bytes_per_key))
 
 
 def attend_chosen(
@@ -145,7 +132,7 @@ def attend_chosen(
     kv_heads = entries.keys.shape[1]
     width = q.shape[2] - entries.rope_width
     softmax = earlier or Softmax(q.new_empty((tokens, heads, width)), q.new_empty((tokens, heads), dtype=torch.float32))
-    bytes_per_key = _block(width) * q.itemsize * (1 if entries.values is None else 2)
+    bytes_per_key = block_for(width) * q.itemsize * (1 if entries.values is None else 2)
     _attend_chosen[tokens, kv_heads, triton.cdiv(heads // kv_heads, MIN_BLOCK)](
         queries=q.contiguous(),
         keys=entries.keys,
@@ -168,9 +155,9 @@ def attend_chosen(
         RING=entries.ring,
         PAGE=BLOCK,
         BLOCK_M=MIN_BLOCK,
-        BLOCK_N=_block_n(bytes_per_key, q.itemsize),
-        BLOCK_D=_block(width),
-        BLOCK_ROPE=_block(entries.rope_width),
+        BLOCK_N=keys_per_tile(bytes_per_key, q.itemsize),
+        BLOCK_D=block_for(width),
+        BLOCK_ROPE=block_for(entries.rope_width),
         num_stages=1 if q.itemsize == 4 else 2,
         launch_pdl=pdl_enabled(),
     )
@@ -228,7 +215,7 @@ def score_entries(
     width = entries.keys.shape[3]
     heads = q.shape[1] // width
     out = q.new_full((len(tokens), heads if by_head else 1, count), -torch.inf, dtype=torch.float32)
-    block_n = _block_n(_block(width) * q.itemsize, q.itemsize)
+    block_n = keys_per_tile(block_for(width) * q.itemsize, q.itemsize)
     _score_entries[len(tokens), triton.cdiv(count, block_n)](
         queries=q,
         weights=weights,
@@ -244,9 +231,9 @@ def score_entries(
         WIDTH=width,
         GROUP=entries.group,
         PAGE=BLOCK,
-        BLOCK_H=_block(heads),
+        BLOCK_H=block_for(heads),
         BLOCK_N=block_n,
-        BLOCK_D=_block(width),
+        BLOCK_D=block_for(width),
         launch_pdl=pdl_enabled(),
     )
     return out
