@@ -73,7 +73,9 @@ def check_largest_sums():
         format = GroupedFormat(codes, "float32")
         weights = np.full((ROWS, COLUMNS * format.bits // 8), byte, np.uint8)
         matrix = matmul.grouped_matrix(format, weights, ones, COLUMNS, np.zeros((1, ROWS), np.float32), 1)
-        np.testing.assert_allclose(matmul.linear(matrix, np.ones((9, COLUMNS), np.float32)), value * COLUMNS, rtol=1e-5)
+        for tokens in (1, 9):
+            found = matmul.linear(matrix, np.ones((tokens, COLUMNS), np.float32))
+            np.testing.assert_allclose(found, value * COLUMNS, rtol=1e-5)
 
 
 def e4m3(codes):
@@ -117,16 +119,20 @@ def random_grouped(format, group, columns):
 
 
 # A format, its group and its columns. A row of 208, 224 or 320 ends in the middle of a panel.
+# One of 256 or 512 has whole vectors of codes, which a single token reads row by row.
 COMMON = [
     (GroupedFormat("e4m3", "float32"), 128, 320),
     (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 224),
 ]
 FURTHER = [
     (GroupedFormat("e4m3", "e8m0"), 32, 256),
-    (GroupedFormat("e2m1", "e8m0"), 32, 320),
+    (GroupedFormat("e2m1", "e8m0"), 32, 224),
+    (GroupedFormat("e2m1", "e8m0"), 32, 256),
     (GroupedFormat("uint4", "float16", zero_points=True), 64, 320),
+    (GroupedFormat("uint4", "float16", zero_points=True), 64, 256),
     (GroupedFormat("uint4", "bfloat16"), 256, 512),
     (GroupedFormat("uint8", "bfloat16", zero_points=True), 32, 160),
+    (GroupedFormat("uint8", "bfloat16", zero_points=True), 32, 256),
     (GroupedFormat("uint8", "float32"), 208, 208),
     (GroupedFormat("uint4", "float16", zero_points=True), 48, 224),
 ]

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from shards.model.draft_head import DraftHead
 
 HEAD = "lm_head.weight"
-CACHE_LINE = 64  # bytes
+PAGE_BYTES = 4096
 
 
 class FileVersion(NamedTuple):
@@ -231,6 +231,6 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     if device.type != "cpu" or 0 in shape:
         return torch.zeros(shape, dtype=dtype, device=device)
     size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    skip = -memory.ctypes.data % CACHE_LINE  # aligned, so that no vector load straddles two cache lines
+    memory = np.zeros(size + PAGE_BYTES, np.uint8)
+    skip = -memory.ctypes.data % PAGE_BYTES  # aligned, since the hardware prefetches within a page
     return torch.from_numpy(memory[skip : skip + size]).view(dtype).view(shape)

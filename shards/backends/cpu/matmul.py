@@ -16,14 +16,16 @@ from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.codegen.gemm_tile import LONG_ROW_BYTES, TILE_TOKENS
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
 from shards.backends.cpu.codegen.integer_tile import PANEL_ROWS
-from shards.backends.cpu.codegen.intrinsics import atomic_increment
 from shards.backends.cpu.jit import LANES, USE_BFLOAT16_DOT, cdiv, kernel
+from shards.backends.cpu.work_stealing import claim, share_out
 
 Array = np.ndarray
 f32 = np.float32
 TASK_BYTES = 192 << 10  # of weights: they stay in the L2 cache for all passes
-SINGLE_PASS_TASK_BYTES = 32 << 10  # where weights are read once: small, so that the threads end together
+# Where weights are read once: small, so that the threads end together, but a page for each stream of prefetches.
+SINGLE_PASS_TASK_BYTES = 32 << 10
 ROW_MULTIPLE = 12  # of the height of every floating-point register tile
+SINGLE_PASS_ROW_MULTIPLE = 4  # of those for the fewest tokens
 NO_SCALES = np.empty((1, 0, 0), np.float32)
 IN_ORDER = np.empty((0, 0, 0), np.int32)
 
@@ -134,31 +136,26 @@ def _run_thread(
     out: Array,
     active: Array,  # the experts that have tokens
     task_rows: int,
-    counters: Array,  # [threads, 16]: column 0 counts the claimed tasks of each thread's share
+    shares: Array,
     thread: int,
 ) -> None:
-    """Work stealing: a thread runs its own share of the tasks, which is contiguous in memory, then the others'."""
+    """A thread's own share of the tasks is contiguous in memory."""
     rows = m.codes.shape[1]
-    threads = len(counters)
     tasks_per_expert = cdiv(rows, task_rows)
-    for distance in range(threads):
-        owner = (thread + distance) % threads
-        first = len(active) * tasks_per_expert * owner // threads
-        end = len(active) * tasks_per_expert * (owner + 1) // threads
-        while first + counters[owner, 0] < end:  # a plain read, so that a finished share's cache line stays shared
-            task = first + atomic_increment(counters[owner])
-            if task >= end:
-                break
-            expert = active[task // tasks_per_expert]
-            row = task % tasks_per_expert * task_rows
-            following = min(task + 1, end - 1)
-            next_expert = active[following // tasks_per_expert]
-            rows_ahead = (next_expert - expert) * rows + following % tasks_per_expert * task_rows - row
-            for part in range(len(m.parts) - 1):
-                low = max(row, m.parts[part])
-                high = min(row + task_rows, m.parts[part + 1])
-                if low < high:
-                    _run_task(m, expert, low, high, rows_ahead, x, index[part * len(out) :], bounds, out)
+    while True:
+        task, end = claim(shares, thread)
+        if task < 0:
+            return
+        expert = active[task // tasks_per_expert]
+        row = task % tasks_per_expert * task_rows
+        following = min(task + 1, end - 1)
+        next_expert = active[following // tasks_per_expert]
+        rows_ahead = (next_expert - expert) * rows + following % tasks_per_expert * task_rows - row
+        for part in range(len(m.parts) - 1):
+            low = max(row, m.parts[part])
+            high = min(row + task_rows, m.parts[part + 1])
+            if low < high:
+                _run_task(m, expert, low, high, rows_ahead, x, index[part * len(out) :], bounds, out)
 
 
 @kernel(parallel=True)
@@ -185,14 +182,14 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     if layout == layouts.BFLOAT16 and row_bytes > LONG_ROW_BYTES and not single_pass:
         task_bytes = 2 * max(TASK_BYTES, ROW_MULTIPLE * row_bytes)  # each task reads all tokens again, from L3
     max_rows = cdiv(rows * num_active, 2 * threads)  # few enough for every thread to get work
-    multiple = ROW_MULTIPLE
+    multiple = SINGLE_PASS_ROW_MULTIPLE if single_pass else ROW_MULTIPLE
     if is_int16:
         multiple = LANES if single_pass else PANEL_ROWS
     task_rows = max(1, min(task_bytes // row_bytes, max_rows) // multiple) * multiple
-    counters = np.zeros((threads, 16), np.int64)  # padded against false sharing
+    shares = share_out(num_active * cdiv(rows, task_rows), threads)
     for thread in prange(threads):
         weights = Matrix(microkernel, layout, codes, scales, group, bias, threads, order, parts)
-        _run_thread(weights, packed, x_rows, bounds, out, active, task_rows, counters, np.int64(thread))
+        _run_thread(weights, packed, x_rows, bounds, out, active, task_rows, shares, np.int64(thread))
     return out
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
+from shards.backends.cpu.codegen.activation_layouts import aligned
 from shards.backends.cpu.codegen.attention_tiles import (
     GROUP,
     KEY_TILE,
-    LINE,
     PANEL_GROUPS,
     TILE_PAGES,
     Product,
@@ -26,8 +26,9 @@ from shards.backends.cpu.codegen.attention_tiles import (
     run,
 )
 from shards.backends.cpu.codegen.emitter import FORMATS
-from shards.backends.cpu.codegen.intrinsics import atomic_increment
+from shards.backends.cpu.codegen.prefetch import LINE
 from shards.backends.cpu.jit import cdiv, kernel
+from shards.backends.cpu.work_stealing import claim, share_out
 from shards.protocol.messages import BLOCK
 
 Array = np.ndarray
@@ -101,6 +102,8 @@ class Scratch(NamedTuple):
     ends: Array  # [rows]: row r attends to the positions before ends[r]
     scores: Array  # [rows, KEY_TILE]
     panel: Array
+    total: Array  # the rows' state over the segments so far
+    part: Array  # and over the present one
     pages: Array  # a tile of padding, a segment's pages, and a tile of those that are likely to be read next
     key_rows: Array  # these three are lists, as `Product` takes them
     value_rows: Array
@@ -110,9 +113,7 @@ class Scratch(NamedTuple):
 @kernel()
 def _aligned(rows: int, columns: int) -> Array:
     """float32, not initialised. No vector of it straddles two cache lines."""
-    memory = np.empty(rows * columns + LINE // 4, f32)
-    skip = -address(memory) % LINE // 4
-    return memory[skip : skip + rows * columns].reshape(rows, columns)
+    return aligned(4 * rows * columns).view(f32).reshape(rows, columns)
 
 
 @kernel()
@@ -144,7 +145,7 @@ def _plan(cache: KvPages, group: int, starts: Array, positions: Array, threads: 
     return tasks[:count], split
 
 
-@kernel()
+@kernel(borrows=True)
 def _list_pages(pages: Array, tasks: Array, task: int, key: int, end: int, tables: Array, kv_heads: int) -> None:
     """Lists the pages of the keys from `key` to `end`, and goes on through the rest of the task and the next tasks."""
     for i in range(TILE_PAGES, 2 * TILE_PAGES + cdiv(end - key, BLOCK)):
@@ -156,7 +157,7 @@ def _list_pages(pages: Array, tasks: Array, task: int, key: int, end: int, table
             key = tasks[task, FIRST_KEY]
 
 
-@kernel()
+@kernel(borrows=True)
 def _attend_segment(cache: KvPages, s: Scratch, first: int, end: int, state: Array) -> None:
     """Overwrites `state` with the softmax of its rows over the keys from `first`, which starts a page, to `end`."""
     rows, state_width = state.shape
@@ -235,7 +236,7 @@ def _attend_segment(cache: KvPages, s: Scratch, first: int, end: int, state: Arr
         run(cache.value_kernel, weights_by_values)
 
 
-@kernel()
+@kernel(borrows=True)
 def _merge(total: Array, part: Array) -> None:
     """Adds a later segment's state. Both factors are powers of 2, so no way of compiling this changes a bit."""
     shift = total.shape[1] - STATE_PADDING + 1
@@ -248,9 +249,8 @@ def _merge(total: Array, part: Array) -> None:
         total[row, shift] = larger
 
 
-@kernel()
+@kernel(borrows=True)
 def _gather_queries(step: Step, group: int, task: Array, queries: Array, ends: Array) -> None:
-    """It slices no array in its loop: the atomic count of references would make each row wait for the last."""
     q, scale, _, _, positions, _ = step
     token, member = divmod(task[FIRST_ROW], group)
     for row in range(task[NUM_ROWS]):
@@ -261,7 +261,7 @@ def _gather_queries(step: Step, group: int, task: Array, queries: Array, ends: A
         token, member = (token + 1, 0) if member + 1 == group else (token, member + 1)
 
 
-@kernel()
+@kernel(borrows=True)
 def _finish(step: Step, group: int, task: Array, state: Array) -> None:
     """Divides by the denominators. A sink is one more score, which has no value."""
     _, _, sinks, _, _, out = step
@@ -278,48 +278,50 @@ def _finish(step: Step, group: int, task: Array, state: Array) -> None:
 
 
 @kernel()
-def _run_thread(cache: KvPages, step: Step, tasks: Array, partials: Array, claimed: Array, thread: int) -> None:
-    """Runs this thread's share of the tasks in order, which prefetching relies on, and then helps with the others'."""
+def _scratch(cache: KvPages, most_rows: int) -> Scratch:
     width = cache.width
-    group = step.out.shape[1] // cache.kv_heads
-    most_rows = partials.shape[1]
-    s = Scratch(
+    state_width = cache.value_width + STATE_PADDING
+    return Scratch(
         queries=_aligned(most_rows, width),
         ends=np.empty(most_rows, np.int64),
         scores=_aligned(most_rows, np.int64(KEY_TILE)),
         panel=_aligned(max(width, KEY_TILE), np.int64(PANEL_GROUPS * GROUP)),
+        total=_aligned(most_rows, state_width),
+        part=_aligned(most_rows, state_width),
         pages=np.zeros(2 * TILE_PAGES + SEGMENT // BLOCK, np.int64),
         key_rows=np.arange(0, width * BLOCK * cache.itemsize, BLOCK * cache.itemsize),
         value_rows=np.empty(KEY_TILE, np.int64),
         value_groups=np.arange(cache.value_width // GROUP),
     )
-    own_total = _aligned(most_rows, partials.shape[2])
-    part = _aligned(most_rows, partials.shape[2])
-    threads = len(claimed)
-    for turn in range(threads):
-        owner = (thread + turn) % threads
-        while True:
-            index = len(tasks) * owner // threads + atomic_increment(claimed[owner])
-            if index >= len(tasks) * (owner + 1) // threads:
-                break
-            task = tasks[index]
-            rows = task[NUM_ROWS]
-            _gather_queries(step, group, task, s.queries, s.ends)
-            total = partials[index, :rows] if len(partials) else own_total[:rows]
-            key = task[FIRST_KEY]
-            while key < task[END_KEY]:
-                end = min((key // SEGMENT + 1) * SEGMENT, task[END_KEY])
-                is_first = key == task[FIRST_KEY]
-                _list_pages(s.pages, tasks, index, key, end, step.tables, cache.kv_heads)
-                _attend_segment(cache, s, key, end, total if is_first else part[:rows])
-                if not is_first:
-                    _merge(total, part)
-                key = end
-            if not len(partials):
-                _finish(step, group, task, total)
 
 
-@kernel()
+@kernel(borrows=True)
+def _run_thread(
+    cache: KvPages, step: Step, s: Scratch, tasks: Array, partials: Array, shares: Array, thread: int
+) -> None:
+    group = step.out.shape[1] // cache.kv_heads
+    while True:
+        index, _ = claim(shares, thread)
+        if index < 0:
+            return
+        task = tasks[index]
+        rows = task[NUM_ROWS]
+        _gather_queries(step, group, task, s.queries, s.ends)
+        total = partials[index, :rows] if len(partials) else s.total[:rows]
+        key = task[FIRST_KEY]
+        while key < task[END_KEY]:
+            end = min((key // SEGMENT + 1) * SEGMENT, task[END_KEY])
+            is_first = key == task[FIRST_KEY]
+            _list_pages(s.pages, tasks, index, key, end, step.tables, cache.kv_heads)
+            _attend_segment(cache, s, key, end, total if is_first else s.part[:rows])
+            if not is_first:
+                _merge(total, s.part)
+            key = end
+        if not len(partials):
+            _finish(step, group, task, total)
+
+
+@kernel(borrows=True)
 def _merge_splits(step: Step, group: int, tasks: Array, partials: Array) -> None:
     first = 0
     while first < len(tasks):
@@ -360,10 +362,10 @@ def attend(
     binary_sinks = np.empty(len(sinks), f32)
     for head in range(len(sinks)):
         binary_sinks[head] = sinks[head] * LOG2_E
-    claimed = np.zeros((threads, LINE // 8), np.int64)  # of each thread's tasks, in a cache line of its own
+    shares = share_out(len(tasks), threads)
     for thread in prange(threads):
         step = Step(by_head, factor, binary_sinks, tables, positions, out)
-        _run_thread(cache, step, tasks, partials, claimed, np.int64(thread))
+        _run_thread(cache, step, _scratch(cache, most_rows), tasks, partials, shares, np.int64(thread))
     if split:
         _merge_splits(Step(by_head, factor, binary_sinks, tables, positions, out), group, tasks, partials)
     return out.reshape(len(q), heads * cache.value_width)

@@ -17,13 +17,13 @@ from numba.core.ccallback import CFunc
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I32, I64, Emitter, Lowering
+from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I32, I64, INTS, Emitter, Lowering, constant
+from shards.backends.cpu.codegen.prefetch import LINE
 from shards.backends.cpu.jit import LANES, c_function
 from shards.protocol.messages import BLOCK
 
 KEY_TILE = 128  # keys in one step of the online softmax
 TILE_PAGES = KEY_TILE // BLOCK
-LINE = 64  # bytes
 GROUP = BLOCK  # adjacent columns: a page's keys, or a part of a value
 # Register tiles, as groups by rows. With these few rows, a product reads the cache directly.
 DIRECT_GROUPS = (
@@ -77,9 +77,7 @@ class Softmax(NamedTuple):
     state: int  # float32 rows: the numerator's `value_width` columns, the denominator and the shift
     state_stride: int
     value_width: int
-    scales: (
-        int  # of an int8 cache, float32 [pages, 2, BLOCK]: scores are multiplied by the keys', weights by the values'
-    )
+    scales: int  # of an int8 cache, float32 [pages, 2, BLOCK]: the keys' multiply scores, and the values' weights
     pages: int  # a list of the tile's
     ahead: int  # and of the next tile's
 
@@ -94,8 +92,8 @@ class Prefetcher:
     def __init__(self, e: Emitter, a: Product) -> None:
         self.e = e
         self.a = a
-        self.turn = cgutils.alloca_once_value(e.b, I64(0))
-        self.cursor = cgutils.alloca_once_value(e.b, a.ahead_cache)  # how far all pages have got, as if in page 0
+        self.turn = e.variable(I64(0))
+        self.cursor = e.variable(a.ahead_cache)  # how far all pages have got, as if in page 0
         self.end = e.b.add(a.ahead_cache, a.page_bytes)
 
     def advance(self, nbytes: int, into_l1: bool) -> None:
@@ -160,11 +158,11 @@ class ProductEmitter:
             return [e.load(e.at(row, column, 4), FLOATS) for column in range(0, GROUP * num_groups, LANES)]
 
         num_lines = b.udiv(b.mul(a.depth, I64(num_groups * GROUP * self.itemsize)), I64(LINE))
-        num_passes = b.udiv(b.add(a.height, I64(PANEL_ROWS - 1)), I64(PANEL_ROWS))
+        num_passes = e.cdiv(a.height, PANEL_ROWS)
         with e.loop(0, a.height, PANEL_ROWS) as (row, number):
             with cgutils.for_range_slice(b, number, num_lines, num_passes):  # this pass's share of the lines
                 self.prefetcher.advance(LINE, into_l1=False)
-            height = e.call("llvm.smin.i64", I64, b.sub(a.height, row), I64(PANEL_ROWS))
+            height = e.min(b.sub(a.height, row), PANEL_ROWS)
             e.specialize(height, PANEL_ROWS, lambda rows: self._tile(row, rows, first_group, num_groups, read_row))
 
     def _tile(
@@ -241,22 +239,19 @@ def _transposed(e: Emitter, square: list[ir.Value]) -> list[ir.Value]:
     return square
 
 
-def _floats(value: float) -> ir.Value:
-    return FLOATS([value] * LANES)
-
-
 def _exp2(e: Emitter, x: ir.Value) -> ir.Value:
     """2^x as 2^n times a polynomial of x - n. It is exact for whole numbers, and keeps NaN."""
     b = e.b
-    integers = ir.VectorType(I32, LANES)
-    rounder = _floats(2.0**23 + 127)  # added to x, it leaves n + 127 in the low bits
+    rounder = constant(FLOATS, 2.0**23 + 127)  # added to x, it leaves n + 127 in the low bits
     rounded = b.fadd(x, rounder)
     fraction = b.fsub(x, b.fsub(rounded, rounder))
-    series = _floats(EXP2_SERIES[-1])
+    series = constant(FLOATS, EXP2_SERIES[-1])
     for coefficient in EXP2_SERIES[-2::-1]:
-        series = e.multiply_add(series, fraction, _floats(coefficient))
-    power = b.bitcast(b.shl(b.bitcast(rounded, integers), integers([23] * LANES)), FLOATS)
-    return b.select(b.fcmp_ordered("<", x, _floats(LEAST_EXPONENT)), _floats(0.0), b.fmul(series, power))
+        series = e.multiply_add(series, fraction, constant(FLOATS, coefficient))
+    power = b.bitcast(b.shl(b.bitcast(rounded, INTS), constant(INTS, 23)), FLOATS)
+    return b.select(
+        b.fcmp_ordered("<", x, constant(FLOATS, LEAST_EXPONENT)), constant(FLOATS, 0.0), b.fmul(series, power)
+    )
 
 
 def _folded(vectors: list[ir.Value], combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
@@ -300,7 +295,7 @@ def _mask(e: Emitter, a: Softmax, row: ir.Value, scores: ir.Value) -> None:
             keys = FLOATS([float(key) for key in range(first, first + LANES)])
             seen = b.and_(b.fcmp_ordered(">=", keys, lowest), b.fcmp_ordered("<", keys, highest))
             address = e.at(scores, first, 4)
-            e.store(address, b.select(seen, e.load(address, FLOATS), _floats(-math.inf)))
+            e.store(address, b.select(seen, e.load(address, FLOATS), constant(FLOATS, -math.inf)))
 
 
 def _raise_shift(e: Emitter, a: Softmax, state: ir.Value, scores: list[ir.Value]) -> ir.Value:

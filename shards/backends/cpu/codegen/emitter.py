@@ -30,6 +30,7 @@ F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
+VECTOR_BYTES = 4 * LANES
 
 Lowering = tuple[Signature, Callable]  # what a Numba intrinsic returns: its signature and its code generator
 
@@ -106,6 +107,14 @@ class Emitter:
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
         return self.b.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
+
+    def shuffle_quads(self, a: ir.Value, b: ir.Value, *pattern: int) -> ir.Value:
+        """The same four lanes within each 128-bit quad, which is cheap. Those of `b` count from LANES."""
+        return self.shuffle(a, b, [quad + lane for quad in range(0, LANES, 4) for lane in pattern])
+
+    def opaque(self, address: ir.Value) -> ir.Value:
+        """An optimisation barrier. LLVM would compute a chain of addresses before their loop, and spill them all."""
+        return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], side_effect=False)
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
         single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))

@@ -16,7 +16,6 @@ SCALE_TYPES = {"float32": I32, "bfloat16": I16, "float16": I16, "e4m3": I8, "e8m
 # Small floats are decoded by shifting their bits into a float16, whose larger exponent bias makes them so much smaller.
 SHIFTED = {"e4m3": 2.0**8, "e2m1": 2.0**14}
 MAX_SPAN = 128  # products of 8-bit codes with int16 that an int32 can sum
-MAX_E2M1_SPAN = 16  # its codes are unpacked into the high byte
 QUAD_BITS = 128  # a row's codes are unpacked four 32-bit words at a time
 
 
@@ -56,8 +55,7 @@ class GroupedFormat(NamedTuple):
         if self.codes == "e4m3" or columns % self.quad_columns:
             return self
         group = 0 if group >= columns else group
-        span = math.gcd(group, columns, MAX_E2M1_SPAN if self.codes == "e2m1" else MAX_SPAN)
-        return self._replace(span=span, group=group)
+        return self._replace(span=math.gcd(group, columns, MAX_SPAN), group=group)
 
     def row_scale_offset(self, e: Emitter, num_groups: ir.Value) -> ir.Value:
         """Bytes from a row's first scale to the scale of the whole row."""

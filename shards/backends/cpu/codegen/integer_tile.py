@@ -4,7 +4,7 @@ A lane is a weight row: see `integer_dot`. The products of a span of columns are
 are then scaled and added in order. So a token's result has the same bits in any batch.
 
 A few tokens meet the weights in registers, as these are unpacked. For more, a panel of weights is unpacked once into
-the L1 cache, and all tokens pass over it.
+the L1 cache, and all tokens pass over it. A single token mostly takes `integer_rows` instead.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,14 @@ from functools import partial
 
 from llvmlite import ir
 
-from shards.backends.cpu.codegen import integer_dot, integer_weights
-from shards.backends.cpu.codegen.emitter import F32, FLOATS, I64, INTS, Emitter, constant
+from shards.backends.cpu.codegen import integer_dot, integer_rows, integer_weights
+from shards.backends.cpu.codegen.emitter import F32, FLOATS, I64, INTS, VECTOR_BYTES, Emitter, constant
 from shards.backends.cpu.codegen.gemm_tile import Arguments
 from shards.backends.cpu.codegen.grouped_format import MAX_SPAN, GroupedFormat
 from shards.backends.cpu.codegen.integer_dot import CODES, LANE_COLUMNS, NUM_PARTS
 from shards.backends.cpu.codegen.prefetch import LINE, STREAMS, Prefetcher
 from shards.backends.cpu.jit import LANES, USE_SDOT
 
-VECTOR_BYTES = 4 * LANES
 # The register tile: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
 # Arm has 32, but with SDOT a vector of sums takes four: two halves of two parts.
 TILE_VECTORS, TILE_TOKENS = (1, 5) if USE_SDOT else (4, 6) if LANES == 16 else (2, 5)
@@ -54,9 +53,16 @@ class IntegerKernel:
         self.factors = e.scratch(TILE_VECTORS * VECTOR_BYTES)
 
     def emit(self) -> None:
-        args = self.args
-        self.e.specialize(args.num_tokens, TILE_TOKENS, self._in_registers)
-        with self.b.if_then(self.b.icmp_signed(">", args.num_tokens, I64(TILE_TOKENS))):
+        b = self.b
+        num_tokens = self.args.num_tokens
+        if step := integer_rows.step_columns(self.format):
+            has_whole_steps = b.icmp_signed("==", b.urem(self.width, I64(step)), I64(0))
+            by_rows = b.and_(b.icmp_signed("==", num_tokens, I64(1)), has_whole_steps)
+            with b.if_then(by_rows):
+                self._row_by_row(step)
+            num_tokens = b.select(by_rows, I64(0), num_tokens)
+        self.e.specialize(num_tokens, TILE_TOKENS, self._in_registers)
+        with b.if_then(b.icmp_signed(">", num_tokens, I64(TILE_TOKENS))):
             self._over_panels()
 
     def _token(self, number: ir.Value) -> ir.Value:
@@ -112,8 +118,50 @@ class IntegerKernel:
         target = e.at(e.at(args.out, number, args.out_stride), row, 4)
         e.store_first(target, b.fmul(b.fmul(result, factors), scale), b.sub(args.num_rows, row))
 
+    def _codes_ahead(self, first_row: ir.Value) -> Prefetcher:
+        """The next block is prefetched at the rate at which this one is read."""
+        done = self.b.mul(first_row, self.args.w_stride)
+        return Prefetcher.in_streams(self.e, self.next_codes, self.block_bytes, done)
+
+    def _prefetch_scales(self, first_row: ir.Value, number: ir.Value, step: int) -> None:
+        """The next block's, for the `step` columns of LANES rows that have this number."""
+        e = self.e
+        b = self.b
+        format = self.format
+        stride = self.args.scales_stride
+        share = b.udiv(b.mul(stride, I64(LANES * step * 256)), self.width)  # in 256ths of a byte
+        start = b.add(e.at(self.next_scales, first_row, stride), b.lshr(b.mul(number, share), I64(8)))
+        for line in range(0, LANES * (format.scale_bytes + format.zero_points) * step // format.span, LINE):
+            e.prefetch(e.at(start, line, 1))
+
+    def _row_by_row(self, step: int) -> None:
+        e = self.e
+        b = self.b
+        args = self.args
+        format = self.format
+        step_bytes = step * format.bits // 8
+        token = self._token(I64(0))
+        values = integer_rows.deinterleave(e, format, token, self.width)
+        with e.loop(0, args.num_rows, LANES) as (first_row, _):
+            self._decode_scales(first_row, I64(0))
+            row = self.code_rows.addresses(first_row)[0]
+            codes_ahead = self._codes_ahead(first_row)
+            result = e.accumulator()
+            with e.loop(0, self.width, step) as (first, number):
+                self._prefetch_scales(first_row, number, step)
+                totals = integer_rows.span_sums(
+                    e,
+                    format,
+                    row=e.at(row, number, step_bytes),
+                    stride=args.w_stride,
+                    values=e.at(values, first, 2),
+                    prefetch=codes_ahead.paced(e, number, LANES * step_bytes, VECTOR_BYTES),
+                )
+                for i, total in enumerate(totals):
+                    b.store(self._add_span(b.load(result), total, 0, token, e.at(first, i, format.span)), result)
+            self._store(b.load(result), I64(0), first_row, 0)
+
     def _in_registers(self, num_tokens: int) -> None:
-        """Memory sets the pace here, so the next block is prefetched at the rate at which this one is read."""
         e = self.e
         b = self.b
         args = self.args
@@ -121,13 +169,11 @@ class IntegerKernel:
         step = max(format.span, format.quad_columns)
         tokens = [self._token(I64(t)) for t in range(num_tokens)]
         num_chains = 2 if num_tokens == 1 else 1  # of additions, each of which waits for the one before
-        scale_bytes = b.udiv(b.mul(args.scales_stride, I64(LANES * step * 256)), self.width)  # in 256ths, of a step
 
         with e.loop(0, args.num_rows, LANES) as (first_row, _):
             self._decode_scales(first_row, I64(0))
             rows = self.code_rows.addresses(first_row)
-            codes_ahead = Prefetcher.in_streams(e, self.next_codes, self.block_bytes, b.mul(first_row, args.w_stride))
-            scales_ahead = e.at(self.next_scales, first_row, args.scales_stride)
+            codes_ahead = self._codes_ahead(first_row)
             results = [e.accumulator() for _ in tokens]
             totals = [[self._accumulators() for _ in range(num_chains)] for _ in tokens]
 
@@ -141,8 +187,7 @@ class IntegerKernel:
                     b.store(self._add_span(b.load(result), total, 0, token, column), result)
 
             with e.loop(0, self.width, step) as (first, number):
-                for line in range(0, LANES * (format.scale_bytes + format.zero_points) * step // format.span, LINE):
-                    e.prefetch(e.at(b.add(scales_ahead, b.lshr(b.mul(number, scale_bytes), I64(8))), line, 1))
+                self._prefetch_scales(first_row, number, step)
                 with e.loop(first, b.add(first, I64(step)), format.quad_columns) as (column, _):
                     codes_ahead.emit(e, b.udiv(column, I64(format.quad_columns)), 16 * LANES)
                     for i, codes in enumerate(integer_weights.load_codes(e, format, rows, column)):
@@ -186,7 +231,7 @@ class IntegerKernel:
         b = self.b
         args = self.args
         num_calls = b.mul(e.cdiv(args.num_tokens, TILE_TOKENS), b.udiv(self.width, I64(UNROLLED_COLUMNS)))
-        streams = Prefetcher.in_streams(e, self.next_codes, self.block_bytes, b.mul(first_row, args.w_stride))
+        streams = self._codes_ahead(first_row)
         codes = e.variable(streams.start)
         scales = e.variable(e.at(self.next_scales, first_row, args.scales_stride))
         code_share = e.cdiv(b.mul(args.w_stride, I64(PANEL_ROWS // STREAMS)), num_calls)

@@ -14,13 +14,18 @@ from shards.backends.cpu.jit import IS_ARM, LANES, USE_SDOT
 from shards.backends.cpu.kernel_cache import FEATURES
 
 DOUBLED_E2M1 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
-E2M1_FACTOR = 2 if USE_SDOT else 512  # doubled, and in the high byte of an int16
+MAX_HIGH_BYTE_SPAN = 16  # products with doubled E2M1 codes in the high byte of an int16 that an int32 can sum
 BYTE_SHUFFLE, SHUFFLE_FEATURE = {16: ("avx512.pshuf.b.512", "+avx512bw"), 8: ("avx2.pshuf.b", "+avx2")}[LANES]
 
 
 def has_offsets(format: GroupedFormat) -> bool:
     """Whether a code q means offset + scale * q, and not just scale * q."""
     return format.codes in ("uint8", "uint4", "int4")
+
+
+def _uses_high_byte(format: GroupedFormat) -> bool:
+    """Whether E2M1 codes are left 256 times too large, which saves a shift."""
+    return not USE_SDOT and format.span <= MAX_HIGH_BYTE_SPAN
 
 
 class Rows:
@@ -59,24 +64,21 @@ def load_columns(
         half = len(some_rows) // 2
         return e.shuffle(joined(some_rows[:half]), joined(some_rows[half:]), list(range(len(some_rows) * count)))
 
-    def zipped(x: ir.Value, y: ir.Value, *pattern: int) -> ir.Value:
-        return e.shuffle(x, y, [quad + lane for quad in range(0, LANES, 4) for lane in pattern])
-
     if count == 1:
         return [widen(joined(rows))]
     # The loads cross the 128-bit quads, which leaves a cheap 4 x 4 transpose within each.
     a, b, c, d = (widen(joined(rows[i::4])) for i in range(4))
     columns = []
     for low in (0, 2):
-        ab, cd = (zipped(x, y, low, LANES + low, low + 1, LANES + low + 1) for x, y in ((a, b), (c, d)))
-        columns += [zipped(ab, cd, 0, 1, LANES, LANES + 1), zipped(ab, cd, 2, 3, LANES + 2, LANES + 3)]
+        ab, cd = (e.shuffle_quads(x, y, low, LANES + low, low + 1, LANES + low + 1) for x, y in ((a, b), (c, d)))
+        columns += [e.shuffle_quads(ab, cd, i, i + 1, LANES + i, LANES + i + 1) for i in (0, 2)]
     return columns
 
 
 def load_codes(e: Emitter, format: GroupedFormat, rows: list[ir.Value], column: ir.Value) -> list[ir.Value]:
     """The quad that starts at `column`: a vector for each LANE_COLUMNS columns."""
     words = load_columns(e, rows, e.b.udiv(column, I64(8 // format.bits)), I32, 4)
-    unpack = _unpack_to_bytes if USE_SDOT else _unpack_to_shorts
+    unpack = _unpack_to_bytes if USE_SDOT else unpack_to_shorts
     return [codes for word in words for codes in unpack(e, format, e.b.bitcast(word, CODES))]
 
 
@@ -89,7 +91,7 @@ def _unpack_to_bytes(e: Emitter, format: GroupedFormat, stored: ir.Value) -> lis
     return [_doubled_e2m1(e, each) for each in nibbles] if format.codes == "e2m1" else nibbles
 
 
-def _unpack_to_shorts(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> list[ir.Value]:
+def unpack_to_shorts(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> list[ir.Value]:
     """Vector n has code n of each 16 bits."""
     b = e.b
     eight = constant(SHORTS, 8)
@@ -99,6 +101,8 @@ def _unpack_to_shorts(e: Emitter, format: GroupedFormat, shorts: ir.Value) -> li
         nibbles = (b.and_(each, constant(SHORTS, 0x0F0F)) for each in (shorts, b.lshr(shorts, constant(SHORTS, 4))))
         even_and_odd = [b.bitcast(_doubled_e2m1(e, b.bitcast(each, BYTES)), SHORTS) for each in nibbles]
         low_bytes = [b.shl(each, eight) for each in even_and_odd]
+        if not _uses_high_byte(format):
+            return [b.ashr(each, eight) for each in low_bytes + even_and_odd]
         return low_bytes + [b.and_(each, constant(SHORTS, -0x100)) for each in even_and_odd]
     mask = constant(SHORTS, (1 << format.bits) - 1)
     return [b.and_(b.lshr(shorts, constant(SHORTS, shift)), mask) for shift in range(0, 16, format.bits)]
@@ -150,7 +154,9 @@ def load_scales(
 
 def load_factors(e: Emitter, format: GroupedFormat, rows: list[ir.Value], num_groups: ir.Value) -> ir.Value:
     """What a row's sum still lacks: the row's own scale, and the powers of two that unpacking left out."""
-    factor = SHIFTED.get(format.scales, 1.0) / (E2M1_FACTOR if format.codes == "e2m1" else 1)
+    factor = SHIFTED.get(format.scales, 1.0)
+    if format.codes == "e2m1":
+        factor /= 512 if _uses_high_byte(format) else 2
     factors = e.broadcast(F32(factor))
     if not format.row_scales:
         return factors

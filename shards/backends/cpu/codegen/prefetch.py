@@ -1,5 +1,7 @@
 """Software prefetch of the weights that a thread reads next."""
 
+from collections.abc import Callable
+from itertools import count
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -8,7 +10,7 @@ from shards.backends.cpu.codegen.emitter import I64, Emitter
 
 LINE = 64
 # The hardware's prefetcher follows each page by itself, so a core reads up to a third faster from several at once.
-STREAMS = 4
+STREAMS = 8
 
 
 class Prefetcher(NamedTuple):
@@ -34,6 +36,23 @@ class Prefetcher(NamedTuple):
         b = e.b
         first = b.udiv(b.mul(step, I64(step_bytes), flags=["nuw"]), I64(LINE))
         for i in range(-(-step_bytes // LINE)):
-            line = b.add(first, I64(i), flags=["nuw"])
-            address = e.at(self.start, b.urem(line, I64(STREAMS)), self.across)
-            e.prefetch(e.at(address, b.udiv(line, I64(STREAMS)), self.along))
+            e.prefetch(self._address(e, b.add(first, I64(i), flags=["nuw"])))
+
+    def paced(self, e: Emitter, step: ir.Value, step_bytes: int, call_bytes: int) -> Callable[[], None]:
+        """As `emit`, with each call of the result for `call_bytes`. A step's lines must be a power of two."""
+        first = self._address(e, e.b.mul(step, I64(step_bytes // LINE), flags=["nuw"]))
+        offsets = count(0, call_bytes)
+        stream = first
+
+        def emit_next() -> None:
+            nonlocal stream
+            line, within = divmod(next(offsets), LINE)
+            if not within:
+                stream = e.opaque(e.b.add(stream, self.across)) if line % STREAMS else first
+                e.prefetch(e.at(stream, line // STREAMS, self.along))
+
+        return emit_next
+
+    def _address(self, e: Emitter, line: ir.Value) -> ir.Value:
+        stream = e.at(self.start, e.b.urem(line, I64(STREAMS)), self.across)
+        return e.at(stream, e.b.udiv(line, I64(STREAMS)), self.along)
