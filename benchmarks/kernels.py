@@ -28,7 +28,7 @@ def measure(report: Report, quantization: str | None) -> None:
     from numba.core.dispatcher import Dispatcher
 
     from benchmarks.gpu import time_runner
-    from shards.backends.cpu import backend, feed_forward, mixers
+    from shards.backends.cpu import feed_forward, head, mixers
     from shards.runtime.shard import Shard
 
     runner = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner
@@ -47,7 +47,7 @@ def measure(report: Report, quantization: str | None) -> None:
         return call
 
     with ExitStack() as patches:
-        for module in (backend, feed_forward, mixers):  # the start-up check has compiled them all
+        for module in (feed_forward, head, mixers):  # the start-up check has compiled them all
             for name, kernel in list(vars(module).items()):
                 if isinstance(kernel, Dispatcher):
                     patches.enter_context(mock.patch.object(module, name, timed(kernel)))

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from shards.backends.batch import Batch
-from shards.backends.cpu.connections import CpuBlock, connected, merger_of
+from shards.backends.cpu.connections import CpuBlock, connected
 from shards.backends.cpu.feed_forward import Dense, ExpertsKernel, Moe, ParallelMoe
+from shards.backends.cpu.head import OutputHead
+from shards.backends.cpu.jit import use_threads
 from shards.backends.cpu.matmul import linear
 from shards.backends.cpu.metadata import AttentionMetadata, Frequencies
 from shards.backends.cpu.mixers import Attention, LatentAttention
@@ -50,8 +51,7 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
     name = "cpu"
 
     def __init__(self, reference: ReferenceBackend, threads: int) -> None:
-        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self.threads)
+        self.threads = use_threads(threads)
         self.frequencies = Frequencies(reference.model.module)
         super().__init__(reference)
 
@@ -132,15 +132,4 @@ class CpuBackend(TunedBackend[Array, AttentionMetadata, Array]):
         return lambda x: torch.from_numpy(linear(matrix, floats(x)))
 
     def head_kernel(self, spec: HeadSpec) -> Head:
-        merge = merger_of(spec.streams, self.model.streams, self.threads)
-        norm = norm_of(spec.norm)
-        matrix = matrix_of(spec.linear, self.threads)
-        divisor = np.float32(self.model.logit_divisor)
-        cap = self.model.logit_cap
-
-        def head(hidden: Tensor) -> Tensor:
-            x = merge(floats(hidden))
-            logits = torch.from_numpy(linear(matrix, (rms_norm(norm, x) if spec.norm else x) / divisor))
-            return logits.div_(cap).tanh_().mul_(cap) if cap else logits
-
-        return head
+        return OutputHead(spec, self.model, self.threads)

@@ -75,6 +75,13 @@ def kernel(parallel: bool = False, inline: bool = False, borrows: bool = False) 
     return compile_lazily
 
 
+def use_threads(wanted: int) -> int:
+    """For the calling thread's parallel kernels. Returns how many they get."""
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    return threads
+
+
 def c_function(function: Callable, variant: str, signature: Signature) -> CFunc:
     """Compiles `function` now, so that kernels can call it by its address. `variant` names its cache files."""
     function.__qualname__ = f"{function.__name__}_{variant}"

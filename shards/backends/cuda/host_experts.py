@@ -21,13 +21,10 @@ from shards.model.spec import ExpertsSpec
 
 def cpu_kernel(spec: ExpertsSpec, threads: int) -> RunExperts:
     """Loads Numba, which a GPU shard otherwise does without."""
-    import numba
-
     from shards.backends.cpu.feed_forward import ExpertsKernel
+    from shards.backends.cpu.jit import use_threads
 
-    threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    return ExpertsKernel(spec, threads)
+    return ExpertsKernel(spec, use_threads(threads))
 
 
 class PinnedRows:
