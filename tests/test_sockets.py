@@ -22,7 +22,7 @@ pytestmark = [
 WORKER = """
 import sys
 from shards.actor.compute_thread import ComputeThread
-print(ComputeThread(lambda step, previous: (step, step)).address, flush=True)
+print(ComputeThread(lambda step, previous, leads: (step, step)).address, flush=True)
 sys.stdin.read()
 """
 
@@ -133,12 +133,12 @@ class Unpicklable(Exception):
         super().__init__("odd")
 
 
-def append(step, previous):
+def append(step, previous, leads):
     if step == b"raise":
         raise MemoryError
     if step == b"odd":
         raise Unpicklable(1, 2)
-    return (previous or b"") + step, step.upper()
+    return (previous or b"") + step, step.upper() if leads else b""
 
 
 def trip(*hops):
@@ -174,12 +174,13 @@ def test_a_follower_starts_from_its_leaders_feedback_whichever_reaches_the_last_
         async with listening() as router, listening() as other_router:
             for address in addresses:
                 assert await router.connect(address) and await other_router.connect(address)
-            other_router.send(addresses[0], Envelope(1, [(each, b"x") for each in addresses], other_router.address))
+            other = Envelope(1, [(each, b"x") for each in addresses], other_router.address, leads=True)
+            other_router.send(addresses[0], other)
             await other_router.envelopes.get()  # the same id, from which nothing may follow
             follower = Envelope(2, [(each, b"b") for each in addresses], router.address, follows=1)
             if is_early:
                 router.send(addresses[-1], follower)
-            router.send(addresses[0], Envelope(1, [(each, b"a") for each in addresses], router.address))
+            router.send(addresses[0], Envelope(1, [(each, b"a") for each in addresses], router.address, leads=True))
             leader = await router.envelopes.get()
             if not is_early:
                 router.send(addresses[-1], follower)

@@ -159,9 +159,9 @@ class Toy(Holding):
     def open_shard(self, options):
         return ToyRuntime(options)
 
-    def run_called(self, *messages):
+    def run_called(self, *messages, leads):
         self.calls += 1
-        return super().run_called(*messages)
+        return super().run_called(*messages, leads)
 
     def count(self):
         return self.calls

@@ -111,7 +111,9 @@ class RayTransport:
 
     def _send_envelope(self, step: InFlight, feedback: bytes | None, follows: int) -> None:
         hops = list(zip(step.addresses, step.messages))
-        envelope = Envelope(step.step_id, hops, reply_to=self._sockets.address, output=feedback, follows=follows)
+        envelope = Envelope(
+            step.step_id, hops, reply_to=self._sockets.address, output=feedback, follows=follows, leads=step.leads
+        )
         address = step.addresses[-1 if follows else 0]
         if self._sockets.is_connected(address):  # else it has closed while the step was held, which fails the step
             self._sockets.send(address, encode(envelope))

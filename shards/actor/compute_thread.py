@@ -24,9 +24,10 @@ MAX_KEPT_STEPS = 4096  # far more than are ever in flight, so only what belongs 
 
 
 class ComputeThread:
-    def __init__(self, run_step: Callable[[bytes, bytes | None], tuple[bytes, bytes]]) -> None:
-        """`run_step` takes a `Step` and the previous hop's `Output`. It returns this hop's, and the feedback for a
-        follower. All are pickled.
+    def __init__(self, run_step: Callable[[bytes, bytes | None, bool], tuple[bytes, bytes]]) -> None:
+        """`run_step` takes a `Step`, the previous hop's `Output`, and whether a follower may need feedback.
+
+        It returns this hop's `Output` and that feedback. All messages are pickled.
         """
         self._run_step = run_step
         # A follower and its leader's feedback meet at the last hop. Whichever comes first waits here.
@@ -60,14 +61,15 @@ class ComputeThread:
 
     def _run_hop(self, envelope: Envelope) -> None:
         (_, step), *later_hops = envelope.hops
+        leads = envelope.leads and not later_hops
         try:
-            output, feedback = self._run_step(step, envelope.output)
+            output, feedback = self._run_step(step, envelope.output, leads)
         except Exception as error:
             if not isinstance(error, StaleStep | StepError):
                 log.exception("A step failed")
             self._forward(_failed(envelope, error))
             return
-        if not later_hops:
+        if leads:
             leader = envelope.reply_to, envelope.step_id
             self._feedback[leader] = feedback
             self._release_follower(leader)

@@ -26,7 +26,7 @@ from shards.protocol.heartbeat import Heartbeat
 from shards.protocol.messages import Output, ShardInfo, Step, Weights
 from shards.protocol.options import ShardOptions
 from shards.protocol.transfers import BlockRun, LoadedRun, SaveJob, Scope, Snapshot
-from shards.runtime.hardware import claim, keep_freed_memory
+from shards.runtime.hardware import claim, collapse_into_huge_pages, keep_freed_memory
 
 if TYPE_CHECKING:
     from shards.runtime.prefixes import PrefixTransfers
@@ -90,6 +90,8 @@ class Worker(TransferCalls):
         gc.freeze()
         gc.enable()
         keep_freed_memory()
+        if self.options.uses_cores:
+            collapse_into_huge_pages()
         shard.info = replace(shard.info, hardware=hardware, address=self.compute_thread.address)
         self.shard = shard
         self.is_loaded = True
@@ -154,20 +156,20 @@ class Worker(TransferCalls):
 
     def step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> bytes:
         """Takes and returns pickles, since Ray passes bytes much faster. Ray starts it once `after` are computed."""
-        output, _ = self.run_called(step, previous)
+        output, _ = self.run_called(step, previous, leads=False)
         return output
 
     @ray.method(num_returns=2)
     def leading_step(self, step: bytes, previous: bytes | None = None, *after: bytes) -> tuple[bytes, bytes]:
         """`step`, for a last hop. The feedback is an object of its own, and so small that Ray sends it inline."""
-        return self.run_called(step, previous)
+        return self.run_called(step, previous, leads=True)
 
-    def run_called(self, step: bytes, previous: bytes | None) -> tuple[bytes, bytes]:
-        return self.compute_thread.call(partial(self._run_pickled, step, previous))
+    def run_called(self, step: bytes, previous: bytes | None, leads: bool) -> tuple[bytes, bytes]:
+        return self.compute_thread.call(partial(self._run_pickled, step, previous, leads))
 
-    def _run_pickled(self, step: bytes, previous: bytes | None) -> tuple[bytes, bytes]:
+    def _run_pickled(self, step: bytes, previous: bytes | None, leads: bool) -> tuple[bytes, bytes]:
         output = self.run(pickle.loads(step), pickle.loads(previous) if previous else None)
-        feedback = pickle.dumps(feedback_of(output), pickle.HIGHEST_PROTOCOL) if output.sampled else b""
+        feedback = pickle.dumps(feedback_of(output), pickle.HIGHEST_PROTOCOL) if leads else b""
         return pickle.dumps(output, pickle.HIGHEST_PROTOCOL), feedback
 
     def run(self, step: Step, previous: Output | None) -> Output:

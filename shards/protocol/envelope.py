@@ -12,6 +12,7 @@ class Envelope(msgspec.Struct, array_like=True, frozen=True):
     output: bytes | None = None  # the previous hop's pickled `Output`
     error: bytes | None = None  # the pickled exception of a hop that failed
     follows: int = 0  # it waits at its last hop for this step's samples, and only then sets out for the first
+    leads: bool = False  # it may get a follower, for which its last hop keeps the samples
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -39,3 +39,8 @@ class ShardOptions:
     prefix_store: str | None = field(default=None, repr=False)  # a URL may hold a password
     prefix_store_gib: float = 16.0
     host_cache_gib: float | None = None  # None: the default for its device
+
+    @property
+    def uses_cores(self) -> bool:
+        """Whether the CPU's kernels compute for it."""
+        return self.device == "cpu" or bool(self.experts)

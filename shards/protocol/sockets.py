@@ -21,6 +21,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+READABLE = zmq.POLLIN.value
 
 
 class LocalSockets:
@@ -136,7 +137,7 @@ class _Reader:
         self._on_message(message)
 
     def _has_message(self) -> bool:
-        return bool(cast(int, self._source.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value)
+        return bool(cast(int, self._source.getsockopt(zmq.EVENTS)) & READABLE)
 
 
 def _endpoint(address: str) -> str:

@@ -4,8 +4,12 @@ import ctypes
 import math
 import os
 import socket
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from shards.protocol.errors import SetupError
 from shards.protocol.options import ShardOptions
@@ -13,6 +17,9 @@ from shards.protocol.options import ShardOptions
 # Parameters of mallopt, from glibc's malloc.h.
 M_TOP_PAD = -2
 M_MMAP_THRESHOLD = -3
+MADV_COLLAPSE = 25  # since Linux 6.1; an older kernel refuses it
+HUGE_PAGE = 2 << 20
+COLLAPSE_SECONDS = 2.0  # at most: the kernel may have to compact memory
 
 
 def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
@@ -29,11 +36,10 @@ def claim(options: ShardOptions, gpus: str) -> tuple[int, str]:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[name] = str(threads)
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # idle threads would spin on the cores that the next hop needs
-    uses_cores = options.device == "cpu" or bool(options.experts)
-    if uses_cores and threads == len(cores):  # or threads that wake together start out on one core
+    if options.uses_cores and threads == len(cores):  # or threads that wake together start out on one core
         os.environ.setdefault("OMP_PROC_BIND", "true")
     host = socket.gethostname()
-    if uses_cores and threads >= usable:  # it takes all its cores, so any other worker on them competes with it
+    if options.uses_cores and threads >= usable:  # it takes all its cores, so any other worker on them competes with it
         return threads, f"{host}/cpu/{','.join(map(str, cores))}"
     if options.device == "cuda":
         return threads, f"{host}/gpu/{gpus}"
@@ -48,6 +54,26 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         mallopt(M_TOP_PAD, 64 << 20)  # a whole heap of a thread's arena, so that no heap is unmapped
+
+
+def collapse_into_huge_pages() -> None:
+    """Moves small weights and Python's heap to huge pages, which numpy requests only for arrays of 4 MiB or more.
+
+    Each step streams enough weights to empty the TLB. Call this after loading.
+    """
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    deadline = time.monotonic() + COLLAPSE_SECONDS
+    regions = psutil.Process().memory_maps(grouped=False)
+    for region in sorted(regions, key=lambda region: region.size):
+        if region.path not in ("[anon]", "[heap]") or region.rss < region.size / 2:  # it would fill the gaps
+            continue
+        start, end = (int(address, 16) for address in region.addr.split("-"))
+        for page in range(start + -start % HUGE_PAGE, end - HUGE_PAGE + 1, HUGE_PAGE):
+            if time.monotonic() > deadline:
+                return
+            madvise(ctypes.c_void_p(page), ctypes.c_size_t(HUGE_PAGE), MADV_COLLAPSE)
 
 
 def _pin(options: ShardOptions) -> None:
