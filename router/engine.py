@@ -142,7 +142,7 @@ class Engine:
         """A write to a stream costs a front end and the proxy milliseconds, which CPU shards beside them lose."""
         if self._options.stream_interval_s is not None:
             return self._options.stream_interval_s
-        shares_cores = any(shard.address and shard.info.device == "cpu" for shard in self._admission.shards)
+        shares_cores = any(shard.address and shard.info.uses_cores for shard in self._admission.shards)
         return SHARED_CORES_STREAM_INTERVAL if shares_cores else 0.0
 
     def state(self) -> State:

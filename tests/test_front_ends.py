@@ -271,10 +271,13 @@ async def writes_of(front):
     return {time - each.arrived_at: count for time, count in counts.items() if count}
 
 
-@pytest.mark.parametrize(("interval", "is_linked", "most_writes"), [(0.2, False, 8), (None, True, 16)])
+@pytest.mark.parametrize(
+    ("interval", "is_linked", "info", "most_writes"),
+    [(0.2, False, {}, 8), (None, True, {}, 16), (None, True, {"device": "cuda", "host_expert_layers": (0,)}, 16)],
+)
 @simulated
 async def test_a_stream_interval_gathers_tokens_but_delays_neither_the_first_nor_the_end(
-    interval, is_linked, most_writes
+    interval, is_linked, info, most_writes
 ):
     runs = []
     for options in ({"stream_interval_s": interval}, {"stream_interval_s": 0} if is_linked else {}):
@@ -283,6 +286,7 @@ async def test_a_stream_interval_gathers_tokens_but_delays_neither_the_first_nor
         await asyncio.sleep(1)
         for shard in service.router._admission.shards:
             shard.address = "linked" if is_linked else ""
+            shard.info = replace(shard.info, **info)
         await writes_of(front)  # so that tokens have just been sent
         runs.append(await writes_of(front))
     gathered, single = runs

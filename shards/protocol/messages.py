@@ -181,3 +181,7 @@ class ShardInfo:
     has_store: bool = False  # it has a prefix store
     attachment: int = 0  # counts the times that a router has taken over its cache
     joined: tuple[int, ...] = ()  # the model's layers at which no hop may start, since they read an earlier one's cache
+
+    @property
+    def uses_cores(self) -> bool:
+        return self.device == "cpu" or bool(self.host_expert_layers)
