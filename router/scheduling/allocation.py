@@ -65,6 +65,11 @@ class HopAllocation:
     state: int = -1
     restore: int = -1  # held until the first step has copied it
 
+    def take_unsent_blocks(self) -> list[int]:
+        unsent = self.blocks[self.num_blocks_sent :]
+        self.num_blocks_sent = len(self.blocks)
+        return unsent
+
 
 class ScheduledChunk(NamedTuple):
     """A request's share of a step."""
@@ -74,6 +79,9 @@ class ScheduledChunk(NamedTuple):
     length: int
     drafts: int
     saves: list[int]  # per hop, the slot that takes a snapshot before the drafts, or -1; empty where none does
+
+    def save_on(self, hop: int) -> int:
+        return self.saves[hop] if self.saves else -1
 
 
 class Allocation:
@@ -149,47 +157,50 @@ class Allocation:
         allowed = request.allowed if num_samples else None
         targets = self._logprob_targets(position, end)
         forced = self._forced_experts(position, end)
-        chunk = ScheduledChunk(self, position, len(tokens), len(drafts), self._take_saves(end))
+        chunk = self._schedule(end, len(drafts))
         hop_chunks = [
             Chunk(
                 seq_slot=hop.seq_slot,
                 position=position,
                 tokens=tokens,
-                blocks=hop.blocks[hop.num_blocks_sent :],
+                blocks=hop.take_unsent_blocks(),
                 init=self._sequence_init(hop) if position == self.start else None,
                 num_samples=num_samples,
                 targets=targets,
                 experts=None if forced is None else forced[:, hop.span.first : hop.span.last + 1],
                 allowed=allowed if hop is self.hops[-1] else None,
-                save=chunk.saves[index] if chunk.saves else -1,
+                save=chunk.save_on(index),
                 num_drafts=num_drafts,
                 next_token=-1 if num_samples else request.tokens[end],
             )
             for index, hop in enumerate(self.hops)
         ]
-        for hop in self.hops:
-            hop.num_blocks_sent = len(hop.blocks)
-        self.num_scheduled = end + len(drafts)
-        self.chunks.append(chunk)
         return chunk, hop_chunks
 
     def send_ahead(self, source: int, num_drafts: int) -> tuple[ScheduledChunk, list[Chunk]]:
         """As `send`, for the token that chunk `source` of a step in flight is about to sample."""
-        position = self.num_scheduled
-        chunk = ScheduledChunk(self, position, length=1, drafts=0, saves=self._take_saves(position + 1))
-        hop_chunks = []
-        for index, hop in enumerate(self.hops):
-            blocks = hop.blocks[hop.num_blocks_sent :]
-            hop.num_blocks_sent = len(hop.blocks)
-            save = chunk.saves[index] if chunk.saves else -1
-            hop_chunks.append(
-                Chunk(
-                    hop.seq_slot, position, [], blocks, num_samples=1, save=save, source=source, num_drafts=num_drafts
-                )
+        chunk = self._schedule(self.num_scheduled + 1, drafts=0)
+        hop_chunks = [
+            Chunk(
+                seq_slot=hop.seq_slot,
+                position=chunk.position,
+                tokens=[],
+                blocks=hop.take_unsent_blocks(),
+                num_samples=1,
+                save=chunk.save_on(index),
+                source=source,
+                num_drafts=num_drafts,
             )
-        self.num_scheduled += 1
-        self.chunks.append(chunk)
+            for index, hop in enumerate(self.hops)
+        ]
         return chunk, hop_chunks
+
+    def _schedule(self, end: int, drafts: int) -> ScheduledChunk:
+        position = self.num_scheduled
+        self.num_scheduled = end + drafts
+        chunk = ScheduledChunk(self, position, self.num_scheduled - position, drafts, self._take_saves(end))
+        self.chunks.append(chunk)
+        return chunk
 
     def _sequence_init(self, hop: HopAllocation) -> SequenceInit:
         request = self.request

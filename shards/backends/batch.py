@@ -1,6 +1,7 @@
 """A packed batch: the tokens of several requests in one array, and where their cache lies."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -45,9 +46,17 @@ class Batch:
 
     def owners(self) -> np.ndarray:
         """[T]: each token's request."""
-        return np.repeat(np.arange(len(self.states)), np.diff(self.starts))
+        return np.arange(len(self.states)).repeat(self.starts[1:] - self.starts[:-1])
 
     def segments(self) -> list[tuple[slice, int]]:
         """Each request's rows, and its length once they are computed."""
         starts = self.starts.tolist()
         return [(slice(start, end), int(self.positions[end - 1]) + 1) for start, end in itertools.pairwise(starts)]
+
+
+def block_table(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """[S, pages]: each request's blocks, padded with zeros."""
+    table = np.zeros((len(blocks), max(map(len, blocks))), np.int64)
+    for index, own in enumerate(blocks):
+        table[index, : len(own)] = own
+    return table

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shards.backends.batch import Batch
+from shards.backends.batch import Batch, block_table
 from shards.backends.pinned import to_device
 from shards.protocol.messages import BLOCK, NOT_FINITE, Chunk, Sampling, SequenceInit, Token
 from shards.runtime.history import History
@@ -218,13 +218,10 @@ def _hidden(segments: list[Segment]) -> Tensor:
 
 
 def _batch(segments: list[Segment]) -> Batch:
-    blocks = np.zeros((len(segments), max(len(each.sequence.blocks) for each in segments)), np.int64)
-    for table, segment in zip(blocks, segments):
-        table[: len(segment.sequence.blocks)] = segment.sequence.blocks
     return Batch(
         positions=np.concatenate([np.arange(each.position, each.end) for each in segments]),
         starts=np.cumsum([0, *(len(each.tokens) for each in segments)]),
-        blocks=blocks,
+        blocks=block_table([each.sequence.blocks for each in segments]),
         states=np.array([each.sequence.init.state for each in segments]),
         tokens=np.array([token for each in segments for token in each.tokens], np.int64),
     )

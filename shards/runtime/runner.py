@@ -5,13 +5,14 @@ A step first queues all its work and the copies of its results, and then waits f
 
 import time
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shards.backends.base import Backend
-from shards.backends.batch import Batch
+from shards.backends.batch import Batch, block_table
 from shards.backends.drafts import NO_DRAFTS, Drafts
 from shards.backends.pinned import Downloads, Stopwatch, to_device, upload
 from shards.model.layer_range import LayerRange
@@ -125,14 +126,10 @@ class Runner:
             if not chunk.init and not self._continues(span, chunk):
                 raise StaleStep(f"Position {chunk.position} does not continue the request in slot {chunk.seq_slot}")
         sequences = [self._advance(span, chunk) for chunk in chunks]
-        counts = [len(chunk.tokens) for chunk in chunks]
-        starts = np.cumsum([0, *counts])
-        row_to_position = [chunk.position for chunk in chunks] - starts[:-1]
-        positions = np.arange(starts[-1]) + np.repeat(row_to_position, counts)
-        blocks = np.zeros((len(sequences), max(len(sequence.blocks) for sequence in sequences)), np.int64)
-        for table, sequence in zip(blocks, sequences):
-            assert len(sequence.blocks) * BLOCK >= sequence.length  # kernels do not check bounds
-            table[: len(sequence.blocks)] = sequence.blocks
+        assert all(len(each.blocks) * BLOCK >= each.length for each in sequences)  # kernels do not check bounds
+        starts = np.array([0, *accumulate(len(chunk.tokens) for chunk in chunks)])
+        positions = np.concatenate([np.arange(chunk.position, chunk.position + len(chunk.tokens)) for chunk in chunks])
+        blocks = block_table([sequence.blocks for sequence in sequences])
         states = np.array([sequence.init.state for sequence in sequences])
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
         return Batch(positions, starts, blocks, states, tokens, drafts=[sequence.drafts for sequence in sequences])
@@ -172,7 +169,9 @@ class Runner:
         """The backend's [layers, T, top_k] as the router takes them: [T, layers, top_k], with 0 for dense layers."""
         if not self.top_k:
             return None
-        experts[[index - span.first for index in self.dense if index in span.layers]] = 0
+        for index in self.dense:
+            if index in span.layers:
+                experts[index - span.first] = 0
         if experts.min() < 0:
             raise RuntimeError(f"A layer of {span} did not record its experts")
         return experts.transpose(1, 0, 2).astype(self.expert_dtype, order="C")
