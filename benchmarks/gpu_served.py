@@ -23,6 +23,8 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 
 from benchmarks.gpu import print_header, print_row
+from benchmarks.servers import MODEL
+from lapstrake.commands.load_generator import Target, decode_rate
 from lapstrake.commands.remote import Remote
 from router.json_types import Json, JsonValue
 from tests import oracle
@@ -30,7 +32,6 @@ from tests.checkpoints import build, write_checkpoint
 from tests.ports import free_port
 from tests.shapes import MODELS
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 400  # enough that the answer outlasts the kill
 TOLERANCE = 0.005  # of a logprob
 LEAST_EQUAL = 0.98  # of the tokens: even in float32, rounding may flip a near-tie between experts
@@ -121,16 +122,11 @@ def kill(model: Model, args: argparse.Namespace) -> None:
         raise SystemExit("The answer differs from transformers'.")
 
 
-def decode_rate(remote: Remote, streams: int, count: int) -> float:
-    """Tokens/s, from the slope between a short answer and a longer one."""
-
-    async def seconds(tokens: int) -> float:
-        began = time.perf_counter()
-        await asyncio.gather(*(stream(remote, oracle.prompt(8, seed), tokens, lambda: None) for seed in range(streams)))
-        return time.perf_counter() - began
-
-    short = asyncio.run(seconds(8))
-    return streams * count / (asyncio.run(seconds(8 + count)) - short)
+def measure(remote: Remote, streams: int, count: int) -> float:
+    """Decoded tokens/s."""
+    prompts = [oracle.prompt(8, seed) for seed in range(streams)]
+    target = Target(remote.url)
+    return decode_rate(target.run(prompts, 8), target.run(prompts, 8 + count))
 
 
 def ahead(model: Model, args: argparse.Namespace) -> None:
@@ -139,7 +135,7 @@ def ahead(model: Model, args: argparse.Namespace) -> None:
     for is_on in (False, True):
         with serving(model, args.device, dtype="bfloat16", async_scheduling=is_on) as remote:
             for streams in (1, 16):
-                _, *rates = (decode_rate(remote, streams, 16 if args.small else 256) for _ in range(1 + ROUNDS))
+                _, *rates = (measure(remote, streams, 16 if args.small else 256) for _ in range(1 + ROUNDS))
                 rate = median(rates)
                 print_row(
                     model.weights, is_on, streams, f"{rate:.0f}", f"{rate / without.setdefault(streams, rate):.2f}"

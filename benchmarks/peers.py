@@ -109,21 +109,16 @@ def limits(report: Report) -> None:
 def groups(args: argparse.Namespace) -> dict[str, list[Member]]:
     """The servers that are compared, and so held in memory together. A peer that was not given is None."""
 
-    def context_for(slots: int) -> int:
-        return LONG_CONTEXT if slots == 1 else BATCH_CONTEXT * slots
-
-    def llama(name: str, file: str, slots: int = 1, rpc: bool = False, context: int = 0) -> Callable[[], Server] | None:
-        if not args.llama_cpp:
+    def gguf_server(
+        folder: Path | None, options: str, name: str, file: str, slots: int = 1, rpc: bool = False, context: int = 0
+    ) -> Callable[[], Server] | None:
+        if not folder:
             return None
-        gguf = args.gguf / f"{file}.gguf"
-        context = context or context_for(slots)
-        return partial(servers.llama_cpp, name, args.llama_cpp, gguf, slots, context, args.llama_options, rpc)
+        context = context or (LONG_CONTEXT if slots == 1 else BATCH_CONTEXT * slots)
+        return partial(servers.llama_cpp, name, folder, args.gguf / f"{file}.gguf", slots, context, options, rpc)
 
-    def ik(name: str, file: str, slots: int = 1) -> Callable[[], Server] | None:
-        if not args.ik_llama_cpp:
-            return None
-        gguf = args.gguf / f"{file}.gguf"
-        return partial(servers.llama_cpp, name, args.ik_llama_cpp, gguf, slots, context_for(slots), args.ik_options)
+    llama = partial(gguf_server, args.llama_cpp, args.llama_options)
+    ik = partial(gguf_server, args.ik_llama_cpp, args.ik_options)
 
     def against_gguf(quantization: str | None, file: str) -> list[Member]:
         """A peer runs one request fastest with one slot, so it gets a second server for the batch."""
