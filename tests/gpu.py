@@ -134,5 +134,5 @@ def enable_graphs(shard, patch):
         patch.setattr(torch.cuda, "Stream", object)
         patch.setattr(torch.cuda, "stream", nullcontext)
         for backend in backends_of(shard):
-            backend.graphs.enabled = True
+            backend.graphs.enabled = backend.capturable
             backend.inputs.min_decode_programs = 16  # a GPU's idle programs would take the interpreter long

@@ -81,8 +81,8 @@ def test_unusual_settings_and_widths_over_a_hand_over(short, family, changes):
 @CHANGED
 def test_compressed_experts_equal_transformers_on_what_they_stand_for(checkpoint, name):
     head, tail = hops.load(checkpoint(name), (0, 6), backend="transformers"), gpu.load(checkpoint(name), (7, 7))
-    assert not tail.runner.backend.fallbacks
-    assert isinstance(tail.model.layers[7].mlp.experts.down_proj, QuantizedWeight)
+    assert_fallbacks(tail.runner.backend, name.split("-")[0])
+    assert {isinstance(experts.matrix, QuantizedWeight) for _, experts in tail.model.expert_matrices()} == {True}
     route = [(head, (0, 6)), (tail, (7, 7))]
     hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
 

@@ -40,8 +40,10 @@ def test_drafts_from_graphs_are_those_of_transformers(folder_of, driver, rounds,
         shard.warm_up(context=2 * BLOCK)
         driver.join_shard(shard)
         (request,) = driver.run([request_of(oracle.prompt(18), 6)])
-    assert "failed" not in caplog.text and not head.fallbacks
-    assert any(entry.is_permanent and entry.runs for entry in head.graphs.entries.values())
-    assert any(entry.runs for entry in mixer.graphs.entries.values())
+    assert "failed" not in caplog.text
+    assert bool(head.fallbacks) == (family == "mellum")  # which has no description, and so no graphs
+    if not head.fallbacks:
+        assert any(entry.is_permanent and entry.runs for entry in head.graphs.entries.values())
+        assert any(entry.runs for entry in mixer.graphs.entries.values())
     assert_like_mtp_model(folder, request, rounds)
     assert_unchanged(folder, request, plain)

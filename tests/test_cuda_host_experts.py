@@ -110,7 +110,7 @@ def test_fp8_and_mxfp4_equal_transformers(checkpoint, name):
         hops.load(checkpoint(name), (0, 6), backend="transformers"),
         gpu.load(checkpoint(name), (7, 7), experts=1),
     )
-    assert not tail.runner.backend.fallbacks
+    assert_fallbacks(tail.runner.backend, name.split("-")[0])
     route = [(head, (0, 6)), (tail, (7, 7))]
     hops.assert_like_transformers(checkpoint(name + quantised.PLAIN), route, PROMPTS[:1], count=2)
 

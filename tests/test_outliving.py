@@ -1,17 +1,17 @@
 """Streams outlive the router, a front end and a shard, on real Ray and with a real hybrid model."""
 
 import asyncio
-import io
 import json
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import jsonschema
 import pytest
 
-from lapstrake.cli import main
 from lapstrake.client import AsyncConversation, Conversation
 from tests import oracle, workers
 from tests.cases import sample
@@ -162,12 +162,11 @@ class TestKills:
         assert len({each["node_id"] for each in json.loads(front_ends)}) == 2
 
     @pytest.mark.parametrize("client", sample(["blocking", "async", "chat"], ["blocking"]))
-    def test_lapstrakes_own_clients_resume_by_themselves(self, server, folder, client, monkeypatch, capsys):
+    def test_lapstrakes_own_clients_resume_by_themselves(self, server, folder, client):
         def talk():
-            if client == "chat":
-                monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
-                assert main(["chat", server.url, "--max-tokens", "40", "--temperature", "0"]) == 0
-                return capsys.readouterr().out
+            if client == "chat":  # in a process of its own, since Ray prints the service's log in this one
+                command = ["chat", server.url, "--max-tokens", "40", "--temperature", "0"]
+                return subprocess.check_output([sys.executable, "-m", "lapstrake.cli", *command], input=b"Hello\n")
             conversation = (Conversation if client == "blocking" else AsyncConversation)(server.url)
             turn = conversation.generate(PROMPT, max_new_tokens=20, temperature=0, ignore_eos=True)
             turn = turn if client == "blocking" else asyncio.run(turn)
