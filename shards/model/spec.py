@@ -307,6 +307,7 @@ class Activation(NamedTuple):
     up_offset: float = 0.0
     alternating: bool = False  # gate and up rows alternate; otherwise all gate rows come first
     gated: bool = True  # False: there is no gate, and the activation is ReLU(up)^2
+    clamps_after: bool = False  # the gate is clamped after its sigmoid; only routed experts have this
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from shards.backends.cpu.jit import MIN_PARALLEL_SIZE, kernel
 
 Array = np.ndarray
 f32 = np.float32
-Activation = tuple[float, float, float, float, bool, bool]  # the fields of `spec.Activation`
+Activation = tuple[float, float, float, float, bool, bool, bool]  # the fields of `spec.Activation`
 SOFTMAX, SIGMOID, SQRT_SOFTPLUS = range(3)  # how router logits become scores
 
 
@@ -50,7 +50,7 @@ def _activate_row(row: Array, out: Array, activation: Activation) -> None:
     cubic = f32(activation[1])
     limit = f32(activation[2])
     up_offset = f32(activation[3])
-    alternating, gated = activation[4:]
+    alternating, gated, clamps_after = activation[4:]
     ups = row[len(out) :]
     if not gated:
         for i in range(len(out)):
@@ -60,6 +60,10 @@ def _activate_row(row: Array, out: Array, activation: Activation) -> None:
             gate = min(row[2 * i], limit)
             up = max(min(row[2 * i + 1], limit), -limit)
             out[i] = gate * sigmoid(alpha * gate) * (up + f32(1))
+    elif clamps_after:
+        for i in range(len(out)):
+            gate = row[i] * sigmoid(row[i] * (alpha + cubic * row[i] * row[i]))
+            out[i] = min(gate, limit) * (max(min(ups[i], limit), -limit) + up_offset)
     elif alpha == 1 and limit == np.inf and not (cubic or up_offset):  # plain SwiGLU
         for i in range(len(out)):
             out[i] = row[i] * sigmoid(row[i]) * ups[i]

@@ -157,6 +157,7 @@ def _grouped_gemm(
     ALPHA: tl.constexpr,
     CUBIC: tl.constexpr,
     LIMIT: tl.constexpr,  # 0: none
+    CLAMPS_AFTER: tl.constexpr,
     UP_OFFSET: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
@@ -230,11 +231,13 @@ def _grouped_gemm(
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
         if LIMIT > 0:
-            gate = tl.minimum(gate, LIMIT)
+            gate = gate if CLAMPS_AFTER else tl.minimum(gate, LIMIT)
             up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
         out_column = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
         target = out + choice * (N // 2) + out_column
         activated = gate * tl.sigmoid(gate * (ALPHA + CUBIC * gate * gate) if CUBIC != 0 else ALPHA * gate)
+        if CLAMPS_AFTER:
+            activated = tl.minimum(activated, LIMIT)
         tl.store(target, activated * (up + UP_OFFSET), row_mask & (out_column < N // 2))
     else:
         if ACTIVATED:
@@ -257,7 +260,7 @@ def grouped_gemm(
     tile = FLOAT32_TILE if x.itemsize == 4 else TILES[method][is_many]
     run = math.gcd(tile.block_k, weights.group)
     block_k = {"scaled product": run, "int4": 128}.get(method, tile.block_k)
-    alpha, cubic, limit, up_offset, alternating, gated = activation or Activation(gated=False)
+    alpha, cubic, limit, up_offset, alternating, gated, clamps_after = activation or Activation(gated=False)
     out = x.new_empty((num_choices, n // 2 if gated else n))
     full_tiles = num_choices // tile.block_m if is_many else 0
     max_tiles = min(num_choices, full_tiles + experts)  # each expert may end in a partial tile
@@ -298,6 +301,7 @@ def grouped_gemm(
         ALPHA=alpha,
         CUBIC=cubic,
         LIMIT=limit if math.isfinite(limit) else 0.0,
+        CLAMPS_AFTER=clamps_after,
         UP_OFFSET=up_offset,
         BLOCK_E=triton.next_power_of_2(experts),
         BLOCK_TOP_K=triton.next_power_of_2(top_k),

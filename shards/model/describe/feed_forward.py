@@ -34,6 +34,7 @@ ACTIVATIONS = {  # by transformers' class or torch's function
 HY_V4 = ("HYV4Experts", "HYV4VLExperts")
 # The modules that clamp the gate from above and up on both sides, and are otherwise as usual.
 CLAMPED = ("DeepseekV4Experts", "DeepseekV4MLP", "Glm5NextTextExperts", "Glm5NextTextMLP", *HY_V4)
+CLAMPED_AFTER = ("Step3p7Experts", "BailingHybridExperts")  # clamp the activated gate, in the layers that have a limit
 SILU_BY_NAME = ("Glm5NextTextExperts", "Lfm2MoeMLP", *HY_V4)  # have no attribute for their activation
 MLP_NAMES = (  # the matrices before the activation, and the one after it
     ("gate_proj", "up_proj", "down_proj"),
@@ -101,7 +102,7 @@ def mlp(module: Module) -> MlpSpec:
 
 def _experts(module: Module) -> ExpertsSpec:
     name = type(module).__name__
-    if not hf.has_plain_gate(module) and name not in (*CLAMPED, "GptOssExperts", "MiniMaxM3VLExperts"):
+    if not hf.has_plain_gate(module) and name not in (*CLAMPED, *CLAMPED_AFTER, "GptOssExperts", "MiniMaxM3VLExperts"):
         raise NoKernel("its experts have an activation of their own")
     activation = _activation(module, module.has_gate)
     return ExpertsSpec(name, *expert_matrices_of(module), activation, on_host=in_host_memory(module))
@@ -119,4 +120,6 @@ def _activation(module: Module, gated: bool) -> Activation:
         raise NoKernel(f"its activation is {name}")
     if owner in CLAMPED:
         return ACTIVATIONS[name]._replace(limit=float(require(module, "swiglu_limit", "limit")))
+    if owner in CLAMPED_AFTER and module.limit is not None:
+        return ACTIVATIONS[name]._replace(limit=float(module.limit), clamps_after=True)
     return ACTIVATIONS[name]
