@@ -64,9 +64,13 @@ def text_tensors(folder, dtype=torch.float32):
     }
 
 
+def divergences(true, found):
+    """The KL divergence of each row of logprobs."""
+    return (np.exp(true) * (true - found)).sum(-1)
+
+
 def divergence(true, found):
-    """The mean KL divergence of rows of logprobs."""
-    return float((np.exp(true) * (true - found)).sum(-1).mean())
+    return float(divergences(true, found).mean())
 
 
 @torch.inference_mode()

@@ -5,6 +5,7 @@ import shutil
 from functools import cache, partial
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,15 +64,18 @@ def test_a_format_equals_transformers_and_stays_compressed(written, name, backen
 
 @pytest.mark.parametrize("name", sample(CASES, []))
 def test_bfloat16_diverges_no_more_than_on_the_unpacked_weights(written, name):
-    """There the CPU's kernels multiply by int16 activations."""
+    """There the CPU's kernels multiply by int16 activations.
+
+    It compares medians, since a flipped near-tie between experts, on either side, would dominate a mean.
+    """
     folder, plain = written(name)
     prompts = [oracle.prompt(128, seed) for seed in range(8)]
     true = [oracle.forward(oracle.load(str(plain)), prompt)[0] for prompt in prompts]
     packed, unpacked = (
-        sum(oracle.divergence(each, hops.distributions(shard, prompt)) for each, prompt in zip(true, prompts))
+        [oracle.divergences(each, hops.distributions(shard, prompt)) for each, prompt in zip(true, prompts)]
         for shard in (hops.load(folder, dtype="bfloat16"), hops.load(plain, dtype="bfloat16"))
     )
-    assert packed < 1.25 * unpacked
+    assert np.median(packed) < 1.25 * np.median(unpacked)
 
 
 @pytest.mark.parametrize("name", sample(CASES, ["gptq act-order"]))
