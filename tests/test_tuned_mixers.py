@@ -119,7 +119,10 @@ def test_a_token_reads_only_the_keys_that_transformers_chooses(short, load, fami
     np.testing.assert_allclose(logits.log_softmax(-1)[0], expected[-1], atol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "device"), on_devices(TUNED, ["qwen4_moe", "glm5_next", "deepseek_v4"]))
+@pytest.mark.parametrize(
+    ("family", "device"),
+    on_devices([*TUNED, "deepseek_v2", "deepseek_v3"], ["qwen4_moe", "glm5_next", "deepseek_v4", "deepseek_v2"]),
+)
 def test_the_kernels_and_transformers_continue_from_each_others_cache(short, load, family):
     """As after a load from the prefix store. They take turns, with chunks that end inside the groups."""
     shard = load(short(family))

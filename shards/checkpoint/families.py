@@ -15,6 +15,8 @@ class Family(NamedTuple):
     skip_files: tuple[str, ...] = ()  # patterns of weight files that never hold the text model
     renormalise: bool = True  # whether the chosen experts' weights sum to 1, where the router does not say
     rope: Literal["halves", "interleaved"] = "halves"  # which columns form a rotary pair, outside MLA
+    keeps_pairs: bool = False  # its MLA caches rotary pairs as neighbours; the others regroup them into halves
+    float32_head: bool = False  # as its multimodal wrapper has it, which the text model does not know of
     global_nope: bool = False  # in a model with a sliding window, the other layers have no rotary embedding
     runs_in_float16: bool = True  # false where transformers' own modules mix dtypes in it
     rope_types: tuple[str, ...] = ()  # served beyond `config.ROPE_TYPES`
@@ -30,6 +32,7 @@ FAMILIES = {
     "cohere2_moe": Family(plain=False, served_values=(("expert_selection_fn", ("softmax", "sigmoid")),)),
     "deepseek_v2": Family(
         renormalise=False,
+        keeps_pairs=True,
         served_values=(("rope_interleave", (True,)), ("topk_method", ("greedy", "group_limited_greedy"))),
     ),
     "deepseek_v3": Family(scoring="sigmoid"),
@@ -71,7 +74,7 @@ FAMILIES = {
     "hunyuan_v1_moe": Family(rope_types=("ntk_alpha",)),
     "hy_v3": Family(scoring="sigmoid"),
     "hy_v4": Family(scoring="sigmoid", plain=False),
-    "hy_v4_vl": Family(scoring="sigmoid", config_type="hy_v4_vl_text", plain=False),
+    "hy_v4_vl": Family(scoring="sigmoid", config_type="hy_v4_vl_text", plain=False, float32_head=True),
     "kimi_k2": Family(scoring="sigmoid", config_type="deepseek_v3"),
     "kimi_k25": Family(scoring="sigmoid", config_type="deepseek_v3", key_rules="kimi_k25"),
     "kimi_linear": Family(scoring="sigmoid", plain=False),

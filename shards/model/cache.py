@@ -155,6 +155,12 @@ class LatentLayout(Layout):
         return (cache.keys,)
 
 
+class PairedLatentLayout(LatentLayout):
+    """The rotary key's pairs are neighbours, and not a column of each half."""
+
+    kind = "latent-pairs"
+
+
 @dataclass(frozen=True)
 class WindowLayout(Layout):
     """The keys and values of a sliding window, in a ring buffer of pages."""

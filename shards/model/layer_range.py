@@ -127,6 +127,8 @@ class LayerRange:
         tensors = self.module.state_dict(keep_vars=True)
         for key in hf.kept_in_float32(self.module, self.dtype):
             tensors[key].data = tensors[key].data.float()
+        if self.config.family.float32_head and self.module.lm_head is not None:
+            self.module.lm_head.float()
         for block in map(feed_forward_of, self.layers.values()):
             router = router_of(block)
             if router is None:

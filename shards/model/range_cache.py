@@ -14,6 +14,7 @@ from shards.model.cache import (
     LatentLayout,
     Layout,
     OverwrittenLayout,
+    PairedLatentLayout,
     PooledLayout,
     RecurrentLayout,
     SlotLayout,
@@ -67,6 +68,7 @@ def layout_of(
     window = model.config.window(index)
     rounded = kv_cache_dtype != "auto" and can_round_cache(model, index)
     full, windowed = (Int8Layout, Int8WindowLayout) if rounded else (FullLayout, WindowLayout)
+    latent = PairedLatentLayout if model.config.family.keeps_pairs else LatentLayout
 
     def layout(state: State) -> Layout:
         if isinstance(state, RecurrentState):
@@ -75,7 +77,7 @@ def layout_of(
             return SlotLayout(state)
         if isinstance(state, PooledState):
             return PooledLayout(state, model.dtype)
-        page = full(state, model.dtype) if isinstance(state, KvState) else LatentLayout(state, model.dtype)
+        page = full(state, model.dtype) if isinstance(state, KvState) else latent(state, model.dtype)
         if 0 < window < max_len:
             # A step stores all its keys before it attends, so the ring holds a step more than the window.
             return windowed(page, window, ring=cdiv(window + max_step_tokens, BLOCK) + 1)

@@ -116,7 +116,7 @@ class Rotary(NamedTuple):
 
     name: str | None  # of the frequencies, where the model has several sets
     interleaved: bool = False  # a pair is two neighbours, and not a column of each half
-    regrouped: bool = False  # interleaved pairs come out as two halves, which is how transformers caches them
+    regrouped: bool = False  # interleaved pairs come out as two halves, as most of transformers' MLA caches them
     trailing: bool = False  # a head's last columns are rotated, and not its first
 
 

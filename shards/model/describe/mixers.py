@@ -83,7 +83,7 @@ def _mla(module: Module, index: int, config: ModelConfig) -> MlaSpec:
         rank=module.kv_lora_rank,
         nope_dim=module.qk_nope_head_dim,
         rope_dim=module.qk_rope_head_dim,
-        rotary=Rotary(None, interleaved, regrouped=interleaved, trailing=True),
+        rotary=Rotary(None, interleaved, regrouped=interleaved and not config.family.keeps_pairs, trailing=True),
         scale=float(module.scaling),
         indexer=describe_indexer(child_of(module, "indexer"), config),
         reuses_indices=config.reuses_indices(index),
