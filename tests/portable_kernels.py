@@ -123,6 +123,7 @@ def random_grouped(format, group, columns):
 COMMON = [
     (GroupedFormat("e4m3", "float32"), 128, 320),
     (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 224),
+    (GroupedFormat("e2m1", "e4m3", row_scales=True), 16, 256),
 ]
 FURTHER = [
     (GroupedFormat("e4m3", "e8m0"), 32, 256),

@@ -14,13 +14,11 @@ from shards.backends.cpu.codegen.emitter import I32, I64, INTS, VECTOR_BYTES, Em
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
 from shards.backends.cpu.codegen.integer_dot import CODES
 from shards.backends.cpu.codegen.integer_weights import unpack_to_shorts
-from shards.backends.cpu.jit import LANES, USE_SDOT
+from shards.backends.cpu.jit import LANES
 
 
 def step_columns(format: GroupedFormat) -> int:
-    """How many columns `span_sums` covers, or 0 for a format that it does not serve."""
-    if USE_SDOT or format.span < format.quad_columns:
-        return 0
+    """How many columns `span_sums` covers."""
     return max(format.span, 8 * VECTOR_BYTES // format.bits)
 
 
@@ -53,26 +51,29 @@ def span_sums(
                 integer_dot.accumulate(e, [total], codes, [next(remaining)])
         return e.b.load(total)
 
+    # Four rows at a time, so that few sums are live. A span may be half a quad.
+    parts_per_quad = 2 if format.span < format.quad_columns else 1
     by_rows = []
-    for _ in range(0, LANES, 4):  # four rows at a time, so that few sums are live
+    for _ in range(0, LANES, 4):
         four = []
         for _ in range(4):
             four.append(word_sums(row))
             row = e.opaque(e.b.add(row, stride))
-        by_rows.append(_sum_quads(e, four))
-    by_quad = _transpose_quads(e, by_rows)
-    quads_per_span = format.span // format.quad_columns
-    return [reduce(e.b.add, by_quad[i : i + quads_per_span]) for i in range(0, len(by_quad), quads_per_span)]
+        halves = _sum_half_quads(e, four)
+        by_rows.append(halves if parts_per_quad == 2 else [e.b.add(*halves)])
+    by_part = [_transpose_quads(e, list(vectors)) for vectors in zip(*by_rows)]
+    parts = [part for quad in zip(*by_part) for part in quad]
+    parts_per_span = max(1, format.span // format.quad_columns)
+    return [reduce(e.b.add, parts[i : i + parts_per_span]) for i in range(0, len(parts), parts_per_span)]
 
 
-def _sum_quads(e: Emitter, four: list[ir.Value]) -> ir.Value:
-    """Lane i of each quad is the sum of that quad in vector i."""
+def _sum_half_quads(e: Emitter, four: list[ir.Value]) -> list[ir.Value]:
+    """For the first half of each quad, and for the second: lane i has that half's sum in vector i."""
 
-    def add_halves(x: ir.Value, y: ir.Value, *pattern: int) -> ir.Value:
-        return e.b.add(e.shuffle_quads(x, y, *pattern), e.shuffle_quads(x, y, *(lane + 2 for lane in pattern)))
+    def evens_and_odds(x: ir.Value, y: ir.Value) -> list[ir.Value]:
+        return [e.shuffle_quads(x, y, i, i + 2, LANES + i, LANES + i + 2) for i in (0, 1)]
 
-    pairs = [add_halves(four[i], four[i + 1], 0, LANES, 1, LANES + 1) for i in (0, 2)]
-    return add_halves(pairs[0], pairs[1], 0, 1, LANES, LANES + 1)
+    return evens_and_odds(e.b.add(*evens_and_odds(*four[:2])), e.b.add(*evens_and_odds(*four[2:])))
 
 
 def _transpose_quads(e: Emitter, vectors: list[ir.Value]) -> list[ir.Value]:

@@ -4,7 +4,7 @@ A lane is a weight row: see `integer_dot`. The products of a span of columns are
 are then scaled and added in order. So a token's result has the same bits in any batch.
 
 A few tokens meet the weights in registers, as these are unpacked. For more, a panel of weights is unpacked once into
-the L1 cache, and all tokens pass over it. A single token mostly takes `integer_rows` instead.
+the L1 cache, and all tokens pass over it. Without SDOT, a single token mostly takes `integer_rows` instead.
 """
 
 from collections.abc import Callable
@@ -55,7 +55,8 @@ class IntegerKernel:
     def emit(self) -> None:
         b = self.b
         num_tokens = self.args.num_tokens
-        if step := integer_rows.step_columns(self.format):
+        if not USE_SDOT:
+            step = integer_rows.step_columns(self.format)
             has_whole_steps = b.icmp_signed("==", b.urem(self.width, I64(step)), I64(0))
             by_rows = b.and_(b.icmp_signed("==", num_tokens, I64(1)), has_whole_steps)
             with b.if_then(by_rows):
