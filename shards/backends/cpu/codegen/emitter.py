@@ -112,9 +112,9 @@ class Emitter:
         """The same four lanes within each 128-bit quad, which is cheap. Those of `b` count from LANES."""
         return self.shuffle(a, b, [quad + lane for quad in range(0, LANES, 4) for lane in pattern])
 
-    def opaque(self, address: ir.Value) -> ir.Value:
-        """An optimisation barrier. LLVM would compute a chain of addresses before their loop, and spill them all."""
-        return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], side_effect=False)
+    def opaque(self, value: ir.Value) -> ir.Value:
+        """An optimisation barrier for an int64. It keeps LLVM from hoisting a chain of addresses, and spilling them."""
+        return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
         single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))

@@ -272,7 +272,8 @@ class IntegerKernel:
         tokens = [self._token(b.add(first_token, I64(t))) for t in range(num_tokens)]
         with e.loop(*columns, span) as (first, _):
             totals = [[self._accumulators() for _ in range(TILE_VECTORS)] for _ in tokens]
-            with e.loop(first, b.add(first, I64(span)), UNROLLED_COLUMNS) as (column, _):
+            end = e.opaque(b.add(first, I64(span)))  # so that a short span stays a loop: unrolled, its tile spills
+            with e.loop(first, end, UNROLLED_COLUMNS) as (column, _):
                 prefetch()
                 source = e.at(panel, b.sub(column, columns[0]), PANEL_COLUMN_BYTES)
                 for i in range(UNROLLED_COLUMNS // LANE_COLUMNS):
