@@ -41,7 +41,7 @@ def test_graphs_are_recorded_before_anything_is_timed(tmp_path, monkeypatch, cap
 
     def choose_backend(reference, setting, threads):
         backend = interpreter.CudaBackend(reference)
-        interpreter.enable_graphs(SimpleNamespace(runner=SimpleNamespace(backend=backend)), monkeypatch)
+        interpreter.enable_graphs(SimpleNamespace(runner=SimpleNamespace(backend=backend, drafter=None)), monkeypatch)
         return backend
 
     folder = write_checkpoint(tmp_path, *shortened("mixtral"))
