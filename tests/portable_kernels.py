@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from shards.backends.cpu import attention, matmul, paged_attention, quantize, recurrence, state_space
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
+from shards.backends.cpu.jit import use_threads
 
 RANDOM = np.random.default_rng(0)
 ROWS, COLUMNS, TOKENS = 93, 256, 200  # beyond one panel of weights, and one batch of tokens for it
@@ -223,6 +224,7 @@ def check_attention(dtype, group, width, window=0, rank=0, kv_heads=2, length=21
 
 
 if __name__ == "__main__":
+    use_threads(2)
     check_products()
     check_grouped_products(COMMON + FURTHER if "--all" in sys.argv else COMMON)
     if "--all" in sys.argv:

@@ -76,7 +76,10 @@ def kernel(parallel: bool = False, inline: bool = False, borrows: bool = False) 
 
 
 def use_threads(wanted: int) -> int:
-    """For the calling thread's parallel kernels. Returns how many they get."""
+    """For the calling thread's parallel kernels. Returns how many they get.
+
+    Call it before any kernel. It starts Numba's threads, without which a cached caller of a parallel kernel may crash.
+    """
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
     return threads
