@@ -190,7 +190,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the folder with bf16.gguf, q8_0.gguf and q4_k_m.gguf")
     parser.add_argument("--llama-options", default="", help="further options for llama-server")
     parser.add_argument("--ik-llama-cpp", type=Path, help="the folder with ik_llama.cpp's llama-server")
-    parser.add_argument("--ik-options", default="-rtr", help="further options for that server")
+    parser.add_argument("--ik-options", default="-rtr -mqkv", help="further options for that server")
     parser.add_argument("--vllm", type=Path, help="the python of vLLM's environment")
     parser.add_argument("--before", type=Path, help="another checkout of Lapstrake, for the groups headline and before")
     parser.add_argument("--transformers", action="store_true", help="adds its `generate` to the bf16 group")

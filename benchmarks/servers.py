@@ -22,6 +22,8 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CORES = sorted(os.sched_getaffinity(0))
 THREADS = len(CORES)
 SPIN = {"GOMP_SPINCOUNT": "10000"}  # where several processes take turns on the same cores
+# What a Lapstrake worker arranges for itself: threads that keep their cores, and huge pages.
+TUNED = {"OMP_PROC_BIND": "true", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # Keeps a head of Ray's own on this machine, and leaves its housekeeping as it is.
 OFFLINE_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -143,7 +145,7 @@ def llama_cpp(name: str, folder: Path, gguf: Path, slots: int, context: int, opt
     main += ["-c", context, "--cache-ram", 0, *options.split()]
     if rpc:
         main += ["--rpc", ",".join(f"127.0.0.1:{each}" for each in workers), "-ngl", 99]
-    return Server(name, port, [*commands, main], SPIN if rpc else {})
+    return Server(name, port, [*commands, main], SPIN if rpc else TUNED)
 
 
 def vllm(python: Path) -> Server:
