@@ -16,7 +16,7 @@ from benchmarks.report import Report
 from benchmarks.servers import MODEL
 from shards.protocol.messages import Sampling
 from shards.protocol.options import ShardOptions
-from shards.runtime.hardware import claim
+from shards.runtime.hardware import claim, collapse_into_huge_pages, keep_freed_memory
 
 STEPS = 64
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
@@ -32,6 +32,8 @@ def measure(report: Report, quantization: str | None) -> None:
     from shards.runtime.shard import Shard
 
     runner = Shard(ShardOptions(MODEL, quantization=quantization, cache_gib=0.1)).runner
+    keep_freed_memory()  # as a worker does
+    collapse_into_huge_pages()
     precision = quantization or "bfloat16"
     greedy = Sampling(temperature=0)
     kernel_seconds = 0.0
