@@ -128,7 +128,7 @@ class Runner:
         sequences = [self._advance(span, chunk) for chunk in chunks]
         assert all(len(each.blocks) * BLOCK >= each.length for each in sequences)  # kernels do not check bounds
         starts = np.array([0, *accumulate(len(chunk.tokens) for chunk in chunks)])
-        positions = np.concatenate([np.arange(chunk.position, chunk.position + len(chunk.tokens)) for chunk in chunks])
+        positions = np.array([chunk.position + row for chunk in chunks for row in range(len(chunk.tokens))], np.int64)
         blocks = block_table([sequence.blocks for sequence in sequences])
         states = np.array([sequence.init.state for sequence in sequences])
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)

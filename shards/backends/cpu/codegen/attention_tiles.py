@@ -77,7 +77,7 @@ class Softmax(NamedTuple):
     state: int  # float32 rows: the numerator's `value_width` columns, the denominator and the shift
     state_stride: int
     value_width: int
-    scales: int  # of an int8 cache, float32 [pages, 2, BLOCK]: the keys' multiply scores, and the values' weights
+    scales: int  # of an int8 cache, float32 [pages, 2, BLOCK]: for each page, the keys' and then the values'
     pages: int  # a list of the tile's
     ahead: int  # and of the next tile's
 
@@ -249,9 +249,8 @@ def _exp2(e: Emitter, x: ir.Value) -> ir.Value:
     for coefficient in EXP2_SERIES[-2::-1]:
         series = e.multiply_add(series, fraction, constant(FLOATS, coefficient))
     power = b.bitcast(b.shl(b.bitcast(rounded, INTS), constant(INTS, 23)), FLOATS)
-    return b.select(
-        b.fcmp_ordered("<", x, constant(FLOATS, LEAST_EXPONENT)), constant(FLOATS, 0.0), b.fmul(series, power)
-    )
+    underflows = b.fcmp_ordered("<", x, constant(FLOATS, LEAST_EXPONENT))
+    return b.select(underflows, constant(FLOATS, 0.0), b.fmul(series, power))
 
 
 def _folded(vectors: list[ir.Value], combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:

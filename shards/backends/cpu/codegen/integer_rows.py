@@ -24,7 +24,7 @@ def step_columns(format: GroupedFormat) -> int:
 
 def deinterleave(e: Emitter, format: GroupedFormat, token: ir.Value, width: ir.Value) -> ir.Value:
     """Copies a token's values to the stack, in the order in which the codes of whole vectors are unpacked."""
-    count = 16 // format.bits  # vectors that one of codes unpacks to
+    count = 16 // format.bits  # a vector of codes unpacks to so many
     size = e.b.mul(width, I64(2))
     values = e.scratch(size)
     with e.loop(0, size, count * VECTOR_BYTES) as (offset, _):
