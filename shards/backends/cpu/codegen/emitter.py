@@ -112,6 +112,15 @@ class Emitter:
         """The same four lanes within each 128-bit quad, which is cheap. Those of `b` count from LANES."""
         return self.shuffle(a, b, [quad + lane for quad in range(0, LANES, 4) for lane in pattern])
 
+    def evens_and_odds(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        """Within each quad: the even lanes of `a` and then of `b`; and their odd lanes."""
+        return [self.shuffle_quads(a, b, i, i + 2, LANES + i, LANES + i + 2) for i in (0, 1)]
+
+    def add_neighbours(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """A horizontal add within each quad, of floats or integers."""
+        add = self.b.fadd if a.type == FLOATS else self.b.add
+        return add(*self.evens_and_odds(a, b))
+
     def opaque(self, value: ir.Value) -> ir.Value:
         """An optimisation barrier for an int64. It keeps LLVM from hoisting a chain of addresses, and spilling them."""
         return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
@@ -156,16 +165,10 @@ class Emitter:
     def horizontal_sums(self, vectors: list[ir.Value]) -> list[ir.Value]:
         """The sum of each vector's lanes. Four vectors are reduced together, within 128-bit quads first."""
         b = self.b
-        evens = [quad + side + lane for quad in range(0, LANES, 4) for side in (0, LANES) for lane in (0, 2)]
-        odds = [lane + 1 for lane in evens]
-
-        def add_neighbours(x: ir.Value, y: ir.Value) -> ir.Value:
-            return b.fadd(self.shuffle(x, y, evens), self.shuffle(x, y, odds))
-
         sums = []
         for first in range(0, len(vectors), 4):
             four = (vectors[first : first + 4] * 4)[:4]  # repeated, if fewer are left
-            vector = add_neighbours(add_neighbours(*four[:2]), add_neighbours(*four[2:]))
+            vector = self.add_neighbours(self.add_neighbours(*four[:2]), self.add_neighbours(*four[2:]))
             while vector.type.count > 4:
                 half = vector.type.count // 2
                 low = self.shuffle(vector, vector, list(range(half)))

@@ -59,21 +59,13 @@ def span_sums(
         for _ in range(4):
             four.append(word_sums(row))
             row = e.opaque(e.b.add(row, stride))
-        halves = _sum_half_quads(e, four)
+        # For the first half of each quad, and for the second: lane i has that half's sum in row i.
+        halves = e.evens_and_odds(e.add_neighbours(*four[:2]), e.add_neighbours(*four[2:]))
         by_rows.append(halves if parts_per_quad == 2 else [e.b.add(*halves)])
     by_part = [_transpose_quads(e, list(vectors)) for vectors in zip(*by_rows)]
     parts = [part for quad in zip(*by_part) for part in quad]
     parts_per_span = max(1, format.span // format.quad_columns)
     return [reduce(e.b.add, parts[i : i + parts_per_span]) for i in range(0, len(parts), parts_per_span)]
-
-
-def _sum_half_quads(e: Emitter, four: list[ir.Value]) -> list[ir.Value]:
-    """For the first half of each quad, and for the second: lane i has that half's sum in vector i."""
-
-    def evens_and_odds(x: ir.Value, y: ir.Value) -> list[ir.Value]:
-        return [e.shuffle_quads(x, y, i, i + 2, LANES + i, LANES + i + 2) for i in (0, 1)]
-
-    return evens_and_odds(e.b.add(*evens_and_odds(*four[:2])), e.b.add(*evens_and_odds(*four[2:])))
 
 
 def _transpose_quads(e: Emitter, vectors: list[ir.Value]) -> list[ir.Value]:
