@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import signal
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -145,12 +146,28 @@ class Site:
 
 
 @contextmanager
+def logs_past_capsys():
+    """Ray's threads print the cluster's logs at any moment, to whatever `sys.stdout` and `sys.stderr` are then.
+
+    Inside this block they go to the real stderr, which pytest shows with a failure and `capsys` does not read.
+    """
+    original = ray._private.worker.print_worker_logs
+
+    def print_logs(lines, stream, ignore_prefix=False):
+        original(lines, sys.__stderr__, ignore_prefix)
+
+    with mock.patch.object(ray._private.worker, "print_worker_logs", print_logs):
+        yield
+
+
+@contextmanager
 def site(environment=None, **head):
     """One at a time in a process. `environment` reaches every process of the cluster."""
     root = str(Path(__file__).parent.parent)
     path = os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])])
     head = {"num_cpus": 1, "include_dashboard": False, "object_store_memory": 200 << 20} | head
-    with mock.patch.dict(os.environ, {"PYTHONPATH": path} | (environment or {})), own_cluster.patient_raylets():
+    environment = {"PYTHONPATH": path} | (environment or {})
+    with mock.patch.dict(os.environ, environment), own_cluster.patient_raylets(), logs_past_capsys():
         with own_cluster.without_api_server():
             cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
