@@ -91,7 +91,7 @@ def patient_raylets() -> Iterator[None]:
     original = Node.start_raylet
 
     def start_raylet(node: Node, *arguments: object, **options: object) -> None:
-        for name, port in zip(AGENT_PORTS, _free_ports()):
+        for name, port in zip(AGENT_PORTS, free_ports(QUIET_PORTS)):
             if not getattr(node._ray_params, name):
                 setattr(node._ray_params, name, port)
         # Ray passes the other three on to the raylet. This one it reads only from the file that the agent writes.
@@ -106,8 +106,9 @@ def patient_raylets() -> Iterator[None]:
         Node.start_raylet = original
 
 
-def _free_ports() -> Iterator[int]:
-    for port in random.SystemRandom().sample(QUIET_PORTS, 100):
+def free_ports(among: range) -> Iterator[int]:
+    """In random order, so that processes which start together rarely choose the same."""
+    for port in random.SystemRandom().sample(among, 100):
         with suppress(OSError):
             socket.create_server(("127.0.0.1", port)).close()
             yield port
