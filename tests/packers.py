@@ -194,6 +194,21 @@ def modelopt_nvfp4(module, weight):
     return dict(scales, weight=stored["weight_packed"], input_scale=torch.tensor(0.01)), values
 
 
+def modelopt_mxfp4(module, weight):
+    stored, values = COMPRESSED_MXFP4(module, weight)
+    return dict(weight=stored["weight_packed"], weight_scale=stored["weight_scale"]), values
+
+
+def modelopt_block_fp8(module, weight):
+    codes, scales, values = quantised.fp8_tiles(weight.float(), 128, 128, lambda scale: scale)
+    return dict(weight=codes, weight_scale=scales[:, None, :, None] if scales.numel() > 1 else scales[0, 0]), values
+
+
+def modelopt_int8(module, weight):
+    stored, values = compressed("int-quantized", W8A16, torch.float32)(module, weight)
+    return dict(weight=stored["weight"], weight_scale=stored["weight_scale"][:, 0]), values
+
+
 def by_transformers(codes, scales):
     return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
 
@@ -238,7 +253,16 @@ ACT_ORDER["config_groups"]["group_0"]["weights"]["actorder"] = "group"
 GPTQ = dict(quant_method="gptq", bits=4, group_size=32, sym=True, desc_act=False)
 AWQ = dict(quant_method="awq", bits=4, group_size=32, zero_point=True, version="gemm")
 NVFP4 = dict(quant_method="modelopt", quant_algo="NVFP4", ignore=["lm_head"])
+AUTO_ROUND = dict(quant_method="auto-round", packing_format="auto_round:auto_gptq", bits=4, group_size=32, sym=True)
+EXTRA_CONFIG = {
+    r".*model\.layers\.0\.mlp\.gate.*": dict(bits=16, data_type="float"),
+    "model.layers.1.mlp.experts.3.down_proj": dict(group_size=16),
+    "down_proj": dict(group_size=64),
+    "lm_head": dict(bits=8, data_type="int", act_bits=16, sym=None),
+}
 DEEPSEEK_FP8 = dict(quantised.BY_BLOCK, scale_fmt="ue8m0")
+WEIGHTS_ONLY = {f"model.layers.{layer}.mlp.experts": "W4A16_MXFP4" for layer in (0, 1)}
+WEIGHTS_ONLY |= {f"model.layers.{layer}.self_attn": "FP8_PB_WO" for layer in (0, 1)} | {"lm_head": "W8A16"}
 DYNAMIC = {
     r"-:.*layers\.0\.self_attn": {},
     r"+:.*\.v_proj": dict(bits=8, group_size=-1),
@@ -254,6 +278,13 @@ CASES = {
         modelopt_mixed({"model.language_model.layers.0.linear_attn.out_proj": "FP8", "lm_head": "W4A16_NVFP4"}),
     ),
     "modelopt ungated": ("nemotron_h", "nvfp4", modelopt_nvfp4, NVFP4, dict(hybrid_override_pattern="*E")),
+    "modelopt weights only": (
+        "qwen3_moe",
+        "fp8+mxfp4+w8a16",
+        by_pattern({"experts": modelopt_mxfp4, "attn": modelopt_block_fp8, "lm_head": modelopt_int8}),
+        modelopt_mixed(WEIGHTS_ONLY),
+        dict(head_dim=48),
+    ),
     "nvfp4 beside fp8": (
         "deepseek_v4",
         "fp8+nvfp4",
@@ -322,6 +353,19 @@ CASES = {
     ),
     "gptq groups of 48": ("qwen3_moe", "gptq-int4", partial(gptq, group=48), dict(GPTQ, group_size=48)),
     "awq": ("qwen3_moe", "awq-int4", awq, AWQ),
+    "auto-round": (
+        "qwen3_moe",
+        "gptq-int4+gptq-int8",
+        by_pattern(
+            {
+                r"1\.mlp\.experts\.3\.down": partial(gptq, group=16),
+                "down_proj": partial(gptq, group=64),
+                "lm_head": partial(gptq, bits=8),
+                "": gptq,
+            }
+        ),
+        dict(AUTO_ROUND, extra_config=EXTRA_CONFIG),
+    ),
 }
 
 

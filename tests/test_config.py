@@ -104,7 +104,7 @@ def test_nvidias_own_file_names_the_format(checkpoint, tmp_path):
     shard = hops.load(tmp_path)
     assert shard.info.quantization == "fp8"
     hops.assert_like_transformers(checkpoint("mixtral-fp8-tensor-plain"), [(shard, (0, 7))], PROMPTS[:1], 2)
-    for algorithm, cause in [("W8A16", "'W8A16' is not served"), (4, "hf_quant_config.json is not valid")]:
+    for algorithm, cause in [("W4A8_AWQ", "'W4A8_AWQ' is not served"), (4, "hf_quant_config.json is not valid")]:
         write_modelopt(tmp_path, algorithm)
         with pytest.raises(SetupError, match=cause):
             hops.load(tmp_path)

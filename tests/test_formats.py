@@ -12,6 +12,7 @@ import torch
 from lapstrake.cli import main
 from shards.checkpoint.config import ModelConfig
 from shards.checkpoint.formats import GroupedWeight
+from shards.checkpoint.quant_config import quantization_of
 from shards.checkpoint.source import Source
 from shards.checkpoint.tensors import Checkpoint
 from shards.protocol.errors import SetupError
@@ -21,13 +22,14 @@ from shards.runtime.shard import plan_range
 from tests import hops, oracle, packers
 from tests.cases import sample
 from tests.checkpoints import shortened, write_checkpoint
-from tests.packers import AWQ, CASES, GPTQ
+from tests.packers import AUTO_ROUND, AWQ, CASES, GPTQ
 from tests.test_families import BACKENDS, PROMPTS
 from tests.test_loading import trained
 
 ON_THE_KERNELS = ["modelopt mixed", "gptq act-order"]  # each encoding compiles a microkernel
 DISTINCT = ["modelopt nvfp4", "fp4 beside fp8", "minimax mxfp8", "compressed nvfp4", "kimi w4a16", "w4a16 beside w8a16"]
-DISTINCT += ["gptq", "gptq v2 int8", "gptq dynamic", "awq"]
+DISTINCT += ["gptq", "gptq v2 int8", "gptq dynamic", "awq", "modelopt weights only", "auto-round"]
+WIDENED = ["gptq dynamic", "auto-round"]  # matrices that share a product take the most bits and the smallest group
 EXPERT = "model.layers.1.mlp.experts.2.down_proj"
 
 
@@ -59,7 +61,7 @@ def test_a_format_equals_transformers_and_stays_compressed(written, name, backen
             continue
         held = sum(buffer.nbytes for buffer in shard.model.module.get_submodule(key).buffers())
         on_disk = sum(plan.checkpoint.locate(each).nbytes for source in sources for each in source.keys)
-        assert held < (2.4 if "dynamic" in name else 1.2) * on_disk, key  # dynamic: q and k take v's 8 bits
+        assert held < (2.4 if name in WIDENED else 1.2) * on_disk, key
 
 
 @pytest.mark.parametrize("name", sample(CASES, []))
@@ -200,6 +202,37 @@ def test_check_and_plan_name_the_format(written, tmp_path, capsys):
         assert "2 layers in bfloat16 and fp8+nvfp4" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("fields", "same"),
+    [
+        (dict(sym=False), dict(GPTQ, sym=False)),
+        (dict(packing_format="auto_round:gptqmodel"), dict(GPTQ, checkpoint_format="gptq_v2")),
+        (dict(packing_format="auto_round:auto_awq", sym=False), AWQ),
+        (dict(packing_format="auto_round:llm_compressor", data_type="nv_fp", group_size=16), packers.NVFP4),
+        (dict(packing_format="auto_round:llm_compressor", data_type="mx_fp"), dict(quant_method="mxfp4")),
+        (dict(packing_format="auto_round:llm_compressor", data_type="mx_fp", bits=8), dict(quant_method="mxfp8")),
+    ],
+)
+def test_auto_round_packs_as_another_tool_does(fields, same):
+    assert quantization_of(AUTO_ROUND | fields) == quantization_of(same)
+
+
+@pytest.mark.parametrize(
+    "leaves",
+    [
+        ["0.down_proj.weight_packed", "0.down_proj.weight_scale"],  # llm-compressor's
+        ["down_proj", "down_proj_weight_scale"],  # ModelOpt's
+    ],
+)
+def test_gpt_oss_in_another_tools_layout_is_refused_by_name(tmp_path, leaves):
+    config, tensors = shortened("gpt_oss")
+    del tensors["model.layers.0.mlp.experts.down_proj"]
+    tensors |= {f"model.layers.0.mlp.experts.{leaf}": torch.zeros(8, dtype=torch.uint8) for leaf in leaves}
+    write_checkpoint(tmp_path, dict(config, quantization_config=packers.NVFP4), tensors)
+    with pytest.raises(SetupError, match="nvfp4 experts are not served for gpt_oss"):
+        hops.load(tmp_path)
+
+
 def test_quantised_weights_are_not_quantised_again(written):
     with pytest.raises(SetupError, match="a quantisation of its own"):
         hops.load(written("awq")[0], quantization="int8")
@@ -264,6 +297,15 @@ def compressed(**weights):
         (dict(GPTQ, sym="false"), "`sym` is 'false'"),
         (dict(quant_method="gptq", bits=4), "has no `group_size`"),
         (dict(AWQ, version="GEMV"), "'awq in the format gemv' is not served"),
+        (dict(AUTO_ROUND, bits=2), "'2-bit gptq' is not served"),
+        (
+            dict(AUTO_ROUND, extra_config={"attn": dict(data_type="mx_int")}),
+            "'auto-round mx_int4 packed as auto_round:",
+        ),
+        (dict(AUTO_ROUND, packing_format="auto_round:mlx"), "'auto-round int4 packed as auto_round:mlx' is not served"),
+        (dict(AUTO_ROUND, packing_format=None), "`packing_format` is None"),
+        (dict(AUTO_ROUND, rotation_config=dict(block_size=32)), "'auto-round with rotation_config' is not served"),
+        (dict(AUTO_ROUND, extra_config={"(": {}}), "not valid .*unterminated"),
         (dict(quant_method="modelopt", quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ' is not served"),
         (packers.modelopt_mixed({"lm_head": "W4A16_AWQ"}), "'W4A16_AWQ' is not served"),
         (compressed(type="int", num_bits=3, group_size=32), "'compressed-tensors int3 per group' is not served"),

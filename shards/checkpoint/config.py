@@ -12,7 +12,7 @@ from shards.checkpoint.cuts import Cuts
 from shards.checkpoint.families import FAMILIES, Family, family_name, model_type_of
 from shards.checkpoint.index import INDEX, SINGLE
 from shards.checkpoint.quant_config import SIDE_FILES, quantization_of, side_file_quantization
-from shards.checkpoint.quantized_keys import find_keys
+from shards.checkpoint.quantized_keys import TRANSPOSED_SCALES_SUFFIX, find_keys
 from shards.checkpoint.schemes import Quantization
 from shards.checkpoint.source import Source
 from shards.checkpoint.text_config import EXPERT_COUNTS, declared, text_config
@@ -396,5 +396,5 @@ def _lacks_scales(source: Source, family: Family) -> bool:
 
     with suppress(SetupError):  # loading tells what is wrong with the files
         keys = Checkpoint(source, "read", family.skip_files).files
-        return not any(find_keys(key, keys) for key in keys)
+        return not any(find_keys(key, keys) or key.endswith(TRANSPOSED_SCALES_SUFFIX) for key in keys)
     return False

@@ -108,10 +108,20 @@ class Fp8(StoredWeight):
     def check(self) -> None:
         self._require_codes(self.keys.codes, (torch.float8_e4m3fn,), self.shape)
         dtypes = EXPONENTS if self.scheme.kind == "mxfp8" else (*FLOATS, torch.float64, *EXPONENTS)
-        self._require_scales(self.keys.scales, dtypes, *self._grid_shapes())
+        shapes = self._grid_shapes()
+        if self.scheme.block_rows > 1 and len(self.shape) == 2:
+            shapes += self._modelopt_grid_shapes(*shapes[0])
+        self._require_scales(self.keys.scales, dtypes, *shapes)
+
+    @staticmethod
+    def _modelopt_grid_shapes(rows: int, columns: int) -> list[Shape]:
+        """ModelOpt leaves an axis for the inside of a block, and stores the scale of an only block as a scalar."""
+        return [(rows, 1, columns, 1), *([()] if rows == columns == 1 else [])]
 
     def read(self) -> Slices:
         stored = self._read_scales(self.keys.scales)
+        if self.scheme.block_rows > 1:
+            stored = stored.reshape(self._grid_shapes()[0])
         scales = self._by_row(stored.view(E8M0) if self.scheme.kind == "mxfp8" else as_floats(stored), self.num_groups)
         for rows, codes in self.checkpoint.slices(self.keys.codes):
             require_finite(self.keys.codes, codes)

@@ -13,16 +13,31 @@ MODELOPT_FILE = "hf_quant_config.json"
 # Where ModelOpt, AutoGPTQ and AutoAWQ name the format, often with nothing in config.json.
 SIDE_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 ROUTED_EXPERT = re.compile(r".*\.experts\.\d+\.")
+MODULE_IN_A_LAYER = re.compile(r"[\w.]+\.\d+\.[\w.]+")
 MODELOPT_SCHEMES = {  # Activations are never quantised, so algorithms that differ only in those are one.
     "FP8": Scheme("fp8", bits=8),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", bits=8),
+    "FP8_PB_WO": Scheme("fp8", bits=8, group=128, block_rows=128),
+    "W8A16": Scheme("int", bits=8),
     "MXFP8": MXFP8,
     "MXFP4": MXFP4,
+    "W4A16_MXFP4": MXFP4,
     "W4A8_MXFP4_FP8": MXFP4,
     "NVFP4": Scheme("nvfp4", bits=4, group=16),
     "W4A16_NVFP4": Scheme("nvfp4", bits=4, group=16),
     "W4A8_NVFP4_FP8": Scheme("nvfp4", bits=4, group=32),
 }
+AUTO_ROUND_LAYOUTS = {  # by `packing_format`
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "gemm",
+    "auto_round:awq": "gemm",
+}
+AUTO_ROUND_FLOATS = {("mx_fp", 4): "mxfp4", ("mx_fp", 8): "mxfp8", ("nv_fp", 4): "nvfp4"}
+# GPTQModel's and AutoRound's options under which the codes alone do not give a layer's result.
+UNSERVED_OPTIONS = ("rotation", "rotation_config", "spinquant_config", "adapter", "is_marlin_format")
 
 
 def quantization_of(fields: Any, expert_dtype: object = None) -> Quantization | None:
@@ -42,6 +57,8 @@ def quantization_of(fields: Any, expert_dtype: object = None) -> Quantization | 
             return Quantization((MXFP4 if method == "mxfp4" else MXFP8,))
         if method in ("gptq", "awq"):
             return _qweight(method, fields)
+        if method == "auto-round":
+            return _auto_round(fields)
         if method == "compressed-tensors":
             return _compressed_tensors(fields)
     raise unserved(method)
@@ -61,7 +78,7 @@ def side_file_quantization(name: str, fields: Fields) -> Quantization | None:
 def unserved(name: str) -> SetupError:
     return SetupError(
         f"The quantisation {name!r} is not served: use a checkpoint that is unquantised, FP8, MXFP8, MXFP4, NVFP4, "
-        "or of 4 or 8 bits in GPTQ's, AWQ's or compressed-tensors' format."
+        "or of 4 or 8 bits in GPTQ's, AWQ's, AutoRound's or compressed-tensors' format."
     )
 
 
@@ -110,6 +127,9 @@ def _modelopt_scheme(fields: Fields) -> Scheme:
     if algorithm not in MODELOPT_SCHEMES:
         raise unserved(algorithm)
     scheme = MODELOPT_SCHEMES[algorithm]
+    if scheme.block_rows > 1:
+        side = _group_size(fields.get("group_size")) or scheme.block_rows
+        return _fp8([side, side])
     if scheme.kind != "nvfp4":
         return scheme
     groups = [group.get("weights") or {} for group in (fields.get("config_groups") or {}).values()]
@@ -119,9 +139,7 @@ def _modelopt_scheme(fields: Fields) -> Scheme:
 
 def _qweight(method: str, fields: Fields) -> Quantization:
     """GPTQ and AWQ. `dynamic` changes fields for the modules that match a pattern, or excludes them with "-:"."""
-    for option in ("rotation", "adapter", "is_marlin_format"):
-        if fields.get(option):
-            raise unserved(f"{method} with {option}")
+    _refuse_options(method, fields)
     if not str(fields.get("pack_dtype") or "int32").endswith("int32"):
         raise unserved(f"{method} packed in {fields['pack_dtype']}")
     scheme = _gptq if method == "gptq" else _awq
@@ -131,6 +149,12 @@ def _qweight(method: str, fields: Fields) -> Quantization:
         if not pattern.startswith("-:")
     ]
     return Quantization((scheme(fields),), by_pattern=tuple(dynamic))
+
+
+def _refuse_options(method: str, fields: Fields) -> None:
+    for option in UNSERVED_OPTIONS:
+        if fields.get(option):
+            raise unserved(f"{method} with {option}")
 
 
 def _gptq(fields: Fields) -> Scheme:
@@ -156,6 +180,35 @@ def _awq(fields: Fields) -> Scheme:
         raise unserved(f"{bits}-bit awq" if bits != 4 else f"awq in the format {layout}")
     group = _group_size(fields["q_group_size" if "q_group_size" in fields else "group_size"])
     return Scheme("awq", bits=4, group=group, symmetric=False)
+
+
+def _auto_round(fields: Fields) -> Quantization:
+    """`extra_config` changes fields for a module, or for those whose names hold a pattern. 16 bits exclude them."""
+    _refuse_options("auto-round", fields)
+    by_name = {}
+    by_pattern = []
+    for target, changes in (fields.get("extra_config") or {}).items():
+        own = fields | {name: value for name, value in changes.items() if value is not None}
+        if _whole(own, "bits") >= 16:
+            continue
+        if MODULE_IN_A_LAYER.fullmatch(target):  # there may be one for each expert, too many to try as patterns
+            by_name[short_name(target)] = _auto_round_scheme(own)
+        else:
+            by_pattern.append((re.compile(f".*(?:{target})"), _auto_round_scheme(own)))
+    return Quantization((_auto_round_scheme(fields),), by_name, tuple(by_pattern))
+
+
+def _auto_round_scheme(fields: Fields) -> Scheme:
+    """It has no layout of its own: integers are packed as GPTQ's or AWQ's, and floats as compressed-tensors'."""
+    packing = _word(fields, "packing_format")
+    number = _word(fields, "data_type", default="int")
+    bits = _whole(fields, "bits")
+    if number == "int" and packing in AUTO_ROUND_LAYOUTS:
+        layout = AUTO_ROUND_LAYOUTS[packing]
+        return _awq(fields | {"version": layout}) if layout == "gemm" else _gptq(fields | {"checkpoint_format": layout})
+    if packing == "auto_round:llm_compressor" and (number, bits) in AUTO_ROUND_FLOATS:
+        return Scheme(AUTO_ROUND_FLOATS[number, bits], bits, _group_size(fields["group_size"]))
+    raise unserved(f"auto-round {number}{bits} packed as {packing}")
 
 
 def _compressed_tensors(fields: Fields) -> Quantization | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 # Calibration of activations, which are never quantised, and a shape that config.json gives too.
 UNUSED_SUFFIXES = (".input_scale", ".input_global_scale", ".weight_shape")
+TRANSPOSED_SCALES_SUFFIX = "_weight_scale"  # ModelOpt's, for a stack of transposed experts, which is not served
 
 
 class QuantizedKeys(NamedTuple):

@@ -15,7 +15,13 @@ from shards.checkpoint.encodings import common_encoding
 from shards.checkpoint.finite import require_finite
 from shards.checkpoint.formats import GroupedWeight, QuantizedWeight
 from shards.checkpoint.layouts import LAYOUTS, Slices, StoredWeight
-from shards.checkpoint.quantized_keys import UNUSED_SUFFIXES, QuantizedKeys, find_keys, weight_name
+from shards.checkpoint.quantized_keys import (
+    TRANSPOSED_SCALES_SUFFIX,
+    UNUSED_SUFFIXES,
+    QuantizedKeys,
+    find_keys,
+    weight_name,
+)
 from shards.checkpoint.tensors import Checkpoint, Shape
 from shards.model import hf
 from shards.model.layer_range import HEAD, FileVersion, LayerRange
@@ -164,13 +170,7 @@ class LoadPlan:
         """As `keep_quantized`. In a checkpoint that is FP8 throughout, only the experts stay so."""
         if self.quantization is None:
             return []
-        for name, experts in self.model.expert_matrices():
-            for source in sources[name]:
-                if experts.transposed and source.quantized and not source.key.endswith("_blocks"):
-                    raise SetupError(
-                        f"{self.quantization.format} experts are not served for {self.model.config.text.model_type}: "
-                        "use the family's own quantised or unquantised checkpoint."
-                    )
+        self._refuse_requantized_stacks(sources, self.quantization.format)
 
         def stored_as(name: str, shape: Shape) -> StoredAs:
             found = [] if name == HEAD and self.model.tied else sources[name]
@@ -178,6 +178,20 @@ class LoadPlan:
             return StoredAs(encodings or {None}, parts=found[0].target.parts if found else 1)
 
         return keep_quantized(self.model, stored_as, dense=self.quantization.format != "fp8")
+
+    def _refuse_requantized_stacks(self, sources: dict[str, list[SourceTensor]], format: str) -> None:
+        """Experts that transformers holds transposed are served only as gpt-oss's `_blocks`.
+
+        Other tools split them into one module for each expert, or pack them along the other axis.
+        """
+        modules = tuple(f"{name}." for name, experts in self.model.experts() if experts.is_transposed)
+        for source in (each for name, found in sources.items() if name.startswith(modules) for each in found):
+            is_quantized = source.quantized or source.key.endswith(TRANSPOSED_SCALES_SUFFIX)
+            if is_quantized and not source.key.endswith("_blocks"):
+                raise SetupError(
+                    f"{format} experts are not served for {self.model.config.text.model_type}: "
+                    "use the family's own quantised or unquantised checkpoint."
+                )
 
     def _destinations(self) -> dict[str, Destination]:
         destinations: dict[str, Destination] = {}
