@@ -30,7 +30,7 @@ def server():
         program(name)
     shards = [{"layers": layers, "threads": None, "cache_gib": 0.5} for layers in ("0-14", "10-23")]
     with serving.site() as site:
-        yield site.start("clients", MODEL, shards, prefix="/", quick=False, served_model_name=MODEL)
+        yield site.start("clients", MODEL, shards, prefix="/", served_model_name=MODEL)
 
 
 def test_lm_eval_scores_as_its_hf_backend_does(server, tmp_path):
