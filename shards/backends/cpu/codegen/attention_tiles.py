@@ -18,7 +18,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from shards.backends.cpu.codegen.emitter import BITS, F32, FLOATS, I8, I32, I64, INTS, Emitter, Lowering, constant
-from shards.backends.cpu.codegen.prefetch import LINE
+from shards.backends.cpu.codegen.prefetch import INTO_L1, LINE
 from shards.backends.cpu.jit import LANES, c_function
 from shards.protocol.messages import BLOCK
 
@@ -142,7 +142,7 @@ class ProductEmitter:
         starts = self._group_starts(first_group, num_groups)
 
         def read_row(k: ir.Value) -> list[ir.Value]:
-            self.prefetcher.advance(num_groups * GROUP * self.itemsize, into_l1=True)
+            self.prefetcher.advance(num_groups * GROUP * self.itemsize, into_l1=INTO_L1)
             return self._cached_row(starts, k)
 
         self._tile(I64(0), height, first_group, num_groups, read_row)

@@ -125,6 +125,10 @@ class Emitter:
         """An optimisation barrier for an int64. It keeps LLVM from hoisting a chain of addresses, and spilling them."""
         return self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
 
+    def scheduling_barrier(self) -> None:
+        """LLVM moves no access to memory past it."""
+        self.b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def broadcast(self, scalar: ir.Value) -> ir.Value:
         single = self.b.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
         return self.shuffle(single, single, [0] * LANES)

@@ -13,7 +13,7 @@ from llvmlite import ir
 from shards.backends.cpu.codegen import activation_layouts as layouts
 from shards.backends.cpu.codegen.emitter import BITS, FLOATS, I64, INTS, Emitter
 from shards.backends.cpu.codegen.prefetch import LINE, Prefetcher
-from shards.backends.cpu.jit import LANES
+from shards.backends.cpu.jit import IS_AMD, LANES
 
 # Weight rows per tile, by its tokens: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
 TILE_ROWS = {1: 4, 2: 4, 3: 4, 4: 3} if LANES == 8 else dict.fromkeys(range(1, 7), 4)
@@ -171,6 +171,15 @@ K_LOOPS: dict[int, KLoop] = {
 }
 
 
+def _tile_rows(e: Emitter, num_done: ir.Value, height: int, num_rows: ir.Value) -> list[ir.Value]:
+    """The rows of the tile that comes after `num_done` rows."""
+    if height == 1 or not IS_AMD:
+        return [e.at(num_done, r, 1) for r in range(height)]
+    # AMD's own prefetcher loses track of rows that share a page. So each row of a tile walks its own part of the block.
+    part_rows = e.b.udiv(num_rows, I64(height))
+    return [e.at(e.b.udiv(num_done, I64(height)), r, part_rows) for r in range(height)]
+
+
 def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: Arguments) -> None:
     """The body of the function that `dispatch.run_microkernel` calls: all rows of w, tile by tile."""
     b = e.b
@@ -187,14 +196,15 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
     streams_next = b.and_(knows_next, b.not_(several_passes))
 
     def emit_tile(first_row: ir.Value, height: int, tokens: list[ir.Value]) -> None:
-        row_indices = [b.add(first_row, I64(r)) for r in range(height)]
+        row_indices = _tile_rows(e, first_row, height, args.num_rows)
         rows = [e.at(args.w, row, args.w_stride) for row in row_indices]
         scales = [e.at(args.scales, row, args.scales_stride) for row in row_indices]
         accumulators = [[e.accumulator() for _ in rows] for _ in tokens]
 
         tile_bytes = b.mul(I64(height), args.w_stride)
-        next_tiles = Prefetcher.in_order(e, b.add(rows[0], e.max(tile_bytes, PREFETCH_BYTES)), l1_line)
-        streams = Prefetcher.in_streams(e, next_block, block_bytes, done=b.mul(first_row, args.w_stride))
+        done = b.mul(first_row, args.w_stride)
+        next_tiles = Prefetcher.in_order(e, b.add(b.add(args.w, done), e.max(tile_bytes, PREFETCH_BYTES)), l1_line)
+        streams = Prefetcher.in_streams(e, next_block, block_bytes, done)
         l1_prefetcher = Prefetcher(*(b.select(streams_next, *either) for either in zip(streams, next_tiles)))
         bytes_done = b.mul(e.at(first_row, args.pass_index, args.num_rows), args.w_stride)  # over all passes
         l2_ahead = b.add(next_block, b.lshr(b.mul(bytes_done, l2_share), I64(8)))

@@ -17,7 +17,7 @@ from shards.backends.cpu.codegen.emitter import F32, FLOATS, I64, INTS, VECTOR_B
 from shards.backends.cpu.codegen.gemm_tile import Arguments
 from shards.backends.cpu.codegen.grouped_format import MAX_SPAN, GroupedFormat
 from shards.backends.cpu.codegen.integer_dot import CODES, LANE_COLUMNS, NUM_PARTS
-from shards.backends.cpu.codegen.prefetch import LINE, STREAMS, Prefetcher
+from shards.backends.cpu.codegen.prefetch import INTO_L1, LINE, STREAMS, Prefetcher
 from shards.backends.cpu.jit import LANES, USE_SDOT
 
 # The register tile: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
@@ -133,7 +133,7 @@ class IntegerKernel:
         share = b.udiv(b.mul(stride, I64(LANES * step * 256)), self.width)  # in 256ths of a byte
         start = b.add(e.at(self.next_scales, first_row, stride), b.lshr(b.mul(number, share), I64(8)))
         for line in range(0, LANES * (format.scale_bytes + format.zero_points) * step // format.span, LINE):
-            e.prefetch(e.at(start, line, 1))
+            e.prefetch(e.at(start, line, 1), INTO_L1)
 
     def _row_by_row(self, step: int) -> None:
         e = self.e
@@ -241,7 +241,7 @@ class IntegerKernel:
 
         def prefetch() -> None:
             streams._replace(start=b.load(codes)).emit(e, I64(0), most_bytes)
-            e.prefetch(b.load(scales))
+            e.prefetch(b.load(scales), INTO_L1)
             b.store(b.add(b.load(codes), code_share), codes)
             b.store(b.add(b.load(scales), scale_share), scales)
 

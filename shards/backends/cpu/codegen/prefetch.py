@@ -7,10 +7,13 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from shards.backends.cpu.codegen.emitter import I64, Emitter
+from shards.backends.cpu.jit import IS_AMD
 
 LINE = 64
-# The hardware's prefetcher follows each page by itself, so a core reads up to a third faster from several at once.
-STREAMS = 8
+# Intel's own prefetcher follows each page by itself, so a core reads up to a third faster from several at once.
+# AMD's cores are fastest with one stream into L2: prefetching from memory into L1 costs them a third of the bandwidth.
+STREAMS = 1 if IS_AMD else 8
+INTO_L1 = not IS_AMD
 
 
 class Prefetcher(NamedTuple):
@@ -36,7 +39,7 @@ class Prefetcher(NamedTuple):
         b = e.b
         first = b.udiv(b.mul(step, I64(step_bytes), flags=["nuw"]), I64(LINE))
         for i in range(-(-step_bytes // LINE)):
-            e.prefetch(self._address(e, b.add(first, I64(i), flags=["nuw"])))
+            e.prefetch(self._address(e, b.add(first, I64(i), flags=["nuw"])), INTO_L1)
 
     def paced(self, e: Emitter, step: ir.Value, step_bytes: int, call_bytes: int) -> Callable[[], None]:
         """As `emit`, with each call of the result for `call_bytes`. A step's lines must be a power of two."""
@@ -49,7 +52,9 @@ class Prefetcher(NamedTuple):
             line, within = divmod(next(offsets), LINE)
             if not within:
                 stream = e.opaque(e.b.add(stream, self.across)) if line % STREAMS else first
-                e.prefetch(e.at(stream, line // STREAMS, self.along))
+                if IS_AMD:  # or LLVM would issue all of a step's prefetches in one burst
+                    e.scheduling_barrier()
+                e.prefetch(e.at(stream, line // STREAMS, self.along), INTO_L1)
 
         return emit_next
 
