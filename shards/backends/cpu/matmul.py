@@ -15,7 +15,7 @@ from shards.backends.cpu.codegen.dispatch import microkernel_address, run_microk
 from shards.backends.cpu.codegen.emitter import FORMATS
 from shards.backends.cpu.codegen.gemm_tile import LONG_ROW_BYTES, TILE_TOKENS
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
-from shards.backends.cpu.codegen.integer_tile import PANEL_ROWS
+from shards.backends.cpu.codegen.panel_tile import PANEL_ROWS
 from shards.backends.cpu.jit import LANES, USE_BFLOAT16_DOT, cdiv, kernel
 from shards.backends.cpu.work_stealing import claim, share_out
 

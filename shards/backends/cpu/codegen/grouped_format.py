@@ -47,6 +47,11 @@ class GroupedFormat(NamedTuple):
         return SCALE_TYPES[self.scales].width // 8
 
     @property
+    def has_offsets(self) -> bool:
+        """Whether a code q means offset + scale * q, and not just scale * q."""
+        return self.codes in ("uint8", "uint4", "int4")
+
+    @property
     def quad_columns(self) -> int:
         return QUAD_BITS // self.bits
 
