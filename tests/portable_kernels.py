@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from shards.backends.cpu import attention, matmul, paged_attention, quantize, recurrence, state_space
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
-from shards.backends.cpu.jit import use_threads
+from shards.backends.cpu.jit import USE_BFLOAT16_DOT, use_threads
 
 RANDOM = np.random.default_rng(0)
 ROWS, COLUMNS, TOKENS = 93, 256, 200  # beyond one panel of weights, and one batch of tokens for it
@@ -128,6 +128,7 @@ COMMON = [
 ]
 FURTHER = [
     (GroupedFormat("e4m3", "e8m0"), 32, 256),
+    (GroupedFormat("e4m3", "bfloat16"), 208, 208),
     (GroupedFormat("e2m1", "e8m0"), 32, 224),
     (GroupedFormat("e2m1", "e8m0"), 32, 256),
     (GroupedFormat("uint4", "float16", zero_points=True), 64, 320),
@@ -145,8 +146,9 @@ def check_grouped_products(cases):
         codes, scales, values = random_grouped(format, group, columns)
         bias = normal(1, ROWS)
         matrix = matmul.grouped_matrix(format, codes, scales, group, bias, 2, exact)
-        assert (matrix.layout != 0) == (not exact and format.codes != "e4m3")
+        assert matrix.by_panels == (not exact and (format.codes != "e4m3" or USE_BFLOAT16_DOT))
         x = normal(TOKENS, columns)
+        x = x if exact else bfloat16(x)[1]
         found = matmul.linear(matrix, x)
         expected = x @ values.T + bias
         assert np.abs(found - expected).max() < (1e-6 if exact else 1e-4) * np.abs(expected).max(), format
@@ -156,6 +158,16 @@ def check_grouped_products(cases):
         found = matmul.linear(matrix._replace(order=order[None], parts=np.array([0, 7, ROWS])), x)
         expected = np.concatenate([x[:, order[0]] @ values[:7].T, x[:, order[1]] @ values[7:].T], 1) + bias
         assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max(), format
+
+
+def check_each_fp8_code():
+    """One-hot tokens read each finite code back exactly, from each byte of a word."""
+    codes = (np.arange(4)[:, None] + np.arange(COLUMNS)).astype(np.uint8)
+    codes[codes & 127 == 127] = 0
+    ones, bias = np.ones((4, 2), np.float32), np.zeros((1, 4), np.float32)
+    for exact in (False, True):
+        matrix = matmul.grouped_matrix(GroupedFormat("e4m3", "float32"), codes, ones, 128, bias, 1, exact)
+        np.testing.assert_array_equal(matmul.linear(matrix, np.eye(COLUMNS, dtype=np.float32)), e4m3(codes).T)
 
 
 def check_recurrences(width=80):
@@ -229,6 +241,7 @@ if __name__ == "__main__":
     check_grouped_products(COMMON + FURTHER if "--all" in sys.argv else COMMON)
     if "--all" in sys.argv:
         check_largest_sums()
+    check_each_fp8_code()
     check_recurrences()
     check_attention("uint16", group=1, width=80, window=200)
     check_attention("int8", group=2, width=64, window=1100)

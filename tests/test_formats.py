@@ -66,7 +66,7 @@ def test_a_format_equals_transformers_and_stays_compressed(written, name, backen
 
 @pytest.mark.parametrize("name", sample(CASES, []))
 def test_bfloat16_diverges_no_more_than_on_the_unpacked_weights(written, name):
-    """There the CPU's kernels multiply by int16 activations.
+    """There the CPU's kernels round activations: to int16, or for FP8 on AMD to bfloat16.
 
     It compares medians, since a flipped near-tie between experts, on either side, would dominate a mean.
     """

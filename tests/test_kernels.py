@@ -99,8 +99,8 @@ TARGETS = {
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
     "avx512": ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": AVX512}, ["avx512bw"]),
     "avx512 with AMD's bfloat16": (  # without AMD's own instructions, so that Intel can run it
-        {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16,-sse4a"},
-        ["avx512bf16"],
+        {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16,+avx512vbmi,-sse4a"},
+        ["avx512bf16", "avx512vbmi"],
     ),
     "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
     "Arm's SDOT layout": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"{AVX2},+dotprod"}, ["avx2", "fma"]),

@@ -35,7 +35,7 @@ IS_ARM = platform.machine() in ("aarch64", "arm64")
 IS_AMD = CPU_NAME.startswith("znver")
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
 # Whether to use VDPBF16PS. AMD runs it at twice the float32 rate, but Intel at half of that rate.
-USE_BFLOAT16_DOT = "+avx512bf16" in FEATURES and IS_AMD
+USE_BFLOAT16_DOT = IS_AMD and "+avx512bf16" in FEATURES and "+avx512vbmi" in FEATURES  # VBMI decodes FP8 for it
 USE_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in FEATURES.split(",")  # VPDPWSSD
 USE_SDOT = _compiles_to_sdot() if IS_ARM else "+dotprod" in FEATURES  # tests name the feature to run its layout on x86
 MIN_PARALLEL_SIZE = 1 << 15  # elements; below this, waking threads costs more than it saves

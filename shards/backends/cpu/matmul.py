@@ -35,9 +35,10 @@ class Matrix(NamedTuple):
 
     microkernel: int  # an address
     layout: int  # in which the microkernel reads activations
+    by_panels: bool  # whether it takes any number of tokens at once
     codes: Array  # bytes [experts, rows, ...]
     scales: Array  # likewise, or empty
-    group: int  # columns for each scale; in int16, for each integer sum
+    group: int  # columns for each scale; by panels, for each sum
     bias: Array  # float32 [experts, rows], or empty
     threads: int
     order: Array  # [experts, parts, columns]: the column of x that each code meets, or empty where they are in order
@@ -63,21 +64,28 @@ def matrix(codes: Array, bias: Array, threads: int, exact: bool = False) -> Matr
 def grouped_matrix(
     format: GroupedFormat, codes: Array, scales: Array, group: int, bias: Array, threads: int, exact: bool = False
 ) -> Matrix:
-    """Quantised weights, with codes and scales as bytes."""
+    """Quantised weights, with codes and scales as bytes. `exact` keeps activations in float32."""
     if not exact:
-        format = format.with_integers(group, columns=codes.shape[-1] * 8 // format.bits)
-    layout = layouts.FLOAT32
-    if format.span and format.codes == "int4":
-        layout = layouts.INT16_FOR_INT4
-    elif format.span:
-        layout = layouts.INT16_FOR_BYTES if format.bits == 8 else layouts.INT16_FOR_NIBBLES
-    return _matrix(format.name, layout, codes, scales, format.span or group, bias, threads)
+        format = format.in_spans(group, columns=codes.shape[-1] * 8 // format.bits)
+    weights = _matrix(format.name, _grouped_layout(format), codes, scales, format.span or group, bias, threads)
+    return weights._replace(by_panels=format.span > 0)
+
+
+def _grouped_layout(format: GroupedFormat) -> int:
+    if not format.span:
+        return layouts.FLOAT32
+    if format.codes == "e4m3":
+        return layouts.BFLOAT16
+    if format.codes == "int4":
+        return layouts.INT16_FOR_INT4
+    return layouts.INT16_FOR_BYTES if format.bits == 8 else layouts.INT16_FOR_NIBBLES
 
 
 def _matrix(format: str, layout: int, codes: Array, scales: Array, group: int, bias: Array, threads: int) -> Matrix:
     return Matrix(
         microkernel=microkernel_address(format, layout),
         layout=layout,
+        by_panels=False,
         codes=_bytes_by_expert(codes),
         scales=_bytes_by_expert(scales),
         group=group,
@@ -113,7 +121,7 @@ def _run_task(
     scales = m.scales[min(expert, len(m.scales) - 1), first:end]
     token = bounds[expert]
     stop = bounds[expert + 1]
-    num_passes = 1 if layouts.is_int16(m.layout) else cdiv(stop - token, TILE_TOKENS)
+    num_passes = 1 if m.by_panels else cdiv(stop - token, TILE_TOKENS)
     for pass_index in range(num_passes):
         count = cdiv(stop - token, num_passes - pass_index)  # even tiles: a tile of one token would waste registers
         tokens = index[token : token + count]
@@ -162,7 +170,7 @@ def _run_thread(
 def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     """out[i] = m[e] @ x[index[i]] + bias[e], for i in bounds[e]:bounds[e + 1]."""
     # A prange cannot capture a tuple that holds arrays.
-    microkernel, layout, codes, scales, group, bias, threads, order, parts = m
+    microkernel, layout, by_panels, codes, scales, group, bias, threads, order, parts = m
     experts, rows, row_bytes = codes.shape
     out = np.empty((len(index), rows), f32)
     is_int16 = layouts.is_int16(layout)
@@ -178,17 +186,17 @@ def grouped_gemm(m: Matrix, x: Array, index: Array, bounds: Array) -> Array:
     active = candidates[:num_active]
 
     single_pass = len(x) <= TILE_TOKENS or len(index) <= num_active * 2
-    task_bytes = SINGLE_PASS_TASK_BYTES if single_pass or is_int16 else TASK_BYTES
-    if layout == layouts.BFLOAT16 and row_bytes > LONG_ROW_BYTES and not single_pass:
+    task_bytes = SINGLE_PASS_TASK_BYTES if single_pass or by_panels else TASK_BYTES
+    if layout == layouts.BFLOAT16 and row_bytes > LONG_ROW_BYTES and not (single_pass or by_panels):
         task_bytes = 2 * max(TASK_BYTES, ROW_MULTIPLE * row_bytes)  # each task reads all tokens again, from L3
     max_rows = cdiv(rows * num_active, 2 * threads)  # few enough for every thread to get work
     multiple = SINGLE_PASS_ROW_MULTIPLE if single_pass else ROW_MULTIPLE
-    if is_int16:
+    if by_panels:
         multiple = LANES if single_pass else PANEL_ROWS
     task_rows = max(1, min(task_bytes // row_bytes, max_rows) // multiple) * multiple
     shares = share_out(num_active * cdiv(rows, task_rows), threads)
     for thread in prange(threads):
-        weights = Matrix(microkernel, layout, codes, scales, group, bias, threads, order, parts)
+        weights = Matrix(microkernel, layout, by_panels, codes, scales, group, bias, threads, order, parts)
         _run_thread(weights, packed, x_rows, bounds, out, active, task_rows, shares, np.int64(thread))
     return out
 

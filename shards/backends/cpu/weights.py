@@ -53,7 +53,9 @@ def matrix_of(spec: LinearSpec, threads: int, exact: bool = False) -> Matrix:
         return matrix(stored(weight), bias, threads, exact)
     require_vectors(columns, weight.group_size)
     if isinstance(weight, GroupedWeight) and weight.name in CODE_BITS:
-        return _grouped_matrix_of(weight, bias, threads, exact or weight.dtype == torch.float32)
+        # FP8 may round activations to bfloat16, which is coarser than float16. The integers' int16 is not.
+        is_finer = weight.dtype == torch.float32 or (weight.dtype == torch.float16 and weight.name == "e4m3")
+        return _grouped_matrix_of(weight, bias, threads, exact or is_finer)
     if weight.name not in ONLINE_FORMATS:
         raise NoKernel(f"its weights are {weight.name}")
     format = ONLINE_FORMATS[weight.name]

@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from shards.backends.cpu.codegen import gemm_tile, grouped_tile
 from shards.backends.cpu.codegen.emitter import BITS, I64, Emitter, Lowering
+from shards.backends.cpu.codegen.fp8_tile import Fp8Kernel
 from shards.backends.cpu.codegen.gemm_tile import Arguments
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
 from shards.backends.cpu.codegen.integer_tile import IntegerKernel
@@ -30,7 +31,8 @@ def _emit(e: Emitter, format: str, layout: int, arguments: Arguments) -> None:
         return
     grouped = GroupedFormat.named(format)
     if grouped.span:
-        IntegerKernel(e, grouped, arguments).emit()
+        kernel = Fp8Kernel if grouped.codes == "e4m3" else IntegerKernel
+        kernel(e, grouped, arguments).emit()
     else:
         gemm_tile.emit(e, format, grouped.bits, layout, partial(grouped_tile.k_loop, grouped), arguments)
 
@@ -74,7 +76,7 @@ def run_microkernel(
     out: types.Array,
     hints: types.BaseTuple,
 ) -> Lowering:
-    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens, or any number in int16. `w` must be contiguous.
+    """out[t, r] = w[r] . x[index[t]], for up to TILE_TOKENS tokens, or any number by panels. `w` must be contiguous.
 
     `hints` only steers prefetching. It is (pass_index, num_passes, rows_ahead) of `Arguments`.
     """

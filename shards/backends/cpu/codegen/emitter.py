@@ -21,6 +21,20 @@ FORMATS = {
 }
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8}
 
+
+class _Bfloat(ir.Type):
+    """LLVM's bfloat, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
 I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
@@ -30,6 +44,8 @@ F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
+BFLOATS = ir.VectorType(_Bfloat(), 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
 VECTOR_BYTES = 4 * LANES
 
 Lowering = tuple[Signature, Callable]  # what a Numba intrinsic returns: its signature and its code generator
@@ -147,6 +163,11 @@ class Emitter:
     def fma(self, accumulator: ir.Value, a: ir.Value, b: ir.Value) -> None:
         """accumulator += a * b"""
         self.b.store(self.multiply_add(a, b, self.b.load(accumulator)), accumulator)
+
+    def bfloat16_dot(self, accumulator: ir.Value, a: ir.Value, b: ir.Value) -> None:
+        """VDPBF16PS: each lane of the accumulator gains two products."""
+        total = self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, self.b.load(accumulator), a, b)
+        self.b.store(total, accumulator)
 
     def prefetch(self, address: ir.Value, into_l1: bool = True) -> None:
         """Into the L1 cache, or else only into L2."""

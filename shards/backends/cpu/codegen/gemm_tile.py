@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from llvmlite import ir
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
-from shards.backends.cpu.codegen.emitter import BITS, FLOATS, I64, INTS, Emitter
+from shards.backends.cpu.codegen.emitter import BFLOATS, BITS, FLOATS, I64, INTS, Emitter
 from shards.backends.cpu.codegen.prefetch import LINE, Prefetcher
 from shards.backends.cpu.jit import IS_AMD, LANES
 
@@ -23,22 +23,6 @@ LONG_ROW_BYTES = 2048  # with longer rows, a tile, the next one and their tokens
 
 Weights = TypeVar("Weights")  # one step of a weight row, in registers
 Activations = TypeVar("Activations")  # one step of a token, in registers
-
-
-class _Bfloat(ir.Type):
-    """LLVM's bfloat, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
-
-
-BFLOATS = ir.VectorType(_Bfloat(), 2 * LANES)
 
 
 class Arguments(NamedTuple):
@@ -151,15 +135,12 @@ def _bfloat16(tile: RegisterTile, width: ir.Value, group: ir.Value) -> None:
     e = tile.e
     b = e.b
 
-    def accumulate(total: ir.Value, row: ir.Value, token: ir.Value) -> None:
-        b.store(e.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), row, token), total)
-
     with e.loop(0, b.udiv(width, I64(2 * LANES))) as (step, _):
         tile.prefetch(step, 64)
         tile.outer_product(
             load_row=lambda r: e.load(e.at(tile.rows[r], step, 64), BFLOATS),
             load_token=lambda t: e.load(e.at(tile.tokens[t], step, 64), BFLOATS),
-            accumulate=accumulate,
+            accumulate=e.bfloat16_dot,
         )
 
 

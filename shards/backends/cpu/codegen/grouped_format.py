@@ -9,6 +9,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from shards.backends.cpu.codegen.emitter import F16, F32, I8, I16, I32, I64, Emitter, constant
+from shards.backends.cpu.jit import USE_BFLOAT16_DOT
 
 CODE_BITS = {"e4m3": 8, "e2m1": 4, "uint8": 8, "uint4": 4, "int8": 8, "int4": 4}
 # The scales of `int4` are pairs of bfloat16: an offset and a scale.
@@ -16,6 +17,7 @@ SCALE_TYPES = {"float32": I32, "bfloat16": I16, "float16": I16, "e4m3": I8, "e8m
 # Small floats are decoded by shifting their bits into a float16, whose larger exponent bias makes them so much smaller.
 SHIFTED = {"e4m3": 2.0**8, "e2m1": 2.0**14}
 MAX_SPAN = 128  # products of 8-bit codes with int16 that an int32 can sum
+MAX_FP8_SPAN = 32  # a sum of floats keeps its order, so only separate spans overlap their latencies
 QUAD_BITS = 128  # a row's codes are unpacked four 32-bit words at a time
 
 
@@ -26,7 +28,7 @@ class GroupedFormat(NamedTuple):
     scales: str
     zero_points: bool = False
     row_scales: bool = False
-    span: int = 0  # columns whose products are summed as integers; 0 to multiply in float32
+    span: int = 0  # columns whose products are summed before they are scaled; 0 to multiply in float32
     group: int = 0  # only with a span, where 0 means a whole row
 
     @property
@@ -55,12 +57,13 @@ class GroupedFormat(NamedTuple):
     def quad_columns(self) -> int:
         return QUAD_BITS // self.bits
 
-    def with_integers(self, group: int, columns: int) -> "GroupedFormat":
-        """With integer products, if the codes fit int16 and a row has whole quads."""
-        if self.codes == "e4m3" or columns % self.quad_columns:
+    def in_spans(self, group: int, columns: int) -> "GroupedFormat":
+        """For `panel_tile`, if this CPU has a dot product for the codes and a row has whole quads."""
+        is_fp8 = self.codes == "e4m3"
+        if (is_fp8 and not USE_BFLOAT16_DOT) or columns % self.quad_columns:
             return self
         group = 0 if group >= columns else group
-        return self._replace(span=math.gcd(group, columns, MAX_SPAN), group=group)
+        return self._replace(span=math.gcd(group, columns, MAX_FP8_SPAN if is_fp8 else MAX_SPAN), group=group)
 
     def row_scale_offset(self, e: Emitter, num_groups: ir.Value) -> ir.Value:
         """Bytes from a row's first scale to the scale of the whole row."""

@@ -1,6 +1,6 @@
 """The K loop that decodes a quantised checkpoint's weights to float32, for any group of whole vectors.
 
-It serves FP8, whose codes fit no int16, and every format in a float32 model.
+It serves every format in a float32 model, and FP8 on a CPU that cannot take `fp8_tile`.
 """
 
 from llvmlite import ir

@@ -8,11 +8,10 @@ from functools import reduce
 
 from llvmlite import ir
 
-from shards.backends.cpu.codegen.emitter import I8, I32, INTS, SHORTS, Emitter, constant
+from shards.backends.cpu.codegen.emitter import BYTES, I32, INTS, SHORTS, Emitter, constant
 from shards.backends.cpu.jit import IS_ARM, LANES, USE_SDOT, USE_VNNI
 from shards.backends.cpu.kernel_cache import FEATURES
 
-BYTES = ir.VectorType(I8, 4 * LANES)
 CODES, NUM_PARTS = (BYTES, 2) if USE_SDOT else (SHORTS, 1)
 LANE_COLUMNS = CODES.count // LANES
 

@@ -15,7 +15,6 @@ from shards.backends.cpu.jit import LANES, USE_SDOT
 
 class IntegerKernel(PanelKernel):
     codes_type = integer_dot.CODES
-    value_bytes = 2
     single_token_chains = 2
 
     def emit(self) -> None:

@@ -5,9 +5,9 @@ A lane holds two int16 codes of its row, or four bytes for SDOT. `integer_activa
 
 from llvmlite import ir
 
-from shards.backends.cpu.codegen.emitter import SHORTS, Emitter, constant
+from shards.backends.cpu.codegen.emitter import BYTES, SHORTS, Emitter, constant
 from shards.backends.cpu.codegen.grouped_format import GroupedFormat
-from shards.backends.cpu.codegen.integer_dot import BYTES, on_halves
+from shards.backends.cpu.codegen.integer_dot import on_halves
 from shards.backends.cpu.jit import IS_ARM, LANES, USE_SDOT
 from shards.backends.cpu.kernel_cache import FEATURES
 

@@ -24,7 +24,7 @@ from shards.backends.cpu.jit import LANES, USE_SDOT
 # Arm has 32, but with SDOT a vector of sums takes four: two halves of two parts.
 TILE_VECTORS, TILE_TOKENS = (1, 5) if USE_SDOT else (4, 6) if LANES == 16 else (2, 5)
 PANEL_ROWS = TILE_VECTORS * LANES
-PANEL_BYTES = 16 << 10  # at most: half of a small L1 cache
+PANEL_COLUMNS = MAX_SPAN
 BATCH_TOKENS = 32 * TILE_TOKENS  # that pass over a panel before it is unpacked again
 UNROLLED_COLUMNS = 16
 
@@ -35,16 +35,11 @@ class PanelKernel(ABC):
     """Emits out[t, r] = w[r] . x[index[t]], for any number of tokens."""
 
     codes_type: ir.VectorType  # of unpacked weights
-    value_bytes: int  # of an activation
     single_token_chains = 1  # of additions, each of which waits for the one before. Only exact sums can have more.
 
     @abstractmethod
     def _unpack_word(self, word: ir.Value) -> list[ir.Value]:
         """32 stored bits of each row, as vectors of `codes_type`."""
-
-    @abstractmethod
-    def _code_factor(self) -> float:
-        """The power of two that `_unpack_word` leaves out."""
 
     @abstractmethod
     def _load_values(self, address: ir.Value) -> list[ir.Value]:
@@ -95,9 +90,8 @@ class PanelKernel(ABC):
         return e.at(self.args.x, e.load(e.at(self.args.index, number, 8), I64), self.args.x_stride)
 
     def _values(self, token: ir.Value, column: ir.Value, i: int) -> list[ir.Value]:
-        """The activations that meet code vector i from `column` on."""
-        start = self.e.at(token, self.lane_columns * i, self.value_bytes)
-        return self._load_values(self.e.at(start, column, self.value_bytes))
+        """The 16-bit activations that meet code vector i from `column` on."""
+        return self._load_values(self.e.at(self.e.at(token, self.lane_columns * i, 2), column, 2))
 
     def _codes(self, rows: list[ir.Value], column: ir.Value) -> list[ir.Value]:
         """The quad that starts at `column`: a vector for each `lane_columns` columns."""
@@ -127,6 +121,10 @@ class PanelKernel(ABC):
     def _add_span(self, result: ir.Value, total: ir.Value, vector: int, token: ir.Value, column: ir.Value) -> ir.Value:
         """`result` plus the span from `column` on, whose codes gave the sum `total`, in float32."""
         return self.e.multiply_add(total, self.e.load(self._scales_of(vector, column), FLOATS), result)
+
+    def _code_factor(self) -> float:
+        """The power of two that `_unpack_word` leaves out."""
+        return 1.0
 
     def _dequantize(self, result: ir.Value, token: ir.Value) -> ir.Value:
         """Applies the token's scale, if activations have one."""
@@ -198,8 +196,7 @@ class PanelKernel(ABC):
         e = self.e
         b = self.b
         args = self.args
-        width = min(MAX_SPAN, PANEL_BYTES // self.panel_column_bytes)
-        panel = e.scratch(width * self.panel_column_bytes)  # codes [width / lane_columns, rows, lane_columns]
+        panel = e.scratch(PANEL_COLUMNS * self.panel_column_bytes)  # [columns / lane_columns, rows, lane_columns]
         results = e.scratch(BATCH_TOKENS * PANEL_ROWS * 4)  # float32 [tokens, rows]
         num_batches = e.cdiv(args.num_tokens, BATCH_TOKENS)
         with e.loop(0, args.num_rows, PANEL_ROWS) as (first_row, _):
@@ -209,8 +206,8 @@ class PanelKernel(ABC):
             with e.even_parts(args.num_tokens, num_batches) as (first_token, count):
                 with e.loop(results, e.at(results, count, 4 * PANEL_ROWS), VECTOR_BYTES) as (address, _):
                     e.store(address, constant(FLOATS, 0.0))
-                with e.loop(0, self.width, width) as (first_column, _):
-                    columns = first_column, e.min(b.add(first_column, I64(width)), self.width)
+                with e.loop(0, self.width, PANEL_COLUMNS) as (first_column, _):
+                    columns = first_column, e.min(b.add(first_column, I64(PANEL_COLUMNS)), self.width)
                     self._unpack(panel, first_row, *columns)
                     with e.even_parts(count, e.cdiv(count, TILE_TOKENS)) as (first, size):
                         tile_results = e.at(results, first, 4 * PANEL_ROWS)
