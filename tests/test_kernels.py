@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from shards.backends.cpu.jit import USE_BFLOAT16_DOT
+from shards.backends.cpu.kernel_cache import CPU_NAME
 from shards.checkpoint.formats import QuantizedWeight
 from shards.protocol.errors import SetupError
 from tests import hops, oracle
@@ -94,14 +95,13 @@ def host_has(*features):
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
+ZEN = f"{AVX512},+avx512bf16,+avx512vbmi,-sse4a"  # without AMD's own instructions, so that Intel can run it
 TARGETS = {
     "this CPU": ({}, []),
     "avx2": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}, ["avx2", "fma"]),
     "avx512": ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": AVX512}, ["avx512bw"]),
-    "avx512 with AMD's bfloat16": (  # without AMD's own instructions, so that Intel can run it
-        {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16,+avx512vbmi,-sse4a"},
-        ["avx512bf16", "avx512vbmi"],
-    ),
+    "zen 4": ({"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": ZEN}, ["avx512bf16", "avx512vbmi"]),
+    "zen 5": ({"NUMBA_CPU_NAME": "znver5", "NUMBA_CPU_FEATURES": ZEN}, ["avx512bf16", "avx512vbmi"]),
     "128-bit vectors": ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+f16c"}, ["f16c"]),
     "Arm's SDOT layout": ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": f"{AVX2},+dotprod"}, ["avx2", "fma"]),
 }
@@ -117,7 +117,7 @@ def test_the_kernels_are_right_when_built_for_each_cpu(target):
     environment, needs = TARGETS[target]
     if not host_has(*needs):
         pytest.skip(f"this CPU cannot run {target}")
-    if "avx512" in target and ("bfloat16" in target) == USE_BFLOAT16_DOT:
+    if environment.get("NUMBA_CPU_NAME") == (CPU_NAME if USE_BFLOAT16_DOT else "skylake-avx512"):
         pytest.skip("this CPU takes the same path")
     script = Path(__file__).with_name("portable_kernels.py")
     formats = [] if target == "this CPU" else ["--all"]  # each of them compiles a microkernel

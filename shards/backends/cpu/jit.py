@@ -33,6 +33,7 @@ def _compiles_to_sdot() -> bool:
 
 IS_ARM = platform.machine() in ("aarch64", "arm64")
 IS_AMD = CPU_NAME.startswith("znver")
+IS_ZEN5_OR_LATER = IS_AMD and int(CPU_NAME.removeprefix("znver")) >= 5
 LANES = 16 if "+avx512f" in FEATURES else 8  # of float32. LLVM splits a vector that is wider than the host's.
 # Whether to use VDPBF16PS. AMD runs it at twice the float32 rate, but Intel at half of that rate.
 USE_BFLOAT16_DOT = IS_AMD and "+avx512bf16" in FEATURES and "+avx512vbmi" in FEATURES  # VBMI decodes FP8 for it

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from shards.backends.cpu.codegen import activation_layouts as layouts
 from shards.backends.cpu.codegen.emitter import BFLOATS, BITS, FLOATS, I64, INTS, Emitter
-from shards.backends.cpu.codegen.prefetch import LINE, Prefetcher
+from shards.backends.cpu.codegen.prefetch import IN_ADDRESS_ORDER, LINE, Prefetcher
 from shards.backends.cpu.jit import IS_AMD, LANES
 
 # Weight rows per tile, by its tokens: as many accumulators as the registers hold (16 on AVX2, 32 on AVX-512).
@@ -152,6 +152,12 @@ K_LOOPS: dict[int, KLoop] = {
 }
 
 
+def _tile_height(layout: int, num_tokens: int) -> int:
+    if IN_ADDRESS_ORDER and num_tokens == 1 and layout == layouts.BFLOAT16:
+        return 1  # one chain of dot products keeps up with the memory
+    return TILE_ROWS[num_tokens]
+
+
 def _tile_rows(e: Emitter, num_done: ir.Value, height: int, num_rows: ir.Value) -> list[ir.Value]:
     """The rows of the tile that comes after `num_done` rows."""
     if height == 1 or not IS_AMD:
@@ -209,6 +215,6 @@ def emit(e: Emitter, format: str, bits: int, layout: int, k_loop: KLoop, args: A
 
     def emit_all_rows(num_tokens: int) -> None:
         tokens = [e.at(args.x, e.load(e.at(args.index, t, 8), I64), args.x_stride) for t in range(num_tokens)]
-        e.in_tiles(args.num_rows, TILE_ROWS[num_tokens], partial(emit_tile, tokens=tokens))
+        e.in_tiles(args.num_rows, _tile_height(layout, num_tokens), partial(emit_tile, tokens=tokens))
 
     e.specialize(args.num_tokens, TILE_TOKENS, emit_all_rows)

@@ -10,6 +10,7 @@ from llvmlite import ir
 from shards.backends.cpu.codegen import integer_dot, integer_rows, integer_weights
 from shards.backends.cpu.codegen.emitter import F32, FLOATS, I64, INTS, VECTOR_BYTES
 from shards.backends.cpu.codegen.panel_tile import PanelKernel, Sum
+from shards.backends.cpu.codegen.prefetch import IN_ADDRESS_ORDER
 from shards.backends.cpu.jit import LANES, USE_SDOT
 
 
@@ -74,22 +75,31 @@ class IntegerKernel(PanelKernel):
         step_bytes = step * format.bits // 8
         token = self._token(I64(0))
         values = integer_rows.deinterleave(e, format, token, self.width)
+        # Address order takes two passes. With 4-bit codes the second is so long that the memory would stand idle.
+        in_address_order = IN_ADDRESS_ORDER and format.bits == 8
+        if in_address_order:
+            stored_sums = e.scratch(b.mul(b.udiv(self.width, I64(step)), I64(LANES * VECTOR_BYTES)))
         with e.loop(0, args.num_rows, LANES) as (first_row, _):
             self._decode_scales(first_row, I64(0))
             row = self.code_rows.addresses(first_row)[0]
+            if in_address_order:
+                integer_rows.store_word_sums(e, format, row, args.w_stride, values, out=stored_sums)
             codes_ahead = self._codes_ahead(first_row)
             result = e.accumulator()
             with e.loop(0, self.width, step) as (first, number):
                 self._prefetch_scales(first_row, number, step)
-                totals = integer_rows.span_sums(
-                    e,
-                    format,
-                    row=e.at(row, number, step_bytes),
-                    stride=args.w_stride,
-                    values=e.at(values, first, 2),
-                    prefetch=codes_ahead.paced(e, number, LANES * step_bytes, VECTOR_BYTES),
-                )
-                for i, total in enumerate(totals):
+                if in_address_order:
+                    word_sums = integer_rows.load_word_sums(e, stored_sums, number)
+                else:
+                    word_sums = integer_rows.sum_words(
+                        e,
+                        format,
+                        row=e.at(row, number, step_bytes),
+                        stride=args.w_stride,
+                        values=e.at(values, first, 2),
+                        prefetch=codes_ahead.paced(e, number, LANES * step_bytes, VECTOR_BYTES),
+                    )
+                for i, total in enumerate(integer_rows.span_sums(e, format, word_sums)):
                     column = e.at(first, i, format.span)
                     b.store(self._add_span(b.load(result), b.sitofp(total, FLOATS), 0, token, column), result)
             self._store(b.load(result), I64(0), first_row, 0)
