@@ -1,4 +1,4 @@
-"""Checks the vector kernels against numpy. It needs only numpy and Numba, so it also runs on an emulated CPU."""
+"""Checks the vector kernels against numpy. It needs only numpy, Numba and filelock, so an emulated CPU can run it."""
 
 import itertools
 import sys
