@@ -147,8 +147,10 @@ def check_grouped_products(cases):
         bias = normal(1, ROWS)
         matrix = matmul.grouped_matrix(format, codes, scales, group, bias, 2, exact)
         assert matrix.by_panels == (not exact and (format.codes != "e4m3" or USE_BFLOAT16_DOT))
+        assert (matrix.layout != 0) == matrix.by_panels
         x = normal(TOKENS, columns)
-        x = x if exact else bfloat16(x)[1]
+        if matrix.by_panels and format.codes == "e4m3":  # that kernel rounds them to bfloat16
+            x = bfloat16(x)[1]
         found = matmul.linear(matrix, x)
         expected = x @ values.T + bias
         assert np.abs(found - expected).max() < (1e-6 if exact else 1e-4) * np.abs(expected).max(), format
